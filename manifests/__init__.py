@@ -1,0 +1,1 @@
+"""Reads and validates InferenceService manifests. Nothing here touches the network."""

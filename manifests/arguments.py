@@ -1,0 +1,62 @@
+"""Separates the `args` that speak to KServe's server from those meant for the engine."""
+
+from dataclasses import dataclass, field
+
+from manifests.errors import BadField, FieldPath
+from manifests.flags import split_flags
+from manifests.service import EngineName
+
+_BACKENDS: dict[str, EngineName] = {"auto": "auto", "vllm": "vllm", "huggingface": "transformers"}
+_OURS = ("model-name", "served-model-name", "model-id", "model-revision", "backend")
+_IGNORED = {
+    **dict.fromkeys(("host", "port", "http-port", "uds"), "Headrace chooses where engines listen"),
+    **dict.fromkeys(("model", "model-dir"), "the weights come from storageUri"),
+    "disable-log-requests": "requests are not logged",
+}
+NO_KEYS = "Headrace checks no credentials, so the service would be open; put a proxy that does \
+in front of the gateway and remove this"
+
+
+@dataclass
+class Arguments:
+    served_name: str | None = None
+    hub_uri: str | None = None
+    engine: EngineName = "auto"
+    engine_args: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_arguments(args: list[str], at: FieldPath) -> Arguments:
+    result = Arguments()
+    ours: dict[str, str] = {}
+    for flag in split_flags(args):
+        path = (*at, flag.index)
+        if not flag.name:
+            raise BadField(path, f"{flag.written[0]!r} is not a flag; flags start with --")
+        if " " in flag.name:
+            fix = flag.written[0].replace(" ", "=", 1)
+            raise BadField(path, f"a flag and its value share one item; write {fix}")
+        if flag.name == "api-key":
+            raise BadField(path, NO_KEYS)
+        if flag.name in _OURS:
+            if not flag.values or not flag.values[0]:
+                raise BadField(path, f"--{flag.name} needs a value")
+            if flag.name == "backend" and flag.values[0] not in _BACKENDS:
+                raise BadField(path, f"--backend must be one of {', '.join(_BACKENDS)}")
+            if len(flag.values) > 1:
+                result.warnings.append(f"only the first value of --{flag.name} is used")
+            ours[flag.name] = flag.values[0]
+        elif flag.name in _IGNORED:
+            result.warnings.append(f"--{flag.name} is ignored: {_IGNORED[flag.name]}")
+        elif flag.name == "max-length":
+            result.engine_args += ["--max-model-len", *flag.values]
+        else:
+            result.engine_args += flag.written
+    result.served_name = ours.get("served-model-name") or ours.get("model-name")
+    result.engine = _BACKENDS[ours.get("backend", "auto")]
+    if model_id := ours.get("model-id"):
+        revision = ours.get("model-revision")
+        result.hub_uri = f"hf://{model_id}:{revision}" if revision else f"hf://{model_id}"
+    elif "model-revision" in ours:
+        result.warnings.append("--model-revision is ignored without --model_id")
+    return result

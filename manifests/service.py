@@ -1,0 +1,83 @@
+"""A manifest with every default filled in: what the rest of Headrace works from."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from manifests.quantity import parse_quantity
+
+EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
+GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+@dataclass(frozen=True)
+class Scaling:
+    min_replicas: int = 1
+    max_replicas: int = 1
+    metric: Literal["concurrency", "rps"] = "concurrency"
+    target: float = 16
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    namespace: str
+    served_name: str
+    storage_uri: str | None
+    scaling: Scaling = Scaling()
+    container_concurrency: int | None = None
+    timeout_s: int = 300
+    engine: EngineName = "auto"
+    engine_args: tuple[str, ...] = ()
+    # The model's container as the manifest wrote it, under Kubernetes' field names.
+    container: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables whose values stand in the manifest itself."""
+        variables = self.container.get("env", [])
+        return {v["name"]: v.get("value", "") for v in variables if "valueFrom" not in v}
+
+    @property
+    def gpus(self) -> int:
+        resources = self.container.get("resources", {})
+        asked = resources.get("requests", {}) | resources.get("limits", {})
+        return sum(int(parse_quantity(asked.get(name, 0))) for name in GPU_RESOURCES)
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        limit = self.container.get("resources", {}).get("limits", {}).get("memory")
+        return int(parse_quantity(limit)) if limit else None
+
+    @cached_property
+    def revision(self) -> str:
+        """Changes exactly when replicas must be replaced.
+
+        Empty parts are left out, so that a part added in a later release renames no revision.
+        """
+        parts = {
+            "served_name": self.served_name,
+            "storage_uri": self.storage_uri,
+            "container_concurrency": self.container_concurrency,
+            "timeout_s": self.timeout_s,
+            "engine": self.engine,
+            "engine_args": self.engine_args,
+            "container": self.container,
+        }
+        text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+    def serve_args(self, *options: str, engine: EngineName, gpus: int) -> list[str]:
+        """The arguments of `headrace` that run one replica of this service."""
+        args = ["serve", f"--name={self.served_name}", f"--engine={engine}", f"--gpus={gpus}"]
+        args += [f"--drain-timeout={self.timeout_s}", *options]
+        if self.container_concurrency:
+            args.append(f"--max-concurrency={self.container_concurrency}")
+        return [*args, "--", self.storage_uri or "", *self.engine_args]

@@ -1,0 +1,64 @@
+"""Where weights are kept."""
+
+import re
+from dataclasses import dataclass
+
+from manifests.errors import BadInput
+
+
+@dataclass(frozen=True)
+class S3Uri:
+    bucket: str
+    prefix: str  # no slash at either end
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}"
+
+
+@dataclass(frozen=True)
+class HubUri:
+    repository: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"hf://{self.repository}:{self.revision}"
+
+
+@dataclass(frozen=True)
+class FolderUri:
+    path: str
+
+
+def parse_uri(text: str) -> S3Uri | HubUri | FolderUri:
+    text = text.strip()
+    scheme, separator, rest = text.partition("://")
+    if not text:
+        raise BadInput("the weights' address is empty; write s3://BUCKET/PATH, hf://OWNER/MODEL")
+    if not separator:
+        if typo := re.match(r"(s3|hf):/?", text, re.IGNORECASE):
+            raise BadInput(f"{text!r} lacks a slash; write {typo[1]}://{text[typo.end() :]}")
+        return FolderUri(text)
+    match scheme.lower():
+        case "s3":
+            bucket, _, prefix = rest.partition("/")
+            if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
+                raise BadInput(f"{bucket!r} is not a bucket name; write s3://BUCKET/PATH")
+            return S3Uri(bucket, prefix.strip("/"))
+        case "hf":
+            repository, _, revision = rest.rstrip("/").partition(":")
+            if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository, re.ASCII):
+                raise BadInput(f"{text!r} names no model; write hf://OWNER/MODEL[:REVISION]")
+            return HubUri(repository, revision or "main")
+        case "file" if rest:
+            return FolderUri(re.sub(r"^localhost(?=/)", "", _unescape(rest)))
+    raise BadInput(
+        f"weights cannot be read from {text!r}; use s3://, hf://, file:// or a path "
+        "(`headrace push FOLDER s3://BUCKET/PATH` uploads a model)"
+    )
+
+
+def _unescape(path: str) -> str:
+    escapes = r"(?:%[0-9a-fA-F]{2})+"
+    return re.sub(
+        escapes, lambda m: bytes.fromhex(m[0].replace("%", "")).decode(errors="replace"), path
+    )
