@@ -1,0 +1,1 @@
+"""The request path: gateway, replica, engines and weights."""

@@ -1,0 +1,1 @@
+"""What turns a request into tokens: vLLM, or our own batching loop."""

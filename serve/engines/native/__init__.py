@@ -1,0 +1,1 @@
+"""Our own OpenAI server and batching loop, under the transformers and synthetic engines."""

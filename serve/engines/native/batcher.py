@@ -1,0 +1,121 @@
+"""The continuous-batching loop. Requests join and leave between steps, which run on a thread."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from serve.engines.native.metrics import TokenMetrics
+from serve.engines.native.model import Model
+from serve.engines.native.schedule import plan_step
+from serve.engines.native.sequence import Piece, Sequence, Token, Work
+from serve.engines.native.text import Detokenizer, StopFilter
+from serve.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+# A request's queue never holds more than its max_tokens for each choice.
+Pieces = asyncio.Queue[Piece | ApiError]
+
+
+@dataclass
+class _Listener:
+    choice: int
+    pieces: Pieces
+    detokenizer: Detokenizer
+    stops: StopFilter
+    last_token_s: float
+
+
+class Batcher:
+    def __init__(self, model: Model, thread: Executor, metrics: TokenMetrics) -> None:
+        self._model, self._thread, self._metrics = model, thread, metrics
+        self._listeners: dict[Sequence, _Listener] = {}  # oldest first
+        self._joined = asyncio.Event()
+        self.steps = 0
+        self.waiting = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._listeners)
+
+    @contextmanager
+    def generating(self, sequences: list[Sequence]) -> Iterator[Pieces]:
+        """The pieces of these choices as they come. Leaving stops any that are unfinished."""
+        pieces = Pieces()
+        try:
+            for choice, sequence in enumerate(sequences):
+                self._listeners[sequence] = _Listener(
+                    choice,
+                    pieces,
+                    Detokenizer(self._model.decode, sequence.tokens),
+                    StopFilter(sequence.sampling.stop),
+                    time.monotonic(),
+                )
+            self._joined.set()
+            yield pieces
+        finally:
+            for sequence in sequences:
+                self._listeners.pop(sequence, None)
+
+    async def run(self) -> None:
+        while True:
+            while self._listeners:
+                step = plan_step(list(self._listeners), self._model.limits)
+                self.waiting = len(step.waiting)
+                for sequence in step.waiting:
+                    sequence.computed, sequence.memory = 0, None
+                await self._step(step.work)
+            self.waiting = 0
+            self._joined.clear()
+            await self._joined.wait()
+
+    async def _step(self, work: list[Work]) -> None:
+        try:
+            loop = asyncio.get_running_loop()
+            tokens = await loop.run_in_executor(self._thread, self._model.step, work)
+        except Exception as error:
+            if len(work) > 1:  # find whose fault it is, and spare the others
+                for item in work:
+                    await self._step([item])
+            elif listener := self._listeners.pop(work[0].sequence, None):
+                log.exception("a request failed in the model")
+                listener.pieces.put_nowait(ApiError(500, f"Generation failed: {error}"))
+            return
+        self.steps += 1
+        for (sequence, length), token in zip(work, tokens, strict=True):
+            sequence.computed += length
+            if token is not None and (listener := self._listeners.get(sequence)):
+                self._record(sequence, token, listener)
+
+    def _record(self, sequence: Sequence, token: Token, listener: _Listener) -> None:
+        sequence.tokens.append(token.id)
+        self._measure(sequence, listener)
+        sampling = sequence.sampling
+        ended = token.id in sampling.end_tokens
+        text = "" if ended else listener.detokenizer.add(token.id)
+        if sequence.generated >= sampling.min_tokens:
+            text = listener.stops.add(text)
+        finish_reason: Literal["stop", "length"] | None = None
+        if ended or listener.stops.stopped:
+            finish_reason = "stop"
+        elif sequence.generated >= sampling.max_tokens:
+            finish_reason = "length"
+        if finish_reason:
+            text += listener.stops.flush()
+            sequence.memory = None
+            del self._listeners[sequence]
+        listener.pieces.put_nowait(Piece(listener.choice, text, token, finish_reason))
+
+    def _measure(self, sequence: Sequence, listener: _Listener) -> None:
+        now_s, metrics = time.monotonic(), self._metrics
+        first = sequence.generated == 1
+        (metrics.first_token if first else metrics.per_token).observe(now_s - listener.last_token_s)
+        listener.last_token_s = now_s
+        metrics.generated_tokens.inc()
+        if first:
+            metrics.prompt_tokens.inc(sequence.prompt_length)

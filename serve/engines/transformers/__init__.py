@@ -1,0 +1,1 @@
+"""A Hugging Face model under our batching loop. Only `engine` loads without torch."""

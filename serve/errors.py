@@ -1,0 +1,40 @@
+"""HTTP errors in OpenAI's shape."""
+
+import orjson
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "service_unavailable_error",
+    504: "timeout_error",
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers or {}
+
+    def body(self) -> bytes:
+        general = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {
+            "message": str(self).encode(errors="replace").decode(),
+            "type": _TYPES.get(self.status, general),
+            "param": self.param,
+            "code": self.code,
+        }
+        return orjson.dumps({"error": error})
+
+
+def model_not_found(model: str) -> ApiError:
+    message = f"The model {model[:200]!r} does not exist; GET /v1/models lists those that do."
+    return ApiError(404, message, param="model", code="model_not_found")

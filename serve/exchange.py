@@ -1,0 +1,160 @@
+"""One inference request and its answer, over plain ASGI so that a hang-up is seen at once."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from serve.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+# Nothing else reaches an engine: vLLM also has routes that put it to sleep or load adapters.
+INFERENCE_PATHS = frozenset(
+    {CHAT, COMPLETIONS, "/v1/embeddings", "/v1/responses", "/v1/rerank", "/v1/score"}
+)
+KSERVE_PREFIX = "/openai"
+MAX_BODY_BYTES = 16 << 20
+UPLOAD_TIMEOUT_S = 60
+JSON = b"application/json"
+EVENT_STREAM = b"text/event-stream"
+
+Headers = Iterable[tuple[bytes, bytes]]
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
+        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        self.body = b""
+        self.status = 0  # until the answer has begun
+        self.finished = False
+        self._streaming = False
+        self._receive, self._send = receive, send
+
+    def json(self) -> dict[str, Any]:
+        try:
+            fields = orjson.loads(self.body.removeprefix(b"\xef\xbb\xbf"))
+        except orjson.JSONDecodeError as error:
+            raise ApiError(400, f"The request body is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The request body must be a JSON object.")
+        return fields
+
+    async def begin(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
+        self.status = status
+        self._streaming = content_type.startswith(EVENT_STREAM)
+        sent = [(b"content-type", content_type), *headers]
+        if self._streaming:  # the second tells nginx not to hold the stream back
+            sent += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        await self._send({"type": "http.response.start", "status": status, "headers": sent})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes = b"") -> None:
+        self.finished = True
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def answer(
+        self, status: int, body: bytes, content_type: bytes = JSON, headers: Headers = ()
+    ) -> None:
+        await self.begin(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
+        await self.end(body)
+
+    async def fail(self, error: ApiError) -> None:
+        if not self.status:
+            headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
+            await self.answer(error.status, error.body(), headers=headers)
+        elif self._streaming and not self.finished:
+            # The status is long gone; this event is what makes OpenAI's clients raise.
+            await self.end(b"\ndata: " + error.body() + b"\n\n")
+
+    async def run(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
+        """Reads the request, then runs `handle` until it is done or the client has gone."""
+        try:
+            if await self._read_body():
+                await self._until_hang_up(handle)
+        except ApiError as error:
+            await self.fail(error)
+        except Exception:
+            log.exception("a request to %s failed", self.path)
+            await self.fail(ApiError(500, "The server failed on this request; its log says why."))
+
+    async def _read_body(self) -> bool:
+        too_large = ApiError(413, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(UPLOAD_TIMEOUT_S):
+                while (message := await self._receive())["type"] == "http.request":
+                    body += message["body"]
+                    if len(body) > MAX_BODY_BYTES:
+                        raise too_large
+                    if not message.get("more_body"):
+                        self.body = bytes(body)
+                        return True
+        except TimeoutError:
+            raise ApiError(408, f"The request took over {UPLOAD_TIMEOUT_S} s to arrive.") from None
+        return False
+
+    async def _until_hang_up(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
+        async def watch() -> None:
+            await self._receive()  # all that can follow the body is a disconnect
+            if not self.finished:
+                hang_up.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as hang_up:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await handle(self)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not hang_up.expired():
+                raise
+
+
+def openai_app(title: str) -> FastAPI:
+    """A FastAPI application all of whose errors have OpenAI's shape."""
+    app = FastAPI(title=title, openapi_url=None, redirect_slashes=False)
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return Response(error.body(), error.status, error.headers, JSON.decode())
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        if path.removeprefix(KSERVE_PREFIX) in INFERENCE_PATHS:
+            return await refuse(request, ApiError(405, "Use POST.", headers={"allow": "POST"}))
+        message = f"{error.detail}: {request.method} {path[:200]}"
+        return await refuse(request, ApiError(error.status_code, message))
+
+    return app
+
+
+def with_inference(app: FastAPI, handle: Callable[[Exchange], Awaitable[None]]) -> ASGIApp:
+    """Sends inference requests to `handle`, past the framework, and all others to `app`."""
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        posted = scope.get("method") == "POST"
+        if posted and scope["path"].removeprefix(KSERVE_PREFIX) in INFERENCE_PATHS:
+            await Exchange(scope, receive, send).run(handle)
+        else:
+            await app(scope, receive, send)
+
+    return dispatch
+
+
+def model_card(name: str, created: int) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": created, "owned_by": "headrace"}

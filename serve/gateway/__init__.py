@@ -1,0 +1,1 @@
+"""The one door: matches a request to a service, queues it, and relays it to a replica."""

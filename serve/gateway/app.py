@@ -1,0 +1,58 @@
+"""The gateway's two ports: inference and health in public, load on the admin port."""
+
+import secrets
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from starlette.types import ASGIApp
+
+from serve.exchange import model_card, openai_app, with_inference
+from serve.gateway.directory import Directory
+from serve.gateway.proxy import Proxy
+from serve.wire import LoadReport
+
+
+def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
+    app = openai_app("Headrace gateway")
+    created = int(time.time())
+
+    @app.get("/health")
+    @app.get("/v2/health/live")
+    async def live() -> dict[str, bool]:
+        return {"live": True}
+
+    @app.get("/ready")
+    @app.get("/v2/health/ready")
+    async def ready() -> dict[str, bool]:
+        directory.require_table()
+        return {"ready": True}
+
+    @app.get("/v1/models")
+    @app.get("/openai/v1/models")
+    async def models(request: Request) -> dict[str, Any]:
+        names = directory.model_names(request.headers.get("host", ""))
+        return {"object": "list", "data": [model_card(name, created) for name in names]}
+
+    @app.get("/v1/models/{name:path}")
+    @app.get("/openai/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> dict[str, Any]:
+        route = directory.find(request.headers.get("host", ""), name).route
+        name = name if name == route.key else route.served_name
+        return model_card(name, created) | {"name": name, "ready": not route.failure}
+
+    return with_inference(app, proxy.handle)
+
+
+def admin_app(directory: Directory) -> FastAPI:
+    app = openai_app("Headrace gateway admin")
+    boot_id, booted_s = secrets.token_hex(8), time.monotonic()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        now_s = time.monotonic()
+        report = LoadReport(boot_id, now_s - booted_s, directory.loads(now_s))
+        return PlainTextResponse(report.to_text(), media_type="text/plain; version=0.0.4")
+
+    return app

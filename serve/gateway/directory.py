@@ -1,0 +1,59 @@
+"""The services that a gateway knows, and which of them a request is for."""
+
+from serve.errors import ApiError, model_not_found
+from serve.gateway.queue import ServiceQueue
+from serve.wire import Load, RouteTable
+
+
+class Directory:
+    def __init__(self, max_waiting: int) -> None:
+        self.version = ""  # of the table; empty until the first
+        self.queues: dict[str, ServiceQueue] = {}
+        self._max_waiting = max_waiting
+        self._by_host: dict[str, ServiceQueue] = {}
+        self._by_bare_name: dict[str, ServiceQueue] = {}
+
+    def update(self, table: RouteTable, now_s: float) -> None:
+        previous, self.queues = self.queues, {}
+        for route in table.routes:
+            if queue := previous.pop(route.key, None):
+                queue.update(route, now_s)
+            self.queues[route.key] = queue or ServiceQueue(route, now_s, self._max_waiting)
+        for queue in previous.values():
+            gone = {"endpoints": (), "failure": "it was deleted"}
+            queue.update(queue.route.model_copy(update=gone), now_s)
+        queues = self.queues.values()
+        self._by_host = {f"{q.route.name}-predictor.{q.route.namespace}": q for q in queues}
+        self._by_bare_name = {q.route.served_name: q for q in queues if q.route.owns_bare_name}
+        self.version = table.version
+
+    def find(self, host: str, model: object) -> ServiceQueue:
+        self.require_table()
+        if model is not None and not isinstance(model, str):
+            raise ApiError(400, "model must be a string.", param="model")
+        if queue := self._at_host(host):
+            return queue
+        if not model:
+            raise ApiError(400, "model is missing; GET /v1/models lists the names.", param="model")
+        # NAMESPACE/NAME comes first, or a served name with a slash could take another's traffic.
+        if queue := self.queues.get(model) or self._by_bare_name.get(model):
+            return queue
+        raise model_not_found(model)
+
+    def model_names(self, host: str) -> list[str]:
+        self.require_table()
+        if queue := self._at_host(host):
+            return [queue.route.served_name]
+        routes = (queue.route for queue in self.queues.values())
+        return [route.served_name if route.owns_bare_name else route.key for route in routes]
+
+    def require_table(self) -> None:
+        if not self.version:
+            raise ApiError(503, "The gateway is starting.", headers={"retry-after": "1"})
+
+    def loads(self, now_s: float) -> dict[str, Load]:
+        return {key: queue.load(now_s) for key, queue in self.queues.items()}
+
+    def _at_host(self, host: str) -> ServiceQueue | None:
+        labels = host.partition(":")[0].lower().split(".", 2)
+        return self._by_host.get(".".join(labels[:2]))

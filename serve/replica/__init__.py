@@ -1,0 +1,1 @@
+"""One process, one model: it owns readiness, admission and draining, whatever the engine."""

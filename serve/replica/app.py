@@ -1,0 +1,69 @@
+"""A replica's HTTP routes."""
+
+import hmac
+import time
+from typing import Any
+
+from fastapi import Response
+from prometheus_client import generate_latest
+from starlette.types import ASGIApp
+
+from serve.errors import ApiError, model_not_found
+from serve.exchange import Exchange, model_card, openai_app, with_inference
+from serve.replica.metrics import ReplicaMetrics
+from serve.replica.replica import Replica
+from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus
+
+
+def replica_app(replica: Replica) -> ASGIApp:
+    app = openai_app("Headrace replica")
+    served_name, token = replica.settings.served_name, replica.settings.token
+    card = model_card(served_name, int(time.time()))
+
+    async def handle(exchange: Exchange) -> None:
+        offered = exchange.headers.get(TOKEN_HEADER, "")
+        if token and not hmac.compare_digest(offered.encode(), token.encode()):
+            message = "This replica takes requests from its gateway alone."
+            raise ApiError(401, message, headers={REFUSED_HEADER: "token"})
+        await replica.handle(exchange)
+
+    @app.get("/")
+    @app.get("/health")
+    @app.get("/v2/health/live")
+    async def live() -> dict[str, bool]:
+        if replica.phase == "failed":
+            raise ApiError(503, f"The replica has failed: {replica.status().cause}")
+        return {"live": True}
+
+    @app.get("/ready")
+    @app.get("/v2/health/ready")
+    async def ready() -> dict[str, bool]:
+        await live()
+        if replica.phase != "ready":
+            raise ApiError(503, f"The replica is {replica.phase}.")
+        return {"ready": True}
+
+    @app.get("/status")
+    async def status() -> ReplicaStatus:
+        return replica.status()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(ReplicaMetrics(replica)) + await replica.engine.metrics()
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    @app.get("/v1/models")
+    @app.get("/openai/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    @app.get("/openai/v1/models/{name:path}")
+    @app.get("/v2/models/{name:path}/ready")
+    async def model(name: str) -> dict[str, Any]:
+        """OpenAI's model object, which KServe's clients also read as a readiness check."""
+        if name != served_name:
+            raise model_not_found(name)
+        return card | {"name": name} | await ready()
+
+    return with_inference(app, handle)

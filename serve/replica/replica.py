@@ -1,0 +1,154 @@
+"""A replica's life: pull, load, serve, drain."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from manifests.errors import HeadraceError
+from manifests.quantity import show_bytes
+from serve.engines.engine import Engine
+from serve.errors import ApiError
+from serve.exchange import Exchange
+from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
+from serve.weights.fetch import model_weights
+from serve.wire import REFUSED_HEADER, Phase, ReplicaStatus
+
+log = logging.getLogger(__name__)
+_WATCH_S = 0.5
+
+
+@dataclass(frozen=True)
+class ReplicaSettings:
+    uri: str
+    served_name: str
+    max_concurrency: int | None = None
+    drain_timeout_s: float = 300
+    hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
+    token: str = ""
+
+
+class Replica:
+    def __init__(self, engine: Engine, settings: ReplicaSettings) -> None:
+        self.engine, self.settings = engine, settings
+        self.phase: Phase = "pulling" if engine.needs_weights else "loading"
+        self.phase_seconds: dict[Phase, float] = {}
+        self.running = self.waiting = self.refused = 0
+        self._phase_began_s = time.monotonic()
+        self._pulled_bytes = self._total_bytes = 0
+        self._digest = self._cause = ""
+        self._saturated = False
+        self._idle = asyncio.Event()
+        self._watchdog = Watchdog(settings.hang_timeout_s)
+        self._weights = ExitStack()
+
+    @property
+    def capacity(self) -> int:
+        return min(self.settings.max_concurrency or self.engine.capacity, self.engine.capacity)
+
+    def status(self) -> ReplicaStatus:
+        return ReplicaStatus(
+            phase=self.phase,
+            engine=self.engine.name,
+            pulled_bytes=self._pulled_bytes,
+            total_bytes=self._total_bytes,
+            weights_digest=self._digest,
+            chat=self.engine.chat,
+            capacity=self.capacity,
+            running=self.running,
+            stalled=self._watchdog.stalled,
+            cause=self._cause,
+            notes=tuple(self.engine.notes),
+        )
+
+    async def handle(self, exchange: Exchange) -> None:
+        with self._slot():
+            await self.engine.respond(exchange)
+
+    async def live(self, stop: asyncio.Event) -> None:
+        """Returns once `stop` is set and all requests have finished."""
+        work = asyncio.create_task(self._start_and_watch())
+        leave = asyncio.create_task(self._drain_after(stop))
+        try:
+            done, _ = await asyncio.wait([work, leave], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        except Exception as error:
+            self._cause = str(error)
+            self._enter("failed")
+            raise
+        finally:
+            work.cancel()
+            leave.cancel()
+            await self.engine.stop()  # only now: a signalled vLLM aborts its streams
+            self._weights.close()
+
+    async def _start_and_watch(self) -> None:
+        for note in self.engine.notes:
+            log.warning("%s", note)
+        folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
+        await self.engine.load(folder)
+        self._enter("ready")
+        while True:
+            activity = await self.engine.activity()
+            self.waiting, self._saturated = activity.waiting, activity.saturated
+            self._watchdog.observe(activity, time.monotonic())
+            if self._watchdog.hung:
+                raise HeadraceError(
+                    f"the engine made no progress for {self._watchdog.timeout_s:g} s"
+                )
+            await asyncio.sleep(_WATCH_S)
+
+    async def _pull(self) -> Path:
+        if not self.engine.needs_weights:
+            return Path()
+
+        def progress(done_bytes: int, total_bytes: int) -> None:
+            if self.phase != "pulling":  # the only way to stop the download's threads
+                raise HeadraceError("the pull was stopped")
+            self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
+
+        log.info("pulling %s", self.settings.uri)
+        holding = model_weights(self.settings.uri, progress, self.engine.require_fit)
+        weights = await asyncio.to_thread(self._weights.enter_context, holding)
+        self._digest = weights.digest
+        self._enter("loading", f"{show_bytes(weights.size_bytes)} into {self.engine.name}")
+        return weights.folder
+
+    async def _drain_after(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._enter("draining", f"{self.running} request(s)")
+        if self.running:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), self.settings.drain_timeout_s)
+
+    def _enter(self, phase: Phase, detail: str = "") -> None:
+        now_s = time.monotonic()
+        if self.phase in ("pulling", "loading"):
+            self.phase_seconds[self.phase] = now_s - self._phase_began_s
+        self.phase, self._phase_began_s = phase, now_s
+        if phase != "failed":  # whoever runs the replica reports that, once
+            log.info("%s %s", phase, detail)
+
+    @contextmanager
+    def _slot(self) -> Iterator[None]:
+        if self.phase != "ready":
+            raise self._refusal(503, self.phase, self._cause)
+        if self.running >= self.capacity or (self._saturated and self.running):
+            raise self._refusal(429, "full")
+        self.running += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self.running -= 1
+            if not self.running:
+                self._idle.set()
+
+    def _refusal(self, status: int, state: str, cause: str = "") -> ApiError:
+        self.refused += 1
+        message = f"The replica has failed: {cause}" if cause else f"The replica is {state}."
+        return ApiError(status, message, headers={REFUSED_HEADER: state, "retry-after": "1"})

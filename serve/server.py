@@ -1,0 +1,96 @@
+"""Listening sockets, and uvicorn run inside a program that handles its own signals."""
+
+import asyncio
+import errno
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from manifests.errors import BadInput, HeadraceError
+from serve.wire import SOCKETS_VARIABLE
+
+# Longer than the 60 s of cloud load balancers, which must be the side that closes.
+_KEEP_ALIVE_S = 75
+
+
+def listen(host: str, port: int, option: str = "--port") -> socket.socket:
+    """A socket on this port: one that the parent process opened for us, or else a new one."""
+    for fd in os.environ.get(SOCKETS_VARIABLE, "").split():
+        inherited = socket.socket(fileno=int(fd))
+        if inherited.getsockname()[1] == port:
+            inherited.set_inheritable(False)
+            return inherited
+        inherited.detach()
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise HeadraceError(
+                f"port {port} is already in use on {host}; choose another with {option}"
+            ) from None
+        raise BadInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+@asynccontextmanager
+async def serving(
+    app: ASGIApp, listener: socket.socket, *, linger_s: int = 0, drain_s: int | None = None
+) -> AsyncIterator[None]:
+    """Serves meanwhile. On leaving: accepts for `linger_s` more, then lets requests finish."""
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        interface="asgi3",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_lame_duck=linger_s,
+        timeout_graceful_shutdown=drain_s,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task
+
+
+def stop_requested() -> asyncio.Event:
+    """Set by SIGTERM or Ctrl-C. A second Ctrl-C ends the process at once."""
+    stop = asyncio.Event()
+
+    def interrupt() -> None:
+        if stop.is_set():
+            os._exit(130)
+        stop.set()
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    return stop

@@ -1,0 +1,1 @@
+"""Gets a model's files onto this machine, and into S3."""

@@ -1,0 +1,42 @@
+"""Weights that are already on this machine."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from manifests.errors import BadInput
+from serve.weights.source import CHUNK_BYTES, File
+
+
+class FolderSource:
+    def __init__(self, path: str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.name = self.identity = str(self.path)
+
+    def list_files(self) -> list[File]:
+        if not self.path.is_dir():
+            fault = "is a file; name its folder" if self.path.exists() else "does not exist"
+            raise BadInput(f"{self.path} {fault}")
+        try:
+            files = list(self._walk())
+        except OSError as error:
+            raise BadInput(f"{error.filename} cannot be read: {error.strerror}") from None
+        if not files:
+            raise BadInput(f"{self.path} is empty")
+        return files
+
+    def _walk(self) -> Iterator[File]:
+        def fail(error: OSError) -> None:
+            raise error
+
+        for folder, children, names in os.walk(self.path, onerror=fail, followlinks=True):
+            children[:] = [child for child in children if not child.startswith(".")]  # .git, .cache
+            for path in (Path(folder, name) for name in names):
+                stat = path.stat()
+                yield File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))
+
+    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+        with (self.path / file.path).open("rb") as stream:
+            stream.seek(start)
+            while chunk := stream.read(min(CHUNK_BYTES, end - stream.tell())):
+                yield chunk

@@ -1,0 +1,118 @@
+"""What the gateway, the replicas and the autoscaler tell each other. No I/O.
+
+Readers ignore fields that they do not know, so two releases can run side by side.
+"""
+
+import re
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+TOKEN_VARIABLE = "HEADRACE_TOKEN"
+REPLICA_TOKEN_VARIABLE = "HEADRACE_REPLICA_TOKEN"
+SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
+TOKEN_HEADER = "x-headrace-token"
+REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
+
+Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ReplicaStatus(Message):
+    phase: Phase = "pending"
+    engine: str = ""
+    pulled_bytes: int = 0
+    total_bytes: int = 0
+    weights_digest: str = ""
+    chat: bool = True  # false for a base model, which has no chat template
+    capacity: int = 1
+    running: int = 0
+    stalled: bool = False
+    cause: str = ""
+    notes: tuple[str, ...] = ()
+
+
+class Endpoint(Message):
+    id: str
+    url: str
+    revision: str
+    capacity: int
+
+
+class Route(Message):
+    namespace: str
+    name: str
+    served_name: str
+    owns_bare_name: bool = True
+    token: str = ""
+    timeout_s: float = 300
+    target: float = 16
+    hard_limit: int | None = None
+    endpoints: tuple[Endpoint, ...] = ()
+    starting: int = 0
+    failure: str = ""  # why no replica will come soon; requests are failed with it
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class RouteTable(Message):
+    version: str
+    routes: tuple[Route, ...]
+
+
+class Load(NamedTuple):
+    """One service's counters since its gateway started, then two gauges."""
+
+    arrivals: float = 0
+    refusals: float = 0
+    completions: float = 0
+    service_seconds: float = 0  # how long the completed requests ran
+    running_seconds: float = 0
+    waiting_seconds: float = 0
+    running: float = 0
+    waiting: float = 0
+
+
+LOAD_COUNTERS = 6
+_METRICS = [
+    f"headrace_gateway_{name}_total" if index < LOAD_COUNTERS else f"headrace_gateway_{name}"
+    for index, name in enumerate(Load._fields)
+]
+_UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
+_SAMPLE = re.compile(r'^(\w+)\{namespace="([^"]*)",service="([^"]*)"\} (\S+)$', re.M)
+
+
+class LoadReport(NamedTuple):
+    """Sent as Prometheus text. The general parser is too slow to run on it every second."""
+
+    boot_id: str
+    uptime_s: float
+    services: dict[str, Load]
+
+    def to_text(self) -> str:
+        # Kubernetes names hold nothing that a label would have to escape.
+        labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in self.services]
+        lines = [
+            "# TYPE headrace_gateway_uptime_seconds gauge",
+            f'headrace_gateway_uptime_seconds{{boot_id="{self.boot_id}"}} {self.uptime_s}',
+        ]
+        for index, metric in enumerate(_METRICS):
+            lines.append(f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}")
+            for label, load in zip(labels, self.services.values(), strict=True):
+                lines.append(f"{metric}{{{label}}} {load[index]}")
+        return "\n".join(lines) + "\n"
+
+    @classmethod
+    def from_text(cls, text: str) -> "LoadReport":
+        if not (uptime := _UPTIME.search(text)):
+            raise ValueError("not a gateway's load report")
+        values: dict[str, dict[str, float]] = {}
+        for metric, namespace, name, value in _SAMPLE.findall(text):
+            values.setdefault(f"{namespace}/{name}", {})[metric] = float(value)
+        services = {key: Load(*(v.get(m, 0.0) for m in _METRICS)) for key, v in values.items()}
+        return cls(uptime[1], float(uptime[2]), services)
