@@ -1,0 +1,68 @@
+"""The autoscaler's port: routes for gateways, and status for people."""
+
+import hmac
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Header, HTTPException, Response
+
+from autoscaler.control import Controller
+from autoscaler.fleet import ServiceState
+from autoscaler.policy.observation import Decision, Traffic
+from autoscaler.scaler import Scaler
+
+_POLL_S = 5
+
+
+def admin_app(controller: Controller) -> FastAPI:
+    app = FastAPI(title="Headrace autoscaler", openapi_url=None)
+
+    @app.get("/health")
+    async def live() -> dict[str, bool]:
+        return {"live": True}
+
+    @app.get("/ready")
+    async def ready() -> dict[str, bool]:
+        if not controller.board.table:
+            raise HTTPException(503, "the autoscaler is starting")
+        return {"ready": True}
+
+    @app.get("/routes")
+    async def routes(after: str = "", authorization: Annotated[str, Header()] = "") -> Response:
+        if not hmac.compare_digest(authorization.encode(), f"Bearer {controller.token}".encode()):
+            raise HTTPException(401, "the token is wrong")
+        if table := await controller.board.other_than(after, _POLL_S):
+            return Response(table.model_dump_json(), media_type="application/json")
+        return Response(status_code=204)
+
+    @app.get("/status")
+    async def status() -> list[dict[str, Any]]:
+        await ready()
+        return [_describe(s, controller.scalers.get(s.service.key)) for s in controller.states]
+
+    return app
+
+
+def _describe(state: ServiceState, scaler: Scaler | None) -> dict[str, Any]:
+    service = state.service
+    decision = (scaler and scaler.decision) or Decision(state.size, "no decision yet")
+    traffic = scaler.traffic if scaler else Traffic()
+    replica_notes = (note for replica in state.replicas for note in replica.status.notes)
+    return {
+        "name": service.name,
+        "namespace": service.namespace,
+        "served_name": service.served_name,
+        "ready": len(state.ready),
+        "starting": len(state.starting),
+        "draining": sum(replica.draining for replica in state.replicas),
+        "desired": decision.replicas,
+        "running": round(traffic.running),
+        "queued": round(traffic.waiting),
+        "reason": f"{decision.reason}; {state.problem}" if state.problem else decision.reason,
+        "problem": state.problem,
+        "notes": list(dict.fromkeys([*state.notes, *replica_notes])),
+        "replicas": [
+            {"id": replica.id, "revision": replica.revision, "url": replica.url}
+            | replica.status.model_dump(exclude={"notes"})
+            for replica in state.replicas
+        ],
+    }

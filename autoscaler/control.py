@@ -1,0 +1,54 @@
+"""The two loops: a decision each second, and the fleet steered towards it more often."""
+
+import asyncio
+import logging
+import time
+
+from autoscaler.fleet import Fleet, ServiceState
+from autoscaler.load import LoadReader
+from autoscaler.policy.observation import Traffic
+from autoscaler.routes import RouteBoard, build_routes
+from autoscaler.scaler import Scaler
+
+log = logging.getLogger(__name__)
+DECIDE_EVERY_S = 1.0
+_STEER_EVERY_S = 0.2
+
+
+class Controller:
+    def __init__(self, fleet: Fleet, reader: LoadReader, token: str) -> None:
+        self.token = token
+        self.board = RouteBoard()
+        self.states: list[ServiceState] = []
+        self.scalers: dict[str, Scaler] = {}
+        self._fleet, self._reader = fleet, reader
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as loops:
+            loops.create_task(self._keep_steering())
+            loops.create_task(self._keep_deciding())
+
+    async def _keep_steering(self) -> None:
+        while True:
+            if (states := await self._fleet.survey()) is not None:
+                self.states = states
+                self.board.publish(build_routes(states, self.token))
+                for state in states:
+                    if (scaler := self.scalers.get(state.service.key)) and scaler.decision:
+                        await self._fleet.apply(state, scaler.decision)
+            await asyncio.sleep(_STEER_EVERY_S)
+
+    async def _keep_deciding(self) -> None:
+        while True:
+            began_s = time.monotonic()
+            reading = await self._reader.read(self._fleet.gateways())
+            known, self.scalers = self.scalers, {}
+            for state in self.states:
+                key = state.service.key
+                scaler = self.scalers[key] = known.get(key) or Scaler(self._fleet.first_start_s)
+                before = scaler.decision.replicas if scaler.decision else state.size
+                traffic = reading.traffic.get(key, Traffic())
+                replicas, reason = scaler.decide(state, traffic, reading.whole, began_s)
+                if replicas != before:
+                    log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
+            await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

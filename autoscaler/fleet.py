@@ -1,0 +1,41 @@
+"""What the control loop needs from the place where replicas run."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from autoscaler.policy.observation import Decision
+from autoscaler.rollout import Replica
+from manifests.service import Service
+
+
+@dataclass(frozen=True)
+class ServiceState:
+    service: Service
+    replicas: tuple[Replica, ...]
+    size: int  # the replica count last asked for
+    ceiling: int | None = None  # the most that the hardware allows, where that is known
+    problem: str = ""  # why a replica did not start or is not starting
+    hopeless: bool = False  # no start is under way that a request could wait for
+    bare_name_allowed: bool = True
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.ready]
+
+    @property
+    def starting(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.starting]
+
+
+class Fleet(Protocol):
+    first_start_s: float  # a guess, until a start has been seen
+
+    def gateways(self) -> list[str]:
+        """The admin URL of every gateway, those that are shutting down included."""
+
+    async def survey(self) -> list[ServiceState] | None:
+        """Every service, oldest first; None until all are known."""
+
+    async def apply(self, state: ServiceState, decision: Decision) -> None:
+        """Moves one service towards the decision. It is called again and again."""

@@ -1,0 +1,72 @@
+"""Reads every gateway's counters and turns them into each service's traffic."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import aiohttp
+
+from autoscaler.policy.observation import Traffic
+from serve.wire import LOAD_COUNTERS, Load, LoadReport
+
+_TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gateway delays nothing
+
+
+class Reading(NamedTuple):
+    traffic: dict[str, Traffic]
+    whole: bool
+
+
+class LoadReader:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._previous: dict[str, LoadReport] = {}
+
+    async def read(self, urls: Sequence[str]) -> Reading:
+        reports = await asyncio.gather(*map(self._fetch, urls))
+        previous, self._previous = self._previous, {}
+        totals: dict[str, Traffic] = {}
+        for url, report in zip(urls, reports, strict=True):
+            if latest := report or previous.get(url):
+                self._previous[url] = latest
+            for key, traffic in (
+                traffic_between(previous.get(url), report).items() if report else ()
+            ):
+                totals[key] = Traffic(
+                    *map(sum, zip(totals.get(key, Traffic()), traffic, strict=True))
+                )
+        return Reading(totals, whole=bool(reports) and all(reports))
+
+    async def _fetch(self, url: str) -> LoadReport | None:
+        try:
+            async with self._session.get(f"{url}/metrics", timeout=_TIMEOUT) as response:
+                return LoadReport.from_text(await response.text())
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            return None
+
+
+def traffic_between(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:
+    """Rates by the gateway's own clock, so a late or missed reading distorts nothing."""
+    if not before or before.boot_id != after.boot_id or before.uptime_s >= after.uptime_s:
+        return {
+            key: Traffic(0, 0, 0, 0, load.running, load.waiting, load.running, load.waiting)
+            for key, load in after.services.items()
+        }
+    elapsed_s = after.uptime_s - before.uptime_s
+    traffic = {}
+    for key, load in after.services.items():
+        base = before.services.get(key, Load())
+        changes = [now - then for now, then in zip(load[:LOAD_COUNTERS], base, strict=False)]
+        if min(changes) < 0:  # the service was deleted and made again
+            changes = list(load[:LOAD_COUNTERS])
+        traffic[key] = Traffic(*[change / elapsed_s for change in changes], *load[LOAD_COUNTERS:])
+    return traffic
+
+
+def fill_in(traffic: Traffic, running_on_replicas: int) -> Traffic:
+    """Adds what the replicas run for gateways that cannot be read, taken to be like the rest."""
+    if running_on_replicas <= traffic.running:
+        return traffic
+    if traffic.running:
+        return Traffic(*(value * running_on_replicas / traffic.running for value in traffic))
+    return traffic._replace(mean_running=running_on_replicas, running=running_on_replicas)

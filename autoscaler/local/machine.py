@@ -1,0 +1,48 @@
+"""What this machine can give a replica."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from manifests.service import EngineName, Service
+
+
+class Fit(NamedTuple):
+    engine: EngineName
+    gpus: int
+    ceiling: int | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Machine:
+    engine: EngineName = "auto"  # anything else overrides the manifests
+    gpu_ids: tuple[str, ...] = ()
+    has_vllm: bool = False
+    cpus: int = 1
+
+    def fit(self, service: Service) -> Fit:
+        engine = service.engine if self.engine == "auto" else self.engine
+        asked, present = service.gpus, len(self.gpu_ids)
+        # vLLM takes a GPU whether or not the manifest asks for one.
+        wanted = asked or int(engine == "vllm" or (engine == "auto" and self.has_vllm))
+        gpus = 0 if engine == "synthetic" else min(wanted, present)
+        ceiling = present // gpus if gpus else None
+        notes = []
+        if asked > present:
+            using = f"{gpus} GPU(s)" if gpus else "what is here"
+            notes.append(
+                f"it asks for {asked} GPU(s) and this machine has {present or 'none'}; "
+                f"running on {using}"
+            )
+        if ceiling and ceiling < service.scaling.max_replicas:
+            notes.append(f"this machine's {present} GPU(s) allow {ceiling} replica(s)")
+        for variable in service.container.get("env", []):
+            if "valueFrom" in variable:
+                notes.append(f"{variable['name']} is taken from this shell, not from valueFrom")
+        if unused := [f for f in ("image", "command", "envFrom") if f in service.container]:
+            notes.append(f"{', '.join(unused)}: ignored outside a cluster")
+        return Fit(engine, gpus, ceiling, tuple(notes))
+
+    def threads(self, service: Service) -> int:
+        """Replicas that fight over cores are slower than one alone, so each gets a share."""
+        return max(1, self.cpus // service.scaling.max_replicas)

@@ -1,0 +1,95 @@
+"""Starts, finds and ends replica processes."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from autoscaler.local.machine import Machine
+from autoscaler.local.rundir import Record, RunDir
+from autoscaler.routes import replica_token
+from manifests.service import Service
+from serve.wire import REPLICA_TOKEN_VARIABLE, SOCKETS_VARIABLE
+
+_LAST_LINES = 5
+
+
+class Launcher:
+    def __init__(
+        self, command: Sequence[str], run_dir: RunDir, machine: Machine, token: str
+    ) -> None:
+        """`command` runs `headrace`."""
+        self._command, self._run_dir, self._machine, self._token = command, run_dir, machine, token
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, service: Service, gpus: list[str]) -> Record:
+        id = f"{service.name[:50]}-{secrets.token_hex(3)}"
+        env = {"OMP_NUM_THREADS": str(self._machine.threads(service)), **os.environ, **service.env}
+        env[REPLICA_TOKEN_VARIABLE] = replica_token(self._token, service.key)
+        if self._machine.gpu_ids:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        # The socket is opened here and handed over, so nothing can take the port in between.
+        with (
+            socket.create_server(("127.0.0.1", 0), backlog=4096) as listener,
+            self._run_dir.log_file(id).open("ab") as log,
+        ):
+            port = listener.getsockname()[1]
+            env[SOCKETS_VARIABLE] = str(listener.fileno())
+            options = [f"--port={port}", f"--cause-file={self._run_dir.cause_file(id)}"]
+            if service.memory_limit_bytes and not service.gpus:
+                options.append(f"--memory-limit={service.memory_limit_bytes}")
+            engine = self._machine.fit(service).engine
+            child = self._children[id] = subprocess.Popen(
+                [*self._command, *service.serve_args(*options, engine=engine, gpus=len(gpus))],
+                env=env,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+        return Record(
+            id=id,
+            service_key=service.key,
+            revision=service.revision,
+            url=f"http://127.0.0.1:{port}",
+            gpus=gpus,
+            pid=child.pid,
+            born_s=psutil.Process(child.pid).create_time(),
+            spawned_s=time.monotonic(),
+            drain_s=service.timeout_s,
+        )
+
+    def ending(self, record: Record) -> str | None:
+        """Why a replica is gone, after which it is forgotten; None while it runs."""
+        child = self._children.get(record.id)
+        if child.poll() is None if child else is_alive(record):
+            return None
+        code = self._children.pop(record.id).returncode if child else 0
+        files = self._run_dir.cause_file(record.id), self._run_dir.log_file(record.id)
+        cause, log = (file.read_text(errors="replace") if file.exists() else "" for file in files)
+        for file in files:
+            file.unlink(missing_ok=True)
+        if code == -signal.SIGKILL:
+            return cause or "it was killed, perhaps for lack of memory"
+        return cause or "\n".join([f"it exited with {code}:", *log.splitlines()[-_LAST_LINES:]])
+
+
+def is_alive(record: Record) -> bool:
+    try:
+        process = psutil.Process(record.pid)
+        same = abs(process.create_time() - record.born_s) < 2  # clock changes shift it a little
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def send_signal(record: Record, number: signal.Signals) -> None:
+    if is_alive(record):
+        with suppress(ProcessLookupError):
+            os.kill(record.pid, number)

@@ -1,0 +1,64 @@
+"""The folder that one `headrace up` shares with its autoscaler.
+
+It holds the services and a record of each replica, so that a restarted autoscaler takes over
+the replicas of the one before. It is removed when `up` ends.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from manifests.service import Service
+
+
+@dataclass
+class Record:
+    id: str
+    service_key: str
+    revision: str
+    url: str
+    gpus: list[str]
+    pid: int
+    born_s: float  # with the pid, this tells the process from a later one of the same number
+    spawned_s: float
+    start_s: float | None = None
+    kill_at_s: float | None = None  # set once it drains
+    drain_s: float = 0
+
+
+_SERVICES = TypeAdapter(list[Service])
+_RECORDS = TypeAdapter(list[Record])
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._services: tuple[bytes, list[Service]] = b"", []
+
+    def services(self) -> list[Service]:
+        text = (self.path / "services.json").read_bytes()
+        if text != self._services[0]:
+            self._services = text, _SERVICES.validate_json(text)
+        return self._services[1]
+
+    def save_services(self, services: list[Service]) -> None:
+        self._write("services.json", _SERVICES.dump_json(services))
+
+    def records(self) -> list[Record]:
+        file = self.path / "replicas.json"
+        return _RECORDS.validate_json(file.read_bytes()) if file.exists() else []
+
+    def save_records(self, records: list[Record]) -> None:
+        self._write("replicas.json", _RECORDS.dump_json(records))
+
+    def log_file(self, replica_id: str) -> Path:
+        return self.path / f"{replica_id}.log"
+
+    def cause_file(self, replica_id: str) -> Path:
+        return self.path / f"{replica_id}.cause"
+
+    def _write(self, name: str, data: bytes) -> None:
+        draft = self.path / f"{name}.new"
+        draft.write_bytes(data)
+        draft.replace(self.path / name)

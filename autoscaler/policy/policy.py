@@ -1,0 +1,167 @@
+"""Grow on evidence of more load; shrink when a smaller fleet would have done for a while."""
+
+import math
+from typing import NamedTuple
+
+from autoscaler.policy.history import Peak, Series
+from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.service_time import ServiceTime
+
+# Standard errors by which the load must clear a boundary. Noise alone then moves nothing.
+_SURE_TO_GROW = 3
+_SURE_TO_SHRINK = 2
+# Concurrency seen is an upper bound on demand, so growth by it is bounded for each start.
+_GROWTH_PER_START = 4
+_BLIND_FROM_ZERO = 2
+_LONGEST_S = 900
+_ROUNDING = 0.01  # of a replica: a load of exactly three replicas is not measured exactly
+
+
+class _Spans(NamedTuple):
+    """Every span follows from the start time: seconds on a laptop, minutes on a GPU."""
+
+    window_s: float
+    hold_s: float
+
+    @classmethod
+    def after(cls, start_s: float) -> "_Spans":
+        return cls(min(max(start_s / 8, 5), 30), min(max(2 * start_s, 10), _LONGEST_S))
+
+
+class _Need(NamedTuple):
+    """Replicas that are surely needed, and how many to ask for if that is more than there are."""
+
+    surely: int = 0
+    best: int = 0
+    reason: str = ""
+
+
+class Policy:
+    """One for each service. Call it about once a second."""
+
+    def __init__(self) -> None:
+        self._arrivals, self._completions = Series(_LONGEST_S), Series(_LONGEST_S)
+        self._running, self._concurrency = Series(_LONGEST_S), Series(_LONGEST_S)
+        self._service_time = ServiceTime()
+        self._needed, self._busiest = Peak(), Peak()
+        self._ready = -1
+        self._last_s = self._unsure_s = self._settled_s = math.nan
+
+    def __call__(self, seen: Observation, now_s: float) -> Decision:
+        spans = _Spans.after(seen.start_s)
+        self._record(seen, now_s, spans)
+        scaling = seen.scaling
+        service_s = self._service_time.at_target_s(now_s, trust_s=20 * spans.hold_s)
+        needs = [self._offered(seen, spans, service_s), self._standing(seen, spans, now_s)]
+        need = max(needs, key=lambda need: (need.surely > seen.size, need.best))
+        growing = need.surely > seen.size and not seen.stalled
+        surely = max(need.surely for need in needs)
+        held = int(self._needed.add(need.best if growing else surely, now_s, spans.hold_s))
+        enough, load = self._enough(seen, spans, service_s, now_s)
+
+        if growing:
+            replicas, reason = need.best, need.reason
+        elif seen.stalled:
+            replicas, reason = seen.size, "a replica has stalled, and more would not mend that"
+        elif enough >= seen.size:
+            replicas, reason = seen.size, load
+        elif now_s - self._unsure_s < spans.hold_s:
+            replicas, reason = seen.size, f"holding until {spans.hold_s:.0f} s of load are known"
+        elif held >= seen.size:
+            replicas, reason = seen.size, f"holding for {spans.hold_s:.0f} s after the last peak"
+        else:
+            replicas, reason = max(enough, held), load
+
+        if replicas > scaling.max_replicas:
+            return Decision(scaling.max_replicas, f"at the maximum: {reason}")
+        if (
+            replicas < scaling.min_replicas
+            or enough < seen.size == replicas == scaling.min_replicas
+        ):
+            return Decision(scaling.min_replicas, f"at the minimum: {load}")
+        return Decision(replicas, reason)
+
+    def _record(self, seen: Observation, now_s: float, spans: _Spans) -> None:
+        traffic = seen.traffic
+        first = math.isnan(self._last_s)
+        elapsed_s, self._last_s = 1.0 if first else now_s - self._last_s, now_s
+        if first or not seen.whole or elapsed_s > spans.window_s:
+            self._unsure_s = now_s
+        if seen.ready != self._ready or seen.ready < seen.size:
+            self._ready, self._settled_s = seen.ready, now_s
+        self._arrivals.add(traffic.arrivals_per_s, now_s)
+        self._completions.add(traffic.completions_per_s, now_s)
+        self._running.add(traffic.mean_running, now_s)
+        self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
+        fill = traffic.mean_running / max(1, seen.ready) / seen.scaling.target
+        self._service_time.add(traffic, fill, elapsed_s, memory_s=4 * spans.window_s)
+
+    def _offered(self, seen: Observation, spans: _Spans, service_s: float) -> _Need:
+        """Arrival rate times service time, and the backlog spread over two starts."""
+        traffic, target = seen.traffic, seen.scaling.target
+        # A short window sees a big step soon; a long one can be sure of a small step.
+        rate = sure_rate = 0.0
+        ceiling = math.inf
+        for span_s in (2 * spans.window_s, 6 * spans.window_s, 20 * spans.window_s):
+            mean, error = self._arrivals.estimate(span_s)
+            ceiling = min(ceiling, mean)  # what has since died down does not count
+            if (low := min(ceiling, mean - _SURE_TO_GROW * error)) > sure_rate:
+                rate, sure_rate = ceiling, low
+        if seen.scaling.metric == "rps":
+            reason = f"{rate:.1f} requests/s at a target of {target:g}"
+            return _Need(_replicas(sure_rate, target), _replicas(rate, target), reason)
+        backlog = traffic.waiting * service_s / max(2 * seen.start_s, spans.hold_s)
+        present = traffic.mean_running + traffic.mean_waiting + traffic.refusals_per_s * service_s
+        surely, best = (min(r * service_s + backlog, present) for r in (sure_rate, rate))
+        reason = (
+            f"{rate:.1f} requests/s of {service_s:.1f} s each and {traffic.waiting:.0f} waiting "
+            f"make a load of {best:.1f} at a target of {target:g}"
+        )
+        return _Need(_replicas(surely, target), _replicas(best, target), reason)
+
+    def _standing(self, seen: Observation, spans: _Spans, now_s: float) -> _Need:
+        """Concurrency that the arrival rate cannot explain: closed loops, or nothing done yet."""
+        traffic, target = seen.traffic, seen.scaling.target
+        present = traffic.running + traffic.waiting
+        if not present and not traffic.arrivals_per_s:
+            return _Need()
+        if not seen.ready or seen.scaling.metric == "rps":
+            blind = seen.scaling.metric == "concurrency" and not self._service_time.recent_s
+            count = min(max(1, _replicas(present, target)), _BLIND_FROM_ZERO if blind else 1)
+            return _Need(count, count, f"{present:.0f} request(s) and no replica ready")
+        span_s = min(max(self._service_time.recent_s, spans.window_s), 4 * spans.window_s)
+        recent = self._concurrency.recent(span_s)
+        low, finished = min(recent), self._completions.estimate(span_s).mean * span_s
+        # Independent arrivals wander by the root of their number; a closed loop does not.
+        level = max(recent) - low <= 1 + 0.1 * min(low, math.sqrt(finished))
+        settled = now_s - self._settled_s >= spans.window_s
+        if not (level and len(recent) > 2 if finished >= 1 else settled):
+            return _Need()
+        count = min(_replicas(min(low, present + 1), target), _GROWTH_PER_START * seen.ready)
+        reason = f"{low:.1f} requests at once for {span_s:.0f} s at a target of {target:g}"
+        return _Need(count, count, reason)
+
+    def _enough(
+        self, seen: Observation, spans: _Spans, service_s: float, now_s: float
+    ) -> tuple[int, str]:
+        """The smallest fleet that would have carried the last hold, and that load in words."""
+        traffic, target = seen.traffic, seen.scaling.target
+        rate, error = self._arrivals.estimate(spans.hold_s)
+        present = traffic.mean_running + traffic.mean_waiting
+        busiest = self._busiest.add(max(present, traffic.waiting), now_s, spans.hold_s)
+        over = f"over {spans.hold_s:.0f} s at a target of {target:g}"
+        if not busiest and rate < 1e-6:
+            return 0, "idle"
+        if seen.scaling.metric == "rps":
+            load = rate + _SURE_TO_SHRINK * error
+            return max(1, _replicas(load, target)), f"{rate:.1f} requests/s {over}"
+        running = self._running.estimate(spans.hold_s).mean
+        margin = _SURE_TO_SHRINK * error / rate if rate > 1e-6 else 0
+        # Fewer replicas mean larger batches, slower requests, and so more of them at once.
+        slowdown = max(1.0, service_s / self._service_time.recent_s) if service_s else 1.0
+        load = max(min(running * (1 + margin), busiest) * slowdown, present)
+        return max(1, _replicas(load, target)), f"{running:.1f} requests at once {over}"
+
+
+def _replicas(load: float, target: float) -> int:
+    return max(0, math.ceil(load / target - _ROUNDING))

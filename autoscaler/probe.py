@@ -1,0 +1,58 @@
+"""Keeps the latest status of each replica, without ever making the control loop wait."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import aiohttp
+from pydantic import ValidationError
+
+from serve.wire import ReplicaStatus
+
+_STARTING_EVERY_S = 0.2
+_READY_EVERY_S = 1.0
+_TIMEOUT = aiohttp.ClientTimeout(total=2)
+
+
+@dataclass
+class Probe:
+    url: str
+    status: ReplicaStatus | None = None
+    heard_s: float = field(default_factory=time.monotonic)
+    tried: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Prober:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._running: dict[str, tuple[Probe, asyncio.Task[None]]] = {}
+        self._first = True
+
+    async def follow(self, urls: Mapping[str, str]) -> dict[str, Probe]:
+        """Probes exactly these replicas, by id, from now on. Only the first call waits."""
+        for id, (probe, task) in list(self._running.items()):
+            if urls.get(id) != probe.url:
+                task.cancel()
+                del self._running[id]
+        for id in urls.keys() - self._running.keys():
+            probe = Probe(urls[id])
+            self._running[id] = probe, asyncio.create_task(self._poll(probe))
+        probes = {id: probe for id, (probe, _) in self._running.items()}
+        if self._first:
+            self._first = False
+            await asyncio.gather(*(probe.tried.wait() for probe in probes.values()))
+        return probes
+
+    async def _poll(self, probe: Probe) -> None:
+        while True:
+            try:
+                async with self._session.get(f"{probe.url}/status", timeout=_TIMEOUT) as response:
+                    response.raise_for_status()
+                    probe.status = ReplicaStatus.model_validate_json(await response.read())
+                    probe.heard_s = time.monotonic()
+            except (aiohttp.ClientError, TimeoutError, ValidationError):
+                pass  # the fleet judges how long a silence may last
+            probe.tried.set()
+            ready = probe.status and probe.status.phase == "ready"
+            await asyncio.sleep(_READY_EVERY_S if ready else _STARTING_EVERY_S)

@@ -1,0 +1,61 @@
+"""Puts an autoscaler process together from a fleet, the control loop and a server."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+
+from autoscaler.admin import admin_app
+from autoscaler.control import Controller
+from autoscaler.fleet import Fleet
+from autoscaler.load import LoadReader
+from autoscaler.local.fleet import LocalFleet
+from autoscaler.local.machine import Machine
+from autoscaler.local.process import Launcher
+from autoscaler.local.rundir import RunDir
+from autoscaler.probe import Prober
+from headrace.lifeline import COMMAND
+from manifests.service import EngineName
+from serve.engines.choose import find_vllm
+from serve.engines.hardware import visible_gpus
+from serve.server import serving
+
+
+def _session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+
+@asynccontextmanager
+async def local_fleet(
+    folder: Path, gateway_url: str, engine: EngineName, token: str
+) -> AsyncIterator[Fleet]:
+    gpu_ids = tuple(gpu.id for gpu in visible_gpus())
+    machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1)
+    run_dir = RunDir(folder)
+    launcher = Launcher(COMMAND, run_dir, machine, token)
+    async with _session() as session:
+        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), gateway_url)
+        yield fleet
+        await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
+
+
+async def run_autoscaler(
+    opening: AbstractAsyncContextManager[Fleet],
+    listener: socket.socket,
+    token: str,
+    stop: asyncio.Event,
+) -> None:
+    async with _session() as session, opening as fleet:
+        controller = Controller(fleet, LoadReader(session), token)
+        async with (
+            serving(admin_app(controller), listener, drain_s=1),
+            asyncio.TaskGroup() as tasks,
+        ):
+            control = tasks.create_task(controller.run())
+            await stop.wait()
+            control.cancel()
+            controller.board.release()

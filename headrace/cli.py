@@ -1,0 +1,47 @@
+"""The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from headrace.commands import check, client, servers, up, weights
+from manifests.errors import HeadraceError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Services": [up.up, check.check, client.status, client.chat],
+    "Weights": [weights.pull, weights.push],
+    "Single processes": [servers.serve, servers.gateway, servers.autoscaler],
+}
+for panel, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"headrace {version('headrace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serves LLMs from KServe manifests and scales them by request concurrency."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="headrace")
+    except HeadraceError as error:
+        from headrace.terminal import print_error
+
+        print_error(str(error))
+        sys.exit(error.exit_code)

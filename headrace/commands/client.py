@@ -1,0 +1,131 @@
+"""`headrace status` and `headrace chat`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from headrace.commands.options import Json
+from manifests.errors import BadInput, HeadraceError
+
+if TYPE_CHECKING:
+    import httpx
+
+_COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
+
+
+def status(
+    url: Annotated[str, Option(help="The admin port.")] = "http://127.0.0.1:8081",
+    as_json: Json = False,
+) -> None:
+    """Show each service's replicas and load, and why it has that many."""
+    from rich.table import Table
+    from rich.text import Text
+
+    from headrace.terminal import out, plain
+
+    with _connection(url) as http:
+        response = http.get("/status")
+    if response.status_code == 503:
+        raise HeadraceError(f"the autoscaler at {url} is still starting")
+    if not isinstance(services := _json(response), list):
+        raise HeadraceError(f"{url} is not Headrace's admin port, which is 8081 by default")
+    if as_json:
+        print(json.dumps(services, indent=2))
+        return
+    table = Table("SERVICE", *(count.upper() for count in _COUNTS), box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for service in services:
+        name = f"{service['namespace']}/{service['name']}".removeprefix("default/")
+        table.add_row(Text(name), *(str(service[count]) for count in _COUNTS))
+    out.print(table, "")
+    for service in services:
+        out.print(plain(f"{service['name']}: {service['reason']}"))
+
+
+def chat(
+    message: Annotated[str | None, Argument(help="Ask this and exit.")] = None,
+    url: Annotated[str, Option(help="The gateway.")] = "http://127.0.0.1:8080",
+    model: Annotated[str | None, Option(help="Default: the only one served.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
+) -> None:
+    """Chat with a model in the terminal. Ctrl-D ends it."""
+    from headrace.terminal import plain
+
+    messages = [{"role": "system", "content": system}] if system else []
+    with _connection(url.rstrip("/").removesuffix("/v1")) as http:
+        request = {"model": model or _only_model(http), "stream": True, "max_tokens": max_tokens}
+        for question in [message] if message else _questions():
+            messages.append({"role": "user", "content": question})
+            answer = ""
+            for text in _stream(http, request | {"messages": messages}):
+                print(plain(text), end="", flush=True)
+                answer += text
+            print()
+            messages.append({"role": "assistant", "content": answer})
+
+
+@contextmanager
+def _connection(url: str) -> Iterator["httpx.Client"]:
+    import httpx
+
+    try:
+        base = httpx.URL(url if "://" in url else f"http://{url}")
+        remote = base.host not in ("127.0.0.1", "localhost", "::1")  # else a proxy is no use
+        with httpx.Client(base_url=base, trust_env=remote) as http:
+            yield http
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+        raise BadInput(f"{url!r} is not an http:// or https:// address") from None
+    except httpx.HTTPError as error:
+        raise HeadraceError(f"no answer from {url} ({error}); is `headrace up` running?") from None
+
+
+def _json(response: "httpx.Response") -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        return None
+
+
+def _failure(body: Any, fallback: str) -> HeadraceError:
+    error = body.get("error") if isinstance(body, dict) else None
+    return HeadraceError(error.get("message", fallback) if isinstance(error, dict) else fallback)
+
+
+def _only_model(http: "httpx.Client") -> str:
+    listing = _json(http.get("/v1/models"))
+    if not isinstance(listing, dict) or "data" not in listing:
+        raise _failure(listing, f"{http.base_url} does not serve the OpenAI API")
+    names = [str(model["id"]) for model in listing["data"]]
+    if len(names) != 1:
+        raise BadInput(f"choose with --model: {', '.join(names)}" if names else "nothing is served")
+    return names[0]
+
+
+def _questions() -> Iterator[str]:
+    while True:
+        try:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+        except EOFError:
+            return
+
+
+def _stream(http: "httpx.Client", request: dict[str, Any]) -> Iterator[str]:
+    # No timeout: the gateway may hold the request through a cold start, and has its own.
+    with http.stream("POST", "/v1/chat/completions", json=request, timeout=None) as response:
+        if response.is_error:
+            response.read()
+            raise _failure(_json(response), f"the server answered {response.status_code}")
+        for line in response.iter_lines():
+            if line == "data: [DONE]":
+                return
+            if line.startswith("data: "):
+                if "error" in (event := json.loads(line.removeprefix("data: "))):
+                    raise _failure(event, "the answer failed")
+                yield from (choice["delta"].get("content") or "" for choice in event["choices"])
+    raise HeadraceError("the answer was cut short")

@@ -1,0 +1,25 @@
+"""Options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Engine(StrEnum):
+    auto = "auto"
+    vllm = "vllm"
+    transformers = "transformers"
+    synthetic = "synthetic"
+
+
+Files = Annotated[list[Path], Argument(metavar="FILE...", help="Manifests, or folders of them.")]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
+AdminPort = Annotated[int, Option(min=0, max=65535, help="The port for status and metrics.")]
+EngineOption = Annotated[
+    Engine, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")
+]
+MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for each service.")]
+Json = Annotated[bool, Option("--json", help="Print JSON alone.")]

@@ -1,0 +1,152 @@
+"""The long-running processes, one at a time: `serve`, `gateway` and `autoscaler`."""
+
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+from typer import Argument, Option
+
+from headrace.commands.options import AdminPort, Engine, EngineOption, Host, MaxQueue, Port
+from manifests.errors import BadInput, HeadraceError
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+def serve(
+    uri: Annotated[str, Argument(help="The weights: s3://, hf://, file:// or a path.")],
+    engine_flags: Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]")] = None,
+    name: Annotated[str, Option(help="The model's name in requests. Default: from URI.")] = "",
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    engine: EngineOption = Engine.auto,
+    gpus: Annotated[int, Option(min=0, help="GPUs it must have; sets tensor parallelism.")] = 0,
+    max_concurrency: Annotated[int | None, Option(min=1, help="Refuse requests past this.")] = None,
+    drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish after SIGTERM.")] = 300,
+    hang_timeout: Annotated[float, Option(min=1, help="Fail after this many s stuck.")] = 180,
+    memory_limit: Annotated[int | None, Option(hidden=True)] = None,
+    cause_file: Annotated[Path | None, Option(hidden=True)] = None,
+) -> None:
+    """Run one replica."""
+
+    async def main(stop: "asyncio.Event") -> None:
+        from manifests.uri import parse_uri
+        from serve.engines.choose import build_engine
+        from serve.engines.engine import EngineSettings
+        from serve.replica.replica import ReplicaSettings
+        from serve.replica.run import run_replica
+        from serve.server import listen
+        from serve.wire import REPLICA_TOKEN_VARIABLE
+
+        if engine != Engine.synthetic:
+            parse_uri(uri)
+        listener = listen(host, port)
+        served_name = name or Path(uri).name.partition(":")[0] or "model"
+        flags = tuple(engine_flags or ())
+        settings = EngineSettings(served_name, flags, gpus, memory_limit, max_concurrency)
+        token = os.environ.get(REPLICA_TOKEN_VARIABLE, "")
+        await run_replica(
+            build_engine(engine.value, settings),
+            ReplicaSettings(uri, served_name, max_concurrency, drain_timeout, hang_timeout, token),
+            listener,
+            stop,
+        )
+
+    _run(main, cause_file)
+
+
+def gateway(
+    autoscaler_url: Annotated[
+        str, Option(help="Where routes come from.")
+    ] = "http://127.0.0.1:8081",
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    admin_port: AdminPort = 8082,
+    max_queue: MaxQueue = 1000,
+    linger: Annotated[int, Option(min=0, help="Seconds to keep accepting after SIGTERM.")] = 0,
+) -> None:
+    """Run a gateway. It needs the autoscaler's token in HEADRACE_TOKEN."""
+
+    async def main(stop: "asyncio.Event") -> None:
+        from serve.gateway.run import run_gateway
+        from serve.server import listen
+
+        await run_gateway(
+            token=_token(),
+            public=listen(host, port),
+            admin=listen(host, admin_port, "--admin-port"),
+            stop=stop,
+            autoscaler_url=autoscaler_url.rstrip("/"),
+            max_waiting=max_queue,
+            linger_s=linger,
+        )
+
+    _run(main)
+
+
+def autoscaler(
+    run_dir: Annotated[Path, Option(help="The folder of a `headrace up`.")],
+    gateway_url: Annotated[str, Option(help="That gateway's admin port.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8081,
+    engine: EngineOption = Engine.auto,
+) -> None:
+    """Run an autoscaler. It needs a token for its gateways in HEADRACE_TOKEN."""
+
+    async def main(stop: "asyncio.Event") -> None:
+        from headrace.autoscale import local_fleet, run_autoscaler
+        from serve.server import listen
+
+        token = _token()
+        fleet = local_fleet(run_dir, gateway_url, engine.value, token)
+        await run_autoscaler(fleet, listen(host, port), token, stop)
+
+    _run(main)
+
+
+def _token() -> str:
+    from serve.wire import TOKEN_VARIABLE
+
+    if token := os.environ.get(TOKEN_VARIABLE):
+        return token
+    raise BadInput(f"{TOKEN_VARIABLE} is not set; gateways and autoscalers must share one secret")
+
+
+def _run(
+    main: Callable[["asyncio.Event"], Coroutine[Any, Any, None]], cause_file: Path | None = None
+) -> NoReturn:
+    import resource
+    from contextlib import suppress
+
+    import uvloop
+
+    from headrace.lifeline import hold_lifeline
+    from headrace.terminal import print_error, start_logging
+    from serve.server import stop_requested
+
+    async def run() -> None:
+        await main(stop_requested())
+
+    hold_lifeline()
+    start_logging()
+    # Each stream takes two descriptors, and macOS allows 256 unless asked.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10_240, 65_536):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    code = 0
+    try:
+        uvloop.new_event_loop().run_until_complete(run())
+    except HeadraceError as error:
+        if cause_file:
+            cause_file.write_text(str(error))
+        print_error(str(error))
+        code = error.exit_code
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        code = 1
+    # A normal exit would wait for a thread that is still loading a model nobody wants.
+    sys.stderr.flush()
+    os._exit(code)

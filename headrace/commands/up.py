@@ -1,0 +1,28 @@
+"""`headrace up`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from headrace.commands.options import AdminPort, Engine, EngineOption, Host, MaxQueue, Port
+
+
+def up(
+    files: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="[FILE...]", help="Manifests, or folders of them. Default: a small model."
+        ),
+    ] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8080,
+    admin_port: AdminPort = 8081,
+    engine: EngineOption = Engine.auto,
+    max_queue: MaxQueue = 1000,
+) -> None:
+    """Serve manifests on this machine, scale them, and follow edits to them."""
+    from headrace.local import run_locally
+    from manifests.read import EXAMPLE
+
+    run_locally(files or [EXAMPLE], host, port, admin_port, engine.value, max_queue)

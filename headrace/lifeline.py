@@ -1,0 +1,23 @@
+"""Ties the processes of `headrace up` to it, on any POSIX system.
+
+They all inherit one pipe as standard input, and only `up` holds its other end. When `up` dies,
+however it dies, they read end-of-file and exit.
+"""
+
+import os
+import sys
+import threading
+
+VARIABLE = "HEADRACE_LIFELINE"
+# -P keeps a `serve.py` or `manifests/` in the working directory from shadowing ours.
+COMMAND = (sys.executable, "-P", "-m", "headrace")
+
+
+def hold_lifeline() -> None:
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        os._exit(1)
+
+    if os.environ.get(VARIABLE):
+        threading.Thread(target=watch, name="lifeline", daemon=True).start()

@@ -1,0 +1,63 @@
+"""Output for people. Text from manifests and servers is shown as text, never as markup."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Without the control characters by which text could drive a terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def print_error(message: str) -> None:
+    err.print(plain(f"error: {message}"), style="red")
+
+
+def print_warning(message: str) -> None:
+    err.print(plain(f"warning: {message}"), style="yellow")
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        record.label = level
+        # Looked up each time, because a live display swaps it to keep its place on the screen.
+        print(plain(self.format(record)).rstrip(), file=sys.stderr, flush=True)
+
+
+def start_logging() -> None:
+    line = "%(asctime)s %(label)s%(message)s"
+    logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
+    for package in ("headrace", "autoscaler", "serve"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+@contextmanager
+def transfer_bars(*labels: str) -> Iterator[list[Callable[[int, int], None]]]:
+    """A progress callback for each label. A bar appears when it is first called."""
+    columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
+    label = TextColumn("{task.description}", markup=False)
+    with Progress(label, *columns, TimeRemainingColumn(), console=err, transient=True) as bars:
+
+        def bar(label: str) -> Callable[[int, int], None]:
+            task = bars.add_task(label, visible=False)
+            return lambda done, total: bars.update(task, completed=done, total=total, visible=True)
+
+        yield [bar(label) for label in labels]
