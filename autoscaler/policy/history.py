@@ -1,6 +1,8 @@
 """Statistics over the recent past, each in constant or logarithmic time."""
 
 import math
+from array import array
+from collections.abc import Sequence
 from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
@@ -16,27 +18,26 @@ class Series:
 
     def __init__(self, keep_s: float) -> None:
         self._keep_s = keep_s
-        self._times: list[float] = []
-        self._values: list[float] = []
-        self._sums = [(0.0, 0.0)]  # of the values and of their squares, before each tick
+        self._times, self._values = array("d"), array("d")
+        self._sums, self._squares = array("d", [0]), array("d", [0])  # of all before each tick
 
     def add(self, value: float, now_s: float) -> None:
-        total, squares = self._sums[-1]
         self._times.append(now_s)
         self._values.append(value)
-        self._sums.append((total + value, squares + value * value))
+        self._sums.append(self._sums[-1] + value)
+        self._squares.append(self._squares[-1] + value * value)
         if now_s - self._times[0] > 1.25 * self._keep_s:
             old = self._first(self._keep_s)
-            del self._times[:old], self._values[:old], self._sums[:old]
+            del self._times[:old], self._values[:old], self._sums[:old], self._squares[:old]
 
-    def recent(self, span_s: float) -> list[float]:
+    def recent(self, span_s: float) -> Sequence[float]:
         return self._values[self._first(span_s) :]
 
     def estimate(self, span_s: float) -> Estimate:
         first = self._first(span_s)
         count = len(self._times) - first
-        mean = (self._sums[-1][0] - self._sums[first][0]) / count
-        variance = (self._sums[-1][1] - self._sums[first][1]) / count - mean * mean
+        mean = (self._sums[-1] - self._sums[first]) / count
+        variance = (self._squares[-1] - self._squares[first]) / count - mean * mean
         error = math.sqrt(max(0.0, variance) / (count - 1)) if count > 2 else mean
         return Estimate(mean, error)
 

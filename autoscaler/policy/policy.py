@@ -1,6 +1,7 @@
 """Grow on evidence of more load; shrink when a smaller fleet would have done for a while."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoscaler.policy.history import Peak, Series
@@ -8,12 +9,12 @@ from autoscaler.policy.observation import Decision, Observation
 from autoscaler.policy.service_time import ServiceTime
 
 # Standard errors by which the load must clear a boundary. Noise alone then moves nothing.
-_SURE_TO_GROW = 3
-_SURE_TO_SHRINK = 2
+_SURE = 3
 # Concurrency seen is an upper bound on demand, so growth by it is bounded for each start.
 _GROWTH_PER_START = 4
 _BLIND_FROM_ZERO = 2
-_LONGEST_S = 900
+_LONGEST_HOLD_S = 900
+_LONGEST_S = 1800
 _ROUNDING = 0.01  # of a replica: a load of exactly three replicas is not measured exactly
 
 
@@ -25,7 +26,7 @@ class _Spans(NamedTuple):
 
     @classmethod
     def after(cls, start_s: float) -> "_Spans":
-        return cls(min(max(start_s / 8, 5), 30), min(max(2 * start_s, 10), _LONGEST_S))
+        return cls(min(max(start_s / 8, 5), 30), min(max(2 * start_s, 10), _LONGEST_HOLD_S))
 
 
 class _Need(NamedTuple):
@@ -43,7 +44,7 @@ class Policy:
         self._arrivals, self._completions = Series(_LONGEST_S), Series(_LONGEST_S)
         self._running, self._concurrency = Series(_LONGEST_S), Series(_LONGEST_S)
         self._service_time = ServiceTime()
-        self._needed, self._busiest = Peak(), Peak()
+        self._needed, self._busy = Peak(), Peak()
         self._ready = -1
         self._last_s = self._unsure_s = self._settled_s = math.nan
 
@@ -102,11 +103,13 @@ class Policy:
         # A short window sees a big step soon; a long one can be sure of a small step.
         rate = sure_rate = 0.0
         ceiling = math.inf
-        for span_s in (2 * spans.window_s, 6 * spans.window_s, 20 * spans.window_s):
+        for span_s in (2 * spans.window_s, 6 * spans.window_s, 20 * spans.window_s, _LONGEST_S):
             mean, error = self._arrivals.estimate(span_s)
+            if span_s < 60:  # too few ticks to trust their own spread
+                error = max(error, math.sqrt(mean / span_s))
             ceiling = min(ceiling, mean)  # what has since died down does not count
-            if (low := min(ceiling, mean - _SURE_TO_GROW * error)) > sure_rate:
-                rate, sure_rate = ceiling, low
+            if (low := min(ceiling, mean - _SURE * error)) > sure_rate:
+                rate, sure_rate = min(ceiling, mean - error), low
         if seen.scaling.metric == "rps":
             reason = f"{rate:.1f} requests/s at a target of {target:g}"
             return _Need(_replicas(sure_rate, target), _replicas(rate, target), reason)
@@ -132,10 +135,8 @@ class Policy:
         span_s = min(max(self._service_time.recent_s, spans.window_s), 4 * spans.window_s)
         recent = self._concurrency.recent(span_s)
         low, finished = min(recent), self._completions.estimate(span_s).mean * span_s
-        # Independent arrivals wander by the root of their number; a closed loop does not.
-        level = max(recent) - low <= 1 + 0.1 * min(low, math.sqrt(finished))
         settled = now_s - self._settled_s >= spans.window_s
-        if not (level and len(recent) > 2 if finished >= 1 else settled):
+        if not (_is_level(recent, finished) if finished >= 1 else settled):
             return _Need()
         count = min(_replicas(min(low, present + 1), target), _GROWTH_PER_START * seen.ready)
         reason = f"{low:.1f} requests at once for {span_s:.0f} s at a target of {target:g}"
@@ -146,21 +147,41 @@ class Policy:
     ) -> tuple[int, str]:
         """The smallest fleet that would have carried the last hold, and that load in words."""
         traffic, target = seen.traffic, seen.scaling.target
-        rate, error = self._arrivals.estimate(spans.hold_s)
         present = traffic.mean_running + traffic.mean_waiting
-        busiest = self._busiest.add(max(present, traffic.waiting), now_s, spans.hold_s)
-        over = f"over {spans.hold_s:.0f} s at a target of {target:g}"
-        if not busiest and rate < 1e-6:
+        span_s = self._steady_span_s(spans.hold_s)
+        rate, error = self._arrivals.estimate(span_s)
+        busiest = max(self._concurrency.recent(span_s))
+        over = f"over {span_s:.0f} s at a target of {target:g}"
+        if not self._busy.add(present + traffic.waiting + traffic.arrivals_per_s, now_s, spans.hold_s):
             return 0, "idle"
         if seen.scaling.metric == "rps":
-            load = rate + _SURE_TO_SHRINK * error
+            load = min(rate + _SURE * error, max(self._arrivals.recent(span_s)))
             return max(1, _replicas(load, target)), f"{rate:.1f} requests/s {over}"
-        running = self._running.estimate(spans.hold_s).mean
-        margin = _SURE_TO_SHRINK * error / rate if rate > 1e-6 else 0
+        running = self._running.estimate(span_s).mean
+        margin = _SURE * error / rate if rate > 1e-6 else 0
         # Fewer replicas mean larger batches, slower requests, and so more of them at once.
         slowdown = max(1.0, service_s / self._service_time.recent_s) if service_s else 1.0
         load = max(min(running * (1 + margin), busiest) * slowdown, present)
         return max(1, _replicas(load, target)), f"{running:.1f} requests at once {over}"
+
+    def _steady_span_s(self, hold_s: float) -> float:
+        """The longest span over which the load has not changed: there, chance counts least."""
+        span_s = hold_s
+        recent, recent_error = self._arrivals.estimate(hold_s)
+        if recent * hold_s >= 10 and _is_level(self._concurrency.recent(hold_s), recent * hold_s):
+            return hold_s  # a closed loop leaves nothing to chance
+        while (longer_s := min(2 * span_s, _LONGEST_S)) > span_s:
+            rate = self._arrivals.estimate(longer_s).mean
+            if abs(rate - recent) > _SURE * max(recent_error, math.sqrt(rate / hold_s)):
+                break
+            span_s = longer_s
+        return span_s
+
+
+def _is_level(concurrency: Sequence[float], requests: float) -> bool:
+    """Independent arrivals wander by the root of their number; a closed loop does not."""
+    low, high = min(concurrency), max(concurrency)
+    return len(concurrency) > 2 and high - low <= 1 + 0.1 * min(low, math.sqrt(requests))
 
 
 def _replicas(load: float, target: float) -> int:

@@ -36,7 +36,8 @@ class Replica:
         self.engine, self.settings = engine, settings
         self.phase: Phase = "pulling" if engine.needs_weights else "loading"
         self.phase_seconds: dict[Phase, float] = {}
-        self.running = self.waiting = self.refused = 0
+        self.waiting = self.refused = 0
+        self._requests: set[asyncio.Timeout] = set()  # expiring one ends its request
         self._phase_began_s = time.monotonic()
         self._pulled_bytes = self._total_bytes = 0
         self._digest = self._cause = ""
@@ -44,6 +45,10 @@ class Replica:
         self._idle = asyncio.Event()
         self._watchdog = Watchdog(settings.hang_timeout_s)
         self._weights = ExitStack()
+
+    @property
+    def running(self) -> int:
+        return len(self._requests)
 
     @property
     def capacity(self) -> int:
@@ -65,8 +70,13 @@ class Replica:
         )
 
     async def handle(self, exchange: Exchange) -> None:
-        with self._slot():
-            await self.engine.respond(exchange)
+        try:
+            async with asyncio.timeout(None) as abort:
+                with self._slot(abort):
+                    await self.engine.respond(exchange)
+        except TimeoutError:
+            cause = self._cause or "its drain timed out"
+            raise ApiError(503, f"The replica stopped before it had answered: {cause}") from None
 
     async def live(self, stop: asyncio.Event) -> None:
         """Returns once `stop` is set and all requests have finished."""
@@ -83,6 +93,8 @@ class Replica:
         finally:
             work.cancel()
             leave.cancel()
+            for request in self._requests:
+                request.reschedule(0)
             await self.engine.stop()  # only now: a signalled vLLM aborts its streams
             self._weights.close()
 
@@ -134,17 +146,17 @@ class Replica:
             log.info("%s %s", phase, detail)
 
     @contextmanager
-    def _slot(self) -> Iterator[None]:
+    def _slot(self, request: asyncio.Timeout) -> Iterator[None]:
         if self.phase != "ready":
             raise self._refusal(503, self.phase, self._cause)
         if self.running >= self.capacity or (self._saturated and self.running):
             raise self._refusal(429, "full")
-        self.running += 1
+        self._requests.add(request)
         self._idle.clear()
         try:
             yield
         finally:
-            self.running -= 1
+            self._requests.remove(request)
             if not self.running:
                 self._idle.set()
 

@@ -131,7 +131,7 @@ def _flatten(message: Any, at: str) -> Any:
     if not isinstance(message, dict):
         return message
     if message.get("role") in ("tool", "function"):
-        raise needs_vllm(f"{at}.role", f"{at} is a tool's result, which")
+        raise needs_vllm(f"{at}.role", f"{at}.role {message['role']}")
     for name in ("tool_calls", "function_call", "audio"):
         if message.get(name):
             raise needs_vllm(f"{at}.{name}")

@@ -1,0 +1,47 @@
+# Needs only Python 3.11 or later. Everything is installed into .venv.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+
+.PHONY: run test test-quick test-slow lint lock clean
+
+run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and flags.
+	@exec $(BIN)/headrace up $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-quick: .venv/.dev  ## Under a minute.
+	$(BIN)/pytest -m 'not heavy and not slow' $(ARGS)
+
+test-slow: .venv/.dev  ## What is too long for CI.
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock:  ## Move every dependency to its newest version, except torch, which is moved by hand.
+	rm -rf build/lock && $(PYTHON) -m venv build/lock
+	build/lock/bin/pip install --quiet $$(grep '^torch==' requirements.lock) '.[transformers,dev]'
+	build/lock/bin/pip freeze --exclude headrace | sed 's/+cpu$$//' \
+		| grep -Ev '^(nvidia|cuda|triton)' > requirements.lock
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Headrace needs Python 3.11 or later; set PYTHON=/path/to/it"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.transformers: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing Headrace and PyTorch into .venv; this happens once."
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[transformers]'
+	@touch $@
+
+.venv/.dev: pyproject.toml requirements.lock | $(BIN)/pip
+	@echo "Installing Headrace, PyTorch and the test tools into .venv; this happens once."
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[transformers,dev]'
+	@touch $@ .venv/.transformers

@@ -1,0 +1,47 @@
+import asyncio
+
+import aiohttp
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from autoscaler.fleet import ServiceState
+from autoscaler.load import LoadReader, traffic_between
+from autoscaler.policy.observation import Traffic
+from autoscaler.routes import build_routes
+from manifests.service import Service
+from serve.wire import Load, LoadReport
+
+
+def report(uptime_s, boot_id="a", **load):
+    return LoadReport(boot_id, uptime_s, {"n/s": Load(**load)})
+
+
+def test_counters_become_rates_by_the_gateway_s_clock():
+    before, after = report(10, arrivals=5), report(14, arrivals=25, running_seconds=12, running=2)
+    assert traffic_between(before, after) == {"n/s": Traffic(5, mean_running=3, running=2)}
+
+
+def test_a_restarted_gateway_gives_its_gauges_and_no_false_rates():
+    before, after = report(10, arrivals=5), report(90, "b", arrivals=900, running=2)
+    assert traffic_between(before, after) == {"n/s": Traffic(mean_running=2, running=2)}
+
+
+async def test_gateways_add_up_and_one_that_hangs_does_not_hide_the_rest():
+    async def metrics(request):
+        if request.match_info["gateway"] == "hung":
+            await asyncio.Future()
+        return web.Response(text=report(1, running=3).to_text())
+
+    app = web.Application()
+    app.router.add_get("/{gateway}/metrics", metrics)
+    async with Server(app) as server, aiohttp.ClientSession() as session:
+        urls = [str(server.make_url(path)) for path in ("/a", "/hung", "/b")]
+        reading = await LoadReader(session).read(urls)
+    assert (reading.traffic["n/s"].running, reading.whole) == (6, False)
+
+
+def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
+    states = [ServiceState(Service(name, "default", "llama", ""), (), 0) for name in "ab"]
+    first, second = build_routes(states, "secret")
+    assert (first.owns_bare_name, second.owns_bare_name) == (True, False)
+    assert first.token != second.token

@@ -1,0 +1,41 @@
+from autoscaler.rollout import Replica, plan_replicas
+from serve.wire import ReplicaStatus
+
+
+def replica(id, phase="ready", running=0, revision="new", start_s=1):
+    return Replica(id, revision, "", ReplicaStatus(phase=phase, running=running), start_s)
+
+
+def plan(replicas, wanted, room=99):
+    made = plan_replicas(replicas, "new", wanted, room)
+    return made.start, "".join(sorted(replica.id for replica in made.drain)), made.blocked
+
+
+def test_the_busy_replica_stays():
+    assert plan([replica("a"), replica("b", running=1), replica("c"), replica("d")], 1)[1] == "acd"
+
+
+def test_starting_replicas_go_first_and_the_newest_of_them():
+    replicas = [replica("a"), replica("b", "loading", start_s=90), replica("c", "pulling")]
+    assert plan(replicas, 2) == (0, "c", False)
+    assert plan(replicas, 1) == (0, "bc", False)
+
+
+def test_a_draining_replica_is_not_capacity_but_holds_its_room():
+    assert plan([replica("a", "draining")], 1) == (1, "", False)
+    assert plan([replica("a", "draining")], 1, room=0) == (0, "", False)
+
+
+def test_old_replicas_drain_only_as_new_ones_become_ready():
+    old = [replica("a", revision="old"), replica("b", revision="old", running=1)]
+    assert plan(old, 2) == (2, "", False)
+    assert plan([*old, replica("c", "loading"), replica("d", "loading")], 2) == (0, "", False)
+    assert plan([*old, replica("c"), replica("d", "loading")], 2) == (0, "a", False)
+
+
+def test_without_room_one_old_replica_gives_way_but_never_the_last():
+    old = [replica("a", revision="old"), replica("b", revision="old", running=1)]
+    assert plan(old, 2, room=0) == (0, "a", False)
+    assert plan([old[1], replica("c", "loading")], 2, room=0) == (0, "", False)
+    assert plan([old[1], replica("c")], 2, room=0) == (0, "b", False)
+    assert plan(old[:1], 1, room=0) == (0, "", True)

@@ -1,0 +1,142 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve.errors import ApiError
+from serve.gateway.directory import Directory
+from serve.gateway.queue import QueueFull, ServiceQueue, Ticket
+from serve.wire import Endpoint, Load, LoadReport, Route, RouteTable
+
+
+def route(ids="", name="demo", **fields):
+    endpoints = [Endpoint(id=id, url="", revision="r", capacity=256) for id in ids]
+    defaults = {"namespace": "default", "served_name": name, "target": 4}
+    return Route(name=name, endpoints=endpoints, **defaults | fields)
+
+
+def arrive(queue, count, now_s=0, size_bytes=1):
+    tickets = [Ticket(size_bytes, lambda: None) for _ in range(count)]
+    for ticket in tickets:
+        queue.arrive(ticket, now_s)
+    return tickets
+
+
+def places(tickets):
+    return "".join(ticket.backend.endpoint.id if ticket.backend else "-" for ticket in tickets)
+
+
+def test_the_least_loaded_replica_is_chosen_and_equals_take_turns():
+    queue = ServiceQueue(route("ab"), 0)
+    first = arrive(queue, 4)
+    assert places(first) == "abab"
+    for ticket in first[1::2]:
+        queue.leave(ticket, 1, completed=True)
+    assert places(arrive(queue, 4, 1)) == "bbab"
+
+
+def test_requests_are_bound_late_so_new_replicas_take_the_backlog():
+    queue = ServiceQueue(route("a", hard_limit=1), 0)
+    tickets = arrive(queue, 4)
+    assert places(tickets) == "a---"
+    queue.update(route("abcd", hard_limit=1), 60)
+    assert places(tickets) == "abcd"
+
+
+def test_the_first_replica_leaves_a_backlog_to_siblings_just_behind_it():
+    queue = ServiceQueue(route(starting=2), 0)
+    tickets = arrive(queue, 500)
+    queue.update(route("a", starting=1), 120)
+    assert queue.running == 8
+    queue.update(route("ab"), 125)
+    queue.dispatch(140)
+    assert queue.waiting == 0
+    assert places(tickets).count("b") == 250
+
+
+def test_no_request_waits_long_beside_a_replica_that_could_run_it():
+    queue = ServiceQueue(route(starting=9), 0)
+    arrive(queue, 300)
+    queue.update(route("a", starting=8), 100)
+    queue.dispatch(125)
+    assert (queue.running, queue.waiting) == (256, 44)
+
+
+def test_a_refused_request_keeps_its_place():
+    queue = ServiceQueue(route("a", hard_limit=1), 0)
+    tickets = arrive(queue, 2)
+    queue.put_back(tickets[0], 0)
+    assert places(tickets) == "--"
+    queue.dispatch(1)
+    assert places(tickets) == "a-"
+
+
+def test_the_queue_is_bounded_by_count_and_bytes_and_refusals_count_as_arrivals():
+    queue = ServiceQueue(route(), 0, max_waiting=2, max_waiting_bytes=100)
+    arrive(queue, 1)
+    with pytest.raises(QueueFull):
+        arrive(queue, 1, size_bytes=100)
+    with pytest.raises(QueueFull):
+        arrive(queue, 2)
+    assert queue.load(10) == Load(arrivals=4, refusals=2, waiting_seconds=20, waiting=2)
+
+
+def test_counters_see_a_request_that_no_sample_would():
+    queue = ServiceQueue(route("a"), 0)
+    queue.leave(*arrive(queue, 1, 0.25), 0.5, completed=True)
+    assert queue.load(1) == Load(1, 0, 1, service_seconds=0.25, running_seconds=0.25)
+
+
+@given(st.lists(st.tuples(st.sampled_from("aalpu"), st.integers(0, 50)), max_size=80))
+def test_whatever_happens_the_limit_holds_the_order_is_kept_and_counts_return_to_zero(steps):
+    queue, tickets = ServiceQueue(route("a", hard_limit=2), 0), []
+    for now_s, (action, pick) in enumerate(steps):
+        was_waiting = [ticket for ticket in tickets if ticket.waiting]
+        if action == "a":
+            tickets += arrive(queue, 1, now_s)
+        elif action == "u":
+            queue.update(route("abc"[: pick % 4], hard_limit=2), now_s)
+        elif tickets and action == "l":
+            queue.leave(tickets.pop(pick % len(tickets)), now_s, completed=bool(pick % 2))
+        elif tickets and (ticket := tickets[pick % len(tickets)]).backend:
+            queue.put_back(ticket, now_s)
+        assert all(ticket.backend.in_flight <= 2 for ticket in tickets if ticket.backend)
+        assert queue.running + queue.waiting == len(tickets)
+        still = [ticket.waiting for ticket in was_waiting if ticket in tickets]
+        assert still == sorted(still)
+    for ticket in tickets:
+        queue.leave(ticket, 100, completed=False)
+    assert (queue.running, queue.waiting) == (0, 0)
+
+
+def test_a_request_is_matched_by_host_then_qualified_name_then_served_name():
+    directory = Directory(10)
+    routes = [
+        route(name="one", served_name="llama"),
+        route(name="two", namespace="team", served_name="llama", owns_bare_name=False),
+        route(name="thief", served_name="team/two"),
+    ]
+    directory.update(RouteTable(version="1", routes=routes), 0)
+
+    def found(host, model):
+        return directory.find(host, model).route.name
+
+    assert found("localhost:8080", "llama") == "one"
+    assert found("localhost", "team/two") == "two"
+    assert found("Two-Predictor.team.svc.cluster.local:80", "llama") == "two"
+    assert found("two-predictor.team", None) == "two"
+    with pytest.raises(ApiError, match="does not exist"):
+        found("localhost", "one")
+
+
+def test_requests_for_a_deleted_service_are_turned_away():
+    directory = Directory(10)
+    directory.update(RouteTable(version="1", routes=[route()]), 0)
+    (ticket,) = arrive(directory.find("", "demo"), 1)
+    directory.update(RouteTable(version="2", routes=[]), 1)
+    assert ticket.failure == "it was deleted"
+
+
+@given(st.lists(st.floats(0, 1e12), min_size=8, max_size=8))
+def test_a_load_report_survives_its_text(values):
+    report = LoadReport("b00t", 1.5, {"a/b": Load(*values), "c/d": Load()})
+    assert LoadReport.from_text(report.to_text()) == report

@@ -1,0 +1,169 @@
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manifests.errors import BadInput, HeadraceError
+from serve.engines.hardware import require_memory
+from serve.weights.fetch import model_weights
+from serve.weights.selection import select_files
+from serve.weights.source import File, Unreachable
+from tests.serve.weights.test_s3 import BIG, contents, quietly
+from tests.testbed.waiting import wait_until
+
+HOLD = """
+import sys
+from serve.weights.fetch import model_weights
+with model_weights(sys.argv[1], lambda *_: None) as weights:
+    print(weights.folder, weights.digest)
+"""
+
+
+def put_model(bucket, name, weights=None, config=b"{}"):
+    weights = weights or name.encode() + BIG
+    bucket.put({f"{name}/config.json": config, f"{name}/model.safetensors": weights})
+    return bucket.uri(name)
+
+
+def use(uri):
+    with model_weights(uri, quietly) as weights:
+        return weights
+
+
+def test_processes_that_start_together_download_once(bucket, proxy):
+    command = [sys.executable, "-c", HOLD, put_model(bucket, "m")]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
+    assert len({process.communicate()[0] for process in processes}) == 1
+    assert [process.returncode for process in processes] == [0] * 4
+    assert len(BIG) < proxy.bytes_down < 1.1 * len(BIG)
+
+
+def test_a_killed_download_is_never_seen_and_blocks_nobody(bucket, proxy, cache_home):
+    uri = put_model(bucket, "m")
+    proxy.faults = ["stall"]
+    with subprocess.Popen([sys.executable, "-c", HOLD, uri]) as process:
+        wait_until(lambda: not proxy.faults)
+        assert not list(cache_home.glob("**/models/*"))
+        process.kill()
+    assert contents(use(uri).folder)["model.safetensors"] == b"m" + BIG
+    assert not list(cache_home.glob("**/partial/*"))
+
+
+def test_the_key_is_the_content_and_only_changed_objects_are_fetched(bucket, proxy):
+    first = use(put_model(bucket, "a", BIG))
+    assert use(put_model(bucket, "copy", BIG)) == first
+    changed = use(put_model(bucket, "a", BIG, config=b"[]"))
+    assert changed.digest != first.digest
+    assert contents(changed.folder) == {"config.json": b"[]", "model.safetensors": BIG}
+    assert proxy.bytes_down < 1.1 * len(BIG)
+
+
+def test_the_cap_evicts_the_least_recently_used_but_nothing_in_use(bucket, monkeypatch):
+    monkeypatch.setenv("HEADRACE_CACHE_SIZE", "10M")  # three of these models
+    with model_weights(put_model(bucket, "held"), quietly) as held:
+        older, newer = use(put_model(bucket, "older")), use(put_model(bucket, "newer"))
+        latest = use(put_model(bucket, "latest"))
+        assert [w.folder.exists() for w in (held, older, newer, latest)] == [1, 0, 1, 1]
+        monkeypatch.setenv("HEADRACE_CACHE_SIZE", "1")
+        over = use(put_model(bucket, "over"))
+        assert [w.folder.exists() for w in (held, newer, latest, over)] == [1, 0, 0, 1]
+
+
+def test_a_damaged_entry_is_fetched_again(bucket):
+    uri = put_model(bucket, "m")
+    (use(uri).folder / "model.safetensors").write_bytes(b"cut")
+    assert contents(use(uri).folder)["model.safetensors"] == b"m" + BIG
+
+
+def test_the_cached_copy_serves_while_the_store_is_away(bucket, proxy):
+    uri = put_model(bucket, "m")
+    first = use(uri)
+    proxy.faults, proxy.fault_after_bytes = ["close"] * 100, 0
+    assert use(uri) == first
+    with pytest.raises(Unreachable, match="did not answer"):
+        use(bucket.uri("never-seen"))
+
+
+def test_a_model_too_large_for_the_disk_is_refused_before_the_download(bucket, proxy, monkeypatch):
+    small = use(put_model(bucket, "small", b"x"))
+    usage = shutil.disk_usage("/")._replace(free=1 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(HeadraceError, match=r"not enough disk space .* 2\.9 MiB and 1\.0 MiB"):
+        use(put_model(bucket, "m"))
+    assert proxy.bytes_down < 10_000
+    assert small.folder.exists()
+
+
+def test_a_disk_that_fills_during_the_download_is_named(bucket, monkeypatch, cache_home):
+    def full(fd):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(HeadraceError, match="the disk is full"):
+        use(put_model(bucket, "m"))
+    assert not list(cache_home.glob("**/*.safetensors"))
+
+
+def test_a_model_too_large_for_memory_is_refused_before_the_download(bucket, proxy):
+    def require_fit(size_bytes):
+        require_memory(size_bytes, [], limit_bytes=1 << 20)
+
+    with (
+        pytest.raises(HeadraceError, match=r"does not fit in memory: .* 2\.9 MiB"),
+        model_weights(put_model(bucket, "m"), quietly, require_fit),
+    ):
+        pass
+    assert proxy.bytes_down < 10_000
+
+
+def test_a_folder_that_is_no_model_is_refused_with_a_hint(bucket, tmp_path):
+    put_model(bucket, "models/llama")
+    with pytest.raises(BadInput, match=r"no config\.json; did you mean its folder llama/"):
+        use(bucket.uri("models"))
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(BadInput, match=r"no \.safetensors"):
+        use(str(tmp_path))
+    with pytest.raises(BadInput, match="absent does not exist"):
+        use(str(tmp_path / "absent"))
+
+
+def test_a_local_folder_is_used_in_place(tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_text("x")
+    assert use(tmp_path.as_uri()).folder == tmp_path
+
+
+def test_a_version_1_entry_is_used_as_it_stands(bucket, cache_home):
+    """The layout and the digest are a stored format: later releases must find this entry."""
+    digest = "5fbca0038d8b9548ceb6fc5c90f83a0cfb11284ac75fb1e806f46331b3e9b5d0"
+    entry = cache_home / "headrace/weights/v1/models" / digest
+    (entry / "files").mkdir(parents=True)
+    index = [
+        ["config.json", 2, "99914b932bd37a50b983c5e7c90ae93b"],
+        ["model.safetensors", 1, "9dd4e461268c8034f5c8564e155c67a6"],
+    ]
+    (entry / "index.json").write_text(json.dumps(index))
+    (entry / "files/config.json").write_text("{}")
+    (entry / "files/model.safetensors").write_text("x")
+    assert use(put_model(bucket, "m", b"x")).folder == entry / "files"
+
+
+@given(st.sets(st.text("a./", min_size=1, max_size=6), max_size=4))
+def test_no_listing_leads_outside_its_folder(paths):
+    try:
+        files = select_files([File(path, 1, "") for path in paths], "source")
+    except BadInput:
+        return
+    assert all(os.path.normpath(f"/root/{file.path}") == f"/root/{file.path}" for file in files)
+
+
+@pytest.mark.heavy
+def test_a_model_that_the_hub_lacks_is_named():
+    with pytest.raises(BadInput, match=r"SmolLM2-135M-Instruct:no-such-branch was not found"):
+        use("hf://HuggingFaceTB/SmolLM2-135M-Instruct:no-such-branch")

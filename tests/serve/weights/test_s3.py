@@ -1,0 +1,201 @@
+import random
+import ssl
+import tracemalloc
+
+import pytest
+import trustme
+
+from manifests.errors import BadInput, HeadraceError
+from serve.weights import download
+from serve.weights.fetch import model_weights, pull
+from serve.weights.push import push
+from serve.weights.s3_client import endpoint_url
+from serve.weights.source import Changed, Unreachable
+from tests.testbed import s3
+from tests.testbed.proxy import proxy_to
+
+BIG = random.Random(0).randbytes(3_000_000)
+
+
+def quietly(done, total):
+    pass
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def pulled(tmp_path):
+    def pulled(uri):
+        pull(uri, tmp_path / "out", quietly)
+        return contents(tmp_path / "out")
+
+    return pulled
+
+
+@pytest.mark.parametrize("prefix", ["m", "m/"])
+def test_a_prefix_is_a_folder(bucket, pulled, prefix):
+    bucket.put({"m/config.json": b"mine", "m-hf/config.json": b"other", "m-hf/x": b"other"})
+    assert pulled(bucket.uri(prefix)) == {"config.json": b"mine"}
+
+
+def test_markers_are_skipped_and_empty_files_kept(bucket, pulled):
+    bucket.put({"m/": b"", "m/sub/": b"", "m/__init__.py": b"", "m/sub/a": b"a"})
+    assert pulled(bucket.uri("m")) == {"__init__.py": b"", "sub/a": b"a"}
+
+
+def test_one_object_can_be_pulled(bucket, pulled):
+    bucket.put({"m/a.txt": b"a", "m/a.txt.bak": b"b"})
+    assert pulled(bucket.uri("m/a.txt")) == {"a.txt": b"a"}
+
+
+def test_a_wrong_prefix_names_bucket_and_prefix(bucket, pulled):
+    bucket.put({"typography/config.json": b"{}"})
+    with pytest.raises(BadInput, match=f"'typo/' in bucket {bucket.name}"):
+        pulled(bucket.uri("typo"))
+
+
+def test_a_missing_bucket_is_named(bucket, pulled):
+    with pytest.raises(BadInput, match="bucket absent does not exist"):
+        pulled("s3://absent/m")
+
+
+@pytest.mark.heavy
+def test_a_listing_is_followed_past_its_first_page(bucket, pulled):
+    objects = {f"a{index:04}": b"x" for index in range(1000)} | {"z.safetensors": b"weights"}
+    bucket.put({f"m/{key}": body for key, body in objects.items()})
+    assert pulled(bucket.uri("m")) == objects
+
+
+def test_only_redundant_weights_are_skipped(bucket, pulled):
+    rest = dict.fromkeys(["chat_template.jinja", "modeling_x.py", "tokenizer.model", "v.bin"], b"x")
+    both = rest | {"model.safetensors": b"s", "pytorch_model.bin": b"p", "onnx/model.onnx": b"o"}
+    bucket.put({f"both/{key}": body for key, body in both.items()})
+    bucket.put({"old/pytorch_model.bin": b"p", "old/adapter_model.safetensors": b"a"})
+    assert pulled(bucket.uri("both")) == rest | {"model.safetensors": b"s"}
+    assert pulled(bucket.uri("old"))["pytorch_model.bin"] == b"p"
+
+
+def test_ranges_are_put_together_in_flat_memory(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "RANGE_BYTES", 5_000_001)
+    body = BIG * 40
+    bucket.put({"m/big": body, "warm/a": b"a"})
+    pull(bucket.uri("warm"), tmp_path / "warm", quietly)
+    seen = []
+
+    def progress(done, total):
+        seen.append((done, total))
+        if not done:
+            tracemalloc.start()
+
+    try:
+        pull(bucket.uri("m"), tmp_path / "out", progress)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "out" / "big").read_bytes() == body
+    assert seen == sorted(seen) and seen[-1] == (len(body), len(body))
+    assert peak_bytes < len(body) / 3
+
+
+@pytest.mark.parametrize("fault", ["stall", "close"])
+def test_a_body_that_breaks_off_is_resumed(bucket, proxy, pulled, tmp_path, monkeypatch, fault):
+    monkeypatch.setenv("S3_READ_TIMEOUT", "1")
+    bucket.put({"m/big": BIG})
+    visible = []
+    proxy.faults, proxy.fault_after_bytes = [fault], 2_500_000
+    proxy.on_fault = lambda: visible.append(contents(tmp_path / "out"))
+    assert pulled(bucket.uri("m")) == {"big": BIG}
+    assert visible == [{}]
+    assert proxy.bytes_down < 1.6 * len(BIG)
+
+
+def test_retries_are_bounded_and_leave_nothing(bucket, proxy, pulled, tmp_path):
+    bucket.put({"m/big": BIG, "m/small": b"x"})
+    proxy.faults = ["close"] * 100
+    with pytest.raises(Unreachable, match="tried 4 times"):
+        pulled(bucket.uri("m"))
+    assert len(proxy.faults) == 96
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_object_that_changes_after_the_listing_is_not_mixed_in(bucket, tmp_path):
+    bucket.put({"m/config.json": b"{}", "m/model.safetensors": b"old"})
+
+    def overwrite_first(done, total):
+        if not done:
+            bucket.put({"m/model.safetensors": b"new"})
+
+    with pytest.raises(Changed, match=r"model\.safetensors: it changed"):
+        pull(bucket.uri("m"), tmp_path / "out", overwrite_first)
+    bucket.put({"m/model.safetensors": b"old"})
+    with model_weights(bucket.uri("m"), overwrite_first) as weights:  # a replica lists again
+        assert (weights.folder / "model.safetensors").read_bytes() == b"new"
+
+
+def test_a_key_with_dots_writes_nothing(tmp_path, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    with s3.running(tmp_path, minio=False) as server:  # MinIO refuses to store such a key
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        bucket = server.new_bucket()
+        bucket.put({"m/config.json": b"{}", "m/../escaped": b"x"})
+        with pytest.raises(BadInput, match=r"'\.\./escaped', which is no safe file name"):
+            pull(bucket.uri("m"), work / "out", quietly)
+    assert list(work.iterdir()) == []
+
+
+def test_the_written_scheme_wins():
+    assert endpoint_url({"S3_ENDPOINT": "https://host", "S3_USE_HTTPS": "0"}) == "https://host"
+    assert endpoint_url({"S3_ENDPOINT": "host:9000", "S3_USE_HTTPS": "0"}) == "http://host:9000"
+    assert endpoint_url({"S3_ENDPOINT": "host"}) == "https://host"
+
+
+@pytest.mark.parametrize("trust", ["bundle", "unverified", "none"])
+def test_a_self_signed_endpoint(bucket, pulled, tmp_path, monkeypatch, trust):
+    bucket.put({"m/a": b"a"})
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    with proxy_to(bucket.server.port, context) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://{proxy.address}")
+        monkeypatch.setenv("S3_USE_HTTPS", "0")
+        if trust == "none":
+            with pytest.raises(HeadraceError, match="set AWS_CA_BUNDLE"):
+                pulled(bucket.uri("m"))
+            return
+        setting = (
+            ("AWS_CA_BUNDLE", tmp_path / "ca.pem") if trust == "bundle" else ("S3_VERIFY_SSL", 0)
+        )
+        monkeypatch.setenv(setting[0], str(setting[1]))
+        assert pulled(bucket.uri("m")) == {"a": b"a"}
+
+
+def test_list_on_the_prefix_and_get_are_enough_even_anonymously(strict_bucket, pulled, monkeypatch):
+    strict_bucket.put({"open/a": b"a", "closed/a": b"a"})
+    strict_bucket.allow_anonymous("open")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert pulled(strict_bucket.uri("open")) == {"a": b"a"}
+    with pytest.raises(HeadraceError, match="access denied without credentials"):
+        pulled(strict_bucket.uri("closed"))
+
+
+def test_refused_credentials_are_named_but_not_shown(strict_bucket, pulled, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    with pytest.raises(HeadraceError, match="refused the credentials") as refusal:
+        pulled(strict_bucket.uri("m"))
+    assert "not-the-secret" not in str(refusal.value)
+
+
+def test_what_is_pushed_comes_back(bucket, pulled, tmp_path):
+    files = {"config.json": b"{}", "model.safetensors": BIG * 4, "sub/é x": b"", ".git/HEAD": b"x"}
+    for name, body in files.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_bytes(body)
+    push(str(tmp_path / "in"), bucket.uri("m/"), quietly, quietly)
+    del files[".git/HEAD"]
+    assert pulled(bucket.uri("m")) == files
+    with pytest.raises(BadInput, match="bucket absent does not exist"):
+        push(str(tmp_path / "in"), "s3://absent/m", quietly, quietly)

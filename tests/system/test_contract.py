@@ -1,0 +1,178 @@
+"""One API contract, on both real engines, direct and through the gateway."""
+
+import json
+import socket
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from tests.testbed import vllm
+from tests.testbed.product import events, manifest, metric, replica, up, write
+from tests.testbed.waiting import wait_until
+
+pytestmark = pytest.mark.heavy
+CONTEXT = 4096
+CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+COUNT = "1, 2, 3, 4, 5,"
+GREEDY = {"model": "demo", "temperature": 0}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[(e, way) for e in ("transformers", "vllm") for way in ("direct", "gateway")],
+    ids="-".join,
+)
+def api(request, real_model, tmp_path_factory):
+    engine, way = request.param
+    env = vllm.environment() if engine == "vllm" else {}
+    flags = [f"--max-model-len={CONTEXT}", *(vllm.FLAGS if engine == "vllm" else [])]
+    with ExitStack() as stack:
+        if way == "direct":
+            started = replica(real_model, f"--engine={engine}", "--", *flags, env=env)
+            server = stack.enter_context(started)
+            replica_url = server.url
+        else:
+            file = tmp_path_factory.mktemp("contract") / "demo.yaml"
+            write(file, manifest(uri=real_model, model={"args": flags}))
+            server = stack.enter_context(up(file, f"--engine={engine}", env=env))
+            replica_url = server.wait_for(ready=1)["replicas"][0]["url"]
+        yield SimpleNamespace(
+            http=server.http,
+            openai=server.openai,
+            chat=server.openai.chat.completions.create,
+            complete=server.openai.completions.create,
+            metric=lambda name, **labels: metric(replica_url, f"headrace_replica_{name}", **labels),
+            engine=engine,
+            status=lambda: httpx.get(f"{replica_url}/status").json(),
+        )
+
+
+def test_chat_gives_real_text_and_exact_usage(api, real_model):
+    answer = api.chat(messages=CAPITAL, max_tokens=100, **GREEDY)
+    (choice,) = answer.choices
+    assert "Paris" in choice.message.content
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
+    assert (answer.object, answer.model) == ("chat.completion", "demo")
+    tokenizer = AutoTokenizer.from_pretrained(real_model)
+    prompt = tokenizer.apply_chat_template(CAPITAL, add_generation_prompt=True)["input_ids"]
+    generated = len(tokenizer.encode(choice.message.content)) + 1  # and the end token
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), generated)
+    assert answer.usage.total_tokens == len(prompt) + generated
+    assert api.status()["engine"] == api.engine
+    assert len(api.status()["weights_digest"]) == 64
+
+
+def test_a_stream_has_one_id_and_the_same_text(api):
+    whole = api.chat(messages=CAPITAL, max_tokens=5, **GREEDY).choices[0]
+    chunks = list(api.chat(messages=CAPITAL, max_tokens=5, stream=True, **GREEDY))
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(c.choices[0].delta.content or "" for c in chunks) == whole.message.content
+    assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["length"]
+
+
+@pytest.mark.parametrize("prefix", ["/v1", "/openai/v1"])
+def test_every_route_is_under_both_prefixes(api, prefix):
+    assert [model["id"] for model in api.http.get(f"{prefix}/models").json()["data"]] == ["demo"]
+    assert api.http.get(f"{prefix}/models/demo").json()["ready"] is True
+    body = GREEDY | {"max_tokens": 3}
+    completion = api.http.post(f"{prefix}/completions", json=body | {"prompt": COUNT}).json()
+    assert (completion["object"], completion["choices"][0]["text"]) == ("text_completion", " 6,")
+    assert api.http.post(f"{prefix}/chat/completions", json=body | {"messages": CAPITAL}).is_success
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "completions"])
+def test_include_usage_adds_one_last_chunk(api, path):
+    body = {"messages": CAPITAL} if "chat" in path else {"prompt": COUNT}
+    body |= GREEDY | {"max_tokens": 4, "stream": True, "stream_options": {"include_usage": True}}
+    response = api.http.post(f"/v1/{path}", json=body)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, last, done = events(response)
+    assert (last["choices"], last["usage"]["completion_tokens"], done) == ([], 4, "[DONE]")
+    assert all(chunk["choices"] and not chunk.get("usage") for chunk in chunks)
+
+
+def test_max_completion_tokens_is_max_tokens(api):
+    new = api.chat(messages=CAPITAL, max_completion_tokens=1, **GREEDY)
+    old = api.chat(messages=CAPITAL, max_tokens=1, **GREEDY)
+    assert new.choices[0].message.content == old.choices[0].message.content == "The"
+    assert (new.usage.completion_tokens, new.choices[0].finish_reason) == (1, "length")
+
+
+def test_a_stop_string_across_token_borders_is_never_sent(api):
+    request = {"prompt": COUNT, "max_tokens": 30, "stop": ["7, 8"], **GREEDY}
+    whole = api.complete(**request).choices[0]
+    assert (whole.text, whole.finish_reason) == (" 6, ", "stop")
+    assert (
+        "".join(chunk.choices[0].text for chunk in api.complete(stream=True, **request)) == " 6, "
+    )
+
+
+def test_streams_carry_whole_characters(api):
+    request = {"prompt": "🦀水" * 12, "max_tokens": 20, **GREEDY}
+    pieces = [chunk.choices[0].text for chunk in api.complete(stream=True, **request)]
+    assert "".join(pieces).startswith("🦀水🦀水")
+    assert not any("\ufffd" in piece for piece in pieces[:-1])
+
+
+def test_text_parts_are_content(api):
+    parts = [{"role": "user", "content": [{"type": "text", "text": CAPITAL[0]["content"]}]}]
+    assert "Paris" in api.chat(messages=parts, max_tokens=20, **GREEDY).choices[0].message.content
+
+
+def test_n_gives_that_many_choices(api):
+    answer = api.complete(model="demo", prompt=COUNT, n=2, max_tokens=2, temperature=0.01)
+    assert sorted(choice.index for choice in answer.choices) == [0, 1]
+    assert answer.usage.completion_tokens == 4
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_past_the_context_is_a_400_also_for_a_stream(api, stream):
+    body = GREEDY | {"messages": CAPITAL, "max_tokens": CONTEXT - 5, "stream": stream}
+    response = api.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert str(CONTEXT) in response.json()["error"]["message"]
+
+
+def test_errors_are_the_client_s_own_exceptions(api):
+    with pytest.raises(openai.NotFoundError, match="absent"):
+        api.chat(model="absent", messages=CAPITAL)
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        api.chat(model="demo", messages=CAPITAL, temperature=-1)
+    broken = api.http.post("/v1/chat/completions", content=b"{")
+    assert (broken.status_code, bool(broken.json()["error"]["message"])) == (400, True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_stops_generation_and_frees_the_slot(api, stream):
+    before = api.metric("generated_tokens_total")
+    body = GREEDY | {"prompt": COUNT, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
+    text = json.dumps(body)
+    with socket.create_connection(("127.0.0.1", api.http.base_url.port)) as client:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(text)}"
+        client.sendall(f"{head}\r\n\r\n{text}".encode())
+        wait_until(lambda: api.metric("generated_tokens_total") > before, "generation")
+        assert api.metric("running") == 1
+    wait_until(lambda: api.metric("running") == 0, "the slot")
+
+    def only_our_own_tokens_are_generated():
+        start = api.metric("generated_tokens_total")
+        api.complete(prompt=COUNT, max_tokens=5, **GREEDY)
+        return api.metric("generated_tokens_total") == start + 5
+
+    wait_until(only_our_own_tokens_are_generated)
+    assert api.metric("generated_tokens_total") < before + 4000
+
+
+def test_metrics_have_the_same_names_on_every_engine(api):
+    api.complete(prompt=COUNT, max_tokens=3, **GREEDY)
+    counted = ("time_to_first_token_seconds_count", "time_per_token_seconds_count")
+    for name in ("prompt_tokens_total", "generated_tokens_total", *counted):
+        assert api.metric(name) > 0
+    assert api.metric("waiting") == 0
+    assert api.metric("startup_seconds", phase="loading") > 0
+    assert api.metric("phase", phase="ready") == 1

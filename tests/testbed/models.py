@@ -1,0 +1,55 @@
+"""A real model, and tiny random ones for tests that need many."""
+
+from serve.weights.fetch import pull
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def download_real(parent):
+    folder = parent / "smollm2"
+    if not (folder / "vocab.json").exists():  # the last file to be moved into place
+        pull(f"hf://{REAL}", folder, lambda done, total: None)
+    return folder
+
+
+def byte_tokenizer(chat=True):
+    """One token for each byte, so every character past ASCII is split across tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({piece: id for id, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    return tokenizer
+
+
+def save_tiny(folder, architecture="llama", chat=True, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {
+        "vocab_size": 258,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,  # so that the best token is well ahead of the next
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **sizes | settings)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    byte_tokenizer(chat).save_pretrained(folder)
+    return folder

@@ -1,0 +1,29 @@
+"""The settings under which the official vLLM runs without a GPU."""
+
+import pytest
+
+from tests.testbed import PROJECT, TESTBED
+
+COMMAND = TESTBED / "vllm" / "bin" / "vllm"
+FLAGS = [
+    "--enforce-eager",
+    "--distributed-executor-backend=uni",
+    "--no-async-scheduling",
+    "--worker-cls=tests.testbed.vllm_worker.Worker",
+]
+CPU_ENV = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def environment():
+    if not COMMAND.exists():
+        pytest.skip("needs vLLM: tests/testbed/install.sh vllm")
+    return CPU_ENV | {
+        "HEADRACE_VLLM": str(COMMAND),
+        "VLLM_CACHE_ROOT": str(TESTBED / "vllm-cache"),
+        "PYTHONPATH": str(PROJECT),
+    }
