@@ -17,6 +17,11 @@ MAX_NODES = 100_000  # counted with aliases expanded, which is what stops an ali
 MAX_DEPTH = 40
 _SUFFIXES = {".yaml", ".yml", ".json"}
 _TAG = "tag:yaml.org,2002:"
+_PASTED = {
+    "\t": "indent with spaces, not tabs",
+    "\xa0": "replace the no-break space here with a plain one",
+    "```": "remove the Markdown fence",
+}
 
 
 @dataclass(frozen=True)
@@ -77,8 +82,9 @@ def _decode(data: bytes, file: str) -> str:
 
 def _syntax_message(error: yaml.MarkedYAMLError, text: str, file: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
-    tabbed = "\t" in "".join(text.splitlines()[line : line + 1])
-    fix = "indent with spaces, not tabs" if tabbed else "check the indentation and quotes here"
+    nearby = "\n".join(text.splitlines()[max(0, line - 1) : line + 1])
+    fixes = (fix for culprit, fix in _PASTED.items() if culprit in nearby)
+    fix = next(fixes, "check the indentation and quotes here")
     return f"{file}:{line + 1}: not YAML or JSON: {error.problem}; {fix}"
 
 

@@ -38,3 +38,12 @@ class ApiError(Exception):
 def model_not_found(model: str) -> ApiError:
     message = f"The model {model[:200]!r} does not exist; GET /v1/models lists those that do."
     return ApiError(404, message, param="model", code="model_not_found")
+
+
+def no_chat_template() -> ApiError:
+    return ApiError(400, "This model has no chat template; use /v1/completions.", param="messages")
+
+
+def context_exceeded(context_tokens: int, detail: str, param: str) -> ApiError:
+    message = f"This model's maximum context length is {context_tokens} tokens, and {detail}."
+    return ApiError(400, message, param=param, code="context_length_exceeded")

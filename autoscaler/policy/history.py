@@ -2,9 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Sequence
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 

@@ -152,7 +152,9 @@ class Policy:
         rate, error = self._arrivals.estimate(span_s)
         busiest = max(self._concurrency.recent(span_s))
         over = f"over {span_s:.0f} s at a target of {target:g}"
-        if not self._busy.add(present + traffic.waiting + traffic.arrivals_per_s, now_s, spans.hold_s):
+        if not self._busy.add(
+            present + traffic.waiting + traffic.arrivals_per_s, now_s, spans.hold_s
+        ):
             return 0, "idle"
         if seen.scaling.metric == "rps":
             load = min(rate + _SURE * error, max(self._arrivals.recent(span_s)))

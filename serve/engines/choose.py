@@ -49,7 +49,7 @@ def resolve_engine(asked: EngineName, gpus: int) -> EngineName:
 def build_engine(asked: EngineName, settings: EngineSettings) -> Engine:
     from serve.engines.synthetic import SyntheticEngine
     from serve.engines.transformers.engine import TransformersEngine
-    from serve.engines.vllm import VllmEngine
+    from serve.engines.vllm.engine import VllmEngine
 
     match resolve_engine(asked, settings.gpus):
         case "vllm":

@@ -100,6 +100,7 @@ def test_ordinary_variations_read_like_the_clean_file(variation):
         ("kind: InferenceService", "kind: InferenceServices", r":2: kind: must be"),
         ("v1beta1", "v1", r":1: apiVersion: must be"),
         ("    maxReplicas", "\tmaxReplicas", r":8: .*spaces, not tabs"),
+        ("kind: ", "kind:\xa0", r":3: .*no-break space"),
         ("name: llama", "name: {{ .Values.name }}", r":4: .*template"),
     ],
 )

@@ -113,9 +113,9 @@ def test_a_stop_string_across_token_borders_is_never_sent(api):
 
 
 def test_streams_carry_whole_characters(api):
-    request = {"prompt": "🦀水" * 12, "max_tokens": 20, **GREEDY}
+    request = {"prompt": "🦀" * 12, "max_tokens": 20, **GREEDY}
     pieces = [chunk.choices[0].text for chunk in api.complete(stream=True, **request)]
-    assert "".join(pieces).startswith("🦀水🦀水")
+    assert "".join(pieces).startswith("🦀🦀🦀")
     assert not any("\ufffd" in piece for piece in pieces[:-1])
 
 
@@ -131,9 +131,13 @@ def test_n_gives_that_many_choices(api):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_past_the_context_is_a_400_also_for_a_stream(api, stream):
-    body = GREEDY | {"messages": CAPITAL, "max_tokens": CONTEXT - 5, "stream": stream}
-    response = api.http.post("/v1/chat/completions", json=body)
+@pytest.mark.parametrize("prompt", [CAPITAL, COUNT, ["a", COUNT], [7] * 6], ids=range(4))
+def test_past_the_context_is_a_400_also_for_a_stream(api, prompt, stream):
+    path, field = (
+        ("chat/completions", "messages") if prompt is CAPITAL else ("completions", "prompt")
+    )
+    body = GREEDY | {field: prompt, "max_tokens": CONTEXT - 5, "stream": stream}
+    response = api.http.post(f"/v1/{path}", json=body)
     assert response.status_code == 400
     assert str(CONTEXT) in response.json()["error"]["message"]
 

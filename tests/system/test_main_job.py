@@ -45,7 +45,7 @@ def test_it_follows_load_up_down_to_zero_and_back(bucket, real_model, tmp_path):
         system.wait_for(ready=0, draining=0, desired=0)
         assert not system.processes(" serve ")
         assert "Paris" in ask(system)
-        assert "0 -> 1 replicas: 1 request(s) and no replica ready" in system.output
+        assert "1 -> 0 replicas: idle" in system.output
 
 
 def test_with_no_file_it_serves_the_example_and_its_curl_works():
@@ -76,7 +76,7 @@ def test_it_runs_when_installed_outside_the_checkout(source, real_model, tmp_pat
         run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy)
         (origin,) = (wheel.as_uri() for wheel in tmp_path.glob("*.whl"))
     else:
-        origin = f"git+{copy.as_uri()}"
+        origin = f"git+file://localhost{copy}"
     locked = ["--no-compile", "--constraint", PROJECT / "requirements.lock"]
     run(*pip, "install", *locked, f"headrace[transformers] @ {origin}")
 

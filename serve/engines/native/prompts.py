@@ -6,7 +6,7 @@ from typing import Any
 from serve.engines.native.model import Model
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Sampling, Sequence
-from serve.errors import ApiError
+from serve.errors import ApiError, context_exceeded, no_chat_template
 
 _COMPLETION_DEFAULT_TOKENS = 16  # OpenAI's
 # No vocabulary has longer tokens, so text past this is refused without tokenizing it.
@@ -30,12 +30,14 @@ def build_sequences(request: ChatRequest | CompletionRequest, model: Model) -> l
 def _encode(request: ChatRequest | CompletionRequest, model: Model) -> list[list[int]]:
     if isinstance(request, ChatRequest):
         if not model.chat:
-            raise ApiError(400, "This model has no chat template; use /v1/completions.")
+            raise no_chat_template()
         param, characters = "messages", sum(len(message.content) for message in request.messages)
     else:
         param, characters = "prompt", max(len(prompt) for prompt in request.prompt)
     if characters > model.context_tokens * _MOST_CHARACTERS_PER_TOKEN:
-        raise _too_long(f"the prompt has {characters} characters", param, model)
+        raise context_exceeded(
+            model.context_tokens, f"the prompt has {characters} characters", param
+        )
     if isinstance(request, ChatRequest):
         prompts = [model.encode_chat(request)]
     else:
@@ -44,7 +46,7 @@ def _encode(request: ChatRequest | CompletionRequest, model: Model) -> list[list
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param=param)
         if len(prompt) >= model.context_tokens:
-            raise _too_long(f"the prompt has {len(prompt)}", param, model)
+            raise context_exceeded(model.context_tokens, f"the prompt has {len(prompt)}", param)
         _require_known_tokens(prompt, param, model)
     return prompts
 
@@ -54,7 +56,11 @@ def _sampling(request: ChatRequest | CompletionRequest, length: int, model: Mode
     asked = request.max_completion_tokens or request.max_tokens
     if asked and asked > room:
         param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-        raise _too_long(f"the prompt has {length} and {param} asks for {asked} more", param, model)
+        raise context_exceeded(
+            model.context_tokens,
+            f"the prompt has {length} and {param} asks for {asked} more",
+            param,
+        )
     if isinstance(request, ChatRequest):
         default = model.default_answer_tokens
         top_logprobs = request.top_logprobs if request.logprobs else None
@@ -82,8 +88,3 @@ def _require_known_tokens(tokens: list[int], param: str, model: Model) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < model.vocabulary_size:
         message = f"{param} has a token id outside the vocabulary of {model.vocabulary_size}."
         raise ApiError(400, message, param=param)
-
-
-def _too_long(detail: str, param: str, model: Model) -> ApiError:
-    message = f"This model's maximum context length is {model.context_tokens} tokens, and {detail}."
-    return ApiError(400, message, param=param, code="context_length_exceeded")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from serve.engines.engine import EngineSettings
-from serve.engines.vllm import serve_arguments
+from serve.engines.vllm.engine import serve_arguments
 from tests.testbed import vllm
 from tests.testbed.product import headrace, metric, replica
 from tests.testbed.streams import assert_finished, open_stream

@@ -1,11 +1,10 @@
-"""The official vLLM as a child process on a Unix socket, with its API relayed."""
+"""The vllm engine."""
 
 import asyncio
 import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,17 +12,18 @@ import aiohttp
 
 from manifests.errors import HeadraceError
 from manifests.flags import flag_value
-from serve.engines.child import Child
 from serve.engines.engine import Activity, EngineSettings
-from serve.engines.hardware import nvidia_smi, require_memory, visible_gpus
-from serve.errors import ApiError
+from serve.engines.hardware import require_memory, visible_gpus
+from serve.engines.vllm.child import Child
+from serve.engines.vllm.context import require_room
+from serve.engines.vllm.failure import explain
+from serve.errors import ApiError, no_chat_template
 from serve.exchange import CHAT, Exchange
 from serve.relay import BrokeOff, NotTaken, relay, relay_session
 
 _URL = "http://vllm"
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs
 _QUICK = aiohttp.ClientTimeout(total=5)
-_LAST_LINES = 12
 # These of vLLM's metrics also appear under the names that our own engines use.
 _COMMON_METRICS = {
     "prompt_tokens": "prompt_tokens",
@@ -66,14 +66,18 @@ class VllmEngine:
         self.chat = given is not None or _has_chat_template(folder)
         command = [self._executable, *serve_arguments(folder, self._socket, self._settings)]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        self._child = await Child.start(command, quiet | dict(os.environ))
-        while await self._get("/health") is None:
+        env = quiet | dict(os.environ)
+        env.pop("VLLM_API_KEY", None)  # only the replica can reach the socket
+        self._child = await Child.start(command, env)
+        while not (models := await self._get("/v1/models")):
             await self._require_alive()
             await asyncio.sleep(0.2)
+        self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
 
     async def respond(self, exchange: Exchange) -> None:
         if exchange.path == CHAT and not self.chat and "chat_template" not in exchange.json():
-            raise ApiError(400, "This model has no chat template; use /v1/completions.")
+            raise no_chat_template()
+        await require_room(self._session, _URL, exchange, self._context_tokens)
         try:
             await relay(self._session, _URL, exchange, {})
         except (NotTaken, BrokeOff):
@@ -120,9 +124,7 @@ class VllmEngine:
     async def _require_alive(self) -> None:
         if self._child and (ending := await self._child.ending()):
             lines = list(self._child.lines)
-            cause = await asyncio.to_thread(_driver_fault, lines, self._executable)
-            shown = "\n".join([*_root_cause(lines[:-_LAST_LINES]), *lines[-_LAST_LINES:]])
-            raise HeadraceError(f"vLLM {ending}{cause}. Its last lines:\n{shown}")
+            raise HeadraceError(await asyncio.to_thread(explain, ending, lines, self._executable))
 
 
 def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list[str]:
@@ -150,24 +152,3 @@ def _has_chat_template(folder: Path) -> bool:
         )
     except (OSError, ValueError):
         return True  # vLLM may know better
-
-
-def _root_cause(lines: Iterable[str]) -> list[str]:
-    """vLLM's last words are often only "see root cause above"."""
-    return [line for line in lines if re.search(r"\b\w+Error: ", line)][:1]
-
-
-def _driver_fault(lines: Sequence[str], executable: str) -> str:
-    old_driver = "driver on your system is too old|driver version is insufficient|Error 80[34]"
-    if not any(re.search(old_driver, line) for line in lines):
-        return ""
-    driver = re.search(r"Driver Version: ([\d.]+) +CUDA Version: ([\d.]+)", nvidia_smi())
-    has = f" {driver[1]}, which supports CUDA {driver[2]}," if driver else ""
-    return f": the NVIDIA driver{has} is too old for this vLLM's CUDA {_cuda_version(executable)}"
-
-
-def _cuda_version(executable: str) -> str:
-    for file in Path(executable).resolve().parent.parent.glob("lib/*/*-packages/torch/version.py"):
-        if found := re.search(r"^cuda\b.*'([\d.]+)'", file.read_text(), re.M):
-            return found[1]
-    return os.environ.get("CUDA_VERSION", "version")
