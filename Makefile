@@ -3,7 +3,7 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: run test test-quick test-slow lint lock clean
+.PHONY: run test test-quick test-slow lint crd lock clean
 
 run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and flags.
 	@exec $(BIN)/headrace up $(ARGS)
@@ -22,6 +22,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+crd: .venv/.dev  ## After a change to manifests/schema.py.
+	$(BIN)/python -c 'from manifests.kube.crd import crd_text; print(crd_text(), end="")' > manifests/install/crd.yaml
 
 lock:  ## Move every dependency to its newest version, except torch, which is moved by hand.
 	rm -rf build/lock && $(PYTHON) -m venv build/lock

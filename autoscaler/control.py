@@ -16,8 +16,8 @@ _STEER_EVERY_S = 0.2
 
 
 class Controller:
-    def __init__(self, fleet: Fleet, reader: LoadReader, token: str) -> None:
-        self.token = token
+    def __init__(self, fleet: Fleet, reader: LoadReader) -> None:
+        self.token = fleet.token
         self.board = RouteBoard()
         self.states: list[ServiceState] = []
         self.scalers: dict[str, Scaler] = {}

@@ -29,6 +29,7 @@ class ServiceState:
 
 
 class Fleet(Protocol):
+    token: str  # what gateways show to get the routes
     first_start_s: float  # a guess, until a start has been seen
 
     def gateways(self) -> list[str]:

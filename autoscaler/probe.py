@@ -12,6 +12,7 @@ from serve.wire import ReplicaStatus
 
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
+_SUSPECT_SILENCE_S = 10
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 
@@ -21,6 +22,15 @@ class Probe:
     status: ReplicaStatus | None = None
     heard_s: float = field(default_factory=time.monotonic)
     tried: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def silent_s(self) -> float:
+        return time.monotonic() - self.heard_s
+
+    def latest(self) -> ReplicaStatus | None:
+        if self.status and self.silent_s > _SUSPECT_SILENCE_S:
+            return self.status.model_copy(update={"stalled": True})
+        return self.status
 
 
 class Prober:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from autoscaler.fleet import ServiceState
+from manifests.kube.names import predictor_name
 from serve.wire import Endpoint, Route, RouteTable
 
 
@@ -26,12 +27,17 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
         endpoints = tuple(
             Endpoint(id=r.id, url=r.url, revision=r.revision, capacity=r.status.capacity)
             for r in state.ready
-            if not r.status.stalled
+            # During a rollout that renames the model, the old replicas would not know the name.
+            if not r.status.stalled and r.status.served_name in ("", service.served_name)
         )
+        failure = state.problem if state.hopeless and not endpoints else ""
+        if service.stopped:
+            endpoints, failure = (), "it is stopped"
         route = Route(
             namespace=service.namespace,
             name=service.name,
             served_name=service.served_name,
+            host=predictor_name(service.name),
             owns_bare_name=owners.get(service.served_name) == service.key,
             token=replica_token(install_token, service.key),
             timeout_s=service.timeout_s,
@@ -39,7 +45,7 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
             hard_limit=service.container_concurrency,
             endpoints=endpoints,
             starting=len(state.starting),
-            failure=state.problem if state.hopeless and not state.ready else "",
+            failure=failure,
         )
         routes.append(route)
     return tuple(routes)

@@ -49,6 +49,8 @@ class Scaler:
             stalled=sum(replica.status.stalled for replica in ready),
         )
         self.decision = self._policy(seen, now_s)
+        if state.service.stopped:
+            self.decision = Decision(0, "stopped by its serving.kserve.io/stop annotation")
         return self.decision
 
     def _learn_start_s(self, state: ServiceState) -> float:

@@ -19,6 +19,7 @@ from autoscaler.local.process import Launcher
 from autoscaler.local.rundir import RunDir
 from autoscaler.probe import Prober
 from headrace.lifeline import COMMAND
+from manifests.kube.names import Group
 from manifests.service import EngineName
 from serve.engines.choose import find_vllm
 from serve.engines.hardware import visible_gpus
@@ -38,19 +39,31 @@ async def local_fleet(
     run_dir = RunDir(folder)
     launcher = Launcher(COMMAND, run_dir, machine, token)
     async with _session() as session:
-        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), gateway_url)
+        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), gateway_url, token)
         yield fleet
         await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
+
+
+@asynccontextmanager
+async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
+    from autoscaler.kube.api import connect
+    from autoscaler.kube.fleet import running_fleet
+
+    async with (
+        _session() as session,
+        connect(context) as api,
+        running_fleet(api, group, Prober(session)) as fleet,
+    ):
+        yield fleet
 
 
 async def run_autoscaler(
     opening: AbstractAsyncContextManager[Fleet],
     listener: socket.socket,
-    token: str,
     stop: asyncio.Event,
 ) -> None:
     async with _session() as session, opening as fleet:
-        controller = Controller(fleet, LoadReader(session), token)
+        controller = Controller(fleet, LoadReader(session))
         async with (
             serving(admin_app(controller), listener, drain_s=1),
             asyncio.TaskGroup() as tasks,

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from headrace.commands import check, client, servers, up, weights
+from headrace.commands import apply, check, client, install, servers, up, weights
 from manifests.errors import HeadraceError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Services": [up.up, check.check, client.status, client.chat],
+    "Kubernetes": [install.install, install.uninstall, apply.apply, apply.render],
     "Weights": [weights.pull, weights.push],
     "Single processes": [servers.serve, servers.gateway, servers.autoscaler],
 }

@@ -4,28 +4,28 @@ import re
 from typing import Any, cast, get_args
 
 from manifests.arguments import NO_KEYS, Arguments, read_arguments
-from manifests.errors import BadField, BadInput, FieldPath, closest
-from manifests.quantity import parse_quantity
+from manifests.errors import BadField, FieldPath, closest
+from manifests.flags import flag_value
+from manifests.model import find_model, screen_model, storage_uri
 from manifests.scaling import KNATIVE, SCALING_ANNOTATIONS, read_scaling
-from manifests.schema import Container, InferenceService, Model, Predictor
-from manifests.service import GPU_RESOURCES, EngineName, Service
-from manifests.uri import parse_uri
+from manifests.schema import Container, InferenceService, Pod, Predictor
+from manifests.service import EngineName, Service
 from manifests.validate import validate
 
 ENGINE_ANNOTATION = "headrace.dev/engine"
+_STOP_ANNOTATION = "serving.kserve.io/stop"
+_SECRET_ANNOTATION = "serving.kserve.io/storageSecretName"
 _OUR_ANNOTATIONS = (ENGINE_ANNOTATION,)
 _PREDICTOR: FieldPath = ("spec", "predictor")
-_LLM_FORMATS = ("huggingface", "vllm", "pytorch")
 _REFUSED = {
     "transformer": "Headrace runs the predictor alone; move this step into your client",
     "explainer": "Headrace runs the predictor alone; remove it",
     "canary": "traffic cannot be split; make the canary a service of its own",
     "canaryTrafficPercent": "traffic cannot be split; make the canary a service of its own",
     "workerSpec": "a replica runs on one node; remove it and ask for that node's GPUs",
+    "activeDeadlineSeconds": "replicas run until they are scaled away; remove it",
     "storageUris": "a service has one source of weights; use model.storageUri",
     "confidential": "encrypted weights cannot be read; store them decrypted",
-    "storage": "use storageUri",
-    "containers": "use model",
 }
 _IGNORED = {
     "name": "the predictor is named after the service",
@@ -51,24 +51,52 @@ def interpret(body: dict[str, Any]) -> Service:
     annotations = metadata.annotations | predictor.annotations
     _screen_annotations(annotations, warnings)
 
-    model, at = _find_model(predictor)
-    _screen_model(model, at, warnings)
-    arguments = read_arguments(model.args, (*at, "args"))
+    model, at, custom = find_model(predictor)
+    _screen(model.written(), at, warnings)
+    screen_model(model, at, custom, warnings)
+    if custom:
+        arguments = Arguments(flag_value(model.args, "served-model-name", "model-name"))
+    else:
+        arguments = read_arguments(model.args, (*at, "args"))
     warnings += arguments.warnings
-    container = model.written(Container)
+    unused = ("name",) if custom else ("name", "args")
     return Service(
         name=metadata.name,
         namespace=metadata.namespace or "default",
         served_name=arguments.served_name or metadata.name,
-        storage_uri=_storage_uri(model, arguments, at, warnings),
+        storage_uri=storage_uri(model, arguments.hub_uri, at, custom, warnings),
         scaling=read_scaling(manifest, warnings),
         container_concurrency=predictor.container_concurrency or None,
         timeout_s=predictor.timeout or Service.timeout_s,
         engine=cast(EngineName, annotations.get(ENGINE_ANNOTATION, arguments.engine)),
         engine_args=tuple(arguments.engine_args),
-        container={k: v for k, v in container.items() if v and k not in ("name", "args")},
+        container={k: v for k, v in model.written(Container).items() if v and k not in unused},
+        custom=custom,
+        pod=_pod_fields(predictor, at),
+        storage=model.storage.written() if model.storage else None,
+        storage_secret=annotations.get(_SECRET_ANNOTATION, ""),
+        stopped=annotations.get(_STOP_ANNOTATION, "").lower() == "true",
         warnings=tuple(warnings),
     )
+
+
+def _pod_fields(predictor: Predictor, model_at: FieldPath) -> dict[str, Any]:
+    if predictor.share_process_namespace and "containers" in model_at:
+        problem = "is not supported beside a custom container, whose sidecar must be process 1"
+        raise BadField((*_PREDICTOR, "shareProcessNamespace"), problem)
+    annotations = {
+        name: value
+        for name, value in predictor.annotations.items()
+        if not name.startswith(KNATIVE) and name != _STOP_ANNOTATION  # these restart nothing
+    }
+    sidecars = [
+        container.written()
+        for index, container in enumerate(predictor.containers)
+        if (*_PREDICTOR, "containers", index) != model_at
+    ]
+    fields = predictor.written(Pod)
+    fields |= {"labels": predictor.labels, "annotations": annotations, "containers": sidecars}
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
 def _check_names(manifest: InferenceService) -> None:
@@ -111,48 +139,3 @@ def _screen_annotations(annotations: dict[str, str], warnings: list[str]) -> Non
             warnings.append(f"{name} is ignored: use minReplicas, maxReplicas and scaleTarget")
         if name == "serving.kserve.io/autoscalerClass":
             warnings.append(f"{name} is ignored: Headrace scales between the manifest's bounds")
-
-
-def _find_model(predictor: Predictor) -> tuple[Model, FieldPath]:
-    given = [name for name in ("model", "huggingface", "pytorch") if getattr(predictor, name)]
-    if not given:
-        raise BadField((*_PREDICTOR, "model"), "is missing; add it, with a storageUri")
-    if len(given) > 1:
-        raise BadField((*_PREDICTOR, given[1]), f"cannot stand beside {given[0]}; keep one")
-    return getattr(predictor, given[0]), (*_PREDICTOR, given[0])
-
-
-def _screen_model(model: Model, at: FieldPath, warnings: list[str]) -> None:
-    _screen(model.written(), at, warnings)
-    if model.model_format and model.model_format.name.lower() not in _LLM_FORMATS:
-        warnings.append(
-            f"modelFormat {model.model_format.name} is ignored: "
-            "the weights must be a Hugging Face language model"
-        )
-    for index, variable in enumerate(model.env):
-        if variable.name == "VLLM_API_KEY":
-            raise BadField((*at, "env", index), NO_KEYS)
-    for kind in ("limits", "requests"):
-        for name, amount in getattr(model.resources, kind).items():
-            path = (*at, "resources", kind, name)
-            if name in GPU_RESOURCES and parse_quantity(amount) % 1:
-                raise BadField(path, f"must be a whole number of GPUs, not {amount}")
-            if "/" not in name and not re.fullmatch(
-                "cpu|memory|ephemeral-storage|hugepages-.+", name
-            ):
-                meant = closest(name, ("cpu", "memory", "ephemeral-storage")) or GPU_RESOURCES[0]
-                raise BadField(path, f"unknown resource; did you mean {meant}?")
-
-
-def _storage_uri(model: Model, arguments: Arguments, at: FieldPath, warnings: list[str]) -> str:
-    if arguments.hub_uri and model.storage_uri and arguments.hub_uri != model.storage_uri:
-        warnings.append("storageUri is ignored: --model_id wins, as it does in KServe")
-    uri = (arguments.hub_uri or model.storage_uri or "").strip()
-    path = (*at, "args" if arguments.hub_uri else "storageUri")
-    if not uri:
-        raise BadField(path, "is missing; add one such as s3://BUCKET/PATH or hf://OWNER/MODEL")
-    try:
-        parse_uri(uri)
-    except BadInput as error:
-        raise BadField(path, str(error)) from None
-    return uri

@@ -33,6 +33,11 @@ class Service:
     engine_args: tuple[str, ...] = ()
     # The model's container as the manifest wrote it, under Kubernetes' field names.
     container: dict[str, Any] = field(default_factory=dict)
+    custom: bool = False  # the container is the user's own server
+    pod: dict[str, Any] = field(default_factory=dict)  # likewise; `containers` has the sidecars
+    storage: dict[str, Any] | None = None
+    storage_secret: str = ""
+    stopped: bool = False
     warnings: tuple[str, ...] = ()
 
     @property
@@ -70,14 +75,15 @@ class Service:
             "engine": self.engine,
             "engine_args": self.engine_args,
             "container": self.container,
+            "pod": self.pod,
         }
         text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
-    def serve_args(self, *options: str, engine: EngineName, gpus: int) -> list[str]:
-        """The arguments of `headrace` that run one replica of this service."""
+    def serve_args(self, *options: str, engine: EngineName, gpus: int, uri: str) -> list[str]:
+        """The arguments of `headrace` that run one replica, up to the engine's own."""
         args = ["serve", f"--name={self.served_name}", f"--engine={engine}", f"--gpus={gpus}"]
         args += [f"--drain-timeout={self.timeout_s}", *options]
         if self.container_concurrency:
             args.append(f"--max-concurrency={self.container_concurrency}")
-        return [*args, "--", self.storage_uri or "", *self.engine_args]
+        return [*args, "--", uri]

@@ -8,7 +8,7 @@ from manifests.errors import BadInput
 
 @dataclass(frozen=True)
 class S3Uri:
-    bucket: str
+    bucket: str  # empty leaves it to the storage configuration
     prefix: str  # no slash at either end
 
     def __str__(self) -> str:
@@ -25,11 +25,17 @@ class HubUri:
 
 
 @dataclass(frozen=True)
+class ClaimUri:
+    claim: str
+    path: str
+
+
+@dataclass(frozen=True)
 class FolderUri:
     path: str
 
 
-def parse_uri(text: str) -> S3Uri | HubUri | FolderUri:
+def parse_uri(text: str) -> S3Uri | HubUri | ClaimUri | FolderUri:
     text = text.strip()
     scheme, separator, rest = text.partition("://")
     if not text:
@@ -41,7 +47,7 @@ def parse_uri(text: str) -> S3Uri | HubUri | FolderUri:
     match scheme.lower():
         case "s3":
             bucket, _, prefix = rest.partition("/")
-            if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
+            if not re.fullmatch(r"[\w.-]{0,255}", bucket, re.ASCII):
                 raise BadInput(f"{bucket!r} is not a bucket name; write s3://BUCKET/PATH")
             return S3Uri(bucket, prefix.strip("/"))
         case "hf":
@@ -49,10 +55,15 @@ def parse_uri(text: str) -> S3Uri | HubUri | FolderUri:
             if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository, re.ASCII):
                 raise BadInput(f"{text!r} names no model; write hf://OWNER/MODEL[:REVISION]")
             return HubUri(repository, revision or "main")
+        case "pvc":
+            claim, _, path = rest.partition("/")
+            if not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", claim) or ".." in path.split("/"):
+                raise BadInput(f"{text!r} names no folder of a claim; write pvc://CLAIM/PATH")
+            return ClaimUri(claim, path.strip("/"))
         case "file" if rest:
             return FolderUri(re.sub(r"^localhost(?=/)", "", _unescape(rest)))
     raise BadInput(
-        f"weights cannot be read from {text!r}; use s3://, hf://, file:// or a path "
+        f"weights cannot be read from {text!r}; use s3://, hf://, pvc://, file:// or a path "
         "(`headrace push FOLDER s3://BUCKET/PATH` uploads a model)"
     )
 

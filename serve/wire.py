@@ -3,18 +3,24 @@
 Readers ignore fields that they do not know, so two releases can run side by side.
 """
 
+import hashlib
 import re
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
-REPLICA_TOKEN_VARIABLE = "HEADRACE_REPLICA_TOKEN"
+DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
 SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
 TOKEN_HEADER = "x-headrace-token"
 REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
 
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
+
+
+def token_digest(token: str) -> str:
+    """A replica knows only this of its token, so its pod needs no secret."""
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 class Message(BaseModel):
@@ -24,6 +30,7 @@ class Message(BaseModel):
 class ReplicaStatus(Message):
     phase: Phase = "pending"
     engine: str = ""
+    served_name: str = ""
     pulled_bytes: int = 0
     total_bytes: int = 0
     weights_digest: str = ""
@@ -46,6 +53,7 @@ class Route(Message):
     namespace: str
     name: str
     served_name: str
+    host: str = ""  # the first label of its name in a cluster
     owns_bare_name: bool = True
     token: str = ""
     timeout_s: float = 300

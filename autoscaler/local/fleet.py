@@ -19,7 +19,6 @@ from serve.wire import ReplicaStatus
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF_S = 60
 _STABLE_AFTER_S = 60  # a replica that served this long wipes out the failures before it
-_SUSPECT_SILENCE_S = 10
 _FATAL_SILENCE_S = 60
 _EXIT_GRACE_S = 20
 
@@ -44,8 +43,15 @@ class LocalFleet:
     first_start_s = 5.0
 
     def __init__(
-        self, run_dir: RunDir, machine: Machine, launcher: Launcher, prober: Prober, gateway: str
+        self,
+        run_dir: RunDir,
+        machine: Machine,
+        launcher: Launcher,
+        prober: Prober,
+        gateway: str,
+        token: str,
     ) -> None:
+        self.token = token
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._prober, self._gateway = prober, gateway
         self._records = {record.id: record for record in run_dir.records()}
@@ -123,7 +129,7 @@ class LocalFleet:
 
     def _observe(self, record: Record, probe: Probe) -> Replica:
         now_s = time.monotonic()
-        status = probe.status or ReplicaStatus()
+        status = probe.latest() or ReplicaStatus()
         if status.phase == "ready" and record.start_s is None:
             record.start_s = now_s - record.spawned_s
             self._trouble(record.service_key, record.revision).cause = ""
@@ -131,11 +137,9 @@ class LocalFleet:
             self._save()
         if record.kill_at_s is not None:
             status = status.model_copy(update={"phase": "draining"})
-        elif status.phase == "ready" and now_s - probe.heard_s > _SUSPECT_SILENCE_S:
-            status = status.model_copy(update={"stalled": True})
-            if now_s - probe.heard_s > _FATAL_SILENCE_S:
-                self._run_dir.cause_file(record.id).write_text("it stopped answering")
-                send_signal(record, signal.SIGKILL)
+        elif status.phase == "ready" and probe.silent_s > _FATAL_SILENCE_S:
+            self._run_dir.cause_file(record.id).write_text("it stopped answering")
+            send_signal(record, signal.SIGKILL)
         start_s = now_s - record.spawned_s if record.start_s is None else record.start_s
         return Replica(record.id, record.revision, record.url, status, start_s)
 

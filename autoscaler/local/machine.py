@@ -41,6 +41,8 @@ class Machine:
                 notes.append(f"{variable['name']} is taken from this shell, not from valueFrom")
         if unused := [f for f in ("image", "command", "envFrom") if f in service.container]:
             notes.append(f"{', '.join(unused)}: ignored outside a cluster")
+        if service.custom:
+            notes.append("Headrace's own engine stands in for the custom container")
         return Fit(engine, gpus, ceiling, tuple(notes))
 
     def threads(self, service: Service) -> int:

@@ -15,7 +15,7 @@ from autoscaler.local.machine import Machine
 from autoscaler.local.rundir import Record, RunDir
 from autoscaler.routes import replica_token
 from manifests.service import Service
-from serve.wire import REPLICA_TOKEN_VARIABLE, SOCKETS_VARIABLE
+from serve.wire import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
 _LAST_LINES = 5
 
@@ -31,7 +31,7 @@ class Launcher:
     def start(self, service: Service, gpus: list[str]) -> Record:
         id = f"{service.name[:50]}-{secrets.token_hex(3)}"
         env = {"OMP_NUM_THREADS": str(self._machine.threads(service)), **os.environ, **service.env}
-        env[REPLICA_TOKEN_VARIABLE] = replica_token(self._token, service.key)
+        env[DIGEST_VARIABLE] = token_digest(replica_token(self._token, service.key))
         if self._machine.gpu_ids:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         # The socket is opened here and handed over, so nothing can take the port in between.
@@ -45,8 +45,10 @@ class Launcher:
             if service.memory_limit_bytes and not service.gpus:
                 options.append(f"--memory-limit={service.memory_limit_bytes}")
             engine = self._machine.fit(service).engine
+            uri = service.storage_uri or ""
+            args = service.serve_args(*options, engine=engine, gpus=len(gpus), uri=uri)
             child = self._children[id] = subprocess.Popen(
-                [*self._command, *service.serve_args(*options, engine=engine, gpus=len(gpus))],
+                [*self._command, *args, *service.engine_args],
                 env=env,
                 stdout=log,
                 stderr=log,

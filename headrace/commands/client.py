@@ -8,26 +8,30 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from headrace.commands.options import Json
+from headrace.commands.options import Context, Json
 from manifests.errors import BadInput, HeadraceError
+from manifests.kube.names import AUTOSCALER, GATEWAY
 
 if TYPE_CHECKING:
     import httpx
 
+_WHERE = "Default: this machine's if `up` is running, and else the cluster's."
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
 
 
 def status(
-    url: Annotated[str, Option(help="The admin port.")] = "http://127.0.0.1:8081",
+    url: Annotated[str | None, Option(help=f"The admin port. {_WHERE}")] = None,
+    context: Context = None,
     as_json: Json = False,
 ) -> None:
     """Show each service's replicas and load, and why it has that many."""
     from rich.table import Table
     from rich.text import Text
 
+    from headrace.locate import located
     from headrace.terminal import out, plain
 
-    with _connection(url) as http:
+    with located(url, context, AUTOSCALER, 8081) as url, _connection(url) as http:
         response = http.get("/status")
     if response.status_code == 503:
         raise HeadraceError(f"the autoscaler at {url} is still starting")
@@ -48,16 +52,18 @@ def status(
 
 def chat(
     message: Annotated[str | None, Argument(help="Ask this and exit.")] = None,
-    url: Annotated[str, Option(help="The gateway.")] = "http://127.0.0.1:8080",
+    url: Annotated[str | None, Option(help=f"The gateway. {_WHERE}")] = None,
+    context: Context = None,
     model: Annotated[str | None, Option(help="Default: the only one served.")] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
 ) -> None:
     """Chat with a model in the terminal. Ctrl-D ends it."""
+    from headrace.locate import located
     from headrace.terminal import plain
 
     messages = [{"role": "system", "content": system}] if system else []
-    with _connection(url.rstrip("/").removesuffix("/v1")) as http:
+    with located(url, context, GATEWAY, 8080) as url, _connection(url) as http:
         request = {"model": model or _only_model(http), "stream": True, "max_tokens": max_tokens}
         for question in [message] if message else _questions():
             messages.append({"role": "user", "content": question})
@@ -74,6 +80,7 @@ def _connection(url: str) -> Iterator["httpx.Client"]:
     import httpx
 
     try:
+        url = url.rstrip("/").removesuffix("/v1")
         base = httpx.URL(url if "://" in url else f"http://{url}")
         remote = base.host not in ("127.0.0.1", "localhost", "::1")  # else a proxy is no use
         with httpx.Client(base_url=base, trust_env=remote) as http:

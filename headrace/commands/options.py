@@ -14,6 +14,12 @@ class Engine(StrEnum):
     synthetic = "synthetic"
 
 
+class Group(StrEnum):
+    kserve = "serving.kserve.io"
+    own = "headrace.dev"
+
+
+Context = Annotated[str | None, Option(help="A kubeconfig context. Default: the current one.")]
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="Manifests, or folders of them.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]

@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Option
 
-from headrace.commands.options import AdminPort, Engine, EngineOption, Host, MaxQueue, Port
+from headrace.commands.options import (
+    AdminPort,
+    Context,
+    Engine,
+    EngineOption,
+    Group,
+    Host,
+    MaxQueue,
+    Port,
+)
 from manifests.errors import BadInput, HeadraceError
 
 if TYPE_CHECKING:
@@ -26,6 +35,8 @@ def serve(
     max_concurrency: Annotated[int | None, Option(min=1, help="Refuse requests past this.")] = None,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish after SIGTERM.")] = 300,
     hang_timeout: Annotated[float, Option(min=1, help="Fail after this many s stuck.")] = 180,
+    upstream: Annotated[str, Option(help="Front the OpenAI server at this URL instead.")] = "",
+    link_dir: Annotated[Path | None, Option(hidden=True)] = None,
     memory_limit: Annotated[int | None, Option(hidden=True)] = None,
     cause_file: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
@@ -35,21 +46,26 @@ def serve(
         from manifests.uri import parse_uri
         from serve.engines.choose import build_engine
         from serve.engines.engine import EngineSettings
+        from serve.engines.external import ExternalEngine
         from serve.replica.replica import ReplicaSettings
         from serve.replica.run import run_replica
         from serve.server import listen
-        from serve.wire import REPLICA_TOKEN_VARIABLE
+        from serve.wire import DIGEST_VARIABLE
 
-        if engine != Engine.synthetic:
+        if engine != Engine.synthetic and not upstream:
             parse_uri(uri)
         listener = listen(host, port)
         served_name = name or Path(uri).name.partition(":")[0] or "model"
         flags = tuple(engine_flags or ())
         settings = EngineSettings(served_name, flags, gpus, memory_limit, max_concurrency)
-        token = os.environ.get(REPLICA_TOKEN_VARIABLE, "")
+        digest = os.environ.get(DIGEST_VARIABLE, "")
         await run_replica(
-            build_engine(engine.value, settings),
-            ReplicaSettings(uri, served_name, max_concurrency, drain_timeout, hang_timeout, token),
+            ExternalEngine(settings, upstream, bool(uri))
+            if upstream
+            else build_engine(engine.value, settings),
+            ReplicaSettings(
+                uri, served_name, max_concurrency, drain_timeout, hang_timeout, digest, link_dir
+            ),
             listener,
             stop,
         )
@@ -87,21 +103,25 @@ def gateway(
 
 
 def autoscaler(
-    run_dir: Annotated[Path, Option(help="The folder of a `headrace up`.")],
-    gateway_url: Annotated[str, Option(help="That gateway's admin port.")],
     host: Host = "127.0.0.1",
     port: Port = 8081,
-    engine: EngineOption = Engine.auto,
+    group: Annotated[Group, Option(help="The API group to serve.")] = Group.kserve,
+    context: Context = None,
+    run_dir: Annotated[Path | None, Option(hidden=True)] = None,
+    gateway_url: Annotated[str, Option(hidden=True)] = "",
+    engine: Annotated[Engine, Option(hidden=True)] = Engine.auto,
 ) -> None:
-    """Run an autoscaler. It needs a token for its gateways in HEADRACE_TOKEN."""
+    """Run a cluster's autoscaler."""
 
     async def main(stop: "asyncio.Event") -> None:
-        from headrace.autoscale import local_fleet, run_autoscaler
+        from headrace.autoscale import kube_fleet, local_fleet, run_autoscaler
         from serve.server import listen
 
-        token = _token()
-        fleet = local_fleet(run_dir, gateway_url, engine.value, token)
-        await run_autoscaler(fleet, listen(host, port), token, stop)
+        if run_dir:
+            fleet = local_fleet(run_dir, gateway_url, engine.value, _token())
+        else:
+            fleet = kube_fleet(group.value, context)
+        await run_autoscaler(fleet, listen(host, port), stop)
 
     _run(main)
 

@@ -10,7 +10,7 @@ class Directory:
         self.version = ""  # of the table; empty until the first
         self.queues: dict[str, ServiceQueue] = {}
         self._max_waiting = max_waiting
-        self._by_host: dict[str, ServiceQueue] = {}
+        self._by_host: dict[str, dict[str, ServiceQueue]] = {}
         self._by_bare_name: dict[str, ServiceQueue] = {}
 
     def update(self, table: RouteTable, now_s: float) -> None:
@@ -23,7 +23,9 @@ class Directory:
             gone = {"endpoints": (), "failure": "it was deleted"}
             queue.update(queue.route.model_copy(update=gone), now_s)
         queues = self.queues.values()
-        self._by_host = {f"{q.route.name}-predictor.{q.route.namespace}": q for q in queues}
+        self._by_host = {}
+        for queue in queues:
+            self._by_host.setdefault(queue.route.host, {})[queue.route.namespace] = queue
         self._by_bare_name = {q.route.served_name: q for q in queues if q.route.owns_bare_name}
         self.version = table.version
 
@@ -55,5 +57,11 @@ class Directory:
         return {key: queue.load(now_s) for key, queue in self.queues.items()}
 
     def _at_host(self, host: str) -> ServiceQueue | None:
-        labels = host.partition(":")[0].lower().split(".", 2)
-        return self._by_host.get(".".join(labels[:2]))
+        name, _, rest = host.partition(":")[0].lower().partition(".")
+        namesakes = self._by_host.get(name, {}) if name else {}
+        if rest or not namesakes:
+            return namesakes.get(rest.partition(".")[0])
+        # A caller in the service's own namespace may leave it out, and we cannot see which it is.
+        if len(namesakes) > 1:
+            raise ApiError(400, f"Several namespaces have {name}; call {name}.NAMESPACE.")
+        return next(iter(namesakes.values()))

@@ -12,17 +12,17 @@ from serve.errors import ApiError, model_not_found
 from serve.exchange import Exchange, model_card, openai_app, with_inference
 from serve.replica.metrics import ReplicaMetrics
 from serve.replica.replica import Replica
-from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus
+from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
 
 
 def replica_app(replica: Replica) -> ASGIApp:
     app = openai_app("Headrace replica")
-    served_name, token = replica.settings.served_name, replica.settings.token
+    served_name, digest = replica.settings.served_name, replica.settings.token_digest
     card = model_card(served_name, int(time.time()))
 
     async def handle(exchange: Exchange) -> None:
         offered = exchange.headers.get(TOKEN_HEADER, "")
-        if token and not hmac.compare_digest(offered.encode(), token.encode()):
+        if digest and not hmac.compare_digest(token_digest(offered), digest):
             message = "This replica takes requests from its gateway alone."
             raise ApiError(401, message, headers={REFUSED_HEADER: "token"})
         await replica.handle(exchange)
@@ -42,6 +42,19 @@ def replica_app(replica: Replica) -> ASGIApp:
         if replica.phase != "ready":
             raise ApiError(503, f"The replica is {replica.phase}.")
         return {"ready": True}
+
+    @app.get("/pulled")
+    async def pulled() -> dict[str, bool]:
+        """In a pod, a user's own server is started once this succeeds."""
+        if replica.phase in ("pulling", "failed"):
+            raise ApiError(503, f"The replica is {replica.phase}.")
+        return {"pulled": True}
+
+    @app.get("/drained")
+    async def drained() -> dict[str, bool]:
+        """And it is stopped once this returns."""
+        await replica.drained()
+        return {"drained": True}
 
     @app.get("/status")
     async def status() -> ReplicaStatus:

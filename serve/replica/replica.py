@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manifests.errors import HeadraceError
-from manifests.quantity import show_bytes
 from serve.engines.engine import Engine
 from serve.errors import ApiError
 from serve.exchange import Exchange
 from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
-from serve.weights.fetch import model_weights
+from serve.weights.fetch import link_into, model_weights
+from serve.weights.selection import require_model, weight_bytes
+from serve.weights.source import File
 from serve.wire import REFUSED_HEADER, Phase, ReplicaStatus
 
 log = logging.getLogger(__name__)
 _WATCH_S = 0.5
+_DRAIN_BEGINS_WITHIN_S = 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class ReplicaSettings:
     max_concurrency: int | None = None
     drain_timeout_s: float = 300
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
-    token: str = ""
+    token_digest: str = ""
+    link_dir: Path | None = None  # where the weights are also to be seen
 
 
 class Replica:
@@ -42,7 +45,7 @@ class Replica:
         self._pulled_bytes = self._total_bytes = 0
         self._digest = self._cause = ""
         self._saturated = False
-        self._idle = asyncio.Event()
+        self._idle, self._leaving, self._ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._watchdog = Watchdog(settings.hang_timeout_s)
         self._weights = ExitStack()
 
@@ -58,6 +61,7 @@ class Replica:
         return ReplicaStatus(
             phase=self.phase,
             engine=self.engine.name,
+            served_name=self.settings.served_name,
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
             weights_digest=self._digest,
@@ -95,8 +99,15 @@ class Replica:
             leave.cancel()
             for request in self._requests:
                 request.reschedule(0)
+            self._ended.set()
             await self.engine.stop()  # only now: a signalled vLLM aborts its streams
             self._weights.close()
+
+    async def drained(self) -> None:
+        """Returns when the drain has ended, or soon if none begins, as at a container restart."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._leaving.wait(), _DRAIN_BEGINS_WITHIN_S)
+            await self._ended.wait()
 
     async def _start_and_watch(self) -> None:
         for note in self.engine.notes:
@@ -123,15 +134,23 @@ class Replica:
                 raise HeadraceError("the pull was stopped")
             self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
 
+        def accept(files: list[File], source: str) -> None:
+            if self.engine.name != "external":  # only the user's server knows what it can load
+                require_model(files, source)
+                self.engine.require_fit(weight_bytes(files))
+
         log.info("pulling %s", self.settings.uri)
-        holding = model_weights(self.settings.uri, progress, self.engine.require_fit)
+        holding = model_weights(self.settings.uri, progress, accept)
         weights = await asyncio.to_thread(self._weights.enter_context, holding)
         self._digest = weights.digest
-        self._enter("loading", f"{show_bytes(weights.size_bytes)} into {self.engine.name}")
+        if self.settings.link_dir:
+            link_into(self.settings.link_dir, weights.folder)
+        self._enter("loading", f"into {self.engine.name}")
         return weights.folder
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
         await stop.wait()
+        self._leaving.set()
         self._enter("draining", f"{self.running} request(s)")
         if self.running:
             with suppress(TimeoutError):

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manifests.errors import BadInput
-from manifests.uri import FolderUri, HubUri, S3Uri, parse_uri
+from manifests.uri import ClaimUri, FolderUri, HubUri, S3Uri, parse_uri
 from serve.weights.cache import Cache
 from serve.weights.download import Progress, disk_errors, download, require_space
 from serve.weights.folder import FolderSource
-from serve.weights.selection import require_model, select_files, weight_bytes
+from serve.weights.selection import require_model, select_files
 from serve.weights.source import Changed, File, Source, Unreachable, digest_of, total_bytes
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,6 @@ _LISTINGS = 3  # a source that keeps changing under a download is being written 
 class Weights:
     folder: Path
     digest: str
-    size_bytes: int  # of the tensors alone
 
 
 def open_source(uri: str) -> Source:
@@ -38,21 +37,22 @@ def open_source(uri: str) -> Source:
             from serve.weights.hub import HubSource
 
             return HubSource(hub)
+        case ClaimUri(claim):
+            raise BadInput(f"the claim {claim} exists only in a cluster; here, name a folder")
         case FolderUri(path):
             return FolderSource(path)
 
 
 @contextmanager
 def model_weights(
-    uri: str, progress: Progress, require_fit: Callable[[int], None] = lambda _: None
+    uri: str, progress: Progress, accept: Callable[[list[File], str], None] = require_model
 ) -> Iterator[Weights]:
-    """A model on this machine, kept there meanwhile. `require_fit` may refuse it by its size."""
+    """A model on this machine, kept there meanwhile. `accept` may refuse its listing."""
     source = open_source(uri)
     with ExitStack() as held:
         for listings_left in reversed(range(_LISTINGS)):
             files = _list_or_recall(source)
-            require_model(files, source.name)
-            require_fit(weight_bytes(files))
+            accept(files, source.name)
             if isinstance(source, FolderSource):
                 folder = source.path
                 break
@@ -62,7 +62,16 @@ def model_weights(
             except Changed:
                 if not listings_left:
                     raise
-        yield Weights(folder, digest_of(files), weight_bytes(files))
+        yield Weights(folder, digest_of(files))
+
+
+def link_into(target: Path, folder: Path) -> None:
+    """Shows a cached model at a fixed path, replacing the links of an earlier start."""
+    with disk_errors(target):
+        for old in filter(Path.is_symlink, list(target.iterdir())):
+            old.unlink()
+        for item in folder.iterdir():
+            (target / item.name).symlink_to(item)
 
 
 def _list_or_recall(source: Source) -> list[File]:

@@ -18,8 +18,8 @@ _CONTENT_HASH = re.compile(r'"?(?!0{32})[0-9a-fA-F]{32}(-\d+)?"?')
 
 class S3Source:
     def __init__(self, uri: S3Uri) -> None:
-        self._uri = uri
         self._bucket = Bucket(uri)
+        self._uri = uri = self._bucket.uri
         self._objects: dict[str, ObjectTypeDef] = {}
         self.name = str(uri)
         self.identity = f"{self._bucket.endpoint} {uri}"

@@ -1,8 +1,10 @@
 """Configures boto3 from the environment, and words its errors."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _REFUSED_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+_STORED_SETTINGS = {
+    "endpoint_url": "AWS_ENDPOINT_URL",
+    "ca_bundle": "AWS_CA_BUNDLE",
+    "verify_ssl": "S3_VERIFY_SSL",
+    "anonymous": "awsAnonymousCredential",
+}
 _BROKEN_OFF = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -37,6 +45,22 @@ def endpoint_url(env: Mapping[str, str]) -> str | None:
     return ("http://" if _switch(env, "S3_USE_HTTPS") is False else "https://") + endpoint
 
 
+def _storage_config(env: Mapping[str, str]) -> dict[str, str]:
+    """An entry of KServe's storage-config Secret, its settings renamed to their variables."""
+    try:
+        entry = json.loads(env.get("STORAGE_CONFIG") or "{}")
+        entry |= json.loads(env.get("STORAGE_OVERRIDE_CONFIG") or "{}")
+    except (ValueError, TypeError):
+        raise BadInput("the storage configuration is not a JSON object") from None
+    if entry.get("type", "s3") != "s3":
+        raise BadInput(f"the storage configuration's type is {entry['type']}; only s3 is supported")
+    if entry.get("cabundle_configmap"):  # then the pod's AWS_CA_BUNDLE has the right path
+        entry.pop("ca_bundle", None)
+    return {
+        _STORED_SETTINGS.get(name, name): str(value) for name, value in entry.items() if value != ""
+    }
+
+
 def _switch(env: Mapping[str, str], name: str) -> bool | None:
     return {"1": True, "true": True, "0": False, "false": False}.get(env.get(name, "").lower())
 
@@ -45,8 +69,16 @@ class Bucket:
     """A client, and enough about it to say what went wrong."""
 
     def __init__(self, uri: S3Uri) -> None:
-        self.uri = uri
-        env = os.environ
+        stored = _storage_config(os.environ)
+        env = {**os.environ, **stored}
+        if "AWS_ENDPOINT_URL" in stored:
+            env.pop("AWS_ENDPOINT_URL_S3", None)
+        self.uri = uri = replace(uri, bucket=uri.bucket or stored.get("bucket", ""))
+        if not uri.bucket:
+            raise BadInput(
+                f"{uri} names no bucket, and neither does a storage configuration; "
+                "outside a cluster write storageUri: s3://BUCKET/PATH"
+            )
         bundle = env.get("AWS_CA_BUNDLE")
         verify = _switch(env, "S3_VERIFY_SSL") is not False
         if verify and bundle and not Path(bundle).exists():
@@ -58,7 +90,11 @@ class Bucket:
             "auto",
         )
         try:
-            session = boto3.Session()
+            session = boto3.Session(
+                aws_access_key_id=stored.get("access_key_id"),
+                aws_secret_access_key=stored.get("secret_access_key"),
+                region_name=stored.get("region") or env.get("AWS_REGION"),
+            )
             self.anonymous = _switch(env, "awsAnonymousCredential") or not session.get_credentials()
             config = Config(
                 signature_version=UNSIGNED if self.anonymous else None,
@@ -75,7 +111,10 @@ class Bucket:
                 },
             )
             self.client: S3Client = session.client(
-                "s3", endpoint_url=endpoint_url(env), verify=verify and None, config=config
+                "s3",
+                endpoint_url=endpoint_url(env),
+                verify=verify and (bundle or None),
+                config=config,
             )
         except (exceptions.BotoCoreError, ValueError) as error:
             raise BadInput(f"the S3 settings are wrong: {error}") from None

@@ -2,6 +2,7 @@
 # Installs the real parts that some tests need, outside the checkout:
 #   install.sh minio   an S3 server that checks signatures and policies (needs micromamba)
 #   install.sh vllm    the official vLLM, in an environment of its own (9 GB)
+#   install.sh cluster Kubernetes and an image builder (needs root, Debian and micromamba)
 set -euo pipefail
 
 TESTBED=${HEADRACE_TESTBED:-$HOME/.cache/headrace-testbed}
@@ -27,6 +28,21 @@ install_vllm() {
   # Compiled bytecode halves vLLM's start.
   "$env/bin/uv" pip install --quiet --compile-bytecode --python "$env/bin/python" "vllm==$VLLM_VERSION"
   touch "$env/installed-$VLLM_VERSION"
+}
+
+install_cluster() {
+  [ -x "$TESTBED/kubernetes/bin/coredns" ] ||
+    conda kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
+  local packages=(containerd runc containernetworking-plugins iptables iproute2 catatonit buildah
+    mmdebstrap openssl curl procps)
+  for package in "${packages[@]}"; do
+    # Docker's own containerd.io package provides the first two.
+    command -v "$package" >/dev/null || dpkg -s "$package" >/dev/null 2>&1 || missing+=("$package")
+  done
+  if [ -n "${missing:-}" ]; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+  fi
 }
 
 [ $# -gt 0 ] || { echo "usage: install.sh PART..." >&2; exit 2; }

@@ -10,7 +10,12 @@ from serve.wire import Endpoint, Load, LoadReport, Route, RouteTable
 
 def route(ids="", name="demo", **fields):
     endpoints = [Endpoint(id=id, url="", revision="r", capacity=256) for id in ids]
-    defaults = {"namespace": "default", "served_name": name, "target": 4}
+    defaults = {
+        "namespace": "default",
+        "served_name": name,
+        "host": f"{name}-predictor",
+        "target": 4,
+    }
     return Route(name=name, endpoints=endpoints, **defaults | fields)
 
 
@@ -113,6 +118,7 @@ def test_a_request_is_matched_by_host_then_qualified_name_then_served_name():
     routes = [
         route(name="one", served_name="llama"),
         route(name="two", namespace="team", served_name="llama", owns_bare_name=False),
+        route(name="one", namespace="team"),
         route(name="thief", served_name="team/two"),
     ]
     directory.update(RouteTable(version="1", routes=routes), 0)
@@ -124,6 +130,9 @@ def test_a_request_is_matched_by_host_then_qualified_name_then_served_name():
     assert found("localhost", "team/two") == "two"
     assert found("Two-Predictor.team.svc.cluster.local:80", "llama") == "two"
     assert found("two-predictor.team", None) == "two"
+    assert found("two-predictor", "llama") == "two"
+    with pytest.raises(ApiError, match="Several namespaces"):
+        found("one-predictor", "llama")
     with pytest.raises(ApiError, match="does not exist"):
         found("localhost", "one")
 

@@ -2,6 +2,7 @@ import pytest
 
 from serve.engines.engine import Activity
 from serve.replica.watchdog import Watchdog
+from serve.wire import DIGEST_VARIABLE, token_digest
 from tests.testbed.product import QUICK, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
@@ -48,7 +49,7 @@ def test_a_drain_that_times_out_ends_streams_with_an_error():
 
 
 def test_the_limit_is_the_replica_s_own_and_so_is_the_token():
-    with synthetic("--max-concurrency=1", env={"HEADRACE_REPLICA_TOKEN": "t"}) as server:
+    with synthetic("--max-concurrency=1", env={DIGEST_VARIABLE: token_digest("t")}) as server:
         assert server.http.post("/v1/completions", json=ASK).status_code == 401
         server.http.headers["x-headrace-token"] = "t"
         with open_stream(server.http):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from manifests.errors import BadInput, HeadraceError
 from serve.engines.hardware import require_memory
 from serve.weights.fetch import model_weights
-from serve.weights.selection import select_files
+from serve.weights.selection import select_files, weight_bytes
 from serve.weights.source import File, Unreachable
 from tests.serve.weights.test_s3 import BIG, contents, quietly
 from tests.testbed.waiting import wait_until
@@ -111,8 +111,8 @@ def test_a_disk_that_fills_during_the_download_is_named(bucket, monkeypatch, cac
 
 
 def test_a_model_too_large_for_memory_is_refused_before_the_download(bucket, proxy):
-    def require_fit(size_bytes):
-        require_memory(size_bytes, [], limit_bytes=1 << 20)
+    def require_fit(files, source):
+        require_memory(weight_bytes(files), [], limit_bytes=1 << 20)
 
     with (
         pytest.raises(HeadraceError, match=r"does not fit in memory: .* 2\.9 MiB"),

@@ -1,0 +1,182 @@
+"""The one adapter to Kubernetes. Objects are plain dictionaries."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import orjson
+from kubernetes.aio import client, config
+
+from manifests.errors import BadInput, HeadraceError
+from manifests.kube.names import Object
+
+_MANAGER = "headrace"
+_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
+_WATCH_S = 240
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_S + 15, sock_connect=3)
+
+
+class KubeError(HeadraceError):
+    """`status` is the API server's, or 0 if it did not answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kind(NamedTuple):
+    api_version: str
+    plural: str
+
+    @property
+    def root(self) -> str:
+        return (
+            f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+        )
+
+    def path(self, namespace: str | None = None, name: str = "") -> str:
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{self.root}{scope}/{self.plural}/{name}".rstrip("/")
+
+    def path_of(self, item: Object) -> str:
+        return self.path(item["metadata"].get("namespace"), item["metadata"]["name"])
+
+
+PODS = Kind("v1", "pods")
+SECRETS = Kind("v1", "secrets")
+CONFIG_MAPS = Kind("v1", "configmaps")
+DEPLOYMENTS = Kind("apps/v1", "deployments")
+
+
+def services_kind(group: str) -> Kind:
+    return Kind(f"{group}/v1beta1", "inferenceservices")
+
+
+class Api:
+    def __init__(self, library: Any, namespace: str, context: str) -> None:
+        self._library = library
+        self.namespace, self.context = namespace, context  # as the kubeconfig has them
+
+    async def request(
+        self, method: str, path: str, body: Any = None, media: str = "json", **query: str
+    ) -> Object:
+        async with self._open(method, path, body, media, query, _TIMEOUT) as response:
+            result: Object = orjson.loads(await response.read())
+            return result
+
+    async def get(self, path: str) -> Object | None:
+        try:
+            return await self.request("GET", path)
+        except KubeError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def delete(self, path: str) -> None:
+        try:
+            await self.request("DELETE", path, propagationPolicy="Background")
+        except KubeError as error:
+            if error.status != 404:
+                raise
+
+    async def apply(self, path: str, body: Object) -> Object:
+        options = {"fieldManager": _MANAGER, "force": "true"}
+        return await self.request("PATCH", path, body, "apply-patch+yaml", **options)
+
+    async def patch(self, path: str, change: Object | list[Object]) -> Object:
+        """A list is a JSON Patch, and a dictionary is merged."""
+        media = "json-patch+json" if isinstance(change, list) else "merge-patch+json"
+        return await self.request("PATCH", path, change, media, fieldManager=_MANAGER)
+
+    async def watch(self, path: str, **query: str) -> AsyncIterator[Object]:
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_S)}
+        async with self._open("GET", path, None, "json", query, _WATCH_TIMEOUT) as response:
+            async for line in response.content:
+                event = orjson.loads(line)
+                if event["type"] == "ERROR":
+                    raise KubeError(
+                        event["object"].get("code", 0), event["object"].get("message", "")
+                    )
+                yield event
+
+    @asynccontextmanager
+    async def websocket(self, path: str, **query: str) -> AsyncIterator[Any]:
+        """Needs one earlier request, which is what opens the library's session."""
+        url, headers = await self._address("GET", path, query)
+        session, settings = self._library.rest_client.pool_manager, self._library.configuration
+        async with session.ws_connect(
+            url,
+            headers=headers,
+            protocols=["v4.channel.k8s.io"],
+            proxy=settings.proxy,
+            server_hostname=settings.tls_server_name,
+        ) as socket:
+            yield socket
+
+    async def _address(self, method: str, path: str, query: dict[str, str]) -> tuple[str, Any]:
+        _, url, headers, _, _ = await self._library.param_serialize(
+            method, path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+        return url, headers
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        media: str,
+        query: dict[str, str],
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url, headers = await self._address(method, path, query)
+        headers["Content-Type"] = f"application/{media}"
+        try:
+            sent = await self._library.rest_client.request(
+                method, url, headers, body, None, timeout
+            )
+            async with sent.response as response:
+                if not response.ok:
+                    raise KubeError(response.status, _message(await response.read()))
+                yield response
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            host, cause = self._library.configuration.host, str(error) or "timed out"
+            raise KubeError(0, f"the cluster at {host} did not answer: {cause}") from None
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(orjson.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:300].decode(errors="replace")
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+
+
+def has_kubeconfig() -> bool:
+    return any(Path(file).is_file() for file in _kubeconfig().split(os.pathsep))
+
+
+@asynccontextmanager
+async def connect(context: str | None) -> AsyncIterator[Api]:
+    """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account."""
+    settings = client.Configuration()
+    namespace = "default"
+    try:
+        if has_kubeconfig():
+            loader = await config.load_kube_config(_kubeconfig(), context, settings)
+            context = loader.current_context["name"]
+            namespace = loader.current_context["context"].get("namespace") or namespace
+        elif "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)
+        else:
+            raise BadInput(f"no cluster is configured: {_kubeconfig()} is not a kubeconfig")
+    except config.ConfigException as error:
+        raise BadInput(f"the kubeconfig cannot be used: {error}") from None
+    async with client.ApiClient(settings) as library:
+        yield Api(library, namespace, context or "this cluster")

@@ -1,0 +1,128 @@
+"""Installs and removes Headrace, and applies manifests, with the user's own credentials."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from autoscaler.kube import pods
+from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, SECRETS, Api, Kind, services_kind
+from manifests.errors import BadInput, HeadraceError
+from manifests.kube import names
+from manifests.kube.installation import installation, is_ours
+from manifests.kube.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group, Object, dig
+from manifests.kube.settings import Settings, read_settings
+
+_CRDS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
+_POLL_S = 0.5
+
+
+class Found(NamedTuple):
+    """What a cluster already has."""
+
+    group: Group | None = None  # of our CRD
+    taken: tuple[Group, ...] = ()  # groups whose CRD is somebody else's
+    settings: Settings = Settings()
+
+    def choose_group(self, asked: Group | None) -> Group:
+        group = asked or self.group or (OWN_GROUP if KSERVE_GROUP in self.taken else KSERVE_GROUP)
+        if group in self.taken:
+            raise BadInput(
+                f"the CRD inferenceservices.{group} is not Headrace's, and is left alone; "
+                f"use --group={OWN_GROUP}"
+            )
+        if self.group not in (None, group):
+            raise BadInput(f"Headrace serves {self.group} here; uninstall it to change the group")
+        return group
+
+
+async def inspect(api: Api) -> Found:
+    groups = (KSERVE_GROUP, OWN_GROUP)
+    crds = {
+        g: crd for g in groups if (crd := await api.get(_CRDS.path(None, f"inferenceservices.{g}")))
+    }
+    stored = await api.get(CONFIG_MAPS.path(SYSTEM_NAMESPACE, names.SETTINGS))
+    return Found(
+        group=next((group for group, crd in crds.items() if is_ours(crd)), None),
+        taken=tuple(group for group, crd in crds.items() if not is_ours(crd)),
+        settings=read_settings(stored or {}),
+    )
+
+
+async def locate(api: Api, item: Object) -> str:
+    """The object's path, by the API server's own list of its kinds."""
+    kind = Kind(item["apiVersion"], "")
+    for resource in (await api.get(kind.root) or {}).get("resources", []):
+        if resource["kind"] == item["kind"] and "/" not in resource["name"]:
+            metadata = item["metadata"]
+            namespace = resource["namespaced"] and (metadata.get("namespace") or api.namespace)
+            return kind._replace(plural=resource["name"]).path(namespace or None, metadata["name"])
+    raise BadInput(f"this cluster has no kind {item['kind']} in {item['apiVersion']}")
+
+
+async def apply_all(api: Api, objects: Sequence[Object]) -> None:
+    for item in objects:
+        await api.apply(await locate(api, item), item)
+
+
+async def install(api: Api, objects: Sequence[Object], timeout_s: float | None) -> None:
+    """Waits, unless `timeout_s` is None, until only the new pods run and all are ready."""
+    for item in objects:
+        # The autoscaler makes the token. A gateway that starts before it waits out a back-off.
+        if timeout_s and (item["kind"], item["metadata"]["name"]) == ("Deployment", names.GATEWAY):
+            await _wait(api, lambda: _has_token(api), timeout_s)
+        await apply_all(api, [item])
+    if timeout_s:
+        await _wait(api, lambda: _rolled_out(api), timeout_s)
+
+
+async def list_services(api: Api, group: Group | None) -> list[Object]:
+    return list((await api.request("GET", services_kind(group).path()))["items"]) if group else []
+
+
+async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
+    """Deleting our CRD deletes its services, and with them everything that they own."""
+    objects = installation(Settings(), group or KSERVE_GROUP)
+    paths = [await locate(api, item) for item in objects if "namespace" not in item["metadata"]]
+    ours = [path for path in reversed(paths) if is_ours(await api.get(path) or {})]
+    for path in ours:
+        await api.delete(path)
+
+    async def gone() -> bool:
+        return not any([await api.get(path) for path in ours])
+
+    await _wait(api, gone, timeout_s)
+
+
+async def system_pods(api: Api, component: str = "") -> list[Object]:
+    wanted = f"{names.COMPONENT}={component}" if component else f"{names.PART_OF}=headrace"
+    listing = await api.request("GET", PODS.path(SYSTEM_NAMESPACE), labelSelector=wanted)
+    return [pod for pod in listing["items"] if "deletionTimestamp" not in pod["metadata"]]
+
+
+async def _has_token(api: Api) -> bool:
+    return bool(await api.get(SECRETS.path(SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
+
+
+async def _rolled_out(api: Api) -> bool:
+    for name in (names.AUTOSCALER, names.GATEWAY):
+        deployment = await api.request("GET", DEPLOYMENTS.path(SYSTEM_NAMESPACE, name))
+        counts = {
+            dig(deployment, "status", n) for n in ("replicas", "updatedReplicas", "readyReplicas")
+        }
+        seen = (
+            dig(deployment, "status", "observedGeneration") == deployment["metadata"]["generation"]
+        )
+        if not seen or counts != {deployment["spec"]["replicas"]}:
+            return False
+    return True
+
+
+async def _wait(api: Api, done: Callable[[], Awaitable[bool]], timeout_s: float) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while not await done():
+        if time.monotonic() > deadline_s:
+            problem = pods.diagnose(None, await system_pods(api))
+            cause = problem.message if problem else f"see kubectl get pods -n {SYSTEM_NAMESPACE}"
+            raise HeadraceError(f"not finished after {timeout_s:g} s: {cause}")
+        await asyncio.sleep(_POLL_S)

@@ -1,0 +1,86 @@
+"""A local copy of one kind of object, kept current by list and watch."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from autoscaler.kube.api import Api, Kind, KubeError
+from manifests.kube.names import Object
+
+log = logging.getLogger(__name__)
+_RETRY_S = 1
+
+
+class Mirror:
+    """Objects are grouped by `owner`. While the API server is away, the copy stands."""
+
+    def __init__(
+        self,
+        api: Api,
+        kind: Kind,
+        owner: Callable[[Object], str],
+        namespace: str | None = None,
+        **selectors: str,
+    ) -> None:
+        self.kind = kind
+        self.listed = False
+        self.groups: dict[str, dict[str, Object]] = {}
+        self._api, self._owner, self._selectors = api, owner, selectors
+        self._path = kind.path(namespace)
+        self._owners: dict[str, str] = {}  # by uid
+
+    def of(self, owner: str) -> list[Object]:
+        return list(self.groups.get(owner, {}).values())
+
+    def remember(self, item: Object) -> None:
+        """Also for the result of our own write, so that we never act on the state before it."""
+        uid = item["metadata"]["uid"]
+        known = self.groups.get(self._owners.get(uid, ""), {}).get(uid)
+        if known and _version(known) > _version(item):
+            return
+        self.forget(item)
+        owner = self._owners[uid] = self._owner(item)
+        self.groups.setdefault(owner, {})[uid] = item
+
+    def forget(self, item: Object) -> None:
+        uid = item["metadata"]["uid"]
+        if (owner := self._owners.pop(uid, None)) is not None:
+            del self.groups[owner][uid]
+            if not self.groups[owner]:
+                del self.groups[owner]
+
+    async def run(self) -> None:
+        complained = False
+        while True:
+            try:
+                version = await self._list()
+                complained = False
+                while True:
+                    version = await self._watch(version)
+            except KubeError as error:
+                if error.status != 410 and not complained:  # 410 only asks for a new list
+                    log.warning("cannot follow %s: %s", self.kind.plural, error)
+                    complained = True
+                await asyncio.sleep(_RETRY_S)
+
+    async def _list(self) -> str:
+        listing = await self._api.request("GET", self._path, None, "json", **self._selectors)
+        self.groups, self._owners = {}, {}
+        for item in listing["items"]:
+            self.remember(item)
+        self.listed = True
+        return str(listing["metadata"]["resourceVersion"])
+
+    async def _watch(self, version: str) -> str:
+        async for event in self._api.watch(self._path, resourceVersion=version, **self._selectors):
+            item = event["object"]
+            version = item["metadata"]["resourceVersion"]
+            if event["type"] == "DELETED":
+                self.forget(item)
+            elif event["type"] != "BOOKMARK":
+                self.remember(item)
+        return version
+
+
+def _version(item: Object) -> int:
+    return int(item["metadata"]["resourceVersion"])

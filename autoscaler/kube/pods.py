@@ -1,0 +1,139 @@
+"""Reads pods and Deployments: their addresses, their phases, and what is wrong with them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from autoscaler.rollout import Replica
+from manifests.kube.names import REPLICA_PORT_NAME, REVISION_LABEL, Object, dig
+from serve.wire import Phase, ReplicaStatus
+
+_LONGEST_START_S = 1800
+_CRASH_LOOP_RUN_S = 60
+
+
+class Problem(NamedTuple):
+    reason: str
+    message: str
+    passing: bool = False  # a request does well to wait: a node or another attempt is coming
+
+
+def address(pod: Object, port_name: str = REPLICA_PORT_NAME) -> str:
+    """Empty while it has none, and once it has ended."""
+    ip, spec = dig(pod, "status", "podIP"), pod["spec"]
+    if not ip or has_ended(pod):
+        return ""
+    for container in [*spec["containers"], *spec.get("initContainers", [])]:
+        for port in container.get("ports", []):
+            if port.get("name") == port_name:
+                return f"http://{f'[{ip}]' if ':' in ip else ip}:{port['containerPort']}"
+    return ""
+
+
+def has_ended(pod: Object) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def revision(item: Object) -> str:
+    return str(dig(item, "metadata", "labels", REVISION_LABEL))
+
+
+def condition(item: Object, kind: str) -> Object:
+    return next((c for c in dig(item, "status", "conditions") or [] if c["type"] == kind), {})
+
+
+def as_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Replica:
+    """Ready takes both the replica's word and the kubelet's, which also covers sidecars."""
+    status = reported or ReplicaStatus()
+    ready = condition(pod, "Ready")
+    problem = pod_problem(pod)
+    phase: Phase = status.phase
+    if "deletionTimestamp" in pod["metadata"]:
+        phase = "draining"
+    elif problem and not problem.passing:
+        phase = "failed"
+    elif phase in ("ready", "draining", "failed") and ready.get("status") != "True":
+        phase = "loading"
+    began = [pod["metadata"]["creationTimestamp"]]
+    began += [
+        dig(c, "state", "running", "startedAt") for c in _containers(pod) if c["restartCount"]
+    ]
+    ended_s = _seconds(ready["lastTransitionTime"]) if phase == "ready" else now_s
+    start_s = min(max(0.0, ended_s - _seconds(max(filter(None, began)))), _LONGEST_START_S)
+    status = status.model_copy(update={"phase": phase})
+    return Replica(pod["metadata"]["name"], revision(pod), address(pod), status, start_s)
+
+
+def has_begun(pod: Object) -> bool:
+    """Whether replacing it would throw away a start or a running model."""
+    return any(dig(container, "state", "running") for container in _containers(pod))
+
+
+def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | None:
+    """The first thing that keeps a revision's pods from being ready; a hard one if any."""
+    problems = [pod_problem(pod) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    refusal = condition(deployment or {}, "ReplicaFailure")
+    if refusal.get("status") == "True":
+        message = refusal.get("message", "").partition(" is forbidden: ")[2] or refusal["message"]
+        if "PodSecurity" in message:
+            problems.append(
+                Problem("RefusedByPodSecurity", f"Pod Security refused the pod: {message}")
+            )
+        else:
+            problems.append(Problem("PodRefused", f"the cluster refused the pod: {message}"))
+    return min(filter(None, problems), key=lambda p: (p.passing, p.reason, p.message), default=None)
+
+
+def pod_problem(pod: Object) -> Problem | None:
+    scheduled = condition(pod, "PodScheduled")
+    if scheduled.get("status") == "False":
+        why = scheduled.get("message", "").partition(" preemption:")[0]
+        if re.search(r"Insufficient \S*(gpu|tpu)", why):
+            return Problem("NoFreeGPUs", f"a pod is waiting for a node with free GPUs: {why}", True)
+        return Problem("Unschedulable", f"a pod is waiting for a node that fits it: {why}", True)
+    if condition(pod, "Ready").get("status") == "True":
+        return None
+    return next(filter(None, (_container_problem(pod, c) for c in _containers(pod))), None)
+
+
+def _container_problem(pod: Object, container: Object) -> Problem | None:
+    waiting = dig(container, "state", "waiting") or {}
+    reason, detail = waiting.get("reason", ""), waiting.get("message", "")
+    if reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
+        message = f"the image {container['image']} cannot be pulled"
+        return Problem("ImageNotPulled", message, passing=reason == "ErrImagePull")
+    if reason in ("CreateContainerConfigError", "CreateContainerError"):
+        if "secret" in detail.lower():
+            return Problem("MissingSecret", f"a Secret that the pod needs is missing: {detail}")
+        return Problem("ContainerNotCreated", f"the container cannot be created: {detail}")
+    end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
+    if not end or not end["exitCode"] or container["ready"]:
+        return None
+    # The first restart is immediate. Only from the second on is there a back-off to sit out.
+    ran_s = _seconds(end["finishedAt"]) - _seconds(end.get("startedAt") or end["finishedAt"])
+    looping = reason == "CrashLoopBackOff" or (
+        container["restartCount"] and ran_s < _CRASH_LOOP_RUN_S
+    )
+    passing = bool(dig(container, "state", "running")) or not looping
+    if end.get("reason") == "OOMKilled":
+        limit = _memory_limit(pod, container["name"])
+        return Problem("OutOfMemory", f"a replica was killed for lack of memory{limit}", passing)
+    cause = end.get("message", "").strip()[-1500:] or f"it exited with {end['exitCode']}"
+    return Problem("ModelLoadFailed", f"a replica failed: {cause}", passing)
+
+
+def _memory_limit(pod: Object, name: str) -> str:
+    for container in pod["spec"]["containers"]:
+        if container["name"] == name and (limit := dig(container, "resources", "limits", "memory")):
+            return f" at its limit of {limit}; raise resources.limits.memory"
+    return ""
+
+
+def _containers(pod: Object) -> Iterator[Object]:
+    for field in ("initContainerStatuses", "containerStatuses"):
+        yield from dig(pod, "status", field) or []
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp).timestamp()

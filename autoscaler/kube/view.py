@@ -1,0 +1,134 @@
+"""Everything that the autoscaler knows of the cluster, by service."""
+
+import logging
+from dataclasses import dataclass
+
+from autoscaler.kube import pods as pod_facts
+from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, Api, Kind, services_kind
+from autoscaler.kube.mirror import Mirror
+from autoscaler.kube.pods import Problem
+from manifests.errors import BadInput
+from manifests.interpret import interpret
+from manifests.kube import names
+from manifests.kube.children import Record, essence
+from manifests.kube.names import Object, dig, shorten
+from manifests.kube.settings import Settings, read_settings
+from manifests.service import Service
+
+log = logging.getLogger(__name__)
+CHILD_KINDS = {
+    "Deployment": DEPLOYMENTS,
+    "Service": Kind("v1", "services"),
+    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One InferenceService."""
+
+    manifest: Object
+    service: Service | None  # for a refused manifest, the last one that was accepted
+    refusal: Problem | None
+    deployments: list[Object]  # the latest last
+    pods: list[Object]
+
+    @property
+    def key(self) -> str:
+        return "{namespace}/{name}".format_map(self.manifest["metadata"])
+
+    def pods_of(self, deployment: Object | None) -> list[Object]:
+        wanted = deployment and pod_facts.revision(deployment)
+        return [pod for pod in self.pods if pod_facts.revision(pod) == wanted]
+
+
+class View:
+    def __init__(self, api: Api, group: str) -> None:
+        ours = {"labelSelector": f"{names.MANAGED_BY}=headrace"}
+        self.services = Mirror(api, services_kind(group), _own_name)
+        self.pods = Mirror(api, PODS, _labelled_owner, None, **ours)
+        self.children = {
+            name: Mirror(api, kind, _labelled_owner, None, **ours)
+            for name, kind in CHILD_KINDS.items()
+        }
+        named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
+        self._settings_map = Mirror(api, CONFIG_MAPS, lambda _: "", names.SYSTEM_NAMESPACE, **named)
+        self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
+        self._settings: tuple[list[Object], Settings] = [], Settings()
+        self._read: dict[str, tuple[Object, Service | None, Problem | None]] = {}
+
+    @property
+    def settings(self) -> Settings:
+        found, settings = self._settings_map.of(""), self._settings[1]
+        if found and found != self._settings[0]:
+            try:
+                settings = read_settings(found[0])
+            except BadInput as error:
+                log.error("%s; the settings stay as they were", error)
+            self._settings = found, settings
+        return settings
+
+    def gateway_urls(self) -> list[str]:
+        system = self.pods.of(f"{names.SYSTEM_NAMESPACE}/")
+        gateways = (
+            p for p in system if dig(p, "metadata", "labels", names.COMPONENT) == names.GATEWAY
+        )
+        return [url for pod in gateways if (url := pod_facts.address(pod, "admin"))]
+
+    def entries(self) -> list[Entry]:
+        """Oldest first."""
+        entries = [entry for owner in self.services.groups if (entry := self.entry(owner))]
+        self._read = {
+            owner: self._read[owner] for owner in self._read.keys() & self.services.groups
+        }
+        return sorted(entries, key=lambda e: (e.manifest["metadata"]["creationTimestamp"], e.key))
+
+    def entry(self, owner: str) -> Entry | None:
+        live = [m for m in self.services.of(owner) if "deletionTimestamp" not in m["metadata"]]
+        if not live:
+            return None
+        manifest = live[0]
+        latest = dig(manifest, "status", "components", "predictor", "latestCreatedRevision")
+        deployments = sorted(
+            (d for d in self.children["Deployment"].of(owner) if is_child(d, manifest)),
+            key=lambda d: (d["metadata"]["name"] == latest, d["metadata"]["creationTimestamp"]),
+        )
+        if owner not in self._read or self._read[owner][0] is not manifest:
+            self._read[owner] = manifest, *_interpret(manifest, deployments)
+        pods = [pod for pod in self.pods.of(owner) if not pod_facts.has_ended(pod)]
+        return Entry(*self._read[owner], deployments, pods)
+
+
+def owner_key(namespace: str, name: str) -> str:
+    """How mirrors group objects. A label cannot hold every name, so it may be shortened."""
+    return f"{namespace}/{shorten(name)}"
+
+
+def is_child(item: Object, manifest: Object) -> bool:
+    owners = item["metadata"].get("ownerReferences", [])
+    return any(owner["uid"] == manifest["metadata"]["uid"] for owner in owners)
+
+
+def _interpret(
+    manifest: Object, deployments: list[Object]
+) -> tuple[Service | None, Problem | None]:
+    records = filter(None, map(Record.of, reversed(deployments)))
+    refusal = None
+    for candidate in [essence(manifest), *(record.manifest for record in records)]:
+        try:
+            service = interpret(candidate)
+            if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
+                return service, refusal
+        except Exception as error:  # whatever one object holds, the others must go on
+            refusal = refusal or Problem("InvalidPredictorSpec", str(error))
+    return None, refusal
+
+
+def _own_name(manifest: Object) -> str:
+    return owner_key(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
+
+
+def _labelled_owner(item: Object) -> str:
+    name = dig(item, "metadata", "labels", names.SERVICE_LABEL) or ""
+    return f"{item['metadata']['namespace']}/{name}"

@@ -1,0 +1,42 @@
+"""Finds the Headrace that `status` and `chat` should talk to."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+
+from headrace.terminal import err, plain
+
+
+@contextmanager
+def located(url: str | None, context: str | None, component: str, port: int) -> Iterator[str]:
+    """`url` if given; else this machine's `port` if it listens; else the kubeconfig's cluster."""
+    local = f"http://127.0.0.1:{port}"
+    if url or (not context and _listens(port)):
+        yield url or local
+        return
+    from autoscaler.kube.api import connect, has_kubeconfig
+    from autoscaler.kube.tunnel import tunnel
+
+    if not context and not has_kubeconfig():
+        yield local
+        return
+
+    async def open_tunnel() -> str:
+        api = await stack.enter_async_context(connect(context))
+        if not context:
+            err.print(plain(f"Using the cluster {api.context}."), style="dim")
+        return await stack.enter_async_context(tunnel(api, component, port))
+
+    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(open_tunnel(), loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

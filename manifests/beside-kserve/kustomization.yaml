@@ -1,0 +1,19 @@
+# The same installation in the group headrace.dev, for a cluster that has a real KServe.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../install
+patches:
+  - target: {kind: CustomResourceDefinition}
+    options: {allowNameChange: true}
+    patch: |
+      - {op: replace, path: /metadata/name, value: inferenceservices.headrace.dev}
+      - {op: replace, path: /spec/group, value: headrace.dev}
+      - {op: replace, path: /spec/names/shortNames, value: [hisvc]}
+  - target: {kind: ClusterRole}
+    patch: |
+      - {op: replace, path: /rules/0/apiGroups, value: [headrace.dev]}
+      - {op: replace, path: /rules/1/apiGroups, value: [headrace.dev]}
+  - target: {kind: Deployment, name: headrace-autoscaler}
+    patch: |
+      - {op: replace, path: /spec/template/spec/containers/0/args/3, value: --group=headrace.dev}

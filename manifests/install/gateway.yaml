@@ -1,0 +1,86 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: headrace-gateway
+  namespace: headrace-system
+  labels: {app.kubernetes.io/part-of: headrace}
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {app.kubernetes.io/name: headrace-gateway}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: headrace-gateway
+        app.kubernetes.io/part-of: headrace
+        app.kubernetes.io/managed-by: headrace
+    spec:
+      automountServiceAccountToken: false
+      # A gateway exits as soon as its last request ends; this only has to cover the longest.
+      terminationGracePeriodSeconds: 3600
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: headrace-gateway}
+      containers:
+        - name: gateway
+          image: headrace:0.1.0
+          args:
+            - gateway
+            - --host=0.0.0.0
+            - --autoscaler-url=http://headrace-autoscaler.headrace-system:8081
+            - --linger=30  # cloud load balancers take about this long to stop sending
+          env:
+            - name: HEADRACE_TOKEN
+              valueFrom:
+                secretKeyRef: {name: headrace-token, key: token}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 8082}
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 12
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+            limits: {memory: 2Gi}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: headrace-gateway
+  namespace: headrace-system
+  labels: {app.kubernetes.io/part-of: headrace}
+spec:
+  selector: {app.kubernetes.io/name: headrace-gateway}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: headrace-gateway
+  namespace: headrace-system
+  labels: {app.kubernetes.io/part-of: headrace}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: headrace-gateway}

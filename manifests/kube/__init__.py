@@ -1,0 +1,1 @@
+"""Renders Kubernetes objects: a service's children, the CRD and the installation."""

@@ -1,0 +1,130 @@
+"""The objects that one InferenceService owns."""
+
+import hashlib
+import json
+from typing import NamedTuple
+
+from manifests.kube import names
+from manifests.kube.names import Object, dig, predictor_name, selector, shorten
+from manifests.kube.pod import Context, pod_spec
+from manifests.kube.settings import Settings
+from manifests.service import Service
+
+
+class Record(NamedTuple):
+    """What a Deployment was made from, kept in an annotation on it.
+
+    Hand edits are repaired from `template`, not from a fresh rendering, so an upgrade of Headrace
+    changes no pod. `manifest` lets the revision serve on while a later edit is refused.
+    """
+
+    manifest: Object
+    template: Object
+
+    @classmethod
+    def of(cls, deployment: Object) -> "Record | None":
+        try:
+            stored = json.loads(dig(deployment, "metadata", "annotations", names.RECORD_ANNOTATION))
+            return cls(dict(stored["manifest"]), dict(stored["template"]))
+        except (TypeError, ValueError, KeyError):
+            return None
+
+    def to_text(self) -> str:
+        return json.dumps({"version": 1, **self._asdict()}, sort_keys=True, separators=(",", ":"))
+
+
+def revision_of(service: Service, context: Context) -> str:
+    """Depends on the manifest and its credentials, never on the release or its settings."""
+    parts = [service.revision, context.token_digest, *context.credentials]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def essence(manifest: Object) -> Object:
+    """The part of an object that `interpret` reads."""
+    metadata = manifest["metadata"]
+    annotations = {
+        name: value
+        for name, value in metadata.get("annotations", {}).items()
+        if not name.startswith("kubectl.kubernetes.io/")
+    }
+    kept = {name: metadata[name] for name in ("name", "namespace") if name in metadata}
+    fields = {name: manifest[name] for name in ("apiVersion", "kind", "spec")}
+    return fields | {"metadata": kept | {"annotations": annotations}}
+
+
+def pod_template(manifest: Object, service: Service, context: Context) -> Object:
+    labels = selector(service.name) | {names.REVISION_LABEL: revision_of(service, context)}
+    # Beside a real KServe, this label would bring its webhook down on our pods.
+    if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
+        labels["serving.kserve.io/inferenceservice"] = shorten(service.name)
+    annotations = {"kubectl.kubernetes.io/default-container": names.MODEL_CONTAINER}
+    metadata = {
+        "labels": service.pod.get("labels", {}) | labels,
+        "annotations": annotations | service.pod.get("annotations", {}),
+    }
+    return {"metadata": metadata, "spec": pod_spec(service, context)}
+
+
+def deployment_name(name: str, revision: str) -> str:
+    return shorten(name, f"-predictor-{revision}")
+
+
+def deployment(owner: Object, revision: str, record: Record) -> Object:
+    """It has no replica count: that is written through /scale alone."""
+    name = owner["metadata"]["name"]
+    labels = selector(name) | {names.REVISION_LABEL: revision}
+    spec = {
+        "selector": {"matchLabels": labels},
+        "template": record.template,
+        "revisionHistoryLimit": 1,
+        # The template changes only by a hand edit or while no pod runs. The former must take
+        # no replica away in the moment before it is undone.
+        "strategy": {
+            "type": "RollingUpdate",
+            "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1},
+        },
+    }
+    child = _child(owner, "apps/v1", "Deployment", spec, deployment_name(name, revision))
+    child["metadata"] |= {
+        "labels": labels,
+        "annotations": {names.RECORD_ANNOTATION: record.to_text()},
+    }
+    return child
+
+
+def companions(owner: Object, settings: Settings) -> list[Object]:
+    """The children that all revisions share."""
+    pods = {"matchLabels": selector(owner["metadata"]["name"])}
+    gateway = f"{names.GATEWAY}.{names.SYSTEM_NAMESPACE}.svc.{settings.cluster_domain}"
+    headrace = {
+        "namespaceSelector": {
+            "matchLabels": {"kubernetes.io/metadata.name": names.SYSTEM_NAMESPACE}
+        },
+        "podSelector": {"matchLabels": {names.PART_OF: "headrace"}},
+    }
+    port = {"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}
+    alias = {"type": "ExternalName", "externalName": gateway}
+    budget = {"selector": pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    policy = {
+        "podSelector": pods,
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [headrace], "ports": [port]}],
+    }
+    return [
+        _child(owner, "v1", "Service", alias),
+        _child(owner, "policy/v1", "PodDisruptionBudget", budget),
+        _child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy),
+    ]
+
+
+def _child(owner: Object, api_version: str, kind: str, spec: Object, name: str = "") -> Object:
+    of = owner["metadata"]
+    metadata = {
+        "name": name or predictor_name(of["name"]),
+        "namespace": of.get("namespace") or "default",
+        "labels": selector(of["name"]),
+    }
+    if "uid" in of:
+        reference = {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "controller": True}
+        metadata["ownerReferences"] = [reference | {"name": of["name"], "uid": of["uid"]}]
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

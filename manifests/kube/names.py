@@ -1,0 +1,49 @@
+"""The names and labels by which Headrace finds its objects again. They are a stored format."""
+
+import hashlib
+from typing import Any, Literal
+
+Object = dict[str, Any]
+Group = Literal["serving.kserve.io", "headrace.dev"]
+
+KSERVE_GROUP: Group = "serving.kserve.io"
+OWN_GROUP: Group = "headrace.dev"
+SYSTEM_NAMESPACE = "headrace-system"
+GATEWAY = "headrace-gateway"
+AUTOSCALER = "headrace-autoscaler"
+TOKEN_SECRET = "headrace-token"
+SETTINGS = "headrace-settings"
+
+MANAGED_BY = "app.kubernetes.io/managed-by"
+PART_OF = "app.kubernetes.io/part-of"
+COMPONENT = "app.kubernetes.io/name"
+SERVICE_LABEL = "headrace.dev/service"
+REVISION_LABEL = "headrace.dev/revision"
+RECORD_ANNOTATION = "headrace.dev/record"
+
+MODEL_CONTAINER = "kserve-container"
+REPLICA_PORT_NAME = "replica"
+MODELS_PATH = "/mnt/models"
+
+
+def shorten(name: str, suffix: str = "", limit: int = 63) -> str:
+    """`name` and `suffix`, with the name cut and hashed if together they are too long."""
+    if len(name + suffix) <= limit:
+        return name + suffix
+    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{name[: limit - len(suffix) - 9].rstrip('-')}-{digest}{suffix}"
+
+
+def predictor_name(name: str) -> str:
+    return shorten(name, "-predictor")
+
+
+def selector(name: str) -> dict[str, str]:
+    return {MANAGED_BY: "headrace", SERVICE_LABEL: shorten(name)}
+
+
+def dig(value: Any, *path: str) -> Any:
+    """A nested field, or None if any part of the way is missing."""
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    return value

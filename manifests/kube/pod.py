@@ -1,0 +1,227 @@
+"""A service's pod: our replica, or the user's own server with our replica beside it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from manifests.kube import volumes as disks
+from manifests.kube.credentials import Credentials, service_account
+from manifests.kube.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, Object, selector
+from manifests.kube.settings import Settings
+from manifests.service import GPU_RESOURCES, Service
+
+_GRACE_PAST_TIMEOUT_S = 30
+_PORT = 8080
+_SIDECAR_PORT = 9080
+_SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
+_STORAGE_PREFIXES = ("AWS_", "aws", "S3_", "HF_")
+# These describe KServe's server. The replica brings its own.
+_REPLACED = ("ports", "startupProbe", "readinessProbe", "livenessProbe", "terminationMessagePath")
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a pod depends on besides its manifest."""
+
+    settings: Settings
+    credentials: Credentials
+    token_digest: str = ""
+
+
+def pod_spec(service: Service, context: Context) -> Object:
+    settings = context.settings
+    weights = disks.weight_volumes(service, settings)
+    own = [disks.SCRATCH, *disks.ca_volumes(context.credentials)]
+    pod = {k: v for k, v in service.pod.items() if k not in ("labels", "annotations")}
+    before = list(pod.get("initContainers", []))
+    if settings.node_cache and weights.pulled:
+        before.insert(0, disks.cache_opener(weights.volumes[0], settings.image))
+    if service.custom:
+        before.append(_sidecar(service, context, weights, own))
+        main = _users_server(service, [*weights.volumes, disks.SHARED_MEMORY])
+    else:
+        main = _replica(service, context, weights, [*own, disks.SHARED_MEMORY])
+    main["resources"] = _resources(service)
+
+    grace_s = service.timeout_s + _GRACE_PAST_TIMEOUT_S
+    ours = (volume.in_pod() for volume in [*weights.volumes, *own, disks.SHARED_MEMORY])
+    secrets = [{"name": name} for name in settings.pull_secrets]
+    spec = _defaults(service, settings) | pod
+    spec |= {
+        "containers": [main, *pod.get("containers", [])],
+        "initContainers": before,
+        "volumes": [*pod.get("volumes", []), *ours],
+        "imagePullSecrets": _last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
+        "serviceAccountName": service_account(service, settings),
+        "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
+    }
+    return {name: value for name, value in spec.items() if value not in ("", [], {})}
+
+
+def _defaults(service: Service, settings: Settings) -> Object:
+    limits = _resources(service).get("limits", {})
+    gpu_taints = [
+        {"key": name, "operator": "Exists", "effect": "NoSchedule"}
+        for name in GPU_RESOURCES
+        if service.gpus and name in limits
+    ]
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": selector(service.name)},
+    }
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
+        "nodeSelector": settings.node_selector,
+        "tolerations": [*settings.tolerations, *gpu_taints],
+        "topologySpreadConstraints": [spread],
+    }
+
+
+def _resources(service: Service) -> Object:
+    resources = dict(service.container.get("resources", {}))
+    # Kubernetes wants a limit for a GPU, and a request alone can mean nothing else.
+    if gpus := {k: v for k, v in resources.get("requests", {}).items() if k in GPU_RESOURCES}:
+        resources["limits"] = gpus | resources.get("limits", {})
+    return resources
+
+
+def _replica(
+    service: Service, context: Context, weights: disks.WeightVolumes, own: list[disks.Volume]
+) -> Object:
+    settings = context.settings
+    if service.engine == "synthetic":
+        image = settings.image
+    else:
+        image = (
+            settings.vllm_image if service.gpus or service.engine == "vllm" else settings.cpu_image
+        )
+    written = {k: v for k, v in service.container.items() if k not in _REPLACED}
+    container = _serving(service, context, weights, own, written, _PORT, [])
+    # torch would start a thread for each core of the node, whatever the pod may use.
+    cores = {"resourceFieldRef": {"resource": "limits.cpu"}}
+    if not service.gpus:
+        container["env"] = _last_wins(
+            [{"name": "OMP_NUM_THREADS", "valueFrom": cores}, *container["env"]]
+        )
+    return {"image": image, **container, "name": MODEL_CONTAINER}
+
+
+def _sidecar(
+    service: Service, context: Context, weights: disks.WeightVolumes, own: list[disks.Volume]
+) -> Object:
+    """It starts first, and its start-up probe holds the server back until the weights are in."""
+    theirs = service.container
+    server_port = _server_port(service)
+    inherited = {
+        "env": [v for v in theirs.get("env", []) if v["name"].startswith(_STORAGE_PREFIXES)],
+        "envFrom": theirs.get("envFrom", []),
+    }
+    port = _SIDECAR_PORT + (server_port == _SIDECAR_PORT)
+    upstream = [f"--upstream=http://127.0.0.1:{server_port}"]
+    if not weights.pulled:  # then only the server needs to see them
+        weights = weights._replace(uri="")
+    return _serving(service, context, weights, own, inherited, port, upstream) | {
+        "name": "headrace",
+        "image": context.settings.image,
+        "restartPolicy": "Always",
+        "resources": _SIDECAR_RESOURCES,
+        "startupProbe": _probe("/pulled", period_s=1, failures=86_400),
+        # Kubernetes signals a sidecar last, and the drain has to come first.
+        "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", "kill -TERM 1"]}}},
+    }
+
+
+def _users_server(service: Service, volumes: list[disks.Volume]) -> Object:
+    theirs = service.container
+    port = _SIDECAR_PORT + (_server_port(service) == _SIDECAR_PORT)
+    env = [
+        {"name": "STORAGE_URI", "value": MODELS_PATH}
+        if v["name"] == "STORAGE_URI" and volumes[1:]
+        else v
+        for v in theirs.get("env", [])
+    ]
+    wait_for_drain = {"preStop": {"httpGet": {"path": "/drained", "port": port}}}
+    return {"terminationMessagePolicy": "FallbackToLogsOnError", **theirs} | {
+        "name": MODEL_CONTAINER,
+        "env": env,
+        "volumeMounts": _mounts(volumes, theirs),
+        "lifecycle": theirs.get("lifecycle", {}) | wait_for_drain,
+    }
+
+
+def _server_port(service: Service) -> int:
+    ports = service.container.get("ports")
+    return int(ports[0]["containerPort"]) if ports else _PORT
+
+
+def _serving(
+    service: Service,
+    context: Context,
+    weights: disks.WeightVolumes,
+    own: list[disks.Volume],
+    written: Object,
+    port: int,
+    options: list[str],
+) -> Object:
+    """A container that runs `headrace serve`, over the fields that the manifest wrote."""
+    options = [*options, "--host=0.0.0.0", f"--port={port}", "--cause-file=/dev/termination-log"]
+    if weights.pulled:
+        options.append(f"--link-dir={MODELS_PATH}")
+    gpus = 0 if service.custom or service.engine == "synthetic" else service.gpus
+    args = service.serve_args(*options, engine=service.engine, gpus=gpus, uri=weights.uri)
+    plain = {"HOME": "/tmp", "XDG_CACHE_HOME": disks.CACHE_PATH if weights.pulled else "/tmp/cache"}
+    if context.credentials.ca_config_map:
+        plain["AWS_CA_BUNDLE"] = f"{disks.CA_PATH}/cabundle.crt"
+    if context.token_digest:
+        plain["HEADRACE_TOKEN_DIGEST"] = context.token_digest
+    env = [*_variables(context.settings.env), *context.credentials.env, *_variables(plain)]
+    return {"terminationMessagePolicy": "FallbackToLogsOnError", **written} | {
+        "command": ["headrace"],
+        # Kubernetes expands $(NAME). The engine's flags may rely on that, and names must not.
+        "args": [arg.replace("$", "$$") for arg in args] + list(service.engine_args),
+        "env": _last_wins([*env, *written.get("env", [])]),
+        "ports": [{"name": REPLICA_PORT_NAME, "containerPort": port}],
+        "volumeMounts": _mounts([*weights.volumes, *own], written),
+        "securityContext": _restricted(service, written.get("securityContext", {})),
+        # The replica answers /health while it pulls and loads, so a load may take any time.
+        "startupProbe": _probe("/health", period_s=1, failures=600),
+        "livenessProbe": _probe("/health", period_s=10, failures=12),
+        "readinessProbe": _probe("/ready", period_s=1, failures=3),
+    }
+
+
+def _restricted(service: Service, written: Object) -> Object:
+    pod_level = service.pod.get("securityContext", {})
+    defaults = {
+        "allowPrivilegeEscalation": bool(written.get("privileged")),
+        "capabilities": {"drop": ["ALL"]},
+        "readOnlyRootFilesystem": True,
+        "runAsNonRoot": (pod_level | written).get("runAsUser") != 0,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    return {name: value for name, value in defaults.items() if name not in pod_level} | written
+
+
+def _probe(path: str, period_s: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": path, "port": REPLICA_PORT_NAME},
+        "periodSeconds": period_s,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _mounts(volumes: list[disks.Volume], written: Object) -> list[Object]:
+    ours = [volume.in_container() for volume in volumes]
+    return _last_wins([*ours, *written.get("volumeMounts", [])], key="mountPath")
+
+
+def _variables(values: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def _last_wins(items: Iterable[Object], key: str = "name") -> list[Object]:
+    """Server-side apply refuses a list with two entries of one key."""
+    return list({item.get(key): item for item in items}.values())
