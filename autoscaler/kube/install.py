@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autoscaler.kube import pods
 from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, SECRETS, Api, Kind, services_kind
+from autoscaler.kube.view import CHILD_KINDS
 from manifests.errors import BadInput, HeadraceError
 from manifests.kube import names
 from manifests.kube.installation import installation, is_ours
@@ -81,17 +82,26 @@ async def list_services(api: Api, group: Group | None) -> list[Object]:
 
 
 async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
-    """Deleting our CRD deletes its services, and with them everything that they own."""
+    async def remove(paths: list[str], left_behind: Sequence[str], label: str) -> None:
+        async def gone() -> bool:
+            listings = [await api.request("GET", path, labelSelector=label) for path in left_behind]
+            stragglers = [await api.get(path) for path in paths]
+            return not any(stragglers) and not any(listing["items"] for listing in listings)
+
+        for path in paths:
+            await api.delete(path)
+        await _wait(api, gone, timeout_s)
+
+    # Services go before their CRD: without it the garbage collector may never take their children.
+    services = [services_kind(group or "").path_of(s) for s in await list_services(api, group)]
+    children = [kind.path() for kind in CHILD_KINDS.values()] if services else []
+    await remove(services, children, names.SERVICE_LABEL)
+    # And pods before their namespace, which would otherwise sit out half their grace period.
+    parts = [DEPLOYMENTS.path(SYSTEM_NAMESPACE, name) for name in (names.GATEWAY, names.AUTOSCALER)]
+    await remove(parts, [PODS.path(SYSTEM_NAMESPACE)], f"{names.PART_OF}=headrace")
     objects = installation(Settings(), group or KSERVE_GROUP)
     paths = [await locate(api, item) for item in objects if "namespace" not in item["metadata"]]
-    ours = [path for path in reversed(paths) if is_ours(await api.get(path) or {})]
-    for path in ours:
-        await api.delete(path)
-
-    async def gone() -> bool:
-        return not any([await api.get(path) for path in ours])
-
-    await _wait(api, gone, timeout_s)
+    await remove([path for path in paths if is_ours(await api.get(path) or {})], [], "")
 
 
 async def system_pods(api: Api, component: str = "") -> list[Object]:
