@@ -60,3 +60,27 @@ def plan_replicas(replicas: Sequence[Replica], revision: str, wanted: int, room:
             return Plan(0, old_ready[:1])
         return Plan(0, [], blocked=True)
     return Plan(min(missing, room), drain)
+
+
+def revision_sizes(
+    replicas: Sequence[Replica], revision: str, fallback: str, wanted: int
+) -> dict[str, int]:
+    """`fallback` is the last revision that served if `revision` fails to start, and else the same.
+
+    It then carries the load, and can grow and wake, while one replica keeps trying the new one.
+    """
+    if fallback == revision or any(r.ready and r.revision == revision for r in replicas):
+        return {revision: wanted}
+    return {fallback: wanted, revision: min(1, wanted)}
+
+
+def plan_revisions(
+    replicas: Sequence[Replica], sizes: dict[str, int], room: int
+) -> dict[str, Plan]:
+    """Revisions that are not in `sizes` give way to the first that is."""
+    first, plans = next(iter(sizes)), {}
+    for revision, size in sizes.items():
+        own = [r for r in replicas if (r.revision if r.revision in sizes else first) == revision]
+        plans[revision] = plan_replicas(own, revision, size, room)
+        room -= plans[revision].start
+    return plans

@@ -22,13 +22,17 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
     routes = []
     for state in states:
         service = state.service
+        # An edit that renames the model takes effect when a replica knows the new name.
+        known = [replica.status.served_name or service.served_name for replica in state.ready]
+        served_name = (
+            known[0] if known and service.served_name not in known else service.served_name
+        )
         if state.bare_name_allowed:
-            owners.setdefault(service.served_name, service.key)
+            owners.setdefault(served_name, service.key)
         endpoints = tuple(
             Endpoint(id=r.id, url=r.url, revision=r.revision, capacity=r.status.capacity)
             for r in state.ready
-            # During a rollout that renames the model, the old replicas would not know the name.
-            if not r.status.stalled and r.status.served_name in ("", service.served_name)
+            if not r.status.stalled and r.status.served_name in ("", served_name)
         )
         failure = state.problem if state.hopeless and not endpoints else ""
         if service.stopped:
@@ -36,9 +40,9 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
         route = Route(
             namespace=service.namespace,
             name=service.name,
-            served_name=service.served_name,
+            served_name=served_name,
             host=predictor_name(service.name),
-            owns_bare_name=owners.get(service.served_name) == service.key,
+            owns_bare_name=owners.get(served_name) == service.key,
             token=replica_token(install_token, service.key),
             timeout_s=service.timeout_s,
             target=service.scaling.target,

@@ -19,6 +19,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 for panel, commands in _COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)
+app.command(hidden=True)(servers.pre_stop)
 
 
 def _show_version(asked: bool) -> None:

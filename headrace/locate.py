@@ -13,7 +13,7 @@ from headrace.terminal import err, plain
 def located(url: str | None, context: str | None, component: str, port: int) -> Iterator[str]:
     """`url` if given; else this machine's `port` if it listens; else the kubeconfig's cluster."""
     local = f"http://127.0.0.1:{port}"
-    if url or (not context and _listens(port)):
+    if url or (not context and listens(port)):
         yield url or local
         return
     from autoscaler.kube.api import connect, has_kubeconfig
@@ -37,6 +37,6 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
         asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

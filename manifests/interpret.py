@@ -52,7 +52,7 @@ def interpret(body: dict[str, Any]) -> Service:
     _screen_annotations(annotations, warnings)
 
     model, at, custom = find_model(predictor)
-    _screen(model.written(), at, warnings)
+    _screen(model.written() | {"name": ""}, at, warnings)
     screen_model(model, at, custom, warnings)
     if custom:
         arguments = Arguments(flag_value(model.args, "served-model-name", "model-name"))

@@ -7,7 +7,7 @@ from manifests.errors import BadField, BadInput, FieldPath, closest
 from manifests.kube.names import MODEL_CONTAINER
 from manifests.quantity import parse_quantity
 from manifests.schema import Model, Predictor
-from manifests.service import GPU_RESOURCES
+from manifests.service import is_gpu
 from manifests.uri import S3Uri, parse_uri
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
@@ -43,10 +43,10 @@ def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str])
     for kind in ("limits", "requests"):
         for name, amount in getattr(model.resources, kind).items():
             path = (*at, "resources", kind, name)
-            if name in GPU_RESOURCES and parse_quantity(amount) % 1:
+            if is_gpu(name) and parse_quantity(amount) % 1:
                 raise BadField(path, f"must be a whole number of GPUs, not {amount}")
             if name not in _PLAIN_RESOURCES and not re.search("/|^hugepages-", name):
-                meant = closest(name, _PLAIN_RESOURCES) or GPU_RESOURCES[0]
+                meant = closest(name, _PLAIN_RESOURCES) or "nvidia.com/gpu"
                 raise BadField(path, f"unknown resource; did you mean {meant}?")
 
 
@@ -56,6 +56,11 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
     if model.image:
         warnings.append(
             f"the image {model.image} must hold Headrace; for another server, use containers"
+        )
+    asked = model.resources.requests | model.resources.limits
+    if (devices := [name for name in asked if "/" in name]) and not any(map(is_gpu, devices)):
+        warnings.append(
+            f"{devices[0]} is not a GPU that Headrace knows, so the model runs on the CPU"
         )
     if model.ports or model.startup_probe or model.readiness_probe or model.liveness_probe:
         warnings.append("ports and probes are ignored: the replica has its own")
@@ -69,7 +74,7 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
 def _screen_custom(model: Model, at: FieldPath, warnings: list[str]) -> None:
     if not model.image:
         raise BadField((*at, "image"), "is missing; add it")
-    if any(re.match("--api[-_]key", item) for item in [*model.command, *model.args]):
+    if any(re.search("--api[-_]key", item) for item in [*model.command, *model.args]):
         raise BadField((*at, "args"), NO_KEYS)
     if model.ports and not isinstance(model.ports[0].get("containerPort"), int):
         raise BadField((*at, "ports", 0, "containerPort"), "must be a whole number")

@@ -9,7 +9,13 @@ from typing import Any, Literal
 from manifests.quantity import parse_quantity
 
 EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
-GPU_RESOURCES = ("nvidia.com/gpu", "amd.com/gpu")
+
+
+def is_gpu(resource: str) -> bool:
+    """Whole GPUs, shared ones and MIG slices."""
+    return resource.startswith(("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu")) and not (
+        resource.endswith(("mem", "cores", "percentage"))  # shares of one, as HAMi counts them
+    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Service:
     def gpus(self) -> int:
         resources = self.container.get("resources", {})
         asked = resources.get("requests", {}) | resources.get("limits", {})
-        return sum(int(parse_quantity(asked.get(name, 0))) for name in GPU_RESOURCES)
+        return sum(int(parse_quantity(amount)) for name, amount in asked.items() if is_gpu(name))
 
     @property
     def memory_limit_bytes(self) -> int | None:

@@ -64,10 +64,13 @@ class KubeFleet:
         probes = await self._prober.follow(urls)
         states = []
         for entry in entries:
-            if entry.service:
-                states.append(self._state(entry, entry.service, probes))
-            else:
+            if not entry.service:
                 self._reconcile(entry, (), Decision(0, "its manifest is refused"))
+                continue
+            try:
+                states.append(self._state(entry, entry.service, probes))
+            except Exception:  # whatever one service's objects hold, the others must go on
+                log.exception("%s: its pods cannot be read", entry.key)
         return states
 
     async def apply(self, state: ServiceState, decision: Decision) -> None:
@@ -84,8 +87,8 @@ class KubeFleet:
         worker = self._workers.get(_uid(entry))
         asked = max((d["spec"]["replicas"] for d in entry.deployments), default=0)
         namespaces = self._view.settings.bare_name_namespaces
-        # A blocked edit leaves the revision before it, which can still wake.
-        can_wake = latest and not pods.diagnose(latest, entry.pods_of(latest))
+        # A bad edit leaves a revision before it, which can still wake.
+        can_wake = any(d and not pods.diagnose(d, entry.pods_of(d)) for d in (latest, entry.proven))
         return ServiceState(
             service=service,
             replicas=tuple(sorted(replicas, key=lambda replica: replica.id)),

@@ -18,6 +18,10 @@ class Problem(NamedTuple):
     message: str
     passing: bool = False  # a request does well to wait: a node or another attempt is coming
 
+    @property
+    def waits_for_node(self) -> bool:
+        return self.reason in ("NoFreeGPUs", "Unschedulable")
+
 
 def address(pod: Object, port_name: str = REPLICA_PORT_NAME) -> str:
     """Empty while it has none, and once it has ended."""
@@ -59,7 +63,8 @@ def as_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Rep
     began += [
         dig(c, "state", "running", "startedAt") for c in _containers(pod) if c["restartCount"]
     ]
-    ended_s = _seconds(ready["lastTransitionTime"]) if phase == "ready" else now_s
+    since = ready.get("lastTransitionTime")
+    ended_s = _seconds(since) if phase == "ready" and since else now_s
     start_s = min(max(0.0, ended_s - _seconds(max(filter(None, began)))), _LONGEST_START_S)
     status = status.model_copy(update={"phase": phase})
     return Replica(pod["metadata"]["name"], revision(pod), address(pod), status, start_s)
@@ -82,7 +87,11 @@ def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | Non
             )
         else:
             problems.append(Problem("PodRefused", f"the cluster refused the pod: {message}"))
-    return min(filter(None, problems), key=lambda p: (p.passing, p.reason, p.message), default=None)
+    return min(
+        filter(None, problems),
+        key=lambda p: (p.passing, p.waits_for_node, p.reason, p.message),
+        default=None,
+    )
 
 
 def pod_problem(pod: Object) -> Problem | None:
@@ -111,7 +120,8 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
     if not end or not end["exitCode"] or container["ready"]:
         return None
     # The first restart is immediate. Only from the second on is there a back-off to sit out.
-    ran_s = _seconds(end["finishedAt"]) - _seconds(end.get("startedAt") or end["finishedAt"])
+    times = [_seconds(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
+    ran_s = times[-1] - times[0] if times else 0  # a container that the kubelet lost has neither
     looping = reason == "CrashLoopBackOff" or (
         container["restartCount"] and ran_s < _CRASH_LOOP_RUN_S
     )

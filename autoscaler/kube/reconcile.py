@@ -10,7 +10,7 @@ from autoscaler.kube.status import Facts, status_of
 from autoscaler.kube.view import Entry, View
 from autoscaler.kube.writer import NameTaken, Writer, timestamp
 from autoscaler.policy.observation import Decision
-from autoscaler.rollout import Replica, plan_replicas
+from autoscaler.rollout import Replica, plan_revisions, revision_sizes
 from autoscaler.routes import replica_token
 from manifests.kube import children
 from manifests.kube.children import Record
@@ -124,13 +124,21 @@ class Reconciler:
         self, entry: Entry, latest: Object, replicas: Sequence[Replica], decision: Decision
     ) -> None:
         wanted, revision = decision.replicas, pods.revision(latest)
-        drain = {replica.id for replica in plan_replicas(replicas, revision, wanted, wanted).drain}
+        proven = pods.revision(entry.proven or latest)
+        problem = pods.diagnose(latest, entry.pods_of(latest))
+        fallback = proven if problem and not problem.waits_for_node else revision
+        sizes = revision_sizes(replicas, revision, fallback, wanted)
+        plans = plan_revisions(replicas, sizes, room=2 * wanted).values()
+        drain = {replica.id for plan in plans for replica in plan.drain}
         older = [d for d in entry.deployments if pods.revision(d) != revision]
-        counts = [(latest, wanted)]
+        counts = [(latest, sizes[revision])]
         for deployment in older:
             own = (r for r in replicas if r.revision == pods.revision(deployment))
-            kept = sum(not r.draining and r.id not in drain for r in own)
-            counts.append((deployment, min(kept, deployment["spec"]["replicas"])))
+            kept = min(
+                sum(not r.draining and r.id not in drain for r in own),
+                deployment["spec"]["replicas"],
+            )
+            counts.append((deployment, sizes.get(pods.revision(deployment), kept)))
         before = self._announced
         if before is None:
             before = max((d["spec"]["replicas"] for d in entry.deployments), default=0)
@@ -141,7 +149,8 @@ class Reconciler:
                     await self._writer.set_deletion_cost(pod, cost)
             await self._writer.scale(deployment, count)
         for deployment in older:
-            if not deployment["spec"]["replicas"] and not entry.pods_of(deployment):
+            empty = not deployment["spec"]["replicas"] and not entry.pods_of(deployment)
+            if empty and deployment is not entry.proven:
                 await self._writer.delete(deployment)
         self._announced = wanted
         if wanted != before:

@@ -1,12 +1,13 @@
 """Everything that the autoscaler knows of the cluster, by service."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autoscaler.kube import pods as pod_facts
 from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, Api, Kind, services_kind
 from autoscaler.kube.mirror import Mirror
 from autoscaler.kube.pods import Problem
+from manifests.arguments import NO_KEYS
 from manifests.errors import BadInput
 from manifests.interpret import interpret
 from manifests.kube import names
@@ -37,6 +38,12 @@ class Entry:
     @property
     def key(self) -> str:
         return "{namespace}/{name}".format_map(self.manifest["metadata"])
+
+    @property
+    def proven(self) -> Object | None:
+        """The last Deployment that had a ready replica."""
+        name = dig(self.manifest, "status", "components", "predictor", "latestReadyRevision")
+        return next((d for d in self.deployments if d["metadata"]["name"] == name), None)
 
     def pods_of(self, deployment: Object | None) -> list[Object]:
         wanted = deployment and pod_facts.revision(deployment)
@@ -119,7 +126,9 @@ def _interpret(
         try:
             service = interpret(candidate)
             if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
-                return service, refusal
+                # Its owner now believes that it is protected, so it must not serve on openly.
+                exposed = refusal and NO_KEYS in refusal.message
+                return replace(service, stopped=True) if exposed else service, refusal
         except Exception as error:  # whatever one object holds, the others must go on
             refusal = refusal or Problem("InvalidPredictorSpec", str(error))
     return None, refusal

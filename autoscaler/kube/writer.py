@@ -50,13 +50,12 @@ class Writer:
             raise NameTaken(f"the {child['kind']} {name} exists and belongs to something else")
         # Apply only sets our own fields, so what a hand added is removed by replacing the spec.
         if live and _edited_by_hand(live):
-            kept = {k: v for k, v in live["spec"].items() if k == "replicas"}
-            version = live["metadata"]["resourceVersion"]
-            replacement = [
-                {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
-                {"op": "replace", "path": "/spec", "value": child["spec"] | kept},
+            extra = live["spec"].keys() - child["spec"].keys() - {"replicas"}
+            changes = [{"op": "remove", "path": f"/spec/{field}"} for field in extra]
+            changes += [
+                {"op": "add", "path": f"/spec/{k}", "value": v} for k, v in child["spec"].items()
             ]
-            await self._api.patch(path, replacement)
+            await self._api.patch(path, changes)
         live = await self._api.apply(path, child)
         mirror.remember(live)
         self._applied[path] = child, _substance(live, child)

@@ -12,7 +12,7 @@ from autoscaler.local.process import Launcher, send_signal
 from autoscaler.local.rundir import Record, RunDir
 from autoscaler.policy.observation import Decision
 from autoscaler.probe import Probe, Prober
-from autoscaler.rollout import Replica, plan_replicas
+from autoscaler.rollout import Replica, plan_revisions, revision_sizes
 from manifests.service import Service
 from serve.wire import ReplicaStatus
 
@@ -57,6 +57,7 @@ class LocalFleet:
         self._records = {record.id: record for record in run_dir.records()}
         self._sizes: dict[str, int] = {}
         self._troubles: dict[tuple[str, str], _Trouble] = {}
+        self._proven: dict[str, Service] = {}
         self._blocked: set[str] = set()
 
     def gateways(self) -> list[str]:
@@ -75,30 +76,33 @@ class LocalFleet:
             replica = self._observe(record, probes[record.id])
             replicas.setdefault(record.service_key, []).append(replica)
         self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
-        current = {(service.key, service.revision) for service in services}
+        self._proven = {key: service for key, service in self._proven.items() if key in keys}
+        for service in services:
+            if any(
+                r.ready and r.revision == service.revision for r in replicas.get(service.key, [])
+            ):
+                self._proven[service.key] = service
+        current = {(s.key, s.revision) for s in (*services, *self._proven.values())}
         self._troubles = {key: t for key, t in self._troubles.items() if key in current}
         return [self._state(service, replicas.get(service.key, [])) for service in services]
 
     async def apply(self, state: ServiceState, decision: Decision) -> None:
         service, wanted = state.service, decision.replicas
         self._sizes[service.key] = wanted
-        each = self._machine.fit(service).gpus
-        taken = {gpu for record in self._records.values() for gpu in record.gpus}
-        free = [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
-        room = len(free) // each if each else wanted
-        plan = plan_replicas(state.replicas, service.revision, wanted, room)
-        (self._blocked.add if plan.blocked else self._blocked.discard)(service.key)
-        for replica in plan.drain:
-            self._drain(self._records[replica.id])
-        trouble = self._trouble(service.key, service.revision)
-        for index in range(plan.start if time.monotonic() >= trouble.retry_at_s else 0):
-            try:
-                record = self._launcher.start(service, free[index * each : (index + 1) * each])
-            except OSError as error:
-                trouble.add(f"no process could be started: {error}", True, time.monotonic())
-                return
-            self._records[record.id] = record
-            self._save()
+        fallback = self._fallback(service)
+        versions = {version.revision: version for version in (fallback or service, service)}
+        sizes = revision_sizes(
+            state.replicas, service.revision, (fallback or service).revision, wanted
+        )
+        each = max(self._machine.fit(version).gpus for version in versions.values())
+        room = len(self._free_gpus()) // each if each else 2 * wanted
+        plans = plan_revisions(state.replicas, sizes, room)
+        blocked = not fallback and plans[service.revision].blocked
+        (self._blocked.add if blocked else self._blocked.discard)(service.key)
+        for revision, plan in plans.items():
+            for replica in plan.drain:
+                self._drain(self._records[replica.id])
+            self._start(versions[revision], plan.start)
 
     async def drain_all(self) -> None:
         for record in self._records.values():
@@ -106,6 +110,30 @@ class LocalFleet:
         while self._records:
             await asyncio.sleep(0.05)
             self._reap()
+
+    def _start(self, service: Service, count: int) -> None:
+        trouble, each = (
+            self._trouble(service.key, service.revision),
+            self._machine.fit(service).gpus,
+        )
+        for _ in range(count if time.monotonic() >= trouble.retry_at_s else 0):
+            try:
+                record = self._launcher.start(service, self._free_gpus()[:each])
+            except OSError as error:
+                trouble.add(f"no process could be started: {error}", True, time.monotonic())
+                return
+            self._records[record.id] = record
+            self._save()
+
+    def _free_gpus(self) -> list[str]:
+        taken = {gpu for record in self._records.values() for gpu in record.gpus}
+        return [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
+
+    def _fallback(self, service: Service) -> Service | None:
+        """The service as it last served, while an edit to it fails to start."""
+        proven = self._proven.get(service.key, service)
+        failing = self._trouble(service.key, service.revision).cause
+        return proven if failing and proven.revision != service.revision else None
 
     def _state(self, service: Service, replicas: list[Replica]) -> ServiceState:
         fit, trouble = self._machine.fit(service), self._trouble(service.key, service.revision)
@@ -116,6 +144,7 @@ class LocalFleet:
         problem = trouble.cause
         if service.key in self._blocked:
             problem = "waiting for a free GPU; a service's last replica does not give up its own"
+        trouble = self._trouble(service.key, (self._fallback(service) or service).revision)
         resting = time.monotonic() < trouble.retry_at_s and not any(r.starting for r in live)
         return ServiceState(
             service=service,

@@ -22,6 +22,7 @@ class ManifestFollower:
         self._paths = paths
         self._good: dict[Path, list[Document]] = {}
         self._read: dict[Path, Stamp] = {}
+        self._refused: dict[Path, BadInput] = {}
         self._seen = self._stamps()
         self.services: list[Service] = []
         self.poll()
@@ -32,19 +33,29 @@ class ManifestFollower:
         if stamps != before or stamps == self._read:
             return False
         self._good = {file: found for file, found in self._good.items() if file in stamps}
-        for file in (f for f in stamps if f not in self._read or self._read[f] != stamps[f]):
-            try:
-                candidate = self._good | {file: read_all([file])}
-                _services(candidate)
-                self._good = candidate
-            except BadInput as error:
-                log.error("%s\n  The edit is not applied; what was running runs on.", error)
+        edited = [f for f in stamps if f not in self._read or self._read[f] != stamps[f]]
+        # A file that was refused as a duplicate may be fine now that another has changed.
+        retried = [f for f in stamps if f in self._refused and f not in edited]
+        self._refused = {f: error for f in (*edited, *retried) if (error := self._take(f))}
+        for file in filter(self._refused.get, edited):
+            log.error(
+                "%s\n  The edit is not applied; what was running runs on.", self._refused[file]
+            )
         self._read = stamps
         # Services keep their order, since the oldest owns a name that several claim.
         age = {service.key: index for index, service in enumerate(self.services)}
         services = sorted(_services(self._good), key=lambda s: age.get(s.key, len(age)))
         changed, self.services = services != self.services, services
         return changed
+
+    def _take(self, file: Path) -> BadInput | None:
+        try:
+            candidate = self._good | {file: read_all([file])}
+            _services(candidate)
+        except BadInput as error:
+            return error
+        self._good = candidate
+        return None
 
     def _stamps(self) -> dict[Path, Stamp]:
         return {file: _stamp(file) for path in self._paths for file in manifest_files(path)}

@@ -126,6 +126,23 @@ def autoscaler(
     _run(main)
 
 
+def pre_stop(port: int, send: Annotated[bool, Option("--signal")] = False) -> None:
+    """A container's preStop hook: waits until its server listens, and so handles SIGTERM.
+
+    The kernel drops a signal that process 1 has no handler for. A pod that is deleted as it
+    starts would miss its only one, and hold its GPU for the whole grace period.
+    """
+    import signal
+    import time
+
+    from headrace.locate import listens
+
+    while not listens(port):
+        time.sleep(0.1)
+    if send:
+        os.kill(1, signal.SIGTERM)
+
+
 def _token() -> str:
     from serve.wire import TOKEN_VARIABLE
 

@@ -45,6 +45,9 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8082}
+          lifecycle:
+            preStop:
+              exec: {command: [headrace, pre-stop, "8080"]}
           readinessProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 2

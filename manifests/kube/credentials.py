@@ -62,7 +62,7 @@ async def resolve_credentials(service: Service, settings: Settings, lookup: Look
     if service.storage_secret:
         secrets = [await secret(service.storage_secret, "the storageSecretName annotation")]
     else:
-        names = [entry["name"] for entry in account.get("secrets", []) if "name" in entry]
+        names = [name for entry in account.get("secrets", []) if (name := dig(entry, "name"))]
         secrets = [await secret(name, f"the ServiceAccount {account_name}") for name in names]
     if (service.storage_uri or "").lower().startswith("hf://"):
         tokens = [_reference("HF_TOKEN", s, "HF_TOKEN") for s in secrets if "HF_TOKEN" in _keys(s)]

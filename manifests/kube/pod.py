@@ -7,7 +7,7 @@ from manifests.kube import volumes as disks
 from manifests.kube.credentials import Credentials, service_account
 from manifests.kube.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, Object, selector
 from manifests.kube.settings import Settings
-from manifests.service import GPU_RESOURCES, Service
+from manifests.service import Service, is_gpu
 
 _GRACE_PAST_TIMEOUT_S = 30
 _PORT = 8080
@@ -49,6 +49,7 @@ def pod_spec(service: Service, context: Context) -> Object:
     spec |= {
         "containers": [main, *pod.get("containers", [])],
         "initContainers": before,
+        "tolerations": [*pod.get("tolerations", settings.tolerations), *_gpu_tolerations(service)],
         "volumes": [*pod.get("volumes", []), *ours],
         "imagePullSecrets": _last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
         "serviceAccountName": service_account(service, settings),
@@ -58,12 +59,6 @@ def pod_spec(service: Service, context: Context) -> Object:
 
 
 def _defaults(service: Service, settings: Settings) -> Object:
-    limits = _resources(service).get("limits", {})
-    gpu_taints = [
-        {"key": name, "operator": "Exists", "effect": "NoSchedule"}
-        for name in GPU_RESOURCES
-        if service.gpus and name in limits
-    ]
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -74,15 +69,21 @@ def _defaults(service: Service, settings: Settings) -> Object:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "nodeSelector": settings.node_selector,
-        "tolerations": [*settings.tolerations, *gpu_taints],
         "topologySpreadConstraints": [spread],
     }
+
+
+def _gpu_tolerations(service: Service) -> list[Object]:
+    """Clouds taint GPU nodes with the vendor's plain resource name."""
+    limits = _resources(service).get("limits", {}) if service.gpus else {}
+    vendors = sorted({name.partition("/")[0] for name in limits if is_gpu(name)})
+    return [{"key": f"{v}/gpu", "operator": "Exists", "effect": "NoSchedule"} for v in vendors]
 
 
 def _resources(service: Service) -> Object:
     resources = dict(service.container.get("resources", {}))
     # Kubernetes wants a limit for a GPU, and a request alone can mean nothing else.
-    if gpus := {k: v for k, v in resources.get("requests", {}).items() if k in GPU_RESOURCES}:
+    if gpus := {k: v for k, v in resources.get("requests", {}).items() if is_gpu(k)}:
         resources["limits"] = gpus | resources.get("limits", {})
     return resources
 
@@ -105,6 +106,7 @@ def _replica(
         container["env"] = _last_wins(
             [{"name": "OMP_NUM_THREADS", "valueFrom": cores}, *container["env"]]
         )
+    container["lifecycle"] = _pre_stop(_PORT) | written.get("lifecycle", {})
     return {"image": image, **container, "name": MODEL_CONTAINER}
 
 
@@ -129,7 +131,7 @@ def _sidecar(
         "resources": _SIDECAR_RESOURCES,
         "startupProbe": _probe("/pulled", period_s=1, failures=86_400),
         # Kubernetes signals a sidecar last, and the drain has to come first.
-        "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", "kill -TERM 1"]}}},
+        "lifecycle": _pre_stop(port, "--signal"),
     }
 
 
@@ -204,6 +206,10 @@ def _restricted(service: Service, written: Object) -> Object:
     return {name: value for name, value in defaults.items() if name not in pod_level} | written
 
 
+def _pre_stop(port: int, *options: str) -> Object:
+    return {"preStop": {"exec": {"command": ["headrace", "pre-stop", str(port), *options]}}}
+
+
 def _probe(path: str, period_s: int, failures: int) -> Object:
     return {
         "httpGet": {"path": path, "port": REPLICA_PORT_NAME},
@@ -224,4 +230,4 @@ def _variables(values: dict[str, str]) -> list[Object]:
 
 def _last_wins(items: Iterable[Object], key: str = "name") -> list[Object]:
     """Server-side apply refuses a list with two entries of one key."""
-    return list({item.get(key): item for item in items}.values())
+    return list({str(item.get(key)): item for item in items}.values())

@@ -10,7 +10,7 @@ from serve.weights.source import CHUNK_BYTES, File
 
 class FolderSource:
     def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  (Path's raises)
         self.name = self.identity = str(self.path)
 
     def list_files(self) -> list[File]:
@@ -30,7 +30,7 @@ class FolderSource:
             raise error
 
         for folder, children, names in os.walk(self.path, onerror=fail, followlinks=True):
-            children[:] = [child for child in children if not child.startswith(".")]  # .git, .cache
+            children[:] = [c for c in children if not c.startswith(".") and c != "lost+found"]
             for path in (Path(folder, name) for name in names):
                 stat = path.stat()
                 yield File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))

@@ -9,6 +9,7 @@ from serve.weights.source import File
 
 # Other encodings of weights that a folder also has as safetensors or as PyTorch files.
 _PYTORCH = re.compile(r"(pytorch_model|adapter_model)[^/]*\.bin(\.index\.json)?")
+_SAFETENSORS = re.compile(r"(.*/)?(pytorch_|adapter_)?model[^/]*\.safetensors")
 _FOREIGN = re.compile(
     r"(tf_model[^/]*\.h5|flax_model[^/]*\.msgpack)(\.index\.json)?|rust_model\.ot|[^/]*\.tflite"
     r"|[^/]*\.onnx(_data)?|(onnx|openvino|coreml)/.*|(original/)?consolidated[^/]*\.pth"
@@ -26,7 +27,7 @@ def select_files(listed: Sequence[File], source: str) -> list[File]:
             )
         if clash := paths.intersection(map(str, PurePosixPath(path).parents)):
             raise BadInput(f"{source} holds {clash.pop()!r} both as a file and as a folder")
-    safetensors = {_family(path) for path in paths if path.endswith(".safetensors")}
+    safetensors = {_family(path) for path in paths if _SAFETENSORS.fullmatch(path)}
     loadable = any(_PYTORCH.fullmatch(p) for p in paths) or _family("model") in safetensors
 
     def redundant(path: str) -> bool:

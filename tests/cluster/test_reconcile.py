@@ -90,10 +90,14 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
         cluster.apply(namespace, synthetic(maxReplicas=3, scaleTarget=9))
         cluster.wait_for(namespace, problem="")
         assert names(cluster.pods(namespace)) == first
+        cluster.apply(namespace, synthetic(minReplicas=2, model={"args": ["--max-model-len=x"]}))
+        assert "whole number" in cluster.wait_for(namespace, ready=2)["problem"]
         cluster.apply(namespace, synthetic(model={"args": ["--max-model-len=999"]}))
         wait_until(lambda: not first & names(cluster.get(namespace, "pods")), "the old pod to go")
         wait_until(lambda: len(cluster.get(namespace, "deployments")) == 1)
     assert streams.failures == []
+    cluster.apply(namespace, synthetic(annotations={"security.opendatahub.io/enable-auth": "true"}))
+    cluster.wait_for(namespace, ready=0, desired=0)
 
 
 def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, namespace, store):

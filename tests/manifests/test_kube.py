@@ -83,6 +83,13 @@ def test_a_gpu_pod_is_fit_for_a_gpu_node():
     assert mounted == {"/mnt/models": {}, env(spec)["XDG_CACHE_HOME"]: {}, env(spec)["HOME"]: {}}
 
 
+def test_a_mig_slice_is_a_gpu_and_its_toleration_joins_the_manifest_s():
+    slice = {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}
+    spec = pod(manifest(model=slice, tolerations=[{"key": "spot"}]))
+    assert spec["containers"][0]["image"] == Settings().vllm_image
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["spot", "nvidia.com/gpu"]
+
+
 def test_the_manifest_s_pod_fields_win_over_the_installation_s():
     fields = {
         "nodeSelector": {"pool": "mine"},
@@ -153,7 +160,9 @@ def test_a_revision_s_name_is_a_stored_format():
         secret(),
     )
     for settings in (Settings(), Settings(vllmImage="other:2", nodeCache="/cache")):
-        assert render(*objects, settings=settings)[0]["metadata"]["name"] == "demo-predictor-b1207bfe"
+        assert (
+            render(*objects, settings=settings)[0]["metadata"]["name"] == "demo-predictor-b1207bfe"
+        )
 
 
 def test_a_version_1_record_is_read():

@@ -71,13 +71,14 @@ def test_edits_are_followed_and_a_broken_one_changes_nothing(file):
             both = ids(system.wait_for(ready=2))
             assert first < both
 
-            write(file, quick(minReplicas=2, model={"args": ["--profile=absent.json"]}))
+            cannot_start = {"args": ["--profile=absent.json", "--model_name=renamed"]}
+            write(file, quick(minReplicas=3, model=cannot_start))
             system.wait_until(lambda: "absent.json: cannot be read" in system.status()["problem"])
-            assert both <= ids(system.status())
+            assert both < ids(system.wait_for(ready=3)), "the last good revision still scales"
 
             write(file, quick(minReplicas=2, model={"env": [{"name": "A", "value": "$(b) c"}]}))
             system.wait_until(lambda: not both & ids(system.status()), "the new revision")
-            replica = system.wait_for(ready=2, problem="")["replicas"][0]
+            replica = system.wait_for(ready=2, draining=0, problem="")["replicas"][0]
             assert system.replica_process(replica).environ()["A"] == "$(b) c"
         assert streams.failures == []
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import aiohttp
 
-from manifests.errors import HeadraceError
+from manifests.arguments import NO_KEYS
+from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value
 from serve.engines.engine import Activity, EngineSettings
 from serve.engines.hardware import require_memory, visible_gpus
@@ -39,6 +40,8 @@ class VllmEngine:
     needs_weights = True
 
     def __init__(self, settings: EngineSettings, executable: str) -> None:
+        if os.environ.get("VLLM_API_KEY"):
+            raise BadInput(f"VLLM_API_KEY is set: {NO_KEYS}")
         self.notes: list[str] = []
         self.chat = True
         given = flag_value(settings.args, "max-num-seqs") or ""
@@ -57,18 +60,20 @@ class VllmEngine:
         pass
 
     def require_fit(self, weight_bytes: int) -> None:
-        shrinking = ("quantization", "q", "cpu-offload-gb", "offload-backend", "dtype")
+        shrinking = ("quantization", "q", "cpu-offload-gb", "offload-backend")
         if flag_value(self._settings.args, *shrinking) is None:
-            require_memory(weight_bytes, visible_gpus(), self._settings.memory_limit_bytes)
+            # A checkpoint in float32 takes half its size once it is loaded in 16 bits.
+            halved = flag_value(self._settings.args, "dtype") not in (None, "auto", "float32")
+            require_memory(
+                weight_bytes // (1 + halved), visible_gpus(), self._settings.memory_limit_bytes
+            )
 
     async def load(self, folder: Path) -> None:
         given = flag_value(self._settings.args, "chat-template", "tokenizer", "tokenizer-mode")
         self.chat = given is not None or _has_chat_template(folder)
         command = [self._executable, *serve_arguments(folder, self._socket, self._settings)]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        env = quiet | dict(os.environ)
-        env.pop("VLLM_API_KEY", None)  # only the replica can reach the socket
-        self._child = await Child.start(command, env)
+        self._child = await Child.start(command, quiet | dict(os.environ))
         while not (models := await self._get("/v1/models")):
             await self._require_alive()
             await asyncio.sleep(0.2)

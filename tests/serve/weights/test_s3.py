@@ -73,6 +73,7 @@ def test_only_redundant_weights_are_skipped(bucket, pulled):
     both = rest | {"model.safetensors": b"s", "pytorch_model.bin": b"p", "onnx/model.onnx": b"o"}
     bucket.put({f"both/{key}": body for key, body in both.items()})
     bucket.put({"old/pytorch_model.bin": b"p", "old/adapter_model.safetensors": b"a"})
+    bucket.put({"old/value_head.safetensors": b"v"})
     assert pulled(bucket.uri("both")) == rest | {"model.safetensors": b"s"}
     assert pulled(bucket.uri("old"))["pytorch_model.bin"] == b"p"
 

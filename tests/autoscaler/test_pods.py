@@ -1,0 +1,27 @@
+"""Pod states that the test cluster cannot be made to show."""
+
+from autoscaler.kube.pods import as_replica, pod_problem
+
+
+def pod(status):
+    metadata = {"name": "p", "creationTimestamp": "1970-01-01T00:00:00Z"}
+    return {"metadata": metadata, "spec": {"containers": []}, "status": status}
+
+
+def test_a_pod_whose_node_is_booting_counts_as_starting():
+    why = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu. preemption: none"
+    pending = pod({"conditions": [{"type": "PodScheduled", "status": "False", "message": why}]})
+    replica = as_replica(pending, None, now_s=600)
+    assert (replica.starting, replica.start_s) == (True, 600)
+    assert pod_problem(pending).message.endswith("3 Insufficient nvidia.com/gpu.")
+
+
+def test_a_container_that_the_kubelet_lost_has_no_times():
+    end = {
+        "exitCode": 137,
+        "reason": "ContainerStatusUnknown",
+        "startedAt": None,
+        "finishedAt": None,
+    }
+    container = {"name": "c", "ready": False, "restartCount": 0, "state": {"terminated": end}}
+    assert "exited with 137" in pod_problem(pod({"containerStatuses": [container]})).message
