@@ -51,6 +51,8 @@ def _describe(state: ServiceState, scaler: Scaler | None) -> dict[str, Any]:
         "name": service.name,
         "namespace": service.namespace,
         "served_name": service.served_name,
+        "scale_metric": service.scaling.metric,
+        "scale_target": service.scaling.target,
         "ready": len(state.ready),
         "starting": len(state.starting),
         "draining": sum(replica.draining for replica in state.replicas),

@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from headrace.commands import apply, check, client, install, servers, up, weights
+from headrace.commands import apply, check, client, install, load, servers, simulate, up, weights
 from manifests.errors import HeadraceError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Services": [up.up, check.check, client.status, client.chat],
     "Kubernetes": [install.install, install.uninstall, apply.apply, apply.render],
+    "Load testing": [load.load, simulate.simulate, simulate.plan, simulate.report],
     "Weights": [weights.pull, weights.push],
     "Single processes": [servers.serve, servers.gateway, servers.autoscaler],
 }

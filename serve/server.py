@@ -3,10 +3,11 @@
 import asyncio
 import errno
 import os
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -37,6 +38,14 @@ def listen(host: str, port: int, option: str = "--port") -> socket.socket:
                 f"port {port} is already in use on {host}; choose another with {option}"
             ) from None
         raise BadInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def raise_file_limit() -> None:
+    """Each stream takes a descriptor or two, and macOS allows 256 unless asked."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (10_240, 65_536):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
 
 
 def url_of(listener: socket.socket) -> str:

@@ -154,25 +154,18 @@ def _token() -> str:
 def _run(
     main: Callable[["asyncio.Event"], Coroutine[Any, Any, None]], cause_file: Path | None = None
 ) -> NoReturn:
-    import resource
-    from contextlib import suppress
-
     import uvloop
 
     from headrace.lifeline import hold_lifeline
     from headrace.terminal import print_error, start_logging
-    from serve.server import stop_requested
+    from serve.server import raise_file_limit, stop_requested
 
     async def run() -> None:
         await main(stop_requested())
 
     hold_lifeline()
     start_logging()
-    # Each stream takes two descriptors, and macOS allows 256 unless asked.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (10_240, 65_536):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
+    raise_file_limit()
     code = 0
     try:
         uvloop.new_event_loop().run_until_complete(run())

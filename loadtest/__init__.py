@@ -1,0 +1,1 @@
+"""Workloads, the load generator, the simulator, peer policies and reports."""

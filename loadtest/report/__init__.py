@@ -1,0 +1,1 @@
+"""Runs as a table of figures, and as one HTML file that needs no network."""

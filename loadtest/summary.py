@@ -1,0 +1,82 @@
+"""A run's figures, under the names that `--json` prints."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from loadtest.results import Objective, Outcome, Run, Sample
+
+Summary = dict[str, Any]
+BEHIND_S = 0.1  # a generator later than this for 1% of requests distorts what it measures
+_NEED_SPAN_S = 30
+
+
+def percentiles(values: Iterable[float]) -> dict[str, float] | None:
+    ordered = sorted(values)
+    if not ordered:
+        return None
+    return {f"p{p}": ordered[math.ceil(len(ordered) * p / 100) - 1] for p in (50, 90, 99)}
+
+
+def summarize(run: Run, objective: Objective) -> Summary:
+    outcomes = run.outcomes
+    answered = [outcome for outcome in outcomes if not outcome.failure]
+    good = sum(map(objective.met_by, outcomes))
+    span_s = max([run.duration_s, 1e-9, *(o.at_s + o.total_s for o in outcomes)])
+    attainment = good / len(outcomes) if outcomes else 0.0
+    lag = percentiles(outcome.lag_s for outcome in outcomes)
+    summary = {
+        "label": run.label,
+        "requests": len(outcomes),
+        "failed": len(outcomes) - len(answered),
+        "failures": dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
+        "slo_attainment": attainment,
+        "slo_met": attainment >= objective.attainment,
+        "ttft_s": percentiles(o.first_token_s for o in answered if o.first_token_s is not None),
+        "tpot_s": percentiles(o.per_token_s for o in answered if o.output_tokens > 1),
+        "e2e_s": percentiles(o.total_s for o in answered),
+        "requests_per_s": len(answered) / span_s,
+        "output_tokens_per_s": sum(o.output_tokens for o in answered) / span_s,
+        "goodput_per_s": good / span_s,
+        "duration_s": span_s,
+        "generator_behind": bool(lag and lag["p99"] > BEHIND_S),
+        "interrupted": run.interrupted,
+    }
+    if run.samples:
+        peak = max(sample.replicas for sample in run.samples)
+        summary |= {
+            "replica_seconds": replica_seconds(run.samples),
+            "peak_replicas": peak,
+            "time_to_react_s": run.target and _time_to_react_s(run.samples, run.target),
+            "overshoot": run.target and answered and peak / _peak_need(run, answered, run.target),
+        }
+        summary["overshoot"] = summary["overshoot"] or None
+    return summary
+
+
+def replica_seconds(samples: Sequence[Sample]) -> float:
+    return sum(a.replicas * (b.at_s - a.at_s) for a, b in itertools.pairwise(samples))
+
+
+def _time_to_react_s(samples: Sequence[Sample], target: float) -> float | None:
+    """From when the load passed what the fleet was sized for, to the first decision to grow."""
+    over_since_s = None
+    for before, sample in itertools.pairwise(samples):
+        if sample.running + sample.queued <= before.desired * target:
+            over_since_s = None
+        elif over_since_s is None:
+            over_since_s = before.at_s
+        if sample.desired > before.desired and over_since_s is not None:
+            return sample.at_s - over_since_s
+    return None
+
+
+def _peak_need(run: Run, answered: Sequence[Outcome], target: float) -> int:
+    """Replicas for the busiest 30 s of arrivals, had each request run at the better half's pace."""
+    paces = sorted(o.total_s / max(1, o.output_tokens) for o in answered)
+    mean_tokens = sum(o.output_tokens for o in answered) / len(answered)
+    span_s = min(_NEED_SPAN_S, max(1.0, run.duration_s))
+    busiest = max(Counter(outcome.at_s // span_s for outcome in run.outcomes).values())
+    return max(1, math.ceil(busiest / span_s * paces[len(paces) // 4] * mean_tokens / target))

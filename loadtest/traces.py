@@ -1,0 +1,156 @@
+"""Reads traces: Azure's CSV and Mooncake's JSONL of requests, and CSV series of rates."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from loadtest import cells
+from loadtest.workload import Lengths, Request, Step, Workload, from_requests, from_steps
+from manifests.errors import BadInput
+
+MAX_FILE_BYTES = 1 << 30
+_HEADER_WITHIN_LINES = 30
+_COLUMNS = {
+    "time": ("timestamp", "time", "ts", "times", "seconds", "datetime"),
+    "prompt": ("contexttokens", "prompttokens", "inputtokens", "inputlength"),
+    "output": ("generatedtokens", "outputtokens", "completiontokens", "outputlength"),
+    "rate": ("raterps", "rate", "rps"),
+}
+T = TypeVar("T")
+
+
+class _Table(NamedTuple):
+    path: Path
+    columns: dict[str, tuple[int, str]]  # by role: the position and the heading
+    rows: list[tuple[int, list[str]]]  # with their lines
+    decimal_comma: bool
+
+    def texts(self, role: str) -> list[str]:
+        index = self.columns[role][0]
+        return [row[index].strip() if index < len(row) else "" for _, row in self.rows]
+
+    def values(self, role: str, read: Callable[[str], T]) -> list[T]:
+        values = []
+        for (line, _), text in zip(self.rows, self.texts(role), strict=True):
+            try:
+                values.append(read(text))
+            except ValueError as error:
+                raise BadInput(f"{self.path}:{line}: {self.columns[role][1]}: {error}") from None
+        return values
+
+
+def read_trace(
+    path: Path, lengths: Lengths, seed: int, rate_scale: float = 1, time_scale: float = 1
+) -> Workload:
+    """`lengths` is for a series of rates, which has none of its own."""
+    text = _read_text(path)
+    if text.lstrip().startswith("{"):
+        requests = list(_json_requests(path, text))
+    elif "rate" in (table := _read_table(path, text)).columns:
+        return from_steps(_rate_steps(table), lengths, seed, rate_scale, time_scale)
+    else:
+        times = table.values("time", cells.clock_for(table.texts("time"), table.decimal_comma))
+        counts = (table.values(role, cells.count) for role in ("prompt", "output"))
+        requests = list(map(Request, times, *counts))
+    first_s = min(request.at_s for request in requests)
+    # A server gives at least one token, and a float of epoch seconds is exact to about 1 µs.
+    requests = [
+        Request(
+            round(r.at_s - first_s, 5), max(1, r.prompt_tokens), max(1, r.output_tokens), r.blocks
+        )
+        for r in requests
+    ]
+    return from_requests(sorted(requests), seed, rate_scale, time_scale)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise BadInput(f"{path}: larger than the limit of 1 GiB for a trace")
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+    if data.startswith((b"PK\3\4", b"\x1f\x8b")):
+        raise BadInput(f"{path}: is a workbook or an archive; save or unpack it as CSV")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Only titles and notes can hold more than ASCII, so their encoding does not matter.
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+
+
+def _json_requests(path: Path, text: str) -> Iterator[Request]:
+    for line, row in enumerate(io.StringIO(text, newline=None), 1):
+        if not row.strip():
+            continue
+        try:
+            fields = {name.lower(): value for name, value in json.loads(row).items()}
+            yield Request(
+                cells.number(str(fields["timestamp"])) / 1000,
+                cells.count(str(fields["input_length"])),
+                cells.count(str(fields["output_length"])),
+                tuple(map(int, fields.get("hash_ids") or ())),
+            )
+        except KeyError as error:
+            raise BadInput(f"{path}:{line}: the field {error} is missing") from None
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise BadInput(f"{path}:{line}: not one request as a JSON object: {error}") from None
+
+
+def _read_table(path: Path, text: str) -> _Table:
+    for delimiter in ",;\t|":
+        reader = csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
+        try:
+            for header in itertools.islice(reader, _HEADER_WITHIN_LINES):
+                if columns := _columns(header):
+                    rows = [(reader.line_num, row) for row in reader if _is_data(row, header)]
+                    if not rows:
+                        raise BadInput(f"{path}: has a header and no rows")
+                    return _Table(path, columns, rows, decimal_comma=delimiter == ";")
+        except csv.Error as error:
+            raise BadInput(f"{path}:{reader.line_num}: not CSV: {error}") from None
+    raise BadInput(
+        f"{path}:1: no header found; a trace has the columns TIMESTAMP, ContextTokens and "
+        "GeneratedTokens, or t_s and rate_rps"
+    )
+
+
+def _columns(header: list[str]) -> dict[str, tuple[int, str]]:
+    found = {
+        role: (index, heading.strip())
+        for index, heading in reversed(list(enumerate(header)))
+        for role, names in _COLUMNS.items()
+        if re.sub("[^a-z]", "", heading.lower()) in names
+    }
+    for roles in (("time", "prompt", "output"), ("time", "rate")):
+        if all(role in found for role in roles):
+            return {role: found[role] for role in roles}
+    return {}
+
+
+def _is_data(row: list[str], header: list[str]) -> bool:
+    return bool("".join(row).strip()) and row != header and not row[0].startswith("#")
+
+
+def _rate_steps(table: _Table) -> list[Step]:
+    def number(cell: str) -> float:
+        return cells.number(cell, table.decimal_comma)
+
+    texts = table.texts("time")
+    dated = ":" in texts[0]
+    times = table.values("time", cells.clock_for(texts, table.decimal_comma) if dated else number)
+    points = sorted(zip(times, table.values("rate", number), table.rows, strict=True))
+    if len(points) < 2:
+        raise BadInput(f"{table.path}: a series of rates needs two rows, to tell their length")
+    steps = []
+    for (at_s, rate, _), (next_s, _, (line, _)) in itertools.pairwise(points):
+        if at_s == next_s:
+            raise BadInput(f"{table.path}:{line}: this time is given twice")
+        steps.append(Step(next_s - at_s, rate, rate))
+    return [*steps, Step(steps[-1].seconds, points[-1][1], points[-1][1])]

@@ -1,0 +1,121 @@
+"""What to send and when. The same seed gives the same schedule."""
+
+import math
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from manifests.errors import BadInput
+
+MAX_REQUESTS = 10_000_000
+MAX_DURATION_S = 31 * 86_400
+_UNITS_S = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86_400}
+_NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
+
+
+class Request(NamedTuple):
+    at_s: float
+    prompt_tokens: int
+    output_tokens: int
+    blocks: tuple[int, ...] = ()  # requests with the same leading blocks share a prefix
+
+
+class Workload(NamedTuple):
+    requests: list[Request]  # in order of time
+    duration_s: float
+
+
+class Step(NamedTuple):
+    seconds: float
+    first_rate: float
+    last_rate: float
+    burst: int = 0  # requests that arrive at once as the step begins
+
+
+class Lengths(NamedTuple):
+    prompt_tokens: int = 256
+    output_tokens: int = 128
+    spread: float = 0  # the sigma of a log-normal with these means
+
+    def draw(self, at_s: float, chance: random.Random) -> Request:
+        def around(mean: int) -> int:
+            return max(1, round(mean * chance.lognormvariate(-(self.spread**2) / 2, self.spread)))
+
+        return Request(at_s, around(self.prompt_tokens), around(self.output_tokens))
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(rf"({_NUMBER}) ?(ms|s|m|h|d|)", text.strip().lower(), re.ASCII)
+    if not match:
+        raise BadInput(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
+    return float(match[1]) * _UNITS_S[match[2]]
+
+
+def parse_steps(text: str) -> list[Step]:
+    """`60s@2` is a steady rate, `60s@2-15` a ramp, and `burst@100` that many at once."""
+    steps = []
+    for item in text.split(","):
+        length, _, rates = (part.strip() for part in item.partition("@"))
+        match = re.fullmatch(rf"({_NUMBER})(?:-({_NUMBER}))?", rates, re.ASCII)
+        if not match or (length == "burst" and not rates.isdigit()):
+            raise BadInput(f"{item!r} is not a step; write it like 60s@2, 60s@2-15 or burst@100")
+        if length == "burst":
+            steps.append(Step(0, 0, 0, int(rates)))
+        else:
+            steps.append(Step(parse_duration(length), float(match[1]), float(match[2] or match[1])))
+    return steps
+
+
+def from_steps(
+    steps: Sequence[Step], lengths: Lengths, seed: int, rate_scale: float = 1, time_scale: float = 1
+) -> Workload:
+    """Poisson arrivals. Scaling time shortens or stretches the steps and keeps their rates."""
+    duration_s = time_scale * sum(step.seconds for step in steps)
+    expected = sum(
+        s.burst + time_scale * s.seconds * (s.first_rate + s.last_rate) / 2 for s in steps
+    )
+    _require_bounded(expected * rate_scale, duration_s)
+    chance, start_s = random.Random(seed), 0.0
+    requests = []
+    for step in steps:
+        rates = step.first_rate * rate_scale, step.last_rate * rate_scale
+        step = Step(step.seconds * time_scale, *rates, round(step.burst * rate_scale))
+        requests += [lengths.draw(start_s + at_s, chance) for at_s in _arrivals(step, chance)]
+        start_s += step.seconds
+    return Workload(requests, duration_s)
+
+
+def from_requests(
+    requests: Sequence[Request], seed: int, rate_scale: float = 1, time_scale: float = 1
+) -> Workload:
+    """Requests are dropped or repeated at random, so that here too time scaling keeps the rate."""
+    copies, duration_s = rate_scale * time_scale, requests[-1].at_s * time_scale
+    _require_bounded(len(requests) * copies, duration_s)
+    chance = random.Random(seed)
+    scaled = [
+        # A copy comes up to a second later, or repeating would make a burst of every request.
+        request._replace(at_s=request.at_s * time_scale + (chance.random() if copy else 0))
+        for request in requests
+        for copy in range(math.floor(copies + chance.random()))
+    ]
+    return Workload(sorted(scaled), duration_s)
+
+
+def _arrivals(step: Step, chance: random.Random) -> Iterator[float]:
+    yield from [0.0] * step.burst
+    peak, at_s = max(step.first_rate, step.last_rate), 0.0
+    while peak and (at_s := at_s + chance.expovariate(peak)) < step.seconds:
+        rate = step.first_rate + (step.last_rate - step.first_rate) * at_s / step.seconds
+        if chance.random() * peak < rate:
+            yield at_s
+
+
+def _require_bounded(requests: float, duration_s: float) -> None:
+    if not requests <= MAX_REQUESTS:
+        raise BadInput(
+            f"that is {requests:,.0f} requests, over the limit of {MAX_REQUESTS:,}; "
+            "lower --rate-scale or --time-scale"
+        )
+    if duration_s > MAX_DURATION_S:
+        raise BadInput(f"that lasts {duration_s / 86_400:,.0f} days, over the limit of 31")
