@@ -3,10 +3,13 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 
-.PHONY: run test test-quick test-slow lint crd lock clean
+.PHONY: run demo test test-quick test-slow lint crd lock clean
 
 run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and flags.
 	@exec $(BIN)/headrace up $(ARGS)
+
+demo: .venv/.dev  ## S3, a real model and a burst; leaves build/demo/report.html.
+	$(BIN)/python -m benchmarks.demo build/demo
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)

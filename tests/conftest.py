@@ -3,28 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.testbed import TESTBED, models, s3
+from tests.testbed import TESTBED, isolate, models, s3
 
-# No test may find the user's credentials or cluster, and no library may call home.
-for name in [name for name in os.environ if name.startswith(("AWS_", "S3_", "HF_TOKEN"))]:
-    del os.environ[name]
-os.environ.update(
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_CONFIG_FILE=os.devnull,
-    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    AWS_ENDPOINT_URL="http://127.0.0.1:1",
-    KUBECONFIG=os.devnull,
-    VLLM_HOST_IP="127.0.0.1",
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    MINIO_UPDATE="off",
-    MINIO_BROWSER="off",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
-    GLOO_SOCKET_IFNAME="lo",
-    CUDA_VISIBLE_DEVICES="",
-)
-
+isolate()
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,6 @@
 """Which replica takes the next request, and whether any has room."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,7 +13,9 @@ _FIRST_ROOM_TARGETS = 2
 _FIRST_ROOM_LEAST = 8
 _DOUBLING_WITH_SIBLINGS_S = 5.0
 _DOUBLING_ALONE_S = 1.0
-_MOST_DOUBLINGS = 20
+# After a refusal the room is what the replica had then, and grows again by this share a second.
+# Otherwise the whole queue would be sent to it, and refused, at every retry.
+_RECOVERY_PER_S = 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -20,28 +23,46 @@ class Backend:
     """A replica as one gateway sees it."""
 
     endpoint: Endpoint
-    doublings: float = _MOST_DOUBLINGS
+    room: float
+    young: bool = False
     in_flight: int = 0
     paused_until_s: float = 0.0
     last_turn: int = 0
 
-    def mature(self, elapsed_s: float, route: Route) -> None:
-        doubling_s = _DOUBLING_WITH_SIBLINGS_S if route.starting else _DOUBLING_ALONE_S
-        self.doublings = min(_MOST_DOUBLINGS, self.doublings + elapsed_s / doubling_s)
+    @classmethod
+    def known(cls, endpoint: Endpoint, route: Route) -> "Backend":
+        return cls(endpoint, _full_room(endpoint, route))
 
-    def room(self, route: Route) -> float:
-        if route.hard_limit:
-            return min(route.hard_limit, self.endpoint.capacity)
-        first = max(_FIRST_ROOM_LEAST, _FIRST_ROOM_TARGETS * route.target)
-        return min(first * 2.0**self.doublings, self.endpoint.capacity)
+    @classmethod
+    def new(cls, endpoint: Endpoint, route: Route) -> "Backend":
+        first = route.hard_limit or max(_FIRST_ROOM_LEAST, _FIRST_ROOM_TARGETS * route.target)
+        return cls(endpoint, min(first, _full_room(endpoint, route)), young=True)
+
+    def refused(self) -> None:
+        self.room, self.young = min(self.room, self.in_flight + 1), False
+
+    def grow(self, elapsed_s: float, route: Route) -> bool:
+        """Whether there is more growing to do."""
+        if self.young:
+            doubling_s = _DOUBLING_WITH_SIBLINGS_S if route.starting else _DOUBLING_ALONE_S
+            grown = self.room * 2 ** min(elapsed_s / doubling_s, 30)
+        else:
+            grown = self.room + elapsed_s * max(4, self.room * _RECOVERY_PER_S)
+        full = _full_room(self.endpoint, route)
+        self.room = min(grown, full)
+        return grown < full
 
 
-def choose(backends: Iterable[Backend], route: Route, now_s: float) -> Backend | None:
+def _full_room(endpoint: Endpoint, route: Route) -> int:
+    return min(route.hard_limit or endpoint.capacity, endpoint.capacity)
+
+
+def choose(backends: Iterable[Backend], now_s: float) -> Backend | None:
     """The least loaded one with room; among equals, the one that has waited longest."""
-    best = None
+    best, least, turn = None, math.inf, 0
     for backend in backends:
-        if best and (backend.in_flight, backend.last_turn) >= (best.in_flight, best.last_turn):
-            continue
-        if now_s >= backend.paused_until_s and backend.in_flight + 1 <= backend.room(route):
-            best = backend
+        load = backend.in_flight
+        better = load < least or (load == least and backend.last_turn < turn)
+        if better and load + 1 <= backend.room and now_s >= backend.paused_until_s:
+            best, least, turn = backend, load, backend.last_turn
     return best

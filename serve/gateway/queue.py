@@ -41,7 +41,8 @@ class ServiceQueue:
     ) -> None:
         self.route = route
         self._max_waiting, self._max_waiting_bytes = max_waiting, max_waiting_bytes
-        self._backends = {endpoint.id: Backend(endpoint) for endpoint in route.endpoints}
+        self._backends = {e.id: Backend.known(e, route) for e in route.endpoints}
+        self._growing: list[Backend] = []
         self._line: list[tuple[int, Ticket]] = []  # a heap; those who left are skipped
         self._numbers = itertools.count(1)
         self._clock_s = self._matured_s = now_s
@@ -53,9 +54,10 @@ class ServiceQueue:
         self._mature(now_s)
         self.route = route
         known = self._backends
-        self._backends = {e.id: known.get(e.id) or Backend(e, doublings=0) for e in route.endpoints}
+        self._backends = {e.id: known.get(e.id) or Backend.new(e, route) for e in route.endpoints}
         for endpoint in route.endpoints:
             self._backends[endpoint.id].endpoint = endpoint
+        self._growing = list(self._backends.values())
         self.dispatch(now_s)
 
     def arrive(self, ticket: Ticket, now_s: float) -> None:
@@ -75,8 +77,13 @@ class ServiceQueue:
         """Its replica did not take it: the request returns to the place it had."""
         self._advance(now_s)
         assert ticket.backend
-        ticket.backend.paused_until_s = now_s + _PAUSE_S
+        self._mature(now_s)
+        backend = ticket.backend
         self._unbind(ticket)
+        backend.paused_until_s = now_s + _PAUSE_S
+        backend.refused()
+        if backend not in self._growing:
+            self._growing.append(backend)
         self._enter(ticket)
         self.dispatch(now_s)
 
@@ -97,10 +104,10 @@ class ServiceQueue:
     def dispatch(self, now_s: float) -> None:
         """Binds waiting requests, oldest first. Room grows with time, so call it regularly."""
         self._advance(now_s)
-        if self.waiting:
+        if self.waiting and self._growing:
             self._mature(now_s)
         while self.waiting:
-            backend = choose(self._backends.values(), self.route, now_s)
+            backend = choose(self._backends.values(), now_s)
             if not backend and (self._backends or not self.route.failure):
                 return
             while not (ticket := heapq.heappop(self._line)[1]).waiting:
@@ -135,8 +142,7 @@ class ServiceQueue:
 
     def _mature(self, now_s: float) -> None:
         elapsed_s, self._matured_s = now_s - self._matured_s, now_s
-        for backend in self._backends.values():
-            backend.mature(elapsed_s, self.route)
+        self._growing = [b for b in self._growing if b.grow(elapsed_s, self.route)]
 
     def _enter(self, ticket: Ticket) -> None:
         heapq.heappush(self._line, (ticket.number, ticket))

@@ -5,3 +5,25 @@ from pathlib import Path
 
 TESTBED = Path(os.environ.get("HEADRACE_TESTBED") or Path.home() / ".cache" / "headrace-testbed")
 PROJECT = Path(__file__).parents[2]
+
+
+def isolate():
+    """Nothing may find the user's credentials or cluster, and no library may call home."""
+    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_", "HF_TOKEN"))]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_ENDPOINT_URL="http://127.0.0.1:1",
+        KUBECONFIG=os.devnull,
+        VLLM_HOST_IP="127.0.0.1",
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        MINIO_UPDATE="off",
+        MINIO_BROWSER="off",
+        HF_HUB_DISABLE_TELEMETRY="1",
+        HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+        GLOO_SOCKET_IFNAME="lo",
+        CUDA_VISIBLE_DEVICES="",
+    )

@@ -75,6 +75,17 @@ def test_a_refused_request_keeps_its_place():
     assert places(tickets) == "a-"
 
 
+def test_a_replica_that_refuses_is_not_sent_the_whole_queue_again():
+    queue = ServiceQueue(route("a"), 0)
+    for ticket in arrive(queue, 200)[10:]:
+        queue.put_back(ticket, 0)
+    queue.dispatch(0.5)
+    assert 10 < queue.running < 16
+    for now_s in range(1, 10):
+        queue.dispatch(now_s)
+    assert queue.running == 200
+
+
 def test_the_queue_is_bounded_by_count_and_bytes_and_refusals_count_as_arrivals():
     queue = ServiceQueue(route(), 0, max_waiting=2, max_waiting_bytes=100)
     arrive(queue, 1)
