@@ -42,7 +42,7 @@ def agreement(folder):
 
 
 def transformers(folder):
-    """A profile fitted by a sweep, against the real engine under a load that it was not fitted to."""
+    """A profile fitted by a sweep, against the real engine under another load."""
     lengths, profile = ["--prompt-tokens=64", "--output-tokens=32"], folder / "profile.json"
     load = ["--steps=60s@1", "--spread=0.4", *lengths]
     model, one_thread = download_real(TESTBED / "models"), {"OMP_NUM_THREADS": "1"}
@@ -87,9 +87,8 @@ def streams(folder):
         done = result("load", server.url, "--model=demo", *load)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
     cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    print(
-        f"{done['requests']} streams, {done['failed']} failed, {cpu_s / done['duration_s']:.0%} of a core"
-    )
+    share = cpu_s / done["duration_s"]
+    print(f"{done['requests']} streams, {done['failed']} failed, {share:.0%} of a core")
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def plan(
     elif not best:
         out.print(f"Nothing meets the objective that {objective}.", style="bold red")
         out.print(
-            f"Even {fixed.max_replicas} replicas, always on, reach {percent(fixed.slo_attainment)}. "
+            f"Even {fixed.max_replicas} fixed replicas reach only {percent(fixed.slo_attainment)}. "
             "Loosen the objective, raise --most-replicas, or use faster replicas."
         )
     else:

@@ -79,7 +79,6 @@ def deployment(owner: Object, revision: str, record: Record) -> Object:
         "revisionHistoryLimit": 1,
         # The template changes only by a hand edit or while no pod runs. The former must take
         # no replica away in the moment before it is undone.
-        "minReadySeconds": 15,
         "strategy": {
             "type": "RollingUpdate",
             "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1},

@@ -47,7 +47,7 @@ class Backend:
             doubling_s = _DOUBLING_WITH_SIBLINGS_S if route.starting else _DOUBLING_ALONE_S
             grown = self.room * 2 ** min(elapsed_s / doubling_s, 30)
         else:
-            grown = self.room + elapsed_s * max(4, self.room * _RECOVERY_PER_S)
+            grown = self.room + elapsed_s * max(1, self.room * _RECOVERY_PER_S)
         full = _full_room(self.endpoint, route)
         self.room = min(grown, full)
         return grown < full

@@ -11,7 +11,7 @@ from tests.testbed import kube
 from tests.testbed.product import write
 from tests.testbed.waiting import wait_until
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 KSERVE_CRD = f"inferenceservices.{KSERVE_GROUP}"
 
 

@@ -48,10 +48,11 @@ def test_hand_edits_are_undone_and_then_nothing_is_written(cluster, namespace):
     def specs():
         return [item["spec"] for item in cluster.get(namespace, kinds)]
 
-    original = specs()
+    cluster.kubectl("wait", "-n", namespace, "--for=condition=Available", name)
+    original, added = specs(), {"readinessGates": [{"conditionType": "example.com/never"}]}
     for edit in (
         ["set", "image", name, "kserve-container=localhost/other:1"],
-        ["set", "env", name, "ADDED=1"],
+        ["patch", name, "-p", json.dumps({"spec": {"template": {"spec": added}}})],
         ["scale", name, "--replicas=3"],
         ["patch", "service/demo-predictor", "-p", '{"spec": {"externalName": "elsewhere"}}'],
         ["label", "pdb/demo-predictor", "app.kubernetes.io/managed-by-"],

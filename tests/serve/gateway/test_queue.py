@@ -145,7 +145,7 @@ def test_a_request_is_matched_by_host_then_qualified_name_then_served_name():
     with pytest.raises(ApiError, match="Several namespaces"):
         found("one-predictor", "llama")
     with pytest.raises(ApiError, match="does not exist"):
-        found("localhost", "one")
+        found("localhost", "two")
 
 
 def test_requests_for_a_deleted_service_are_turned_away():
