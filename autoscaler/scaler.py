@@ -50,7 +50,7 @@ class Scaler:
         )
         self.decision = self._policy(seen, now_s)
         if state.service.stopped:
-            self.decision = Decision(0, "stopped by its serving.kserve.io/stop annotation")
+            self.decision = Decision(0, "the service is stopped")
         return self.decision
 
     def _learn_start_s(self, state: ServiceState) -> float:

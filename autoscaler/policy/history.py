@@ -30,6 +30,10 @@ class Series:
             old = self._first(self._keep_s)
             del self._times[:old], self._values[:old], self._sums[:old], self._squares[:old]
 
+    @property
+    def known_s(self) -> float:
+        return self._times[-1] - self._times[0] + 1
+
     def recent(self, span_s: float) -> Sequence[float]:
         return self._values[self._first(span_s) :]
 

@@ -151,7 +151,7 @@ class Policy:
         span_s = self._steady_span_s(spans.hold_s)
         rate, error = self._arrivals.estimate(span_s)
         busiest = max(self._concurrency.recent(span_s))
-        over = f"over {span_s:.0f} s at a target of {target:g}"
+        over = f"over {min(span_s, self._arrivals.known_s):.0f} s at a target of {target:g}"
         if not self._busy.add(
             present + traffic.waiting + traffic.arrivals_per_s, now_s, spans.hold_s
         ):

@@ -16,9 +16,11 @@ def synthetic(name="demo", annotations=None, **predictor):
 
 
 @pytest.fixture(scope="package")
-def images(tmp_path_factory):
+def images(request, tmp_path_factory):
     kube.require_tools()
-    return kube.build_images(tmp_path_factory.mktemp("images"), "slim", "cpu")
+    wants_vllm = any(item.path.name == "test_vllm_pod.py" for item in request.session.items)
+    targets = ["slim", "cpu", *["vllm"] * wants_vllm]
+    return kube.build_images(tmp_path_factory.mktemp("images"), *targets)
 
 
 @contextmanager

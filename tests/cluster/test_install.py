@@ -69,6 +69,7 @@ def test_beside_kserve_it_takes_its_own_group_and_leaves_cleanly(bare, tmp_path)
     bare.kubectl("wait", "--for=condition=Ready", "hisvc/demo", "--timeout=3m")
     assert bare.get("default", "hisvc", "demo")["status"]["url"] == "https://llm.example.com"
     bare.connect()
+    bare.wait_for("default", ready=1)
     assert [model.id for model in bare.openai.models.list()] == ["default/demo"]
 
     assert bare.headrace("uninstall", "--yes").returncode == 0

@@ -92,7 +92,8 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
         cluster.wait_for(namespace, problem="")
         assert names(cluster.pods(namespace)) == first
         cluster.apply(namespace, synthetic(minReplicas=2, model={"args": ["--max-model-len=x"]}))
-        assert "whole number" in cluster.wait_for(namespace, ready=2)["problem"]
+        cluster.wait_for(namespace, ready=2)
+        wait_until(lambda: "whole number" in cluster.status(namespace)["problem"])
         cluster.apply(namespace, synthetic(model={"args": ["--max-model-len=999"]}))
         wait_until(lambda: not first & names(cluster.get(namespace, "pods")), "the old pod to go")
         wait_until(lambda: len(cluster.get(namespace, "deployments")) == 1)
@@ -139,9 +140,8 @@ def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, n
         wait_until(lambda: words in cluster.kubectl(*describe).stdout, words)  # noqa: B023
     assert len(cluster.pods(namespace, "headrace.dev/service=gpus")) == 1
     assert "headrace" not in json.dumps(cluster.get(namespace, "service", "taken-predictor"))
-    refused = cluster.http.post(
-        "/v1/completions", json={"model": f"{namespace}/bucket", "prompt": "a"}
-    )
+    ask = {"model": f"{namespace}/bucket", "prompt": "a"}
+    refused = cluster.http.post("/v1/completions", json=ask)
     assert (refused.status_code, "bucket absent does not exist" in refused.text) == (503, True)
 
     cluster.apply(namespace, s3_account(store, "wrong")[0])  # mending a Secret is enough

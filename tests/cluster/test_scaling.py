@@ -33,6 +33,7 @@ def test_replicas_follow_steady_streams_and_another_service_sleeps_and_wakes(clu
     service = synthetic(model=SLOW, minReplicas=2, maxReplicas=8, scaleTarget=5)
     cluster.apply(namespace, service, synthetic("sleeper", minReplicas=0))
     cluster.wait_for(namespace, ready=2)
+    cluster.wait_for(namespace, "sleeper", desired=0)
     ask = {"model": f"{namespace}/sleeper", "prompt": "a"}
     assert cluster.http.post("/v1/completions", json=ask).status_code == 200
 

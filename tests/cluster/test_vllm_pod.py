@@ -4,23 +4,16 @@ import pytest
 
 from tests.cluster.conftest import s3_account
 from tests.cluster.test_serving import claim
-from tests.testbed import PROJECT, kube, vllm
+from tests.testbed import PROJECT, vllm
 from tests.testbed.product import manifest
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def vllm_image(tmp_path_factory):
-    vllm.environment()
-    kube.require_tools()
-    return kube.build_images(tmp_path_factory.mktemp("images"), "vllm")[0]
-
-
 def test_the_real_vllm_runs_in_a_restricted_pod_with_a_read_only_root(
-    vllm_image, cluster, namespace, store, real_model, tmp_path
+    cluster, namespace, store, real_model, tmp_path
 ):
-    cluster.script("load", vllm_image)
+    vllm.environment()
     shutil.copy(PROJECT / "tests/testbed/vllm_worker.py", tmp_path)
     tmp_path.chmod(0o755)
     (packages,) = vllm.COMMAND.parents[1].glob("lib/*/site-packages")

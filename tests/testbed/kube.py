@@ -102,8 +102,14 @@ class Cluster:
     def wait_for(self, namespace, name="demo", **expected):
         def matches():
             status = self.status(namespace, name)
-            return expected.items() <= status.items() and status
+            return expected.items() <= status.items() and all(map(routes_it, gateways)) and status
 
+        def routes_it(gateway):
+            card = self.http.get(f"http://{gateway}:8080/v1/models/{namespace}/{name}", timeout=5)
+            return card.is_success and (card.json()["ready"] or not expected.get("ready"))
+
+        pods = self.pods(SYSTEM, "app.kubernetes.io/name=headrace-gateway")
+        gateways = [pod["status"]["podIP"] for pod in pods]
         return wait_until(matches, f"{name} to have {expected}", timeout_s=400)
 
     def report(self):
