@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autoscaler.policy.history import Peak, Series
+from autoscaler.policy.lulls import Lulls
 from autoscaler.policy.observation import Decision, Observation
 from autoscaler.policy.service_time import ServiceTime
 
@@ -14,6 +15,7 @@ _SURE = 3
 _GROWTH_PER_START = 4
 _BLIND_FROM_ZERO = 2
 _LONGEST_HOLD_S = 900
+_MOST_HOLDS = 8  # a longer lull costs far more to sit out than a start does
 _LONGEST_S = 1800
 _ROUNDING = 0.01  # of a replica: a load of exactly three replicas is not measured exactly
 
@@ -45,6 +47,7 @@ class Policy:
         self._running, self._concurrency = Series(_LONGEST_S), Series(_LONGEST_S)
         self._service_time = ServiceTime()
         self._needed, self._busy = Peak(), Peak()
+        self._lulls = Lulls()
         self._ready = -1
         self._last_s = self._unsure_s = self._settled_s = math.nan
 
@@ -57,7 +60,9 @@ class Policy:
         need = max(needs, key=lambda need: (need.surely > seen.size, need.best))
         growing = need.surely > seen.size and not seen.stalled
         surely = max(need.surely for need in needs)
-        held = int(self._needed.add(need.best if growing else surely, now_s, spans.hold_s))
+        most_s = min(_MOST_HOLDS * spans.hold_s, _LONGEST_HOLD_S)
+        hold_s = max(spans.hold_s, 1.5 * self._lulls.longest_s(surely, now_s, most_s))
+        held = int(self._needed.add(need.best if growing else surely, now_s, hold_s))
         enough, load = self._enough(seen, spans, service_s, now_s)
 
         if growing:
@@ -69,7 +74,7 @@ class Policy:
         elif now_s - self._unsure_s < spans.hold_s:
             replicas, reason = seen.size, f"holding until {spans.hold_s:.0f} s of load are known"
         elif held >= seen.size:
-            replicas, reason = seen.size, f"holding for {spans.hold_s:.0f} s after the last peak"
+            replicas, reason = seen.size, f"holding for {hold_s:.0f} s after the last peak"
         else:
             replicas, reason = max(enough, held), load
 

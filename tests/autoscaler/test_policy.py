@@ -93,6 +93,15 @@ def test_a_one_off_batch_is_not_taken_for_standing_demand():
     assert (fleet.size, fleet.queue.waiting) == (1, 0)
 
 
+def test_a_burst_that_recurs_finds_its_replicas_waiting_and_one_that_ends_frees_them():
+    fleet = Rehearsal(start_s=30)
+    for _ in range(2):
+        fleet.run(100, rate=10)
+        fleet.run(200, rate=1)
+    assert min(fleet.run(100, rate=10) + fleet.run(200, rate=1)) >= 13
+    assert fleet.run(600, rate=1)[-1] == 2
+
+
 def test_new_replicas_take_those_who_wait_behind_a_long_request():
     fleet = Rehearsal(target=1, container_concurrency=1)
     fleet.submit(4, service_s=1000)
