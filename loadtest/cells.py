@@ -27,7 +27,7 @@ def number(cell: str, decimal_comma: bool = False) -> float:
         decimal_comma = text.rindex(",") > text.rindex(".")
     elif "," in text and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
         decimal_comma = True
-    if "," in text:
+    if "," in text or (decimal_comma and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text)):
         text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
     try:
         value = float(text)
@@ -41,10 +41,13 @@ def number(cell: str, decimal_comma: bool = False) -> float:
 def clock_for(cells: Sequence[str], decimal_comma: bool) -> Callable[[str], float]:
     """Reads one cell as seconds. The whole column decides what its cells mean."""
     try:
-        first = number(cells[0], decimal_comma)
+        first, last = (number(cell, decimal_comma) for cell in (cells[0], cells[-1]))
     except ValueError:
-        return _date_reader(cells)
-    serial = _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and max(map(len, cells)) > len("45246.123")
+        if ":" in cells[0] or not cells[0][:1].isdigit():
+            return _date_reader(cells)
+        first = last = 0  # the caller meets the same fault, and knows its line
+    # As seconds, such a column would be a trace of under half a minute that begins after hours.
+    serial = _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and abs(last - first) < 31
     unit_s = 86_400 if serial else 0.001 if first > _EPOCH_MS_FROM else 1
     return lambda cell: number(cell, decimal_comma) * unit_s
 

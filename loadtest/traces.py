@@ -112,7 +112,8 @@ def _read_table(path: Path, text: str) -> _Table:
                     rows = [(reader.line_num, row) for row in reader if _is_data(row, header)]
                     if not rows:
                         raise BadInput(f"{path}: has a header and no rows")
-                    return _Table(path, columns, rows, decimal_comma=delimiter == ";")
+                    commas = delimiter == ";" and any("," in "".join(row) for _, row in rows)
+                    return _Table(path, columns, rows, decimal_comma=commas)
         except csv.Error as error:
             raise BadInput(f"{path}:{reader.line_num}: not CSV: {error}") from None
     raise BadInput(

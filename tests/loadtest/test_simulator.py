@@ -52,6 +52,7 @@ def test_a_start_takes_time_and_is_paid_for():
     assert summarize(run, Objective())["replica_seconds"] == pytest.approx(120 + 240, abs=5)
 
 
+@pytest.mark.heavy
 @settings(max_examples=15)
 @given(
     policy=st.sampled_from(list(POLICIES)),
@@ -83,6 +84,7 @@ def test_from_zero_ours_peaks_within_twice_the_need_and_knative_floods(rate):
     assert max(sample.replicas for sample in knative.samples) > 4 * need
 
 
+@pytest.mark.heavy
 def test_the_command_its_records_and_its_report(tmp_path):
     file = write(tmp_path / "m.yaml", manifest(maxReplicas=8, scaleTarget=5))
     command = ["simulate", file, "--steps=60s@2,300s@10", "--cold-start=30s", "--json"]

@@ -100,6 +100,7 @@ def test_any_damage_gives_a_schedule_or_a_clear_error(tmp_path_factory, at, cut,
 def test_a_series_of_rates_is_steps(read):
     clean = read("t_s,rate_rps\n0,2.5\n600,10\n", rate_scale=2, time_scale=0.5)
     assert clean == from_steps(parse_steps("5m@5,5m@20"), Lengths(), 0)
+    assert read("t_s;rate\n0;0,5\n1.200;1\n").duration_s == 2400
     assert clean == read("T_S;Rate_RPS\n600;10\n0;2,500\n", rate_scale=2, time_scale=0.5)
 
 

@@ -49,6 +49,7 @@ def load_model(folder: Path, options: Options) -> TorchModel:
     network, report = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=_dtype(options.dtype, device, folder, free_bytes),
+        attn_implementation="eager",  # the reference for the check below; sdpa can skip a softcap
         output_loading_info=True,
         **local,
     )

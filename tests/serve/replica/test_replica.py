@@ -58,6 +58,7 @@ def test_the_limit_is_the_replica_s_own_and_so_is_the_token():
         assert server.http.post("/v1/completions", json=ASK).status_code == 200
 
 
+@pytest.mark.heavy
 def test_an_engine_that_makes_no_progress_fails_the_replica():
     with synthetic("--hang-timeout=1", flags='--profile={"step_s": 1000}') as server:
         response = server.http.post("/v1/completions", json=ASK)
