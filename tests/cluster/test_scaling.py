@@ -60,6 +60,7 @@ def test_replicas_follow_steady_streams_and_another_service_sleeps_and_wakes(clu
     )
 
 
+@pytest.mark.slow
 def test_the_busy_pod_stays_and_any_pod_drains_safely(cluster, namespace):
     cluster.apply(namespace, synthetic(minReplicas=3))
     cluster.wait_for(namespace, ready=3)

@@ -65,6 +65,7 @@ def test_a_real_model_from_s3_answers_by_its_service_name(cluster, namespace, st
     assert cluster.headrace("chat", *asked).stdout.strip()
 
 
+@pytest.mark.slow
 def test_storage_config_and_a_node_cache(cluster, namespace, store, tmp_path):
     entry = {
         "type": "s3",
@@ -110,6 +111,7 @@ def claim(namespace, name, path):
     ]
 
 
+@pytest.mark.slow
 def test_weights_on_a_claim(cluster, namespace, real_model):
     service = manifest(uri=f"pvc://models/{real_model.name}")
     cluster.apply(namespace, *claim(namespace, "models", real_model.parent), service)
