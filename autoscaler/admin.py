@@ -56,7 +56,7 @@ def _describe(state: ServiceState, scaler: Scaler | None) -> dict[str, Any]:
         "ready": len(state.ready),
         "starting": len(state.starting),
         "draining": sum(replica.draining for replica in state.replicas),
-        "desired": decision.replicas,
+        "desired": decision.replicas if state.steered else state.size,
         "running": round(traffic.running),
         "queued": round(traffic.waiting),
         "reason": f"{decision.reason}; {state.problem}" if state.problem else decision.reason,

@@ -49,6 +49,6 @@ class Controller:
                 before = scaler.decision.replicas if scaler.decision else state.size
                 traffic = reading.traffic.get(key, Traffic())
                 replicas, reason = scaler.decide(state, traffic, reading.whole, began_s)
-                if replicas != before:
+                if replicas != before and state.steered:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
             await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

@@ -17,6 +17,7 @@ class ServiceState:
     problem: str = ""  # why a replica did not start or is not starting
     hopeless: bool = False  # no start is under way that a request could wait for
     bare_name_allowed: bool = True
+    steered: bool = True  # false on a standby, whose decisions are only kept ready
     notes: tuple[str, ...] = ()
 
     @property

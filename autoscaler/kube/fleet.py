@@ -96,6 +96,7 @@ class KubeFleet:
             problem=problem.message if problem else "",
             hopeless=bool(problem and not can_wake and not any(r.starting for r in replicas)),
             bare_name_allowed=not namespaces or service.namespace in namespaces,
+            steered=self._election.leading,
             notes=service.warnings,
         )
 

@@ -31,5 +31,5 @@ class Lulls:
         for ended_s, need in reversed(self._earlier):
             if was_quiet and need >= _AS_HIGH * self._need:
                 return now_s - ended_s
-            was_quiet = was_quiet or need <= _QUIET * self._need
+            was_quiet = was_quiet or need < _QUIET * self._need
         return 0.0

@@ -61,7 +61,10 @@ class Policy:
         growing = need.surely > seen.size and not seen.stalled
         surely = max(need.surely for need in needs)
         most_s = min(_MOST_HOLDS * spans.hold_s, _LONGEST_HOLD_S)
-        hold_s = max(spans.hold_s, 1.5 * self._lulls.longest_s(surely, now_s, most_s))
+        # A moment of doubt about the load is no lull while the replicas are busy.
+        carried = self._arrivals if scaling.metric == "rps" else self._running
+        in_use = _replicas(carried.estimate(spans.window_s).mean, scaling.target)
+        hold_s = max(spans.hold_s, 1.5 * self._lulls.longest_s(max(surely, in_use), now_s, most_s))
         held = int(self._needed.add(need.best if growing else surely, now_s, hold_s))
         enough, load = self._enough(seen, spans, service_s, now_s)
 
