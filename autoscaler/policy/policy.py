@@ -13,6 +13,7 @@ from autoscaler.policy.service_time import ServiceTime
 _SURE = 3
 # Concurrency seen is an upper bound on demand, so growth by it is bounded for each start.
 _GROWTH_PER_START = 4
+_PLAINLY_OVER = 2
 _BLIND_FROM_ZERO = 2
 _LONGEST_HOLD_S = 900
 _MOST_HOLDS = 8  # a longer lull costs far more to sit out than a start does
@@ -144,10 +145,13 @@ class Policy:
         recent = self._concurrency.recent(span_s)
         low, finished = min(recent), self._completions.estimate(span_s).mean * span_s
         settled = now_s - self._settled_s >= spans.window_s
+        reason = f"{low:.1f} requests at once for {span_s:.0f} s at a target of {target:g}"
         if not (_is_level(recent, finished) if finished >= 1 else settled):
+            # Few or uneven arrivals take long to prove a rate, and full replicas are proof enough.
+            if settled and not traffic.waiting and low > _PLAINLY_OVER * seen.size * target:
+                return _Need(seen.size + 1, seen.size + 1, reason)
             return _Need()
         count = min(_replicas(min(low, present + 1), target), _GROWTH_PER_START * seen.ready)
-        reason = f"{low:.1f} requests at once for {span_s:.0f} s at a target of {target:g}"
         return _Need(count, count, reason)
 
     def _enough(
