@@ -11,6 +11,7 @@ from autoscaler.policy.policy import Policy
 from manifests.service import Scaling
 from tests.autoscaler.rehearsal import Rehearsal
 
+pytestmark = pytest.mark.heavy
 FEW = settings(max_examples=15, phases=[Phase.generate])  # shrinking these takes minutes
 
 
@@ -18,7 +19,6 @@ def changes(sizes):
     return [size for size, _ in itertools.groupby(sizes)]
 
 
-@pytest.mark.heavy
 @FEW
 @given(
     users=st.integers(1, 60),
@@ -38,7 +38,6 @@ def test_steady_streams_settle_at_concurrency_over_target(
     assert set(fleet.run(100, users=users)) == {need}
 
 
-@pytest.mark.heavy
 @FEW
 @given(
     load=st.floats(0.2, 9),
@@ -63,7 +62,6 @@ def test_the_fleet_follows_streams_up_and_down(start_s, slowdown):
         assert fleet.run(60 + 6 * start_s, users=users)[-1] == need
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("service_s", [2, 7, 30])
 def test_a_load_worth_1_4_replicas_has_two_for_an_hour(service_s, seed):

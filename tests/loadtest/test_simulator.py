@@ -15,6 +15,7 @@ from manifests.service import Scaling, Service
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
 
+pytestmark = pytest.mark.heavy
 PACE = {"step_s": 0.02, "step_per_sequence_s": 0.001, "prompt_token_s": 0.001}
 
 
@@ -52,7 +53,6 @@ def test_a_start_takes_time_and_is_paid_for():
     assert summarize(run, Objective())["replica_seconds"] == pytest.approx(120 + 240, abs=5)
 
 
-@pytest.mark.heavy
 @settings(max_examples=15)
 @given(
     policy=st.sampled_from(list(POLICIES)),
@@ -84,7 +84,6 @@ def test_from_zero_ours_peaks_within_twice_the_need_and_knative_floods(rate):
     assert max(sample.replicas for sample in knative.samples) > 4 * need
 
 
-@pytest.mark.heavy
 def test_the_command_its_records_and_its_report(tmp_path):
     file = write(tmp_path / "m.yaml", manifest(maxReplicas=8, scaleTarget=5))
     command = ["simulate", file, "--steps=60s@2,300s@10", "--cold-start=30s", "--json"]
@@ -115,7 +114,6 @@ def test_a_version_1_record_file_is_read(tmp_path):
     assert (run.outcomes[0].per_token_s, run.samples[0].ready) == (0.5, 1)
 
 
-@pytest.mark.heavy
 def test_a_plan_meets_the_objective_when_it_is_simulated_or_says_that_nothing_does(tmp_path):
     file = write(tmp_path / "m.yaml", manifest())
     load = ["--steps=10m@1,3m@1-8,3m@8,10m@1", "--cold-start=20s", "--slo-tpot=23ms", "--json"]

@@ -7,6 +7,7 @@ from tests.testbed.product import QUICK, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
 
+pytestmark = pytest.mark.heavy
 ASK = {"prompt": "hello", "max_tokens": 5}
 
 
@@ -58,7 +59,6 @@ def test_the_limit_is_the_replica_s_own_and_so_is_the_token():
         assert server.http.post("/v1/completions", json=ASK).status_code == 200
 
 
-@pytest.mark.heavy
 def test_an_engine_that_makes_no_progress_fails_the_replica():
     with synthetic("--hang-timeout=1", flags='--profile={"step_s": 1000}') as server:
         response = server.http.post("/v1/completions", json=ASK)
@@ -78,7 +78,6 @@ def test_idleness_and_slow_progress_are_no_hang():
     assert not watchdog.stalled
 
 
-@pytest.mark.heavy
 def test_it_listens_and_reports_bytes_while_it_pulls_and_can_stop_there(bucket, cache_home):
     bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(8 << 20)})
     with proxy_to(bucket.server.port) as proxy:

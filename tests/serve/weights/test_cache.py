@@ -17,6 +17,7 @@ from serve.weights.source import File, Unreachable
 from tests.serve.weights.test_s3 import BIG, contents, quietly
 from tests.testbed.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
 HOLD = """
 import sys
 from serve.weights.fetch import model_weights
@@ -163,7 +164,6 @@ def test_no_listing_leads_outside_its_folder(paths):
     assert all(os.path.normpath(f"/root/{file.path}") == f"/root/{file.path}" for file in files)
 
 
-@pytest.mark.heavy
 def test_a_model_that_the_hub_lacks_is_named():
     with pytest.raises(BadInput, match=r"SmolLM2-135M-Instruct:no-such-branch was not found"):
         use("hf://HuggingFaceTB/SmolLM2-135M-Instruct:no-such-branch")
