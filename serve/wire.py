@@ -5,6 +5,7 @@ Readers ignore fields that they do not know, so two releases can run side by sid
 
 import hashlib
 import re
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -14,12 +15,15 @@ DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
 SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
 TOKEN_HEADER = "x-headrace-token"
 REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
+# A gateway asks for a stream that it could resume, and the replica answers in kind if it is one.
+RESUMABLE_HEADER = "x-headrace-resumable"
 
+Priority = Literal["low", "normal", "high"]
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
 
 
 def token_digest(token: str) -> str:
-    """A replica knows only this of its token, so its pod needs no secret."""
+    """All that a replica knows of its token, and a gateway of an API key."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
@@ -47,6 +51,12 @@ class Endpoint(Message):
     url: str
     revision: str
     capacity: int
+    weights_digest: str = ""
+
+
+class Key(Message):
+    digest: str
+    priority: Priority = "normal"  # the highest that its requests may have
 
 
 class Route(Message):
@@ -62,6 +72,10 @@ class Route(Message):
     endpoints: tuple[Endpoint, ...] = ()
     starting: int = 0
     failure: str = ""  # why no replica will come soon; requests are failed with it
+    revisions: tuple[str, ...] = ()  # those whose replicas are replaced when they die
+    keys: tuple[Key, ...] | None = None  # None lets everyone in, and an empty tuple nobody
+    canary_revision: str = ""  # its replicas take `canary_percent` of the requests, and no others
+    canary_percent: int = 0
 
     @property
     def key(self) -> str:
@@ -87,10 +101,9 @@ class Load(NamedTuple):
 
 
 LOAD_COUNTERS = 6
-_METRICS = [
-    f"headrace_gateway_{name}_total" if index < LOAD_COUNTERS else f"headrace_gateway_{name}"
-    for index, name in enumerate(Load._fields)
-]
+_SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(Load._fields)]
+_METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
+_CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
 _UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
 _SAMPLE = re.compile(r'^(\w+)\{namespace="([^"]*)",service="([^"]*)"\} (\S+)$', re.M)
 
@@ -101,18 +114,15 @@ class LoadReport(NamedTuple):
     boot_id: str
     uptime_s: float
     services: dict[str, Load]
+    canaries: dict[str, Load] = {}  # the part of a service's load that was meant for a canary
 
     def to_text(self) -> str:
-        # Kubernetes names hold nothing that a label would have to escape.
-        labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in self.services]
         lines = [
             "# TYPE headrace_gateway_uptime_seconds gauge",
             f'headrace_gateway_uptime_seconds{{boot_id="{self.boot_id}"}} {self.uptime_s}',
+            *_samples(_METRICS, self.services),
+            *(_samples(_CANARY_METRICS, self.canaries) if self.canaries else ()),
         ]
-        for index, metric in enumerate(_METRICS):
-            lines.append(f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}")
-            for label, load in zip(labels, self.services.values(), strict=True):
-                lines.append(f"{metric}{{{label}}} {load[index]}")
         return "\n".join(lines) + "\n"
 
     @classmethod
@@ -122,5 +132,17 @@ class LoadReport(NamedTuple):
         values: dict[str, dict[str, float]] = {}
         for metric, namespace, name, value in _SAMPLE.findall(text):
             values.setdefault(f"{namespace}/{name}", {})[metric] = float(value)
-        services = {key: Load(*(v.get(m, 0.0) for m in _METRICS)) for key, v in values.items()}
-        return cls(uptime[1], float(uptime[2]), services)
+        services, canaries = (
+            {k: Load(*(v.get(m, 0.0) for m in names)) for k, v in values.items() if names[0] in v}
+            for names in (_METRICS, _CANARY_METRICS)
+        )
+        return cls(uptime[1], float(uptime[2]), services, canaries)
+
+
+def _samples(metrics: list[str], loads: dict[str, Load]) -> Iterator[str]:
+    # Kubernetes names hold nothing that a label would have to escape.
+    labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in loads]
+    for index, metric in enumerate(metrics):
+        yield f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}"
+        for label, load in zip(labels, loads.values(), strict=True):
+            yield f"{metric}{{{label}}} {load[index]}"
