@@ -24,6 +24,20 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, headers or {}
 
+    @classmethod
+    def from_body(cls, status: int, body: bytes) -> "ApiError":
+        """Another server's error, in whatever shape it came."""
+        try:
+            error = orjson.loads(body)["error"]
+            words = {name: v for name in ("param", "code") if isinstance(v := error.get(name), str)}
+            return cls(
+                status, str(error["message"]), param=words.get("param"), code=words.get("code")
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return cls(
+                status, body[:500].decode(errors="replace") or f"The replica answered {status}."
+            )
+
     def body(self) -> bytes:
         general = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -23,19 +23,27 @@ INFERENCE_PATHS = frozenset(
 KSERVE_PREFIX = "/openai"
 MAX_BODY_BYTES = 16 << 20
 UPLOAD_TIMEOUT_S = 60
+MAX_UPLOADING_BYTES = 256 << 20  # of all unfinished bodies, whose keys are not yet checked
+_SMALL_BYTES = 256 << 10
+MAX_JSON_DEPTH = 64
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
+DONE = b"data: [DONE]\n\n"
 
-Headers = Iterable[tuple[bytes, bytes]]
+Header = tuple[bytes, bytes]
+Headers = Iterable[Header]
 
 
 class Exchange:
+    _uploading_bytes: ClassVar[int] = 0
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
         self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
         self.body = b""
         self.status = 0  # until the answer has begun
         self.finished = False
+        self.writes = 0
         self._streaming = False
         self._receive, self._send = receive, send
 
@@ -46,6 +54,8 @@ class Exchange:
             raise ApiError(400, f"The request body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "The request body must be a JSON object.")
+        if self.body.count(b"[") + self.body.count(b"{") > MAX_JSON_DEPTH and _too_deep(fields):
+            raise ApiError(400, f"The request body is nested more than {MAX_JSON_DEPTH} deep.")
         return fields
 
     async def begin(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
@@ -57,6 +67,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
 
     async def write(self, data: bytes) -> None:
+        self.writes += 1
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def end(self, data: bytes = b"") -> None:
@@ -75,7 +86,7 @@ class Exchange:
             await self.answer(error.status, error.body(), headers=headers)
         elif self._streaming and not self.finished:
             # The status is long gone; this event is what makes OpenAI's clients raise.
-            await self.end(b"\ndata: " + error.body() + b"\n\n")
+            await self.end(b"data: " + error.body() + b"\n\n")
 
     async def run(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
         """Reads the request, then runs `handle` until it is done or the client has gone."""
@@ -89,21 +100,30 @@ class Exchange:
             await self.fail(ApiError(500, "The server failed on this request; its log says why."))
 
     async def _read_body(self) -> bool:
-        too_large = ApiError(413, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
         if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
+            raise _too_large()
         body = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                 while (message := await self._receive())["type"] == "http.request":
                     body += message["body"]
+                    Exchange._uploading_bytes += len(message["body"])
                     if len(body) > MAX_BODY_BYTES:
-                        raise too_large
+                        raise _too_large()
                     if not message.get("more_body"):
                         self.body = bytes(body)
                         return True
+                    if Exchange._uploading_bytes > MAX_UPLOADING_BYTES and len(body) > _SMALL_BYTES:
+                        raise ApiError(
+                            429,
+                            "Too many large requests are arriving.",
+                            headers={"retry-after": "1"},
+                        )
         except TimeoutError:
-            raise ApiError(408, f"The request took over {UPLOAD_TIMEOUT_S} s to arrive.") from None
+            late = f"The request took over {UPLOAD_TIMEOUT_S} s to arrive."
+            raise ApiError(408, late, headers={"connection": "close"}) from None
+        finally:
+            Exchange._uploading_bytes -= len(body)
         return False
 
     async def _until_hang_up(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
@@ -122,6 +142,18 @@ class Exchange:
         except TimeoutError:
             if not hang_up.expired():
                 raise
+
+
+def _too_large() -> ApiError:
+    return ApiError(413, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def _too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [child for children in inner for child in children if type(child) in (dict, list)]
+    return bool(level)
 
 
 def openai_app(title: str) -> FastAPI:

@@ -1,18 +1,27 @@
 """Passes a request to another server, and its answer back as it comes."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 import aiohttp
 
-from serve.exchange import EVENT_STREAM, JSON, Exchange
+from serve.exchange import EVENT_STREAM, JSON, Exchange, Header
 from serve.wire import REFUSED_HEADER
 
 # Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a dying one.
 KEEP_ALIVE_S = 4
 _PASSED_ON = ("x-request-id", "traceparent", "tracestate")
 _PASSED_BACK = (b"x-request-id", b"retry-after")
+_BLANK = (b"\n\n", b"\n\r\n")
+_MAX_EVENT_BYTES = 16 << 20
 
 
 class NotTaken(Exception):
     """The server refused the request or never got it, so it can go elsewhere at no risk."""
+
+
+class Unreachable(NotTaken):
+    pass
 
 
 class BrokeOff(Exception):
@@ -34,43 +43,68 @@ def relay_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
 
 
 async def relay(
-    session: aiohttp.ClientSession, base_url: str, exchange: Exchange, headers: dict[str, str]
+    session: aiohttp.ClientSession, base_url: str, exchange: Exchange, *added: Header
 ) -> None:
-    """Cancelling this closes the connection, which tells the server to stop generating."""
+    """`added` are headers for the answer."""
+    async with forward(session, base_url + exchange.path, exchange, exchange.body) as response:
+        await pass_back(response, exchange, *added)
+
+
+@asynccontextmanager
+async def forward(
+    session: aiohttp.ClientSession,
+    url: str,
+    exchange: Exchange,
+    body: bytes,
+    headers: dict[str, str] | None = None,
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Leaving early closes the connection, which tells the server to stop generating."""
     passed = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}
+    headers = {"content-type": "application/json", **passed, **(headers or {})}
     try:
-        async with session.post(
-            base_url + exchange.path,
-            data=exchange.body,
-            headers={"content-type": "application/json", **passed, **headers},
-            allow_redirects=False,
-        ) as response:
+        async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
             if reason := response.headers.get(REFUSED_HEADER):
                 await response.read()
                 raise NotTaken(reason)
-            await _pass_back(response, exchange)
+            yield response
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise NotTaken(str(error)) from None
+        raise Unreachable(str(error)) from None
     except (aiohttp.ClientError, ConnectionError) as error:
         raise BrokeOff(str(error)) from None
 
 
-async def _pass_back(response: aiohttp.ClientResponse, exchange: Exchange) -> None:
-    raw = {name.lower(): value for name, value in response.raw_headers}
-    content_type = raw.get(b"content-type", JSON)
-    headers = [(name, raw[name]) for name in _PASSED_BACK if name in raw]
+async def pass_back(response: aiohttp.ClientResponse, exchange: Exchange, *added: Header) -> None:
+    content_type, headers = head_of(response)
     if not content_type.startswith(EVENT_STREAM):
         await exchange.answer(response.status, await response.read(), content_type, headers)
         return
-    # Only whole lines go out, so that an error event can follow a cut at any byte. The status
-    # waits for the first of them, since until then another replica can still take over.
-    unfinished = b""
-    while chunk := await response.content.readany():
-        lines, newline, unfinished = (unfinished + chunk).rpartition(b"\n")
-        if newline:
-            if not exchange.status:
-                await exchange.begin(response.status, content_type, headers)
-            await exchange.write(lines + newline)
+    async for events in whole_events(response):
+        if not exchange.status:
+            await exchange.begin(response.status, content_type, [*headers, *added])
+        await exchange.write(events)
     if not exchange.status:
-        await exchange.begin(response.status, content_type, headers)
-    await exchange.end(unfinished)
+        raise BrokeOff("the stream was empty")
+    await exchange.end()
+
+
+def head_of(response: aiohttp.ClientResponse) -> tuple[bytes, list[Header]]:
+    """The content type, and the other headers that go back to the caller."""
+    raw = {name.lower(): value for name, value in response.raw_headers}
+    return raw.get(b"content-type", JSON), [(n, raw[n]) for n in _PASSED_BACK if n in raw]
+
+
+async def whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """One or more at a time, so that an error or another replica's can follow a cut at any byte."""
+    data = b""
+    while chunk := await response.content.readany():
+        data += chunk
+        if data.endswith(b"\n\n"):
+            events, data = data, b""
+            yield events
+        elif end := max(data.rfind(blank) + len(blank) if blank in data else 0 for blank in _BLANK):
+            events, data = data[:end], data[end:]
+            yield events
+        elif len(data) > _MAX_EVENT_BYTES:
+            raise BrokeOff("an event has no end")
+    if data:
+        yield data

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manifests.errors import BadInput, HeadraceError
 from serve.wire import SOCKETS_VARIABLE
@@ -62,12 +63,17 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, *, linger_s: int = 0, drain_s: int | None = None
+    app: ASGIApp,
+    listener: socket.socket,
+    *,
+    linger_s: int = 0,
+    drain_s: int | None = None,
+    connection: type[asyncio.Protocol] = HttpToolsProtocol,
 ) -> AsyncIterator[None]:
     """Serves meanwhile. On leaving: accepts for `linger_s` more, then lets requests finish."""
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=connection,
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -86,7 +92,7 @@ async def serving(
     try:
         yield
     finally:
-        server.should_exit = True
+        server.should_exit = server.server_state.lame_duck = True
         await task
 
 

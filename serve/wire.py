@@ -15,8 +15,10 @@ DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
 SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
 TOKEN_HEADER = "x-headrace-token"
 REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
-# A gateway asks for a stream that it could resume, and the replica answers in kind if it is one.
+# With "begin", a gateway asks for a stream with token ids, which another replica could continue.
+# With "continue", the body also has a `Delivered`. The answer has `resumable_after` if it is one.
 RESUMABLE_HEADER = "x-headrace-resumable"
+DELIVERED_FIELD = "headrace_delivered"
 
 Priority = Literal["low", "normal", "high"]
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
@@ -25,6 +27,11 @@ Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
 def token_digest(token: str) -> str:
     """All that a replica knows of its token, and a gateway of an API key."""
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+def resumable_after(tokens: int) -> tuple[bytes, bytes]:
+    """The header of a stream that builds on this many of the tokens delivered before."""
+    return RESUMABLE_HEADER.encode(), b"%d" % tokens
 
 
 class Message(BaseModel):
@@ -44,6 +51,14 @@ class ReplicaStatus(Message):
     stalled: bool = False
     cause: str = ""
     notes: tuple[str, ...] = ()
+
+
+class Delivered(Message):
+    """What a client has of an answer whose replica died."""
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int]  # empty if the engine did not say
 
 
 class Endpoint(Message):

@@ -1,9 +1,11 @@
 import os
+from contextlib import AsyncExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.testbed import TESTBED, isolate, models, s3
+from tests.testbed.rig import Rig
 
 isolate()
 settings.register_profile(
@@ -58,6 +60,14 @@ def strict_bucket(s3_server, bucket):
     if not s3_server.strict:
         pytest.skip("needs MinIO: tests/testbed/install.sh minio")
     return bucket
+
+
+@pytest.fixture
+async def rig():
+    async with AsyncExitStack() as stack:
+        rig = Rig(stack)
+        await rig.start()
+        yield rig
 
 
 @pytest.fixture(scope="session")

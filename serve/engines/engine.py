@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from pydantic import ValidationError
+
+from serve.errors import ApiError
 from serve.exchange import Exchange
+from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER, Delivered
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,16 @@ class Activity(NamedTuple):
     progress: float  # any number that changes while work is getting done
     waiting: int = 0
     saturated: bool = False  # one more request would only wait inside the engine
+
+
+def take_delivered(exchange: Exchange, fields: dict[str, Any]) -> Delivered | None:
+    """What a gateway added to a request whose answer is to be continued."""
+    if exchange.headers.get(RESUMABLE_HEADER) != "continue":
+        return None
+    try:
+        return Delivered.model_validate(fields.pop(DELIVERED_FIELD, None))
+    except ValidationError:
+        raise ApiError(400, f"{DELIVERED_FIELD} is missing or malformed.") from None
 
 
 class Engine(Protocol):

@@ -50,7 +50,7 @@ class ExternalEngine:
         if fields.get("model") == self._served_name not in self._models:
             exchange.body = orjson.dumps(fields | {"model": self._models[0]})
         try:
-            await relay(self._session, self._url, exchange, {})
+            await relay(self._session, self._url, exchange)
         except NotTaken:
             raise ApiError(503, "The server is down.", headers={REFUSED_HEADER: "down"}) from None
         except BrokeOff:

@@ -9,6 +9,7 @@ from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
 from serve.exchange import model_card, openai_app, with_inference
+from serve.gateway.admission import find_key, offered_digest, require_key
 from serve.gateway.directory import Directory
 from serve.gateway.proxy import Proxy
 from serve.wire import LoadReport
@@ -32,13 +33,16 @@ def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
     @app.get("/v1/models")
     @app.get("/openai/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        names = directory.model_names(request.headers.get("host", ""))
+        routes = directory.models(request.headers.get("host", ""))
+        digest = offered_digest(request.headers)
+        names = [name for name, route in routes.items() if find_key(route, digest)]
         return {"object": "list", "data": [model_card(name, created) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
     async def model(name: str, request: Request) -> dict[str, Any]:
         route = directory.find(request.headers.get("host", ""), name).route
+        require_key(route, request.headers)
         name = name if name == route.key else route.served_name
         return model_card(name, created) | {"name": name, "ready": not route.failure}
 
@@ -52,7 +56,8 @@ def admin_app(directory: Directory) -> FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         now_s = time.monotonic()
-        report = LoadReport(boot_id, now_s - booted_s, directory.loads(now_s))
+        loads = directory.loads(now_s), directory.canary_loads(now_s)
+        report = LoadReport(boot_id, now_s - booted_s, *loads)
         return PlainTextResponse(report.to_text(), media_type="text/plain; version=0.0.4")
 
     return app

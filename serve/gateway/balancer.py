@@ -1,7 +1,7 @@
 """Which replica takes the next request, and whether any has room."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from serve.wire import Endpoint, Route
@@ -16,6 +16,11 @@ _DOUBLING_ALONE_S = 1.0
 # After a refusal the room is what the replica had then, and grows again by this share a second.
 # Otherwise the whole queue would be sent to it, and refused, at every retry.
 _RECOVERY_PER_S = 0.5
+# How long a replica that turned a request away is left alone, unless it finishes one first.
+_PAUSE_S = 0.25
+# One that fails this many in a row is taken out, for twice as long each time that it fails again.
+_FAILURES_TO_REST = 3
+_FIRST_REST_S, _LONGEST_REST_S = 2.0, 30.0
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +33,8 @@ class Backend:
     in_flight: int = 0
     paused_until_s: float = 0.0
     last_turn: int = 0
+    failures: int = 0
+    rests_until_s: float = 0.0
 
     @classmethod
     def known(cls, endpoint: Endpoint, route: Route) -> "Backend":
@@ -38,11 +45,26 @@ class Backend:
         first = route.hard_limit or max(_FIRST_ROOM_LEAST, _FIRST_ROOM_TARGETS * route.target)
         return cls(endpoint, min(first, _full_room(endpoint, route)), young=True)
 
-    def refused(self) -> None:
+    def refused(self, now_s: float) -> None:
         self.room, self.young = min(self.room, self.in_flight + 1), False
+        self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_S)
 
-    def grow(self, elapsed_s: float, route: Route) -> bool:
+    def failed(self, now_s: float) -> None:
+        if now_s < self.rests_until_s:  # requests that fail together count once
+            return
+        self.failures += 1
+        if (relapses := self.failures - _FAILURES_TO_REST) >= 0:
+            rest_s = min(_FIRST_REST_S * 2 ** min(relapses, 10), _LONGEST_REST_S)
+            self.paused_until_s = self.rests_until_s = now_s + rest_s
+            self.room, self.young = 1, False  # it comes back on trial
+
+    def succeeded(self) -> None:
+        self.failures = 0
+        self.paused_until_s = self.rests_until_s = 0.0
+
+    def grow(self, since_s: float, now_s: float, route: Route) -> bool:
         """Whether there is more growing to do."""
+        elapsed_s = max(0.0, now_s - max(since_s, self.rests_until_s))
         if self.young:
             doubling_s = _DOUBLING_WITH_SIBLINGS_S if route.starting else _DOUBLING_ALONE_S
             grown = self.room * 2 ** min(elapsed_s / doubling_s, 30)
@@ -57,8 +79,10 @@ def _full_room(endpoint: Endpoint, route: Route) -> int:
     return min(route.hard_limit or endpoint.capacity, endpoint.capacity)
 
 
-def choose(backends: Iterable[Backend], now_s: float) -> Backend | None:
+def choose(backends: Sequence[Backend], now_s: float, failed_on: Backend | None) -> Backend | None:
     """The least loaded one with room; among equals, the one that has waited longest."""
+    if failed_on and len(backends) > 1:
+        backends = [backend for backend in backends if backend is not failed_on]
     best, least, turn = None, math.inf, 0
     for backend in backends:
         load = backend.in_flight

@@ -2,7 +2,7 @@
 
 from serve.errors import ApiError, model_not_found
 from serve.gateway.queue import ServiceQueue
-from serve.wire import Load, RouteTable
+from serve.wire import Load, Route, RouteTable
 
 
 class Directory:
@@ -42,12 +42,13 @@ class Directory:
             return queue
         raise model_not_found(model)
 
-    def model_names(self, host: str) -> list[str]:
+    def models(self, host: str) -> dict[str, Route]:
+        """By the names to ask for."""
         self.require_table()
         if queue := self._at_host(host):
-            return [queue.route.served_name]
+            return {queue.route.served_name: queue.route}
         routes = (queue.route for queue in self.queues.values())
-        return [route.served_name if route.owns_bare_name else route.key for route in routes]
+        return {route.served_name if route.owns_bare_name else route.key: route for route in routes}
 
     def require_table(self) -> None:
         if not self.version:
@@ -55,6 +56,9 @@ class Directory:
 
     def loads(self, now_s: float) -> dict[str, Load]:
         return {key: queue.load(now_s) for key, queue in self.queues.items()}
+
+    def canary_loads(self, now_s: float) -> dict[str, Load]:
+        return {key: load for key, q in self.queues.items() if (load := q.canary_load(now_s))}
 
     def _at_host(self, host: str) -> ServiceQueue | None:
         name, _, rest = host.partition(":")[0].lower().partition(".")

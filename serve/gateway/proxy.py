@@ -1,88 +1,106 @@
-"""A request's way through the gateway."""
+"""A request's way into the gateway: matched, admitted, queued, and held to its timeout."""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import aiohttp
 import orjson
 
 from serve.errors import ApiError
-from serve.exchange import Exchange
+from serve.exchange import EVENT_STREAM, Exchange
+from serve.gateway.admission import rank_of, require_few_choices, require_key
+from serve.gateway.delivery import Delivery
 from serve.gateway.directory import Directory
-from serve.gateway.queue import QueueFull, ServiceQueue, Ticket
-from serve.relay import BrokeOff, NotTaken, relay
-from serve.wire import TOKEN_HEADER
+from serve.gateway.line import Ticket
+from serve.gateway.lookout import Lookout
+from serve.gateway.queue import QueueFull, ServiceQueue
 
-# A request that is itself what kills replicas must not go on to kill them all.
-MAX_RETRIES = 1
+# Proxies commonly close a connection that is silent for 60 s. The first sign of life must carry a
+# status, 200, so it comes as late as is safe: errors until then keep their own.
+FIRST_SIGN_OF_LIFE_S = 50.0
+SIGN_OF_LIFE_EVERY_S = 15.0
+FIRST_TABLE_WAIT_S = 15.0
 
 
 class Proxy:
-    def __init__(self, directory: Directory, session: aiohttp.ClientSession) -> None:
-        self._directory, self._session = directory, session
+    def __init__(
+        self, directory: Directory, session: aiohttp.ClientSession, lookout: Lookout
+    ) -> None:
+        self._directory, self._session, self._lookout = directory, session, lookout
 
     async def handle(self, exchange: Exchange) -> None:
-        queue = self._match(exchange)
-        route = queue.route
+        if not self._directory.version:
+            await self._await_first_table()
         turn = asyncio.Event()
+        queue, ticket, delivery, streams = self._admit(exchange, turn)
+        route = queue.route
         try:
             async with asyncio.timeout(route.timeout_s):
-                with _place(queue, exchange, turn) as ticket:
-                    await self._deliver(exchange, queue, ticket, turn)
+                with _place(queue, ticket, delivery), _kept_alive(exchange, streams):
+                    await delivery.run(turn)
         except QueueFull:
-            raise ApiError(
-                429,
-                f"Too many requests are waiting for {route.served_name}.",
-                code="queue_full",
-                headers={"retry-after": "1"},
-            ) from None
+            message = f"Too many requests are waiting for {route.served_name}."
+            raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
         except TimeoutError:
-            raise ApiError(
-                504,
-                f"{route.served_name} did not finish within its timeout, {route.timeout_s:g} s.",
-            ) from None
+            message = (
+                f"{route.served_name} did not finish within its timeout, {route.timeout_s:g} s."
+            )
+            raise ApiError(504, message) from None
 
-    def _match(self, exchange: Exchange) -> ServiceQueue:
+    async def _await_first_table(self) -> None:
+        """A gateway that takes over its socket from another has requests before it has routes."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_TABLE_WAIT_S):
+                while not self._directory.version:
+                    await asyncio.sleep(0.05)
+
+    def _admit(
+        self, exchange: Exchange, turn: asyncio.Event
+    ) -> tuple[ServiceQueue, Ticket, Delivery, bool]:
+        """The parsed body, which is several times the size of its text, is not kept."""
         fields = exchange.json()
         model = fields.get("model")
         queue = self._directory.find(exchange.headers.get("host", ""), model)
+        key = require_key(queue.route, exchange.headers)
+        require_few_choices(fields)
         if not model or model == queue.route.key:  # a replica knows only its served name
-            try:
-                exchange.body = orjson.dumps(fields | {"model": queue.route.served_name})
-            except orjson.JSONEncodeError:
-                raise ApiError(400, "The request body is nested too deeply.") from None
-        return queue
-
-    async def _deliver(
-        self, exchange: Exchange, queue: ServiceQueue, ticket: Ticket, turn: asyncio.Event
-    ) -> None:
-        retries_left = MAX_RETRIES
-        while True:
-            await turn.wait()
-            turn.clear()
-            if not ticket.backend:
-                raise ApiError(503, f"{queue.route.served_name} is unavailable: {ticket.failure}")
-            try:
-                url = ticket.backend.endpoint.url
-                return await relay(self._session, url, exchange, {TOKEN_HEADER: queue.route.token})
-            except NotTaken:
-                pass
-            except BrokeOff:
-                if exchange.status or not retries_left:
-                    raise ApiError(502, "The replica stopped before it had answered.") from None
-                retries_left -= 1
-            queue.put_back(ticket, time.monotonic())
+            exchange.body = orjson.dumps(fields | {"model": queue.route.served_name})
+        ticket = Ticket(len(exchange.body), turn.set, key.digest, rank_of(key, exchange.headers))
+        wants_ids = bool(fields.get("return_token_ids"))
+        delivery = Delivery(exchange, queue, ticket, self._session, self._lookout, wants_ids)
+        return queue, ticket, delivery, fields.get("stream") is True
 
 
 @contextmanager
-def _place(queue: ServiceQueue, exchange: Exchange, turn: asyncio.Event) -> Iterator[Ticket]:
-    ticket = Ticket(len(exchange.body), turn.set)
+def _place(queue: ServiceQueue, ticket: Ticket, delivery: Delivery) -> Iterator[None]:
     queue.arrive(ticket, time.monotonic())
     try:
-        yield ticket
+        yield
     finally:
         # Clients hang up on reading [DONE], a moment before the stream ends, so a stream that
         # had begun counts. Errors do not: they are quick, and would make the model look quick.
-        queue.leave(ticket, time.monotonic(), completed=exchange.status == 200)
+        queue.leave(ticket, time.monotonic(), completed=delivery.answering)
+
+
+@contextmanager
+def _kept_alive(exchange: Exchange, streams: bool) -> Iterator[None]:
+    task = asyncio.create_task(_show_signs_of_life(exchange)) if streams else None
+    try:
+        yield
+    finally:
+        if task:
+            task.cancel()
+
+
+async def _show_signs_of_life(exchange: Exchange) -> None:
+    writes = 0
+    await asyncio.sleep(FIRST_SIGN_OF_LIFE_S)
+    while not exchange.finished:
+        if not exchange.status:
+            await exchange.begin(200, EVENT_STREAM)
+        if exchange.writes == writes:
+            await exchange.write(b": waiting for the model\n\n")
+        writes = exchange.writes
+        await asyncio.sleep(SIGN_OF_LIFE_EVERY_S)

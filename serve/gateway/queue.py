@@ -1,34 +1,21 @@
-"""One service's waiting requests and load counters. It is given the time and does no I/O."""
+"""One service's waiting requests and their replicas. It is given the time and does no I/O."""
 
-import heapq
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from operator import add
 
 from serve.gateway.balancer import Backend, choose
+from serve.gateway.line import Line, Ticket, Weights
+from serve.gateway.meter import Meter
 from serve.wire import Load, Route
+
+__all__ = ["QueueFull", "ServiceQueue", "Ticket"]
 
 DEFAULT_MAX_WAITING = 1000
 DEFAULT_MAX_WAITING_BYTES = 256 << 20
-# How long a replica that turned a request away is left alone, unless it finishes one first.
-_PAUSE_S = 0.25
 
 
 class QueueFull(Exception):
     pass
-
-
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """A request's place. `wake` is called when it is bound to a replica or turned away."""
-
-    size_bytes: int
-    wake: Callable[[], None]
-    number: int = 0
-    waiting: bool = False
-    backend: Backend | None = None
-    bound_s: float = 0.0
-    failure: str = ""
 
 
 class ServiceQueue:
@@ -43,12 +30,13 @@ class ServiceQueue:
         self._max_waiting, self._max_waiting_bytes = max_waiting, max_waiting_bytes
         self._backends = {e.id: Backend.known(e, route) for e in route.endpoints}
         self._growing: list[Backend] = []
-        self._line: list[tuple[int, Ticket]] = []  # a heap; those who left are skipped
+        # These pairs are the stable share and the canary's, indexed by `Ticket.canary`.
+        self._lines, self._meters = (Line(), Line()), (Meter(now_s), Meter(now_s))
+        self._resuming: dict[Weights, Line] = {}
         self._numbers = itertools.count(1)
-        self._clock_s = self._matured_s = now_s
-        self.waiting = self.running = self._waiting_bytes = 0
-        self._arrivals = self._refusals = self._completions = 0
-        self._service_seconds = self._running_seconds = self._waiting_seconds = 0.0
+        self._matured_s = now_s
+        self.waiting = self.running = self._waiting_bytes = self._canary_credit = 0
+        self._assign_replicas()
 
     def update(self, route: Route, now_s: float) -> None:
         self._mature(now_s)
@@ -58,105 +46,148 @@ class ServiceQueue:
         for endpoint in route.endpoints:
             self._backends[endpoint.id].endpoint = endpoint
         self._growing = list(self._backends.values())
+        self._assign_replicas()
+        if not route.canary_percent:
+            for ticket in list(self._lines[True]):
+                self._stop_waiting(ticket, now_s)
+                self._wait(ticket, now_s)
         self.dispatch(now_s)
 
     def arrive(self, ticket: Ticket, now_s: float) -> None:
         """Raises `QueueFull`. Otherwise `leave` must follow, whatever becomes of the request."""
-        self._advance(now_s)
-        self._arrivals += 1
         ticket.number = next(self._numbers)
-        self._enter(ticket)
+        canaries, self._canary_credit = divmod(self._canary_credit + self.route.canary_percent, 100)
+        ticket.canary = bool(canaries)
+        self._meters[ticket.canary].arrivals += 1
+        # Requests that were put back may hold the queue over its bounds.
+        most = max(self._max_waiting, self.waiting)
+        most_bytes = max(self._max_waiting_bytes, self._waiting_bytes)
+        self._wait(ticket, now_s)
         self.dispatch(now_s)
-        full = self.waiting > self._max_waiting or self._waiting_bytes > self._max_waiting_bytes
-        if ticket.waiting and full:
-            self._refusals += 1
-            self.leave(ticket, now_s, completed=False)
-            raise QueueFull
+        while ticket.waiting and (self.waiting > most or self._waiting_bytes > most_bytes):
+            # The one that would go last makes room, so a flood cannot shut other callers out.
+            last = max(line.last() for line in self._lines if line.length)[-1]
+            self._meters[last.canary].refusals += 1
+            self._stop_waiting(last, now_s)
+            if last is ticket:
+                raise QueueFull
+            last.wake()
 
     def put_back(self, ticket: Ticket, now_s: float) -> None:
-        """Its replica did not take it: the request returns to the place it had."""
-        self._advance(now_s)
+        """Its replica did not answer it: the request returns to the place it had."""
         assert ticket.backend
         self._mature(now_s)
         backend = ticket.backend
-        self._unbind(ticket)
-        backend.paused_until_s = now_s + _PAUSE_S
-        backend.refused()
+        self._unbind(ticket, now_s)
+        backend.refused(now_s)
         if backend not in self._growing:
             self._growing.append(backend)
-        self._enter(ticket)
+        self._wait(ticket, now_s).give_turn_back(ticket)
         self.dispatch(now_s)
 
+    def blame(self, backend: Backend, now_s: float) -> None:
+        """A request failed there through no fault of its own."""
+        self._mature(now_s)
+        backend.failed(now_s)
+        if backend not in self._growing:
+            self._growing.append(backend)
+
     def leave(self, ticket: Ticket, now_s: float, *, completed: bool) -> None:
-        self._advance(now_s)
         if ticket.waiting:
-            self._stop_waiting(ticket)
-            if len(self._line) > 2 * self.waiting + 16:
-                self._line = sorted(place for place in self._line if place[1].waiting)
+            self._stop_waiting(ticket, now_s)
         elif ticket.backend:
             if completed:
-                self._completions += 1
-                self._service_seconds += now_s - ticket.bound_s
-                ticket.backend.paused_until_s = 0.0
-            self._unbind(ticket)
+                meter = self._meters[ticket.canary]
+                meter.completions += 1
+                meter.service_seconds += now_s - ticket.bound_s
+                ticket.backend.succeeded()
+            self._unbind(ticket, now_s)
             self.dispatch(now_s)
 
     def dispatch(self, now_s: float) -> None:
-        """Binds waiting requests, oldest first. Room grows with time, so call it regularly."""
-        self._advance(now_s)
-        if self.waiting and self._growing:
+        """Binds waiting requests. Room grows with time, so call it regularly."""
+        if not self.waiting:
+            return
+        if self._growing:
             self._mature(now_s)
-        while self.waiting:
-            backend = choose(self._backends.values(), now_s)
-            if not backend and (self._backends or not self.route.failure):
-                return
-            while not (ticket := heapq.heappop(self._line)[1]).waiting:
-                pass
-            self._stop_waiting(ticket)
-            if backend:
-                backend.in_flight += 1
-                backend.last_turn = next(self._numbers)
-                ticket.backend, ticket.bound_s = backend, now_s
-                self.running += 1
-            else:
-                ticket.failure = self.route.failure
-            ticket.wake()
+        for line in (*self._resuming.values(), *self._lines):
+            while line.length:
+                ticket = line.first()
+                backend = choose(line.backends, now_s, ticket.failed_on)
+                if not backend and not line.dead_end:
+                    break
+                self._stop_waiting(ticket, now_s, served=True)
+                if backend:
+                    self._bind(ticket, backend, now_s)
+                else:
+                    ticket.failure = line.dead_end
+                ticket.wake()
 
     def load(self, now_s: float) -> Load:
-        self._advance(now_s)
-        return Load(
-            self._arrivals,
-            self._refusals,
-            self._completions,
-            self._service_seconds,
-            self._running_seconds,
-            self._waiting_seconds,
-            self.running,
-            self.waiting,
-        )
+        stable, canary = self._meters[False].read(now_s), self.canary_load(now_s)
+        return Load(*map(add, stable, canary)) if canary else stable
 
-    def _advance(self, now_s: float) -> None:
-        elapsed_s, self._clock_s = now_s - self._clock_s, now_s
-        self._running_seconds += self.running * elapsed_s
-        self._waiting_seconds += self.waiting * elapsed_s
+    def canary_load(self, now_s: float) -> Load | None:
+        meter = self._meters[True]
+        return meter.read(now_s) if meter.arrivals else None
+
+    def _assign_replicas(self) -> None:
+        canary = self.route.canary_revision or None
+        for is_canary, line in enumerate(self._lines):
+            backends = self._backends.values()
+            line.backends = [b for b in backends if (b.endpoint.revision == canary) == is_canary]
+            line.dead_end = "" if line.backends else self.route.failure
+        for weights, line in self._resuming.items():
+            self._assign_successors(line, weights)
+
+    def _assign_successors(self, line: Line, weights: Weights) -> None:
+        kin = [b for b in self._backends.values() if b.endpoint.revision == weights.revision]
+        line.backends = [b for b in kin if b.endpoint.weights_digest == weights.digest]
+        if line.backends:
+            line.dead_end = ""
+        elif kin or weights.revision not in self.route.revisions:
+            line.dead_end = "no other replica has the revision and weights that began this answer"
+        else:
+            line.dead_end = self.route.failure
 
     def _mature(self, now_s: float) -> None:
-        elapsed_s, self._matured_s = now_s - self._matured_s, now_s
-        self._growing = [b for b in self._growing if b.grow(elapsed_s, self.route)]
+        since_s, self._matured_s = self._matured_s, now_s
+        self._growing = [b for b in self._growing if b.grow(since_s, now_s, self.route)]
 
-    def _enter(self, ticket: Ticket) -> None:
-        heapq.heappush(self._line, (ticket.number, ticket))
+    def _wait(self, ticket: Ticket, now_s: float) -> Line:
+        if not ticket.needs:
+            ticket.canary = ticket.canary and self.route.canary_percent > 0
+            line = self._lines[ticket.canary]
+        else:
+            line = self._resuming.setdefault(ticket.needs, Line())
+            self._assign_successors(line, ticket.needs)
+        line.add(ticket)
         ticket.waiting = True
         self.waiting += 1
         self._waiting_bytes += ticket.size_bytes
+        self._meters[ticket.canary].move(now_s, 0, 1)
+        return line
 
-    def _stop_waiting(self, ticket: Ticket) -> None:
+    def _stop_waiting(self, ticket: Ticket, now_s: float, *, served: bool = False) -> None:
+        line = self._resuming[ticket.needs] if ticket.needs else self._lines[ticket.canary]
+        line.remove(ticket, served=served)
+        if ticket.needs and not line.length:
+            del self._resuming[ticket.needs]
         ticket.waiting = False
         self.waiting -= 1
         self._waiting_bytes -= ticket.size_bytes
+        self._meters[ticket.canary].move(now_s, 0, -1)
 
-    def _unbind(self, ticket: Ticket) -> None:
+    def _bind(self, ticket: Ticket, backend: Backend, now_s: float) -> None:
+        backend.in_flight += 1
+        backend.last_turn = next(self._numbers)
+        ticket.backend, ticket.bound_s = backend, now_s
+        self.running += 1
+        self._meters[ticket.canary].move(now_s, 1, 0)
+
+    def _unbind(self, ticket: Ticket, now_s: float) -> None:
         assert ticket.backend
         ticket.backend.in_flight -= 1
         ticket.backend = None
         self.running -= 1
+        self._meters[ticket.canary].move(now_s, -1, 0)

@@ -9,7 +9,9 @@ import aiohttp
 from pydantic import ValidationError
 
 from serve.gateway.app import admin_app, public_app
+from serve.gateway.connection import ClientConnection
 from serve.gateway.directory import Directory
+from serve.gateway.lookout import Lookout
 from serve.gateway.proxy import Proxy
 from serve.relay import relay_session
 from serve.server import serving
@@ -33,14 +35,17 @@ async def run_gateway(
 ) -> None:
     directory = Directory(max_waiting)
     async with relay_session() as session, asyncio.TaskGroup() as tasks:
+        lookout = Lookout(session)
+        app = public_app(directory, Proxy(directory, session, lookout))
         chores = [
+            tasks.create_task(lookout.run()),
             tasks.create_task(_follow_routes(directory, session, autoscaler_url, token)),
             tasks.create_task(_dispatch_regularly(directory)),
         ]
         # The admin port closes last, so the autoscaler sees the load of a draining gateway.
         async with (
             serving(admin_app(directory), admin),
-            serving(public_app(directory, Proxy(directory, session)), public, linger_s=linger_s),
+            serving(app, public, linger_s=linger_s, connection=ClientConnection),
         ):
             await stop.wait()
         for chore in chores:

@@ -9,6 +9,7 @@ import orjson
 from serve.engines.native.model import Model
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Piece, Sequence
+from serve.wire import Delivered
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -37,7 +38,15 @@ class Answer:
         self._completion_tokens = 0
         self._unsent: list[list[Piece]] = [[] for _ in sequences]
         self._sent_characters: dict[int, int] = {}  # of the choices that have begun
+        self._with_ids = False
         self.unfinished = len(sequences)
+
+    def make_resumable(self, delivered: Delivered | None) -> None:
+        """Events get their token ids, and follow what another replica has sent, if any did."""
+        self._with_ids = self._request.stream
+        if delivered and delivered.token_ids:
+            self._completion_tokens = len(delivered.token_ids)
+            self._sent_characters[0] = len(delivered.text) - len(self._echo(0))
 
     def add(self, piece: Piece) -> None:
         self._unsent[piece.choice].append(piece)
@@ -87,6 +96,8 @@ class Answer:
             choice["delta" if self._request.stream else "message"] = message
         else:
             choice["text"] = (self._echo(index) if first else "") + text
+        if self._with_ids:
+            choice["token_ids"] = [piece.token.id for piece in pieces]
         if self._with_logprobs:
             logprobs = self._chat_logprobs(pieces) if self._chat else self._logprobs(pieces, offset)
             choice["logprobs"] = logprobs

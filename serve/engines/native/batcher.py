@@ -12,7 +12,7 @@ from typing import Literal
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.model import Model
 from serve.engines.native.schedule import plan_step
-from serve.engines.native.sequence import Piece, Sequence, Token, Work
+from serve.engines.native.sequence import Piece, Sampling, Sequence, Token, Work
 from serve.engines.native.text import Detokenizer, StopFilter
 from serve.errors import ApiError
 
@@ -29,6 +29,11 @@ class _Listener:
     detokenizer: Detokenizer
     stops: StopFilter
     last_token_s: float
+    first: bool = True
+
+    def text_of(self, token: int, count: int, sampling: Sampling) -> str:
+        text = "" if token in sampling.end_tokens else self.detokenizer.add(token)
+        return self.stops.add(text) if count >= sampling.min_tokens else text
 
 
 class Batcher:
@@ -49,13 +54,15 @@ class Batcher:
         pieces = Pieces()
         try:
             for choice, sequence in enumerate(sequences):
-                self._listeners[sequence] = _Listener(
-                    choice,
-                    pieces,
-                    Detokenizer(self._model.decode, sequence.tokens),
-                    StopFilter(sequence.sampling.stop),
-                    time.monotonic(),
+                detokenizer = Detokenizer(
+                    self._model.decode, sequence.tokens[: sequence.prompt_length]
                 )
+                stops = StopFilter(sequence.sampling.stop)
+                listener = _Listener(choice, pieces, detokenizer, stops, time.monotonic())
+                # A resumed answer may hold half a character, or the start of a stop string.
+                for count, token in enumerate(sequence.tokens[sequence.prompt_length :], 1):
+                    listener.text_of(token, count, sequence.sampling)
+                self._listeners[sequence] = listener
             self._joined.set()
             yield pieces
         finally:
@@ -96,12 +103,9 @@ class Batcher:
         sequence.tokens.append(token.id)
         self._measure(sequence, listener)
         sampling = sequence.sampling
-        ended = token.id in sampling.end_tokens
-        text = "" if ended else listener.detokenizer.add(token.id)
-        if sequence.generated >= sampling.min_tokens:
-            text = listener.stops.add(text)
+        text = listener.text_of(token.id, sequence.generated, sampling)
         finish_reason: Literal["stop", "length"] | None = None
-        if ended or listener.stops.stopped:
+        if token.id in sampling.end_tokens or listener.stops.stopped:
             finish_reason = "stop"
         elif sequence.generated >= sampling.max_tokens:
             finish_reason = "length"
@@ -113,7 +117,7 @@ class Batcher:
 
     def _measure(self, sequence: Sequence, listener: _Listener) -> None:
         now_s, metrics = time.monotonic(), self._metrics
-        first = sequence.generated == 1
+        first, listener.first = listener.first, False
         (metrics.first_token if first else metrics.per_token).observe(now_s - listener.last_token_s)
         listener.last_token_s = now_s
         metrics.generated_tokens.inc()

@@ -10,15 +10,16 @@ from prometheus_client import generate_latest
 
 from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value, split_flags
-from serve.engines.engine import Activity, EngineSettings
+from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.native.answer import Answer
 from serve.engines.native.batcher import Batcher
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.model import Model
-from serve.engines.native.prompts import build_sequences
+from serve.engines.native.prompts import build_sequences, extend_sequence
 from serve.engines.native.request import needs_vllm, read_request
 from serve.errors import ApiError, model_not_found
 from serve.exchange import CHAT, COMPLETIONS, EVENT_STREAM, Exchange
+from serve.wire import RESUMABLE_HEADER, resumable_after
 
 
 class NativeEngine(ABC):
@@ -59,12 +60,20 @@ class NativeEngine(ABC):
     async def respond(self, exchange: Exchange) -> None:
         if exchange.path not in (CHAT, COMPLETIONS):
             raise needs_vllm(exchange.path)
-        request = read_request(exchange.json(), chat=exchange.path == CHAT)
+        fields = exchange.json()
+        delivered = take_delivered(exchange, fields)
+        request = read_request(fields, chat=exchange.path == CHAT)
         served_name = self.settings.served_name
         if request.model and request.model != served_name:
             raise model_not_found(request.model)
         sequences = await asyncio.to_thread(build_sequences, request, self._model)
         answer = Answer(request, sequences, self._model, served_name, f"headrace-{self.name}")
+        headers = []
+        if RESUMABLE_HEADER in exchange.headers and len(sequences) == 1:
+            if delivered:
+                extend_sequence(sequences[0], delivered.token_ids, self._model)
+            answer.make_resumable(delivered)
+            headers.append(resumable_after(sequences[0].generated))
         with self._batcher.generating(sequences) as pieces:
             while answer.unfinished:
                 if isinstance(piece := await pieces.get(), ApiError):
@@ -72,7 +81,7 @@ class NativeEngine(ABC):
                 answer.add(piece)
                 if request.stream and (events := answer.events(piece)):
                     if not exchange.status:
-                        await exchange.begin(200, EVENT_STREAM)
+                        await exchange.begin(200, EVENT_STREAM, headers)
                     await (exchange.write if answer.unfinished else exchange.end)(events)
         if not request.stream:
             await exchange.answer(200, answer.whole())

@@ -27,6 +27,15 @@ def build_sequences(request: ChatRequest | CompletionRequest, model: Model) -> l
     return sequences
 
 
+def extend_sequence(sequence: Sequence, tokens: list[int], model: Model) -> None:
+    """As if it had generated these already."""
+    _require_known_tokens(tokens, "token_ids", model)
+    # A smaller replica may have less room for the answer than the one that began it.
+    if len(tokens) >= sequence.sampling.max_tokens:
+        raise context_exceeded(model.context_tokens, "the answer so far fills it", "max_tokens")
+    sequence.tokens += tokens
+
+
 def _encode(request: ChatRequest | CompletionRequest, model: Model) -> list[list[int]]:
     if isinstance(request, ChatRequest):
         if not model.chat:

@@ -25,12 +25,15 @@ _PROMPT_FIELDS = (
 
 
 async def require_room(
-    session: aiohttp.ClientSession, url: str, exchange: Exchange, context_tokens: int
+    session: aiohttp.ClientSession,
+    url: str,
+    exchange: Exchange,
+    fields: dict[str, Any],
+    context_tokens: int,
 ) -> None:
     """Whatever else is wrong with the request is left for vLLM to say."""
     if exchange.path not in (CHAT, COMPLETIONS):
         return
-    fields = exchange.json()
     param = "max_completion_tokens" if fields.get("max_completion_tokens") else "max_tokens"
     asked = fields.get(param)
     if not isinstance(asked, int) or fields.get("truncate_prompt_tokens"):

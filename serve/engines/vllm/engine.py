@@ -9,18 +9,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
+import orjson
 
-from manifests.arguments import NO_KEYS
 from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value
-from serve.engines.engine import Activity, EngineSettings
+from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.hardware import require_memory, visible_gpus
 from serve.engines.vllm.child import Child
 from serve.engines.vllm.context import require_room
 from serve.engines.vllm.failure import explain
+from serve.engines.vllm.resume import can_resume, resume
 from serve.errors import ApiError, no_chat_template
 from serve.exchange import CHAT, Exchange
 from serve.relay import BrokeOff, NotTaken, relay, relay_session
+from serve.wire import RESUMABLE_HEADER, resumable_after
 
 _URL = "http://vllm"
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs
@@ -40,8 +42,11 @@ class VllmEngine:
     needs_weights = True
 
     def __init__(self, settings: EngineSettings, executable: str) -> None:
-        if os.environ.get("VLLM_API_KEY"):
-            raise BadInput(f"VLLM_API_KEY is set: {NO_KEYS}")
+        if os.environ.get("VLLM_API_KEY"):  # its owner believes that this replica is protected
+            raise BadInput(
+                "VLLM_API_KEY is set, but keys are checked by the gateway, not by replicas; "
+                "unset it, and name a Secret in the annotation headrace.dev/api-keys-secret"
+            )
         self.notes: list[str] = []
         self.chat = True
         given = flag_value(settings.args, "max-num-seqs") or ""
@@ -80,11 +85,18 @@ class VllmEngine:
         self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
 
     async def respond(self, exchange: Exchange) -> None:
-        if exchange.path == CHAT and not self.chat and "chat_template" not in exchange.json():
+        fields = exchange.json()
+        if exchange.path == CHAT and not self.chat and "chat_template" not in fields:
             raise no_chat_template()
-        await require_room(self._session, _URL, exchange, self._context_tokens)
         try:
-            await relay(self._session, _URL, exchange, {})
+            if delivered := take_delivered(exchange, fields):
+                return await resume(self._session, _URL, exchange, fields, delivered)
+            await require_room(self._session, _URL, exchange, fields, self._context_tokens)
+            added = []
+            if RESUMABLE_HEADER in exchange.headers and can_resume(exchange.path, fields):
+                exchange.body = orjson.dumps(fields | {"return_token_ids": True})
+                added.append(resumable_after(0))
+            await relay(self._session, _URL, exchange, *added)
         except (NotTaken, BrokeOff):
             raise ApiError(502, "vLLM stopped before it had answered.") from None
 

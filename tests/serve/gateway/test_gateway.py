@@ -1,102 +1,21 @@
-"""A real gateway between scripted replicas and a scripted autoscaler, on real sockets."""
+"""Matching, holding and relaying."""
 
 import asyncio
-from contextlib import AsyncExitStack
 
 import aiohttp
-import httpx
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer as Server
 from prometheus_client.parser import text_string_to_metric_families
 
-from autoscaler.routes import RouteBoard
 from serve.exchange import MAX_BODY_BYTES
-from serve.gateway.run import run_gateway
-from serve.server import listen, url_of
-from serve.wire import REFUSED_HEADER, Endpoint, LoadReport, Route
-
-ASK = {"model": "demo", "prompt": "hello"}
-
-
-class Rig:
-    def __init__(self, stack):
-        self.stack, self.board = stack, RouteBoard()
-
-    async def start(self):
-        async def routes(request):
-            assert request.headers["authorization"] == "Bearer t"
-            table = await self.board.other_than(request.query["after"], 0.1)
-            return web.Response(text=table.model_dump_json()) if table else web.Response(status=204)
-
-        self.autoscaler = await self.server(routes)
-        public, admin, stop = listen("127.0.0.1", 0), listen("127.0.0.1", 0), asyncio.Event()
-        self.url, self.admin_url = url_of(public), url_of(admin)
-        settings = {"autoscaler_url": str(self.autoscaler.make_url("")), "token": "t"}
-        gateway = asyncio.create_task(run_gateway(public, admin, stop, max_waiting=2, **settings))
-        self.stack.push_async_callback(asyncio.wait_for, gateway, 60)
-        self.stack.callback(stop.set)
-        client = httpx.AsyncClient(base_url=self.url, timeout=60)
-        self.http = await self.stack.enter_async_context(client)
-
-    async def server(self, handler):
-        app = web.Application()
-        app.router.add_route("*", "/{path:.*}", handler)
-        return await self.stack.enter_async_context(Server(app))
-
-    async def route_to(self, *handlers, **fields):
-        urls = [
-            h if isinstance(h, str) else str((await self.server(h)).make_url("")) for h in handlers
-        ]
-        endpoints = [Endpoint(id=url, url=url, revision="r", capacity=9) for url in urls]
-        names = {"namespace": "default", "name": "demo", "served_name": "demo"}
-        self.board.publish((Route(endpoints=endpoints, token="secret", **names, **fields),))
-        while not (await self.http.get("/ready")).is_success:
-            await asyncio.sleep(0.01)
-
-    def ask(self, **fields):
-        return asyncio.create_task(self.http.post("/v1/completions", json=ASK | fields))
-
-    async def until(self, **expected):
-        while True:
-            text = (await self.http.get(f"{self.admin_url}/metrics")).text
-            if (
-                expected.items()
-                <= LoadReport.from_text(text).services["default/demo"]._asdict().items()
-            ):
-                return text
-            await asyncio.sleep(0.01)
-
-
-@pytest.fixture
-async def rig():
-    async with AsyncExitStack() as stack:
-        rig = Rig(stack)
-        await rig.start()
-        yield rig
-
-
-async def echo(request):
-    return web.json_response({"body": await request.json(), "headers": dict(request.headers)})
-
-
-async def die(request):
-    request.transport.abort()
-    return web.Response()
-
-
-async def begin_stream(request, data):
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-    await response.prepare(request)
-    await response.write(data)
-    return response
+from tests.testbed.rig import ASK, begin_stream, echo
 
 
 async def test_it_is_unready_until_its_first_table_and_serves_on_from_the_last(rig):
     assert (await rig.http.get("/health")).status_code == 200
     assert (await rig.http.get("/ready")).status_code == 503
-    assert (await rig.ask()).status_code == 503
+    early = rig.ask()
     await rig.route_to(echo)
+    assert (await early).status_code == 200
     await rig.autoscaler.close()
     assert (await rig.ask()).status_code == 200
 
@@ -161,49 +80,6 @@ async def test_a_stream_is_relayed_as_it_comes_and_a_hang_up_is_passed_on(rig):
     await rig.until(running=0)
 
 
-async def test_a_stream_that_is_cut_ends_with_an_error_event(rig):
-    async def cut(request):
-        response = await begin_stream(request, b'data: 1\n\ndata: {"half')
-        await relayed.wait()
-        request.transport.abort()
-        return response
-
-    relayed = asyncio.Event()
-    await rig.route_to(cut)
-    async with rig.http.stream("POST", "/v1/completions", json=ASK) as response:
-        lines = [relayed.set() or line async for line in response.aiter_lines() if line]
-    assert lines[0] == "data: 1"
-    assert lines[1].startswith('data: {"error":') and len(lines) == 2
-
-
-async def test_refusals_and_dead_addresses_spend_no_retry(rig):
-    refusals = [web.Response(status=429, headers={REFUSED_HEADER: "full"}) for _ in range(3)]
-
-    async def reluctant(request):
-        return refusals.pop() if refusals else await echo(request)
-
-    await rig.route_to("http://127.0.0.1:1", reluctant)
-    assert (await rig.ask()).status_code == 200
-    assert not refusals
-
-
-async def test_a_replica_that_dies_before_answering_costs_one_retry(rig):
-    await rig.route_to(die, echo)
-    assert (await rig.ask()).status_code == 200
-
-
-async def test_a_request_that_kills_replicas_is_not_sent_to_all(rig):
-    killed = []
-
-    async def fragile(request):
-        killed.append(request)
-        return await die(request)
-
-    await rig.route_to(*[fragile] * 5)
-    assert (await rig.ask()).status_code == 502
-    assert len(killed) == 2
-
-
 @pytest.mark.parametrize(
     ("method", "path", "body", "status"),
     [
@@ -214,12 +90,21 @@ async def test_a_request_that_kills_replicas_is_not_sent_to_all(rig):
         ("POST", "/v1/completions", b"{}", 400),
         ("POST", "/v1/completions", b'{"model": ["demo"]}', 400),
         ("POST", "/v1/completions", b'{"model": "absent"}', 404),
+        ("POST", "/v1/completions", b'{"model": "demo", "a": %b}' % (b"[" * 64 + b"]" * 64), 400),
+        ("POST", "/v1/completions", b'{"model": "demo", "n": 129}', 400),
+        ("POST", "/v1/completions", b'{"model": "demo", "n": "1000000"}', 400),
+        (
+            "POST",
+            "/v1/completions",
+            b'{"model": "demo", "n": 128, "prompt": [%b""]}' % (b'"",' * 8),
+            400,
+        ),
         ("GET", "/v1/completions", b"", 405),
         ("POST", "/sleep", b'{"model": "demo"}', 404),
         ("GET", "/metrics", b"", 404),
         ("GET", "/status", b"", 404),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 async def test_bad_requests_get_openai_errors_and_count_as_no_load(rig, method, path, body, status):
     await rig.route_to(echo)

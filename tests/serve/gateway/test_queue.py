@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from serve.errors import ApiError
 from serve.gateway.directory import Directory
+from serve.gateway.line import RANKS
 from serve.gateway.queue import QueueFull, ServiceQueue, Ticket
 from serve.wire import Endpoint, Load, LoadReport, Route, RouteTable
 
@@ -19,8 +20,8 @@ def route(ids="", name="demo", **fields):
     return Route(name=name, endpoints=endpoints, **defaults | fields)
 
 
-def arrive(queue, count, now_s=0, size_bytes=1):
-    tickets = [Ticket(size_bytes, lambda: None) for _ in range(count)]
+def arrive(queue, count, now_s=0, size_bytes=1, **fields):
+    tickets = [Ticket(size_bytes, lambda: None, **fields) for _ in range(count)]
     for ticket in tickets:
         queue.arrive(ticket, now_s)
     return tickets
@@ -96,6 +97,79 @@ def test_the_queue_is_bounded_by_count_and_bytes_and_refusals_count_as_arrivals(
     assert queue.load(10) == Load(arrivals=4, refusals=2, waiting_seconds=20, waiting=2)
 
 
+def order_served(queue, tickets):
+    order = []
+    queue.update(route("a", hard_limit=1), 0)
+    while running := [ticket for ticket in tickets if ticket.backend]:
+        order.append(running[0].caller)
+        queue.leave(running[0], 0, completed=True)
+    return "".join(order)
+
+
+def test_higher_priorities_go_first_and_within_one_keys_take_turns():
+    queue = ServiceQueue(route(), 0)
+    tickets = arrive(queue, 2, caller="l", rank=RANKS["low"]) + arrive(queue, 4, caller="a")
+    tickets += arrive(queue, 2, caller="b") + arrive(queue, 1, caller="H", rank=RANKS["high"])
+    assert order_served(queue, tickets) == "Hababaall"
+
+
+def test_a_full_queue_makes_room_at_the_cost_of_the_lowest_priority_and_the_longest_line():
+    queue = ServiceQueue(route(), 0, max_waiting=4)
+    tickets = arrive(queue, 1, caller="l", rank=RANKS["low"]) + arrive(queue, 3, caller="a")
+    tickets += arrive(queue, 2, caller="b")
+    with pytest.raises(QueueFull):
+        arrive(queue, 1, caller="b")
+    assert queue.load(0).refusals == 3
+    assert order_served(queue, tickets) == "abab"
+
+
+def test_a_replica_that_was_taken_out_is_tried_again_and_rests_longer_each_time():
+    queue = ServiceQueue(route("a"), 0)
+    (trial,) = arrive(queue, 1)
+    backend = trial.backend
+    for _ in range(10):
+        queue.blame(backend, 0)
+    queue.put_back(trial, 0)
+    others = arrive(queue, 5)
+    tried_s = []
+    for now_s in range(1, 100):
+        queue.dispatch(now_s)
+        if trial.backend:
+            assert places(others) == "-----"
+            tried_s.append(now_s)
+            queue.blame(backend, now_s)
+            queue.put_back(trial, now_s)
+    assert tried_s == [2, 6, 14, 30, 60, 90]
+
+
+def with_canary(percent, ids="ac"):
+    plain = route(
+        ids, canary_revision="new" * bool(percent is not None), canary_percent=percent or 0
+    )
+    endpoints = [
+        e.model_copy(update={"revision": "new" if e.id == "c" else "r"}) for e in plain.endpoints
+    ]
+    return plain.model_copy(update={"endpoints": endpoints})
+
+
+@pytest.mark.parametrize("percent", [0, 1, 30, 100])
+def test_a_canary_gets_its_share_and_has_counters_of_its_own(percent):
+    queue = ServiceQueue(with_canary(percent), 0)
+    assert places(arrive(queue, 200)).count("c") == 2 * percent
+    assert queue.load(1).running_seconds == 200
+    assert (queue.canary_load(1) or Load()).running_seconds == 2 * percent
+
+
+@pytest.mark.parametrize("percent", [0, None])
+def test_requests_that_wait_for_a_canary_go_elsewhere_when_it_is_withdrawn(percent):
+    queue = ServiceQueue(with_canary(50, "a"), 0)
+    tickets = arrive(queue, 4)
+    assert places(tickets) == "a-a-"
+    queue.update(with_canary(percent, "a"), 1)
+    assert places(tickets) == "aaaa"
+    assert queue.canary_load(1)[-2:] == (0, 0)
+
+
 def test_counters_see_a_request_that_no_sample_would():
     queue = ServiceQueue(route("a"), 0)
     queue.leave(*arrive(queue, 1, 0.25), 0.5, completed=True)
@@ -158,5 +232,5 @@ def test_requests_for_a_deleted_service_are_turned_away():
 
 @given(st.lists(st.floats(0, 1e12), min_size=8, max_size=8))
 def test_a_load_report_survives_its_text(values):
-    report = LoadReport("b00t", 1.5, {"a/b": Load(*values), "c/d": Load()})
+    report = LoadReport("b00t", 1.5, {"a/b": Load(*values), "c/d": Load()}, {"a/b": Load(1)})
     assert LoadReport.from_text(report.to_text()) == report

@@ -1,0 +1,78 @@
+"""A client's connection, with the limits that uvicorn does not set."""
+
+import asyncio
+import socket
+from contextlib import suppress
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+HEAD_TIMEOUT_S = 20.0
+MAX_HEAD_BYTES = 64 << 10
+STALLED_READER_S = 30.0
+# The kernel would otherwise take megabytes for each slow reader before we felt any pressure.
+_UNSENT_BYTES = 64 << 10
+_LAST_REQUEST_S = 1
+
+
+class ClientConnection(HttpToolsProtocol):
+    _head_bytes: int | None = None  # while a request's head is unfinished
+    _head_timer: asyncio.TimerHandle | None = None
+    _reader_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        with suppress(OSError, AttributeError):  # not every system has it
+            option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
+            transport.get_extra_info("socket").setsockopt(*option)
+        self._close_if_idle_for(self.timeout_keep_alive)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        for timer in filter(None, (self._head_timer, self._reader_timer)):
+            timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        # Any byte stops uvicorn's idle timer, so ours runs until a request is under way.
+        if self._idle and not self._head_timer:
+            self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                self.send_400_response(f"The headers are over {MAX_HEAD_BYTES >> 10} KiB.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self._head_timer:
+            self._head_timer.cancel()
+        self._head_bytes = self._head_timer = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        # Closing would wait for the reader to take what is buffered.
+        self._reader_timer = self.loop.call_later(STALLED_READER_S, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reader_timer:
+            self._reader_timer.cancel()
+
+    def shutdown(self) -> None:
+        """A client that was not told of the close may have a request on its way; it is answered."""
+        self.retire(within=0)
+        self.timeout_keep_alive = _LAST_REQUEST_S
+        if self._idle:
+            self._close_if_idle_for(_LAST_REQUEST_S)
+
+    @property
+    def _idle(self) -> bool:
+        return not self.cycle or self.cycle.response_complete
+
+    def _close_if_idle_for(self, idle_s: float) -> None:
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(idle_s, self.timeout_keep_alive_handler)

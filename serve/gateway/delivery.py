@@ -1,0 +1,164 @@
+"""Gets one request answered, by as many replicas as that takes and is safe."""
+
+import asyncio
+import logging
+import time
+
+import aiohttp
+import orjson
+
+from serve.errors import ApiError
+from serve.exchange import EVENT_STREAM, Exchange
+from serve.gateway.balancer import Backend
+from serve.gateway.line import Ticket, Weights
+from serve.gateway.lookout import Lookout
+from serve.gateway.queue import QueueFull, ServiceQueue
+from serve.gateway.transcript import Transcript, server_fault
+from serve.relay import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
+from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
+
+log = logging.getLogger(__name__)
+
+# A request that is itself what kills replicas must not go on to kill them all. One that got more
+# of its answer each time is more likely a bystander, and is given one more chance.
+MAX_RETRIES = 2
+MAX_FRUITLESS_RETRIES = 1
+
+
+class _Faulted(Exception):
+    """The replica is alive, and answered with an error of its own."""
+
+    def __init__(self, error: ApiError) -> None:
+        self.error = error
+
+
+class Delivery:
+    def __init__(
+        self,
+        exchange: Exchange,
+        queue: ServiceQueue,
+        ticket: Ticket,
+        session: aiohttp.ClientSession,
+        lookout: Lookout,
+        client_wants_ids: bool,
+    ) -> None:
+        self.answering = False  # the client has had some of a good answer
+        self._exchange, self._queue, self._ticket = exchange, queue, ticket
+        self._session, self._lookout = session, lookout
+        self._client_wants_ids = client_wants_ids
+        self._transcript: Transcript | None = None
+        self._retries = self._fruitless_retries = 0
+        self._progressed = False  # in the current attempt
+        self._suspects: list[Backend] = []
+
+    async def run(self, turn: asyncio.Event) -> None:
+        """`turn` is set whenever the ticket is woken."""
+        queue, ticket = self._queue, self._ticket
+        while True:
+            await turn.wait()
+            turn.clear()
+            if not (backend := ticket.backend):
+                if not ticket.failure:
+                    raise QueueFull
+                raise ApiError(503, f"{queue.route.served_name} is unavailable: {ticket.failure}")
+            # A replica that restarts keeps its id, and may come back with other weights.
+            weights = Weights(backend.endpoint.revision, backend.endpoint.weights_digest)
+            try:
+                return await self._attempt(backend.endpoint.url)
+            except Unreachable:
+                queue.blame(backend, time.monotonic())
+            except NotTaken:
+                pass
+            except BrokeOff:
+                if self._exchange.finished:
+                    return None
+                queue.blame(backend, time.monotonic())
+                error = ApiError(502, "The replica stopped before it had answered.")
+                self._allow_retry(backend, weights, error)
+            except _Faulted as fault:
+                self._suspects.append(backend)
+                self._allow_retry(backend, weights, fault.error)
+            queue.put_back(ticket, time.monotonic())
+
+    def _allow_retry(self, backend: Backend, weights: Weights, error: ApiError) -> None:
+        """Raises the error unless the request may go on to another replica."""
+        self._retries += 1
+        self._fruitless_retries += not self._progressed
+        began, self.answering = self.answering, False  # as yet this is no success of the replica's
+        if began and not (self._transcript and self._transcript.resumable):
+            raise ApiError(
+                502, f"{error} An answer of this kind cannot be resumed.", code="stream_cut"
+            )
+        if self._retries > MAX_RETRIES or self._fruitless_retries > MAX_FRUITLESS_RETRIES:
+            log.warning(
+                "%s: gave a request up: %d replicas failed on it",
+                self._queue.route.key,
+                self._retries,
+            )
+            raise error
+        self._ticket.failed_on = backend
+        if began:
+            self._ticket.needs = weights
+        elif not self._ticket.needs:
+            self._transcript = None
+
+    async def _attempt(self, url: str) -> None:
+        exchange, body = self._exchange, self._exchange.body
+        headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
+        if self._transcript and self._ticket.needs:
+            delivered = self._transcript.cut().model_dump()
+            body = orjson.dumps(exchange.json() | {DELIVERED_FIELD: delivered})
+            headers[RESUMABLE_HEADER] = "continue"
+        self._progressed = False
+        async with (
+            self._lookout.watching(url),
+            forward(self._session, url + exchange.path, exchange, body, headers) as response,
+        ):
+            if response.status == 200 and response.content_type == EVENT_STREAM.decode():
+                await self._stream(response)
+            else:
+                await self._answer(response)
+
+    async def _answer(self, response: aiohttp.ClientResponse) -> None:
+        body, status = await response.read(), response.status
+        if status >= 500 and status != 501:
+            raise _Faulted(ApiError.from_body(status, body))
+        if self._exchange.status:  # too late for the status
+            raise ApiError.from_body(status, body)
+        if status == 200:
+            self._vouch()
+        await self._exchange.answer(status, body, *head_of(response))
+
+    async def _stream(self, response: aiohttp.ClientResponse) -> None:
+        exchange = self._exchange
+        if tokens := response.headers.get(RESUMABLE_HEADER):
+            self._transcript = self._transcript or Transcript(self._client_wants_ids)
+            self._transcript.rewind(int(tokens))
+        transcript = self._transcript
+        async for events in whole_events(response):
+            if exchange.finished:  # reading on to the end lets the connection be used again
+                continue
+            if transcript:
+                events = transcript.edit(events)
+            elif not self._progressed and (fault := server_fault(events)):
+                raise _Faulted(fault)
+            if events:
+                if not self._progressed:
+                    self._vouch()
+                    if not exchange.status:
+                        await exchange.begin(200, *head_of(response))
+                await (exchange.end if transcript and transcript.complete else exchange.write)(
+                    events
+                )
+            if transcript and transcript.fault:
+                raise _Faulted(transcript.fault)
+        if not exchange.finished:
+            if transcript or not self._progressed:
+                raise BrokeOff("the stream ended early")
+            await exchange.end()
+
+    def _vouch(self) -> None:
+        """This replica can answer, so those that could not were at fault, and not the request."""
+        self.answering = self._progressed = True
+        while self._suspects:
+            self._queue.blame(self._suspects.pop(), time.monotonic())

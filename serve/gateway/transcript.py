@@ -1,0 +1,110 @@
+"""What a client has been sent of a stream, so that another replica can send the rest."""
+
+from array import array
+from typing import Any
+
+import orjson
+
+from serve.errors import ApiError
+from serve.exchange import DONE
+from serve.wire import Delivered
+
+_DATA = b"data: "
+_SERVER_FAULTS = ("server_error", "service_unavailable_error", "InternalServerError")
+_TEXT_ONLY = {"role", "content"}
+
+
+def server_fault(event: bytes) -> ApiError | None:
+    """The error in this event, if it is one that another replica might not have."""
+    if not event.startswith(b'data: {"error"'):
+        return None
+    data = event[len(_DATA) :].partition(b"\n")[0]
+    try:
+        error = orjson.loads(data)["error"]
+        faulty = error.get("type") in _SERVER_FAULTS or error.get("code") in range(500, 600)
+    except (ValueError, AttributeError):
+        return None
+    return ApiError.from_body(502, data) if faulty else None
+
+
+class Transcript:
+    """Reads the streams of one answer, which have one choice and its token ids."""
+
+    def __init__(self, client_wants_ids: bool) -> None:
+        self.complete = False
+        self.resumable = True
+        self.fault: ApiError | None = None
+        self._client_wants_ids = client_wants_ids
+        self._identity: dict[str, Any] = {}
+        self._text = bytearray()
+        self._prompt_ids, self._ids = array("I"), array("I")
+        # Tokens past this have shown no text yet, and may end in the middle of a character.
+        self._settled = 0
+        # The last events go out together, so a cut among them is one before the last token.
+        self._ending = b""
+
+    def edit(self, events: bytes) -> bytes:
+        """What the client gets for these events. Nothing after a fault is passed on."""
+        sent = b""
+        for event in events.split(b"\n\n"):
+            if event.startswith(b'data: {"error"'):
+                self.fault = server_fault(event)
+                self.complete = not self.fault
+                return sent if self.fault else sent + event + b"\n\n"
+            if event.startswith(b"data: {"):
+                sent += self._edit_chunk(orjson.loads(event[len(_DATA) :]))
+                if self.fault:
+                    break
+            elif event == DONE[:-2] and self._ending:
+                self.complete = True
+                return sent + self._ending + DONE
+        return sent
+
+    def cut(self) -> Delivered:
+        """Forgets what the client did not get, and returns what it did."""
+        self.rewind(self._settled)
+        self._ending, self.fault = b"", None
+        return Delivered(
+            text=self._text.decode(),
+            token_ids=self._ids.tolist(),
+            prompt_token_ids=self._prompt_ids.tolist(),
+        )
+
+    def rewind(self, tokens: int) -> None:
+        del self._ids[tokens:]
+        self._settled = len(self._ids)
+
+    def _edit_chunk(self, chunk: dict[str, Any]) -> bytes:
+        if self._identity:
+            chunk |= self._identity
+        else:
+            self._identity = {name: chunk[name] for name in ("id", "created")}
+        choice = chunk["choices"][0] if chunk["choices"] else None
+        if choice:
+            take = dict.get if self._client_wants_ids else dict.pop
+            ids = take(choice, "token_ids", None)
+            if prompt_ids := take(choice, "prompt_token_ids", None) or take(
+                chunk, "prompt_token_ids", None
+            ):
+                self._prompt_ids = array("I", prompt_ids)
+            if not (finish_reason := choice.get("finish_reason")):
+                self._record(choice, ids)
+                return b"data: %b\n\n" % orjson.dumps(chunk)
+            if finish_reason in ("abort", "error"):
+                self.fault = ApiError(502, "The engine gave the request up.")
+        self._ending += b"data: %b\n\n" % orjson.dumps(chunk)
+        return b""
+
+    def _record(self, choice: dict[str, Any], ids: list[int] | None) -> None:
+        if (delta := choice.get("delta")) is None:
+            text = choice["text"]
+        else:
+            text = delta.get("content")
+            # Reasoning and tool calls come from a parser, whose state dies with its replica.
+            if not delta.keys() <= _TEXT_ONLY and any(delta[k] for k in delta.keys() - _TEXT_ONLY):
+                self.resumable = False
+        if ids:
+            self._ids.extend(ids)
+        if text:
+            self._text += text.encode()
+            self._settled = len(self._ids)

@@ -1,0 +1,181 @@
+"""Replicas that die, fail or freeze, before an answer and during one."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from serve.gateway import lookout
+from serve.wire import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
+from tests.testbed.product import events
+from tests.testbed.rig import ASK, begin_stream, die, echo
+
+WORDS = ["a", "b", "c", "d", "e"]
+
+
+async def test_a_stream_that_is_cut_ends_with_an_error_event(rig):
+    async def cut(request):
+        response = await begin_stream(request, b'data: 1\n\ndata: {"half')
+        await relayed.wait()
+        request.transport.abort()
+        return response
+
+    relayed = asyncio.Event()
+    await rig.route_to(cut)
+    async with rig.http.stream("POST", "/v1/completions", json=ASK) as response:
+        lines = [relayed.set() or line async for line in response.aiter_lines() if line]
+    assert lines[0] == "data: 1"
+    assert len(lines) == 2
+    assert json.loads(lines[1].removeprefix("data: "))["error"]["code"] == "stream_cut"
+
+
+async def test_refusals_and_dead_addresses_spend_no_retry(rig):
+    refusals = [web.Response(status=429, headers={REFUSED_HEADER: "full"}) for _ in range(3)]
+
+    async def reluctant(request):
+        return refusals.pop() if refusals else await echo(request)
+
+    await rig.route_to("http://127.0.0.1:1", reluctant)
+    assert (await rig.ask()).status_code == 200
+    assert not refusals
+
+
+async def test_a_replica_that_dies_before_answering_costs_one_retry(rig):
+    await rig.route_to(die, echo)
+    assert (await rig.ask()).status_code == 200
+
+
+async def test_a_request_that_kills_replicas_is_not_sent_to_all(rig):
+    killed = []
+
+    async def fragile(request):
+        killed.append(request)
+        return await die(request)
+
+    await rig.route_to(*[fragile] * 5)
+    assert (await rig.ask()).status_code == 502
+    assert len(killed) == 2
+
+
+async def broken(request):
+    return web.json_response({"error": {"message": "CUDA is gone"}}, status=500)
+
+
+async def error_event(request):
+    return await begin_stream(request, b'data: {"error": {"message": "dead", "code": 500}}\n\n')
+
+
+@pytest.mark.parametrize("failing", [broken, error_event])
+async def test_a_replica_that_keeps_failing_is_taken_out(rig, failing, monkeypatch):
+    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 0)
+    monkeypatch.setattr("serve.gateway.balancer._FIRST_REST_S", 3600)
+    asked = []
+
+    async def counted(request):
+        asked.append(request)
+        return await failing(request)
+
+    await rig.route_to(counted, echo)
+    assert [(await rig.ask()).status_code for _ in range(12)] == [200] * 12
+    assert len(asked) == 3
+
+
+async def test_a_request_that_fails_everywhere_takes_no_replica_out(rig, monkeypatch):
+    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 0)
+    monkeypatch.setattr("serve.gateway.balancer.Backend.failed", None)
+    await rig.route_to(broken, broken)
+    response = await rig.ask()
+    assert (response.status_code, response.json()["error"]["message"]) == (500, "CUDA is gone")
+
+
+def speller(words=None, then=None, name="id"):
+    """A replica that spells `WORDS` on from where it is told to, and stops after `words`."""
+
+    async def handler(request):
+        done = len((await request.json()).get(DELIVERED_FIELD, {}).get("token_ids", []))
+        chunks = [{"text": word, "token_ids": [id]} for id, word in enumerate(WORDS)]
+        chunks[-1]["finish_reason"] = "length"
+        data = [json.dumps({"id": name, "created": 1, "choices": [c]}) for c in chunks[done:]]
+        sent = "".join(f"data: {item}\n\n" for item in [*data, "[DONE]"][:words])
+        response = await begin_stream(request, sent.encode(), {RESUMABLE_HEADER: str(done)})
+        if words is not None:
+            await then(request, response)
+        return response
+
+    return handler
+
+
+async def close(request, response):
+    request.transport.close()
+
+
+async def end_quietly(request, response):
+    pass
+
+
+async def report_a_fault(request, response):
+    await response.write(b'data: {"error": {"message": "x", "type": "server_error"}}\n\n')
+
+
+async def freeze(request, response=None):
+    await asyncio.Future()
+
+
+def spelt(response):
+    *chunks, last = events(response)
+    assert {chunk["id"] for chunk in chunks} == {"id"}
+    assert not any("token_ids" in chunk["choices"][0] for chunk in chunks)
+    return "".join(chunk["choices"][0]["text"] for chunk in chunks), last
+
+
+@pytest.mark.parametrize("words", [1, 4, 5])
+@pytest.mark.parametrize("ending", [close, end_quietly, report_a_fault])
+async def test_a_cut_stream_goes_on_elsewhere_as_one(rig, words, ending):
+    await rig.route_to(speller(words, ending), speller(name="other"))
+    assert spelt(await rig.ask(stream=True)) == ("abcde", "[DONE]")
+    await rig.until(running=0, arrivals=1, completions=1)
+
+
+@pytest.fixture
+def keen_lookout(monkeypatch):
+    monkeypatch.setattr(lookout, "PROBE_EVERY_S", 0.05)
+
+
+async def test_requests_leave_a_replica_that_has_frozen(keen_lookout, rig):
+    await rig.route_to(await rig.endpoint(speller(2, freeze), health=freeze), speller())
+    assert spelt(await rig.ask(stream=True)) == ("abcde", "[DONE]")
+
+
+async def test_a_stream_that_kills_replicas_is_given_up(rig):
+    await rig.route_to(*[speller(1, close) for _ in range(5)])
+    text, last = spelt(await rig.ask(stream=True))
+    assert (text, last["error"]["type"]) == ("abc", "server_error")
+
+
+@pytest.fixture
+def no_second_try(monkeypatch):
+    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 3600)
+
+
+async def test_a_cut_stream_waits_for_its_own_revision_and_holds_up_no_other(rig, no_second_try):
+    first, newer = await rig.endpoint(speller(2, close)), await rig.endpoint(echo, revision="new")
+    await rig.route_to(first, newer)
+    cut = rig.ask(stream=True)
+    await rig.until(waiting=1)
+    await rig.route_to(newer)
+    assert (await rig.ask()).json()["body"] == ASK
+    await rig.route_to(newer, speller())
+    assert spelt(await cut) == ("abcde", "[DONE]")
+
+
+@pytest.mark.parametrize("other", [{"revision": "new"}, {"weights_digest": "other"}])
+async def test_an_answer_is_never_continued_by_other_weights(rig, no_second_try, other):
+    stranger = await rig.endpoint(speller(), **other)
+    await rig.route_to(speller(2, close), stranger)
+    cut = rig.ask(stream=True)
+    await rig.until(waiting=1)
+    await rig.route_to(stranger, revisions=[stranger.revision])
+    text, last = spelt(await cut)
+    assert text == "ab"
+    assert "revision and weights" in last["error"]["message"]
