@@ -1,0 +1,78 @@
+"""python -m benchmarks.speed [ROW...]. Exits with 1 if a target is missed or a row cannot run."""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.speed.row import CannotRun, Figure
+from tests.testbed import isolate
+
+ROWS = [
+    "commands",
+]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(ROWS)}")
+    parser.add_argument("--runs", type=int, default=3, help="of each contender (default: 3)")
+    options = parser.parse_args()
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
+    if options.runs < 1:
+        parser.error("--runs must be at least 1")
+    isolate()
+    # An installed program has compiled bytecode, and a checkout gets it on its first run.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    print(
+        f"{os.cpu_count()} {platform.machine()} cores, "
+        f"{psutil.virtual_memory().total >> 30} GiB, load {os.getloadavg()[0]:.1f}. "
+        f"Medians of {options.runs} run(s), then (least to most)."
+    )
+    passed = [run_row(name, options.runs) for name in options.rows or ROWS]
+    return 0 if all(passed) else 1
+
+
+def run_row(name: str, runs: int) -> bool:
+    row = importlib.import_module(f"benchmarks.speed.{name}")
+    print(f"\n{name}: {(row.__doc__ or '').splitlines()[0]}", flush=True)
+    passed = True
+    with tempfile.TemporaryDirectory(prefix="headrace-speed-") as scratch:
+        os.environ["XDG_CACHE_HOME"] = str(Path(scratch, "cache"))
+        try:
+            for figure in row.measure(runs, Path(scratch)):
+                print(f"  {describe(figure)}", flush=True)
+                passed &= not figure.missed
+        except CannotRun as reason:
+            print(f"  NOT RUN: {reason}", flush=True)
+            return False
+    return passed
+
+
+def describe(figure: Figure) -> str:
+    text = f"{figure.name}: {_spread(figure.ours, figure.unit)}"
+    if figure.peer:
+        text += f"; {figure.peer} {_spread(figure.theirs, figure.unit)}; ratio {figure.result:.2f}"
+    if target := figure.target:
+        text += f"; target {target.side} {target.bound:g}: {'MISSED' if figure.missed else 'met'}"
+    return text
+
+
+def _spread(samples: Sequence[float], unit: str) -> str:
+    middle, least, most = (
+        f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        for value in (median(samples), min(samples), max(samples))
+    )
+    return f"{middle} {unit}".rstrip() + (f" ({least} to {most})" if least != most else "")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
