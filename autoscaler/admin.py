@@ -8,7 +8,8 @@ from fastapi import FastAPI, Header, HTTPException, Response
 from autoscaler.control import Controller
 from autoscaler.fleet import ServiceState
 from autoscaler.policy.observation import Decision, Traffic
-from autoscaler.scaler import Scaler
+from autoscaler.routes import traffic_shares
+from autoscaler.sizer import Sizer
 
 _POLL_S = 5
 
@@ -37,15 +38,19 @@ def admin_app(controller: Controller) -> FastAPI:
     @app.get("/status")
     async def status() -> list[dict[str, Any]]:
         await ready()
-        return [_describe(s, controller.scalers.get(s.service.key)) for s in controller.states]
+        return [_describe(s, controller.sizers.get(s.service.key)) for s in controller.states]
 
     return app
 
 
-def _describe(state: ServiceState, scaler: Scaler | None) -> dict[str, Any]:
+def _describe(state: ServiceState, sizer: Sizer | None) -> dict[str, Any]:
     service = state.service
-    decision = (scaler and scaler.decision) or Decision(state.size, "no decision yet")
-    traffic = scaler.traffic if scaler else Traffic()
+    sizing = sizer and sizer.sizing
+    decision = sizing.total if sizing else Decision(state.size, "no decision yet")
+    traffic = sizer.whole.traffic if sizer else Traffic()
+    # When a refused edit closes a service, the first already quotes the second.
+    also = "" if state.problem in state.access.problem else state.problem
+    problem = "; ".join(filter(None, [state.access.problem, also]))
     replica_notes = (note for replica in state.replicas for note in replica.status.notes)
     return {
         "name": service.name,
@@ -59,8 +64,15 @@ def _describe(state: ServiceState, scaler: Scaler | None) -> dict[str, Any]:
         "desired": decision.replicas if state.steered else state.size,
         "running": round(traffic.running),
         "queued": round(traffic.waiting),
-        "reason": f"{decision.reason}; {state.problem}" if state.problem else decision.reason,
-        "problem": state.problem,
+        "reason": f"{decision.reason}; {problem}" if problem else decision.reason,
+        "problem": problem,
+        "keys": None if state.access.keys is None else len(state.access.keys),
+        "latest_revision": state.lineup.latest,
+        "rolled_out_revision": state.lineup.history.rolled_out,
+        "traffic": [
+            {"revision": revision, "percent": percent}
+            for revision, percent in traffic_shares(state).items()
+        ],
         "notes": list(dict.fromkeys([*state.notes, *replica_notes])),
         "replicas": [
             {"id": replica.id, "revision": replica.revision, "url": replica.url}

@@ -8,7 +8,7 @@ from autoscaler.fleet import Fleet, ServiceState
 from autoscaler.load import LoadReader
 from autoscaler.policy.observation import Traffic
 from autoscaler.routes import RouteBoard, build_routes
-from autoscaler.scaler import Scaler
+from autoscaler.sizer import Sizer
 
 log = logging.getLogger(__name__)
 DECIDE_EVERY_S = 1.0
@@ -20,7 +20,7 @@ class Controller:
         self.token = fleet.token
         self.board = RouteBoard()
         self.states: list[ServiceState] = []
-        self.scalers: dict[str, Scaler] = {}
+        self.sizers: dict[str, Sizer] = {}
         self._fleet, self._reader = fleet, reader
 
     async def run(self) -> None:
@@ -34,21 +34,24 @@ class Controller:
                 self.states = states
                 self.board.publish(build_routes(states, self.token))
                 for state in states:
-                    if (scaler := self.scalers.get(state.service.key)) and scaler.decision:
-                        await self._fleet.apply(state, scaler.decision)
+                    if (sizer := self.sizers.get(state.service.key)) and sizer.sizing:
+                        await self._fleet.apply(state, sizer.sizing)
             await asyncio.sleep(_STEER_EVERY_S)
 
     async def _keep_deciding(self) -> None:
         while True:
             began_s = time.monotonic()
             reading = await self._reader.read(self._fleet.gateways())
-            known, self.scalers = self.scalers, {}
+            known, self.sizers = self.sizers, {}
             for state in self.states:
                 key = state.service.key
-                scaler = self.scalers[key] = known.get(key) or Scaler(self._fleet.first_start_s)
-                before = scaler.decision.replicas if scaler.decision else state.size
+                sizer = self.sizers[key] = known.get(key) or Sizer(self._fleet.first_start_s)
+                before = sizer.sizing.total.replicas if sizer.sizing else state.size
                 traffic = reading.traffic.get(key, Traffic())
-                replicas, reason = scaler.decide(state, traffic, reading.whole, began_s)
+                canary = reading.canaries.get(key, Traffic())
+                replicas, reason = sizer.decide(
+                    state, traffic, canary, reading.whole, began_s
+                ).total
                 if replicas != before and state.steered:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
             await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

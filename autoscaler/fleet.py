@@ -1,9 +1,10 @@
 """What the control loop needs from the place where replicas run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from autoscaler.policy.observation import Decision
+from autoscaler.keys import Access
+from autoscaler.lineup import Lineup, Sizing
 from autoscaler.rollout import Replica
 from manifests.service import Service
 
@@ -19,6 +20,8 @@ class ServiceState:
     bare_name_allowed: bool = True
     steered: bool = True  # false on a standby, whose decisions are only kept ready
     notes: tuple[str, ...] = ()
+    lineup: Lineup = field(default_factory=Lineup)
+    access: Access = field(default_factory=Access)
 
     @property
     def ready(self) -> list[Replica]:
@@ -39,5 +42,5 @@ class Fleet(Protocol):
     async def survey(self) -> list[ServiceState] | None:
         """Every service, oldest first; None until all are known."""
 
-    async def apply(self, state: ServiceState, decision: Decision) -> None:
-        """Moves one service towards the decision. It is called again and again."""
+    async def apply(self, state: ServiceState, sizing: Sizing) -> None:
+        """Moves one service towards its sizes. It is called again and again."""

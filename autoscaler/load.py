@@ -14,6 +14,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gatewa
 
 class Reading(NamedTuple):
     traffic: dict[str, Traffic]
+    canaries: dict[str, Traffic]  # the part of it that was meant for a canary
     whole: bool
 
 
@@ -25,17 +26,18 @@ class LoadReader:
     async def read(self, urls: Sequence[str]) -> Reading:
         reports = await asyncio.gather(*map(self._fetch, urls))
         previous, self._previous = self._previous, {}
-        totals: dict[str, Traffic] = {}
+        reading = Reading({}, {}, whole=bool(reports) and all(reports))
         for url, report in zip(urls, reports, strict=True):
-            if latest := report or previous.get(url):
+            before = previous.get(url)
+            if latest := report or before:
                 self._previous[url] = latest
-            for key, traffic in (
-                traffic_between(previous.get(url), report).items() if report else ()
-            ):
-                totals[key] = Traffic(
-                    *map(sum, zip(totals.get(key, Traffic()), traffic, strict=True))
+            if report:
+                _add(reading.traffic, traffic_between(before, report))
+                _add(
+                    reading.canaries,
+                    traffic_between(before and _canaries(before), _canaries(report)),
                 )
-        return Reading(totals, whole=bool(reports) and all(reports))
+        return reading
 
     async def _fetch(self, url: str) -> LoadReport | None:
         try:
@@ -43,6 +45,15 @@ class LoadReader:
                 return LoadReport.from_text(await response.text())
         except (aiohttp.ClientError, TimeoutError, ValueError):
             return None
+
+
+def _canaries(report: LoadReport) -> LoadReport:
+    return report._replace(services=report.canaries)
+
+
+def _add(totals: dict[str, Traffic], more: dict[str, Traffic]) -> None:
+    for key, traffic in more.items():
+        totals[key] = Traffic(*map(sum, zip(totals.get(key, Traffic()), traffic, strict=True)))
 
 
 def traffic_between(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:

@@ -13,19 +13,16 @@ from serve.wire import ReplicaStatus
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
 _SUSPECT_SILENCE_S = 10
-_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_TIMEOUT_S = 2
+_TIMEOUT = aiohttp.ClientTimeout(total=_TIMEOUT_S)
 
 
 @dataclass
 class Probe:
     url: str
     status: ReplicaStatus | None = None
-    heard_s: float = field(default_factory=time.monotonic)
+    silent_s: float = 0
     tried: asyncio.Event = field(default_factory=asyncio.Event)
-
-    @property
-    def silent_s(self) -> float:
-        return time.monotonic() - self.heard_s
 
     def latest(self) -> ReplicaStatus | None:
         if self.status and self.silent_s > _SUSPECT_SILENCE_S:
@@ -55,14 +52,17 @@ class Prober:
         return probes
 
     async def _poll(self, probe: Probe) -> None:
+        last_s = time.monotonic()
         while True:
             try:
                 async with self._session.get(f"{probe.url}/status", timeout=_TIMEOUT) as response:
                     response.raise_for_status()
                     probe.status = ReplicaStatus.model_validate_json(await response.read())
-                    probe.heard_s = time.monotonic()
+                    probe.silent_s = 0
             except (aiohttp.ClientError, TimeoutError, ValidationError):
-                pass  # the fleet judges how long a silence may last
+                # The fleet judges how long a silence may last. A pause of this process is none.
+                probe.silent_s += min(time.monotonic() - last_s, _TIMEOUT_S + _READY_EVERY_S)
+            last_s = time.monotonic()
             probe.tried.set()
             ready = probe.status and probe.status.phase == "ready"
             await asyncio.sleep(_READY_EVERY_S if ready else _STARTING_EVERY_S)

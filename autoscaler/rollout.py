@@ -62,16 +62,10 @@ def plan_replicas(replicas: Sequence[Replica], revision: str, wanted: int, room:
     return Plan(min(missing, room), drain)
 
 
-def revision_sizes(
-    replicas: Sequence[Replica], revision: str, fallback: str, wanted: int
-) -> dict[str, int]:
-    """`fallback` is the last revision that served if `revision` fails to start, and else the same.
-
-    It then carries the load, and can grow and wake, while one replica keeps trying the new one.
-    """
-    if fallback == revision or any(r.ready and r.revision == revision for r in replicas):
-        return {revision: wanted}
-    return {fallback: wanted, revision: min(1, wanted)}
+def running_size(replicas: Iterable[Replica], revision: str) -> int:
+    """The size that somebody asked for before, judged by what they left running."""
+    live = [replica.revision == revision for replica in replicas if not replica.draining]
+    return max(sum(live), len(live) - sum(live))
 
 
 def plan_revisions(

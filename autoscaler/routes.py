@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from autoscaler.fleet import ServiceState
+from autoscaler.rollout import Replica
 from manifests.kube.names import predictor_name
 from serve.wire import Endpoint, Route, RouteTable
 
@@ -21,18 +22,19 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
     owners: dict[str, str] = {}
     routes = []
     for state in states:
-        service = state.service
-        # An edit that renames the model takes effect when a replica knows the new name.
-        known = [replica.status.served_name or service.served_name for replica in state.ready]
-        served_name = (
-            known[0] if known and service.served_name not in known else service.served_name
-        )
+        service, lineup = state.service, state.lineup
+        served_name = _served_name(state)
         if state.bare_name_allowed:
             owners.setdefault(served_name, service.key)
         endpoints = tuple(
-            Endpoint(id=r.id, url=r.url, revision=r.revision, capacity=r.status.capacity)
-            for r in state.ready
-            if not r.status.stalled and r.status.served_name in ("", served_name)
+            Endpoint(
+                id=r.id,
+                url=r.url,
+                revision=r.revision,
+                capacity=r.status.capacity,
+                weights_digest=r.status.weights_digest,
+            )
+            for r in _usable(state)
         )
         failure = state.problem if state.hopeless and not endpoints else ""
         if service.stopped:
@@ -50,9 +52,50 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
             endpoints=endpoints,
             starting=len(state.starting),
             failure=failure,
+            revisions=() if service.stopped else lineup.revisions,
+            keys=state.access.keys,
+            canary_revision=lineup.canary,
+            canary_percent=_canary_percent(state),
         )
         routes.append(route)
     return tuple(routes)
+
+
+def traffic_shares(state: ServiceState) -> dict[str, int]:
+    """The percentage of requests that each revision is meant to have now, the stable one first."""
+    lineup, percent = state.lineup, _canary_percent(state)
+    if lineup.canary:
+        return {lineup.stable: 100 - percent, lineup.canary: percent}
+    serving = lineup.history.rolled_out if state.ready else ""
+    return {revision: 100} if (revision := serving or lineup.stable) else {}
+
+
+def _served_name(state: ServiceState) -> str:
+    """An edit that renames the model takes effect when a stable replica knows the new name."""
+    name = state.service.served_name
+    known = [r.status.served_name or name for r in state.lineup.stable_replicas(state.ready)]
+    return known[0] if known and name not in known else name
+
+
+def _usable(state: ServiceState) -> list[Replica]:
+    names = ("", _served_name(state))
+    return [
+        r
+        for r in state.ready
+        if not r.status.stalled
+        and r.status.served_name in names
+        and r.revision not in state.lineup.history.withdrawn
+    ]
+
+
+def _canary_percent(state: ServiceState) -> int:
+    """Requests wait for a canary only to wake it. Otherwise the stable revision has them."""
+    lineup = state.lineup
+    if not lineup.percent or not lineup.canary_works:
+        return 0
+    if any(replica.revision == lineup.canary for replica in state.ready):
+        return lineup.percent * any(r.revision == lineup.canary for r in _usable(state))
+    return lineup.percent * (state.service.scaling.min_replicas == 0)
 
 
 class RouteBoard:

@@ -31,15 +31,13 @@ def _session() -> aiohttp.ClientSession:
 
 
 @asynccontextmanager
-async def local_fleet(
-    folder: Path, gateway_url: str, engine: EngineName, token: str
-) -> AsyncIterator[Fleet]:
+async def local_fleet(folder: Path, engine: EngineName, token: str) -> AsyncIterator[Fleet]:
     gpu_ids = tuple(gpu.id for gpu in visible_gpus())
     machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1)
     run_dir = RunDir(folder)
     launcher = Launcher(COMMAND, run_dir, machine, token)
     async with _session() as session:
-        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), gateway_url, token)
+        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), token)
         yield fleet
         await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
 

@@ -61,7 +61,7 @@ def run_locally(
     signals = _Signals()
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         run_dir = RunDir(Path(folder))
-        run_dir.save_services(follower.services)
+        run_dir.save_services(follower.served)
         options = {"gateway": f"--max-queue={max_queue}", "autoscaler": f"--engine={engine}"}
         supervisor = Supervisor(run_dir, public, admin, options)
         try:
@@ -77,8 +77,8 @@ def run_locally(
                 while not signals.stopping:
                     supervisor.revive()
                     if follower.poll():
-                        log.info("the manifests changed")
-                        run_dir.save_services(follower.services)
+                        log.info("the manifests or their keys changed")
+                        run_dir.save_services(follower.served)
                     with suppress(httpx.HTTPError):
                         http.get(f"{url}/ready").raise_for_status()
                         display.show(http.get(f"{admin_url}/status").raise_for_status().json())

@@ -57,13 +57,14 @@ class StartupDisplay:
         chat = all(
             replica["chat"] for replica in service["replicas"] if replica["phase"] == "ready"
         )
+        keyed = service["keys"] is not None
         state = "is ready" if service["ready"] else "is at zero replicas; a request wakes it"
         console = err if err.is_terminal and out.is_terminal else out  # the bars' own console
         console.print(f"\n{service['name']} {state}. Try:\n", style="bold green")
-        console.print(plain(curl_command(self._url, model, chat)) + "\n")
+        console.print(plain(curl_command(self._url, model, chat, keyed)) + "\n")
 
 
-def curl_command(url: str, model: str, chat: bool) -> str:
+def curl_command(url: str, model: str, chat: bool, keyed: bool = False) -> str:
     question = {"messages": [{"role": "user", "content": "What is a watermill?"}]}
     body = {
         "model": model,
@@ -72,7 +73,8 @@ def curl_command(url: str, model: str, chat: bool) -> str:
     }
     target = f"{url}/v1/{'chat/' if chat else ''}completions"
     header = "Content-Type: application/json"
-    return "  " + shlex.join(["curl", target, "-H", header, "-d", json.dumps(body)])
+    command = shlex.join(["curl", target, "-H", header, "-d", json.dumps(body)])
+    return f"  {command}" + ' -H "Authorization: Bearer $OPENAI_API_KEY"' * keyed
 
 
 def _row(replica: Status) -> list[Text | ProgressBar]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from manifests.errors import BadField, FieldPath
 from manifests.flags import split_flags
+from manifests.keys import KEY_FLAG
 from manifests.service import EngineName
 
 _BACKENDS: dict[str, EngineName] = {"auto": "auto", "vllm": "vllm", "huggingface": "transformers"}
@@ -13,8 +14,6 @@ _IGNORED = {
     **dict.fromkeys(("model", "model-dir"), "the weights come from storageUri"),
     "disable-log-requests": "requests are not logged",
 }
-NO_KEYS = "Headrace checks no credentials, so the service would be open; put a proxy that does \
-in front of the gateway and remove this"
 
 
 @dataclass
@@ -36,8 +35,8 @@ def read_arguments(args: list[str], at: FieldPath) -> Arguments:
         if " " in flag.name:
             fix = flag.written[0].replace(" ", "=", 1)
             raise BadField(path, f"a flag and its value share one item; write {fix}")
-        if flag.name == "api-key":
-            raise BadField(path, NO_KEYS)
+        if flag.name == KEY_FLAG:
+            continue  # the gateway checks keys, and the engine never sees one
         if flag.name in _OURS:
             if not flag.values or not flag.values[0]:
                 raise BadField(path, f"--{flag.name} needs a value")

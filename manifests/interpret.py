@@ -3,9 +3,10 @@
 import re
 from typing import Any, cast, get_args
 
-from manifests.arguments import NO_KEYS, Arguments, read_arguments
+from manifests.arguments import Arguments, read_arguments
 from manifests.errors import BadField, FieldPath, closest
 from manifests.flags import flag_value
+from manifests.keys import FILE_ANNOTATION, KEY_ANNOTATIONS, SECRET_ANNOTATION, read_key_sources
 from manifests.model import find_model, screen_model, storage_uri
 from manifests.scaling import KNATIVE, SCALING_ANNOTATIONS, read_scaling
 from manifests.schema import Container, InferenceService, Pod, Predictor
@@ -14,14 +15,15 @@ from manifests.validate import validate
 
 ENGINE_ANNOTATION = "headrace.dev/engine"
 _STOP_ANNOTATION = "serving.kserve.io/stop"
-_SECRET_ANNOTATION = "serving.kserve.io/storageSecretName"
-_OUR_ANNOTATIONS = (ENGINE_ANNOTATION,)
+_STORAGE_ANNOTATION = "serving.kserve.io/storageSecretName"
+NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
+_OUR_ANNOTATIONS = (ENGINE_ANNOTATION, NODE_WAIT_ANNOTATION, SECRET_ANNOTATION, FILE_ANNOTATION)
+_RESTART_NOTHING = (_STOP_ANNOTATION, NODE_WAIT_ANNOTATION, *KEY_ANNOTATIONS)
 _PREDICTOR: FieldPath = ("spec", "predictor")
 _REFUSED = {
     "transformer": "Headrace runs the predictor alone; move this step into your client",
     "explainer": "Headrace runs the predictor alone; remove it",
-    "canary": "traffic cannot be split; make the canary a service of its own",
-    "canaryTrafficPercent": "traffic cannot be split; make the canary a service of its own",
+    "canary": "use predictor.canaryTrafficPercent, or make the canary a service of its own",
     "workerSpec": "a replica runs on one node; remove it and ask for that node's GPUs",
     "activeDeadlineSeconds": "replicas run until they are scaled away; remove it",
     "storageUris": "a service has one source of weights; use model.storageUri",
@@ -36,7 +38,6 @@ _IGNORED = {
     "logger": "requests are not logged",
     "batcher": "the engine batches",
     "runtime": "Headrace's own runtime serves the model",
-    "runtimeVersion": "Headrace's own runtime serves the model",
 }
 
 
@@ -54,12 +55,16 @@ def interpret(body: dict[str, Any]) -> Service:
     model, at, custom = find_model(predictor)
     _screen(model.written() | {"name": ""}, at, warnings)
     screen_model(model, at, custom, warnings)
+    keyed = read_key_sources(annotations, model, at, custom)
     if custom:
         arguments = Arguments(flag_value(model.args, "served-model-name", "model-name"))
     else:
         arguments = read_arguments(model.args, (*at, "args"))
     warnings += arguments.warnings
     unused = ("name",) if custom else ("name", "args")
+    container = model.written(Container)
+    container["env"] = [v for v in container.get("env", []) if v["name"] not in keyed.variables]
+    percent = predictor.canary_traffic_percent
     return Service(
         name=metadata.name,
         namespace=metadata.namespace or "default",
@@ -70,12 +75,16 @@ def interpret(body: dict[str, Any]) -> Service:
         timeout_s=predictor.timeout or Service.timeout_s,
         engine=cast(EngineName, annotations.get(ENGINE_ANNOTATION, arguments.engine)),
         engine_args=tuple(arguments.engine_args),
-        container={k: v for k, v in model.written(Container).items() if v and k not in unused},
+        container={k: v for k, v in container.items() if v and k not in unused},
         custom=custom,
         pod=_pod_fields(predictor, at),
         storage=model.storage.written() if model.storage else None,
-        storage_secret=annotations.get(_SECRET_ANNOTATION, ""),
+        storage_secret=annotations.get(_STORAGE_ANNOTATION, ""),
         stopped=annotations.get(_STOP_ANNOTATION, "").lower() == "true",
+        runtime_version=model.runtime_version or "",
+        canary_percent=None if percent == 100 else percent,
+        node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, Service.node_wait_s)),
+        key_sources=keyed.sources,
         warnings=tuple(warnings),
     )
 
@@ -87,7 +96,7 @@ def _pod_fields(predictor: Predictor, model_at: FieldPath) -> dict[str, Any]:
     annotations = {
         name: value
         for name, value in predictor.annotations.items()
-        if not name.startswith(KNATIVE) and name != _STOP_ANNOTATION  # these restart nothing
+        if not name.startswith(KNATIVE) and name not in _RESTART_NOTHING
     }
     sidecars = [
         container.written()
@@ -128,8 +137,8 @@ def _screen(written: dict[str, Any], at: FieldPath, warnings: list[str]) -> None
 def _screen_annotations(annotations: dict[str, str], warnings: list[str]) -> None:
     for name, value in annotations.items():
         at = ("metadata", "annotations", name)
-        if name == "security.opendatahub.io/enable-auth" and value.lower() == "true":
-            raise BadField(at, NO_KEYS)
+        if name == NODE_WAIT_ANNOTATION and not re.fullmatch("[0-9]{1,9}", value):
+            raise BadField(at, f"must be a whole number of seconds, not {value!r}")
         if name == ENGINE_ANNOTATION and value not in get_args(EngineName):
             raise BadField(at, f"must be one of {', '.join(get_args(EngineName))}, not {value!r}")
         if name.startswith("headrace.dev/") and name not in _OUR_ANNOTATIONS:

@@ -2,7 +2,6 @@
 
 import re
 
-from manifests.arguments import NO_KEYS
 from manifests.errors import BadField, BadInput, FieldPath, closest
 from manifests.kube.names import MODEL_CONTAINER
 from manifests.quantity import parse_quantity
@@ -37,9 +36,6 @@ def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
 
 def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str]) -> None:
     (_screen_custom if custom else _screen_ours)(model, at, warnings)
-    for index, variable in enumerate(model.env):
-        if variable.name == "VLLM_API_KEY":
-            raise BadField((*at, "env", index), NO_KEYS)
     for kind in ("limits", "requests"):
         for name, amount in getattr(model.resources, kind).items():
             path = (*at, "resources", kind, name)
@@ -57,6 +53,8 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
         warnings.append(
             f"the image {model.image} must hold Headrace; for another server, use containers"
         )
+    if model.runtime_version:
+        warnings.append("runtimeVersion chooses no image; a change of it only makes a new revision")
     asked = model.resources.requests | model.resources.limits
     if (devices := [name for name in asked if "/" in name]) and not any(map(is_gpu, devices)):
         warnings.append(
@@ -74,8 +72,6 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
 def _screen_custom(model: Model, at: FieldPath, warnings: list[str]) -> None:
     if not model.image:
         raise BadField((*at, "image"), "is missing; add it")
-    if any(re.search("--api[-_]key", item) for item in [*model.command, *model.args]):
-        raise BadField((*at, "args"), NO_KEYS)
     if model.ports and not isinstance(model.ports[0].get("containerPort"), int):
         raise BadField((*at, "ports", 0, "containerPort"), "must be a whole number")
     if model.lifecycle and "preStop" in model.lifecycle:

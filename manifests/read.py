@@ -6,6 +6,8 @@ from pathlib import Path
 from manifests.documents import Document, manifest_files, read_documents
 from manifests.errors import BadField, BadInput, closest
 from manifests.interpret import interpret
+from manifests.keys import refuse_key_file
+from manifests.kube.names import Object, dig
 from manifests.service import Service
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
@@ -31,12 +33,14 @@ def read_all(paths: Sequence[Path]) -> list[Document]:
     return documents
 
 
-def services_in(documents: Iterable[Document]) -> list[Service]:
+def services_in(documents: Iterable[Document], for_cluster: bool = False) -> list[Service]:
     services = []
     first_seen: dict[str, str] = {}
     for document in filter(is_service, documents):
         try:
             service = interpret(document.body)
+            if for_cluster:
+                refuse_key_file(service)
         except BadField as error:
             raise BadInput(f"{document.locate(error.path)}: {error}") from None
         here = document.locate(("metadata", "name"))
@@ -48,6 +52,20 @@ def services_in(documents: Iterable[Document]) -> list[Service]:
         first_seen[service.key] = here
         services.append(service)
     return services
+
+
+def find_object(
+    documents: Iterable[Document], kind: str, namespace: str, name: str
+) -> Object | None:
+    return next(
+        (d.body for d in documents if d.body.get("kind") == kind and is_named(d, namespace, name)),
+        None,
+    )
+
+
+def is_named(document: Document, namespace: str, name: str) -> bool:
+    metadata = document.body.get("metadata")
+    return (dig(metadata, "namespace") or "default", dig(metadata, "name")) == (namespace, name)
 
 
 def is_service(document: Document) -> bool:

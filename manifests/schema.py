@@ -34,6 +34,7 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Count = Annotated[int, Field(ge=0, le=_INT32_MAX), BeforeValidator(_not_boolean)]
 Positive = Annotated[int, Field(ge=1, le=_INT32_MAX), BeforeValidator(_not_boolean)]
 Replicas = Annotated[int, Field(ge=0, le=MAX_REPLICAS), BeforeValidator(_not_boolean)]
+Percent = Annotated[int, Field(ge=0, le=100), BeforeValidator(_not_boolean)]
 Quantity = Annotated[
     Text,
     AfterValidator(_valid_quantity),
@@ -164,6 +165,9 @@ class Predictor(Pod):
         None, description="The most requests that one replica runs at once; 0 sets no limit."
     )
     timeout: Positive | None = Field(None, description="Seconds for a whole request; default 300.")
+    canary_traffic_percent: Percent | None = Field(
+        None, description="The latest revision's share; the last rolled-out one has the rest."
+    )
 
     model: Model | None = None
     huggingface: Model | None = None
@@ -175,7 +179,6 @@ class Predictor(Pod):
     name: Text | None = None
     auto_scaling: Opaque | None = None
     scale_metric_type: Text | None = None
-    canary_traffic_percent: Count | None = None
     deployment_strategy: Opaque | None = None
     storage_container_name: Text | None = None
     storage_uris: list[Opaque] = []

@@ -27,6 +27,13 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class KeySources:
+    digests: tuple[str, ...] = ()  # of the keys that stand in the manifest itself
+    secrets: tuple[tuple[str, str], ...] = ()  # a name, and one entry or "" for all
+    file: str = ""
+
+
+@dataclass(frozen=True)
 class Service:
     name: str
     namespace: str
@@ -44,6 +51,10 @@ class Service:
     storage: dict[str, Any] | None = None
     storage_secret: str = ""
     stopped: bool = False
+    runtime_version: str = ""
+    canary_percent: int | None = None  # None gives a new revision everything
+    node_wait_s: int = 300  # before a rollout takes a GPU from an old replica
+    key_sources: KeySources | None = None  # None for a service that is open
     warnings: tuple[str, ...] = ()
 
     @property
@@ -82,6 +93,7 @@ class Service:
             "engine_args": self.engine_args,
             "container": self.container,
             "pod": self.pod,
+            "runtime_version": self.runtime_version,
         }
         text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]

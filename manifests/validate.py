@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from manifests.errors import BadField, FieldPath, closest, dotted
+from manifests.keys import KEY_MENTION
 from manifests.schema import Fields, InferenceService
 
 _EXPECTED = {
@@ -30,7 +31,9 @@ def validate(body: dict[str, Any]) -> InferenceService:
 
 def _describe(fault: ErrorDetails) -> str:
     kind, context = fault["type"], fault.get("ctx", {})
-    given = repr(fault["input"])[:60]
+    given = repr(fault["input"])
+    may_be_key = KEY_MENTION.search(given) or fault["loc"][-1:] in (("value",), ("valueFrom",))
+    given = "what stands here" if may_be_key else given[:60]
     if kind == "extra_forbidden":
         return "unknown field; " + _fix_for_unknown(fault["loc"])
     if kind == "missing":

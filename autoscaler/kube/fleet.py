@@ -5,21 +5,24 @@ import base64
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from autoscaler.fleet import ServiceState
+from autoscaler.keys import Access
 from autoscaler.kube import pods
 from autoscaler.kube.api import SECRETS, Api, KubeError
 from autoscaler.kube.election import Election
+from autoscaler.kube.keyring import Keyring
 from autoscaler.kube.reconcile import Reconciler
+from autoscaler.kube.revisions import read_lineup, rollout_problem
 from autoscaler.kube.status import blocking_problem
 from autoscaler.kube.view import Entry, View
 from autoscaler.kube.writer import Writer
+from autoscaler.lineup import Sizing
 from autoscaler.policy.observation import Decision
 from autoscaler.probe import Probe, Prober
-from autoscaler.rollout import Replica
 from manifests.kube.names import SYSTEM_NAMESPACE, TOKEN_SECRET
 from manifests.service import Service
 
@@ -45,6 +48,7 @@ class KubeFleet:
     ) -> None:
         self.token = token
         self._api, self._view, self._election, self._prober = api, view, election, prober
+        self._keyring = Keyring(api)
         self._entries: dict[str, Entry] = {}
         self._workers: dict[str, _Worker] = {}  # by uid, and only while leading
 
@@ -56,6 +60,8 @@ class KubeFleet:
             return None
         self._entries = {entry.key: entry for entry in self._view.entries()}
         entries = self._entries.values()
+        if (access := await self._keyring.follow(list(entries))) is None:
+            return None
         live = {_uid(entry) for entry in entries if self._election.leading}
         self._workers = {uid: worker for uid, worker in self._workers.items() if uid in live}
         urls = {
@@ -65,30 +71,39 @@ class KubeFleet:
         states = []
         for entry in entries:
             if not entry.service:
-                self._reconcile(entry, (), Decision(0, "its manifest is refused"))
+                self._reconcile(entry, None, Sizing(Decision(0, "its manifest is refused")))
                 continue
             try:
-                states.append(self._state(entry, entry.service, probes))
+                states.append(self._state(entry, entry.service, probes, access[entry.key]))
             except Exception:  # whatever one service's objects hold, the others must go on
                 log.exception("%s: its pods cannot be read", entry.key)
         return states
 
-    async def apply(self, state: ServiceState, decision: Decision) -> None:
-        self._reconcile(self._entries[state.service.key], state.replicas, decision)
+    async def apply(self, state: ServiceState, sizing: Sizing) -> None:
+        self._reconcile(self._entries[state.service.key], state, sizing)
 
-    def _state(self, entry: Entry, service: Service, probes: dict[str, Probe]) -> ServiceState:
-        replicas = []
+    def _state(
+        self, entry: Entry, service: Service, probes: dict[str, Probe], access: Access
+    ) -> ServiceState:
+        replicas, crashed = [], False
         for pod in entry.pods:
             probe = probes.get(pod["metadata"]["uid"])
-            replicas.append(pods.as_replica(pod, probe.latest() if probe else None, time.time()))
-        latest = next(reversed(entry.deployments), None)
-        problem = blocking_problem(entry.manifest) or pods.diagnose(latest, entry.pods_of(latest))
+            reported = probe.latest() if probe else None
+            replicas.append(replica := pods.as_replica(pod, reported, time.time()))
+            # Its last word was that it served, so a restart will mend it.
+            crashed |= bool(reported and reported.phase == "ready" and not replica.draining)
+        lineup = read_lineup(entry, entry.latest, replicas, time.time())
+        problem = blocking_problem(entry.manifest) or rollout_problem(entry, lineup)
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
         worker = self._workers.get(_uid(entry))
-        asked = max((d["spec"]["replicas"] for d in entry.deployments), default=0)
+        counts = [d["spec"]["replicas"] for d in entry.deployments]
+        asked = sum(counts) if lineup.canary else max(counts, default=0)
         namespaces = self._view.settings.bare_name_namespaces
         # A bad edit leaves a revision before it, which can still wake.
-        can_wake = any(d and not pods.diagnose(d, entry.pods_of(d)) for d in (latest, entry.proven))
+        can_wake = crashed or any(
+            d and not entry.problem_of(d)
+            for d in (entry.latest, entry.deployment(lineup.history.rolled_out))
+        )
         return ServiceState(
             service=service,
             replicas=tuple(sorted(replicas, key=lambda replica: replica.id)),
@@ -98,25 +113,27 @@ class KubeFleet:
             bare_name_allowed=not namespaces or service.namespace in namespaces,
             steered=self._election.leading,
             notes=service.warnings,
+            lineup=lineup,
+            access=access,
         )
 
-    def _reconcile(self, entry: Entry, replicas: Sequence[Replica], decision: Decision) -> None:
+    def _reconcile(self, entry: Entry, state: ServiceState | None, sizing: Sizing) -> None:
         if not self._election.leading:
             return
         if not (worker := self._workers.get(_uid(entry))):
             writer = Writer(self._api, self._view, self._election)
             worker = _Worker(Reconciler(self._api, self._view, writer, self.token))
             self._workers[_uid(entry)] = worker
-        worker.size = decision.replicas
+        worker.size = sizing.whole.replicas
         if not worker.task or worker.task.done():
-            worker.task = asyncio.create_task(_attempt(worker, entry, replicas, decision))
+            worker.task = asyncio.create_task(_attempt(worker, entry, state, sizing))
 
 
 async def _attempt(
-    worker: _Worker, entry: Entry, replicas: Sequence[Replica], decision: Decision
+    worker: _Worker, entry: Entry, state: ServiceState | None, sizing: Sizing
 ) -> None:
     try:
-        await worker.reconciler.run(entry, replicas, decision)
+        await worker.reconciler.run(entry, state, sizing)
         worker.complaint = ""
     except Exception as error:
         if str(error) != worker.complaint:

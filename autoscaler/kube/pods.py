@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autoscaler.rollout import Replica
 from manifests.kube.names import REPLICA_PORT_NAME, REVISION_LABEL, Object, dig
+from manifests.service import is_gpu
 from serve.wire import Phase, ReplicaStatus
 
 _LONGEST_START_S = 1800
@@ -73,6 +74,21 @@ def as_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Rep
 def has_begun(pod: Object) -> bool:
     """Whether replacing it would throw away a start or a running model."""
     return any(dig(container, "state", "running") for container in _containers(pod))
+
+
+def gpu_wait_s(pod: Object, now_s: float) -> float | None:
+    """How long it has waited for a node with free GPUs, if that is what it does."""
+    problem = pod_problem(pod)
+    if not problem or problem.reason != "NoFreeGPUs" or "deletionTimestamp" in pod["metadata"]:
+        return None
+    return max(0.0, now_s - _seconds(pod["metadata"]["creationTimestamp"]))
+
+
+def holds_gpus(pod: Object) -> bool:
+    limits = (
+        dig(container, "resources", "limits") or {} for container in pod["spec"]["containers"]
+    )
+    return any(is_gpu(name) for limit in limits for name in limit)
 
 
 def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | None:

@@ -1,17 +1,19 @@
 """Brings one service's objects to what its manifest and the latest decision ask for."""
 
 import time
-from collections.abc import Sequence
+from dataclasses import replace
 
+from autoscaler.fleet import ServiceState
 from autoscaler.kube import pods
 from autoscaler.kube.api import SECRETS, Api, Kind, KubeError
 from autoscaler.kube.pods import Problem
+from autoscaler.kube.revisions import read_lineup, revision_status, rollout_problem, starved_pods
 from autoscaler.kube.status import Facts, status_of
 from autoscaler.kube.view import Entry, View
 from autoscaler.kube.writer import NameTaken, Writer, timestamp
-from autoscaler.policy.observation import Decision
-from autoscaler.rollout import Replica, plan_revisions, revision_sizes
-from autoscaler.routes import replica_token
+from autoscaler.lineup import Lineup, Sizing
+from autoscaler.rollout import Replica, plan_replicas, plan_revisions
+from autoscaler.routes import replica_token, traffic_shares
 from manifests.kube import children
 from manifests.kube.children import Record
 from manifests.kube.credentials import Credentials, MissingSecret, resolve_credentials
@@ -34,33 +36,41 @@ class Reconciler:
         self._credentials: tuple[Service, float, Credentials] | None = None
         self._blocked: tuple[Service, float, Problem] | None = None
         self._announced: int | None = None
+        # The revision that an old replica last gave its GPUs up for, and how many it had ready.
+        self._gave_way: tuple[str, int] | None = None
 
-    async def run(self, entry: Entry, replicas: Sequence[Replica], decision: Decision) -> None:
-        latest, blocker = await self._ensure_latest(entry, decision.replicas)
+    async def run(self, entry: Entry, state: ServiceState | None, sizing: Sizing) -> None:
+        """Without `state`, no manifest of the service has ever been accepted."""
+        latest, blocker = await self._ensure_latest(entry, sizing.total.replicas)
         # While an edit is blocked, the revision before it serves and scales on.
-        latest = latest or next(reversed(entry.deployments), None)
-        if latest:
-            await self._scale(entry, latest, replicas, decision)
-        revision = pods.revision(latest) if latest else ""
+        latest = latest or entry.latest
+        replicas = state.replicas if state else ()
+        lineup = read_lineup(entry, latest, replicas, time.time())
+        state = state and replace(state, lineup=lineup)
         facts = Facts(
-            revision=latest["metadata"]["name"] if latest else "",
-            desired=decision.replicas,
-            ready=sum(replica.ready for replica in replicas),
-            ready_latest=sum(
-                replica.ready and replica.revision == revision for replica in replicas
+            revisions=revision_status(
+                entry.manifest, lineup, traffic_shares(state) if state else {}
             ),
+            desired=sizing.total.replicas,
+            ready=sum(replica.ready for replica in replicas),
+            ready_latest=sum(r.ready and r.revision == lineup.latest for r in replicas),
             stopped=bool(entry.service and entry.service.stopped),
-            problem=blocker or pods.diagnose(latest, entry.pods_of(latest)),
+            problem=blocker or rollout_problem(entry, lineup),
             blocked=blocker is not None,
+            closed=state.access.problem if state else "",
             warnings=entry.service.warnings if entry.service else (),
         )
-        known = dig(entry.manifest, "status", "modelStatus", "lastFailureInfo", "reason")
-        status = status_of(entry.manifest, facts, self._view.settings, timestamp())
-        await self._writer.set_status(entry.manifest, status)
+        # The status comes first: it holds the history, which must outlive any step that follows.
+        await self._report(entry.manifest, facts)
+        if latest:
+            await self._scale(entry, latest, lineup, replicas, sizing)
+
+    async def _report(self, manifest: Object, facts: Facts) -> None:
+        known = dig(manifest, "status", "modelStatus", "lastFailureInfo", "reason")
+        status = status_of(manifest, facts, self._view.settings, timestamp())
+        await self._writer.set_status(manifest, status)
         if (problem := facts.problem) and problem.reason != known:
-            await self._writer.record_event(
-                entry.manifest, "Warning", problem.reason, problem.message
-            )
+            await self._writer.record_event(manifest, "Warning", problem.reason, problem.message)
 
     async def _ensure_latest(
         self, entry: Entry, wanted: int
@@ -90,13 +100,13 @@ class Reconciler:
         digest = token_digest(replica_token(self._token, service.key))
         context = Context(self._view.settings, await self._resolve(entry, service), digest)
         revision = children.revision_of(service, context)
-        live = next((d for d in entry.deployments if pods.revision(d) == revision), None)
+        live = entry.deployment(revision)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
         record = Record.of(live) if live and any(map(pods.has_begun, entry.pods_of(live))) else None
         template = (
             record.template if record else children.pod_template(entry.manifest, service, context)
         )
-        record = Record(children.essence(entry.manifest), template)
+        record = Record.new(entry.manifest, service, template)
         child = children.deployment(entry.manifest, revision, record)
         if not live and not wanted:  # a new Deployment has one replica, which must not start
             paused = child | {"spec": child["spec"] | {"paused": True}}
@@ -121,17 +131,20 @@ class Reconciler:
         return cached[2]
 
     async def _scale(
-        self, entry: Entry, latest: Object, replicas: Sequence[Replica], decision: Decision
+        self,
+        entry: Entry,
+        latest: Object,
+        lineup: Lineup,
+        replicas: tuple[Replica, ...],
+        sizing: Sizing,
     ) -> None:
-        wanted, revision = decision.replicas, pods.revision(latest)
-        proven = pods.revision(entry.proven or latest)
-        problem = pods.diagnose(latest, entry.pods_of(latest))
-        fallback = proven if problem and not problem.waits_for_node else revision
-        sizes = revision_sizes(replicas, revision, fallback, wanted)
-        plans = plan_revisions(replicas, sizes, room=2 * wanted).values()
+        sizes, (wanted, why) = lineup.sizes(sizing), sizing.total
+        plans = plan_revisions(replicas, sizes, room=sum(sizes.values())).values()
         drain = {replica.id for plan in plans for replica in plan.drain}
-        older = [d for d in entry.deployments if pods.revision(d) != revision]
-        counts = [(latest, sizes[revision])]
+        if not drain and lineup.stable == lineup.latest:
+            drain = await self._give_way(entry, latest, replicas, sizes[lineup.latest])
+        older = [d for d in entry.deployments if pods.revision(d) != lineup.latest]
+        counts = [(latest, sizes[lineup.latest])]
         for deployment in older:
             own = (r for r in replicas if r.revision == pods.revision(deployment))
             kept = min(
@@ -148,12 +161,31 @@ class Reconciler:
                     cost = -1 if pod["metadata"]["name"] in drain else 0
                     await self._writer.set_deletion_cost(pod, cost)
             await self._writer.scale(deployment, count)
+        history = lineup.history
         for deployment in older:
             empty = not deployment["spec"]["replicas"] and not entry.pods_of(deployment)
-            if empty and deployment is not entry.proven:
+            if empty and pods.revision(deployment) not in (history.rolled_out, history.canary):
                 await self._writer.delete(deployment)
         self._announced = wanted
         if wanted != before:
             reason = "ScaledUp" if wanted > before else "ScaledDown"
-            message = f"{before} -> {wanted} replicas: {decision.reason}"
+            message = f"{before} -> {wanted} replicas: {why}"
             await self._writer.record_event(entry.manifest, "Normal", reason, message)
+
+    async def _give_way(
+        self, entry: Entry, latest: Object, replicas: tuple[Replica, ...], wanted: int
+    ) -> set[str]:
+        """The old replica, if any, that is to give its GPUs to a pod that no node has come for."""
+        revision, starved = pods.revision(latest), starved_pods(entry, latest, time.time())
+        progress = revision, sum(r.ready and r.revision == revision for r in replicas)
+        # What the last one gave up may have gone to somebody else, and so would the next one's.
+        if not starved or progress == self._gave_way:
+            return set()
+        placed = [replica for replica in replicas if replica.id not in starved]
+        holders = {pod["metadata"]["name"] for pod in entry.pods if pods.holds_gpus(pod)}
+        given = {r.id for r in plan_replicas(placed, revision, wanted, room=0).drain} & holders
+        for name in given:
+            self._gave_way = progress
+            message = f"no node with free GPUs has come, so {name} gives up its own"
+            await self._writer.record_event(entry.manifest, "Normal", "GaveWay", message)
+        return given

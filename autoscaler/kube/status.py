@@ -10,13 +10,14 @@ INVALID_SPEC = "InvalidSpec"
 
 
 class Facts(NamedTuple):
-    revision: str = ""  # the name of the latest Deployment
+    revisions: Object  # their part of `components.predictor`
     desired: int = 0
     ready: int = 0
     ready_latest: int = 0
     stopped: bool = False
     problem: Problem | None = None
     blocked: bool = False  # the problem kept the latest manifest from becoming a Deployment
+    closed: str = ""  # why no key lets a request in
     warnings: tuple[str, ...] = ()
 
 
@@ -36,7 +37,7 @@ def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> O
     starting = Problem("Starting", "no replica is ready yet", passing=True)
 
     # A service that sleeps, or wakes from sleep, takes requests all the while.
-    was_ready = condition(manifest, "Ready").get("status") == "True"
+    was_ready = condition(manifest, "PredictorReady").get("status") == "True"
     waking = (
         was_ready
         and dig(manifest, "status", "modelStatus", "states", "activeModelState") == "Standby"
@@ -46,11 +47,12 @@ def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> O
     behind = problem or (None if facts.ready_latest or asleep else starting)
     if facts.stopped:
         unready = behind = Problem("Stopped", "the service is stopped")
+    closed = Problem("NoUsableKeys", facts.closed) if facts.closed else None
     faults = {
-        "IngressReady": None,
+        "IngressReady": closed,
         "LatestDeploymentReady": behind,
         "PredictorReady": unready,
-        "Ready": unready,
+        "Ready": closed or unready,
     }
     conditions = [
         _condition(manifest, kind, not fault, fault, now) for kind, fault in faults.items()
@@ -74,13 +76,7 @@ def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> O
     }
     if problem:
         model["lastFailureInfo"] = {"reason": problem.reason, "message": problem.message}
-    last_ready = dig(manifest, "status", "components", "predictor", "latestReadyRevision") or ""
-    predictor = {
-        "url": url,
-        "address": address,
-        "latestCreatedRevision": facts.revision,
-        "latestReadyRevision": facts.revision if facts.ready_latest else last_ready,
-    }
+    predictor = {"url": url, "address": address, **facts.revisions}
     return {
         "observedGeneration": metadata["generation"],
         "url": url,

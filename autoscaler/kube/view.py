@@ -1,15 +1,16 @@
 """Everything that the autoscaler knows of the cluster, by service."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from autoscaler.kube import pods as pod_facts
 from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, Api, Kind, services_kind
 from autoscaler.kube.mirror import Mirror
 from autoscaler.kube.pods import Problem
-from manifests.arguments import NO_KEYS
 from manifests.errors import BadInput
 from manifests.interpret import interpret
+from manifests.keys import asks_for_other_keys, refuse_key_file
 from manifests.kube import names
 from manifests.kube.children import Record, essence
 from manifests.kube.names import Object, dig, shorten
@@ -32,6 +33,7 @@ class Entry:
     manifest: Object
     service: Service | None  # for a refused manifest, the last one that was accepted
     refusal: Problem | None
+    asks_for_other_keys: bool  # the refused manifest does
     deployments: list[Object]  # the latest last
     pods: list[Object]
 
@@ -40,10 +42,14 @@ class Entry:
         return "{namespace}/{name}".format_map(self.manifest["metadata"])
 
     @property
-    def proven(self) -> Object | None:
-        """The last Deployment that had a ready replica."""
-        name = dig(self.manifest, "status", "components", "predictor", "latestReadyRevision")
-        return next((d for d in self.deployments if d["metadata"]["name"] == name), None)
+    def latest(self) -> Object | None:
+        return next(reversed(self.deployments), None)
+
+    def deployment(self, revision: str) -> Object | None:
+        return next((d for d in self.deployments if pod_facts.revision(d) == revision), None)
+
+    def problem_of(self, deployment: Object | None) -> Problem | None:
+        return pod_facts.diagnose(deployment, self.pods_of(deployment))
 
     def pods_of(self, deployment: Object | None) -> list[Object]:
         wanted = deployment and pod_facts.revision(deployment)
@@ -63,7 +69,7 @@ class View:
         self._settings_map = Mirror(api, CONFIG_MAPS, lambda _: "", names.SYSTEM_NAMESPACE, **named)
         self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
         self._settings: tuple[list[Object], Settings] = [], Settings()
-        self._read: dict[str, tuple[Object, Service | None, Problem | None]] = {}
+        self._read: dict[str, tuple[Object, Service | None, Problem | None, bool]] = {}
 
     @property
     def settings(self) -> Settings:
@@ -119,19 +125,19 @@ def is_child(item: Object, manifest: Object) -> bool:
 
 def _interpret(
     manifest: Object, deployments: list[Object]
-) -> tuple[Service | None, Problem | None]:
-    records = filter(None, map(Record.of, reversed(deployments)))
-    refusal = None
-    for candidate in [essence(manifest), *(record.manifest for record in records)]:
-        try:
-            service = interpret(candidate)
+) -> tuple[Service | None, Problem | None, bool]:
+    try:
+        service = interpret(essence(manifest))
+        refuse_key_file(service)
+        return service, None, False
+    except Exception as error:  # whatever one object holds, the others must go on
+        refusal = Problem("InvalidPredictorSpec", str(error))
+    for record in filter(None, map(Record.of, reversed(deployments))):
+        with suppress(Exception):
+            service = replace(interpret(record.manifest), key_sources=record.key_sources)
             if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
-                # Its owner now believes that it is protected, so it must not serve on openly.
-                exposed = refusal and NO_KEYS in refusal.message
-                return replace(service, stopped=True) if exposed else service, refusal
-        except Exception as error:  # whatever one object holds, the others must go on
-            refusal = refusal or Problem("InvalidPredictorSpec", str(error))
-    return None, refusal
+                return service, refusal, asks_for_other_keys(essence(manifest), record.key_sources)
+    return None, refusal, False
 
 
 def _own_name(manifest: Object) -> str:

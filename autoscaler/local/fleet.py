@@ -7,19 +7,20 @@ import time
 from dataclasses import dataclass
 
 from autoscaler.fleet import ServiceState
+from autoscaler.lineup import Lineup, Sizing, line_up
 from autoscaler.local.machine import Machine
-from autoscaler.local.process import Launcher, send_signal
-from autoscaler.local.rundir import Record, RunDir
-from autoscaler.policy.observation import Decision
+from autoscaler.local.process import Launcher, is_alive, send_signal
+from autoscaler.local.rundir import Record, Rollout, RunDir, Served
 from autoscaler.probe import Probe, Prober
-from autoscaler.rollout import Replica, plan_revisions, revision_sizes
+from autoscaler.rollout import Replica, plan_revisions, running_size
 from manifests.service import Service
 from serve.wire import ReplicaStatus
 
 log = logging.getLogger(__name__)
 _LONGEST_BACK_OFF_S = 60
 _STABLE_AFTER_S = 60  # a replica that served this long wipes out the failures before it
-_FATAL_SILENCE_S = 60
+_FATAL_SILENCE_S = 20
+_FATAL_LOADING_SILENCE_S = 120  # imports and loads can keep a sound replica from answering
 _EXIT_GRACE_S = 20
 
 
@@ -43,66 +44,51 @@ class LocalFleet:
     first_start_s = 5.0
 
     def __init__(
-        self,
-        run_dir: RunDir,
-        machine: Machine,
-        launcher: Launcher,
-        prober: Prober,
-        gateway: str,
-        token: str,
+        self, run_dir: RunDir, machine: Machine, launcher: Launcher, prober: Prober, token: str
     ) -> None:
         self.token = token
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
-        self._prober, self._gateway = prober, gateway
+        self._prober = prober
         self._records = {record.id: record for record in run_dir.records()}
+        self._rollouts = run_dir.rollouts()
+        self._probes: dict[str, Probe] = {}
         self._sizes: dict[str, int] = {}
         self._troubles: dict[tuple[str, str], _Trouble] = {}
-        self._proven: dict[str, Service] = {}
-        self._blocked: set[str] = set()
+        self._starved: set[tuple[str, str]] = set()  # revisions that find no GPU
 
     def gateways(self) -> list[str]:
-        return [self._gateway]
+        return self._run_dir.gateways()
 
     async def survey(self) -> list[ServiceState]:
-        services = self._run_dir.services()
-        keys = {service.key for service in services}
+        served = self._run_dir.services()
+        keys = {service.key for service, _ in served}
         for record in self._records.values():
             if record.service_key not in keys:
                 self._drain(record)
         self._reap()
-        probes = await self._prober.follow({r.id: r.url for r in self._records.values()})
+        self._probes = await self._prober.follow({r.id: r.url for r in self._records.values()})
         replicas: dict[str, list[Replica]] = {}
         for record in self._records.values():
-            replica = self._observe(record, probes[record.id])
-            replicas.setdefault(record.service_key, []).append(replica)
+            replicas.setdefault(record.service_key, []).append(self._observe(record))
         self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
-        self._proven = {key: service for key, service in self._proven.items() if key in keys}
-        for service in services:
-            if any(
-                r.ready and r.revision == service.revision for r in replicas.get(service.key, [])
-            ):
-                self._proven[service.key] = service
-        current = {(s.key, s.revision) for s in (*services, *self._proven.values())}
-        self._troubles = {key: t for key, t in self._troubles.items() if key in current}
-        return [self._state(service, replicas.get(service.key, [])) for service in services]
+        states = [self._state(one, replicas.get(one.service.key, [])) for one in served]
+        self._remember(states)
+        return states
 
-    async def apply(self, state: ServiceState, decision: Decision) -> None:
-        service, wanted = state.service, decision.replicas
-        self._sizes[service.key] = wanted
-        fallback = self._fallback(service)
-        versions = {version.revision: version for version in (fallback or service, service)}
-        sizes = revision_sizes(
-            state.replicas, service.revision, (fallback or service).revision, wanted
-        )
-        each = max(self._machine.fit(version).gpus for version in versions.values())
-        room = len(self._free_gpus()) // each if each else 2 * wanted
+    async def apply(self, state: ServiceState, sizing: Sizing) -> None:
+        key, lineup = state.service.key, state.lineup
+        self._sizes[key] = sizing.whole.replicas
+        versions, sizes = self._rollouts[key].versions, lineup.sizes(sizing)
+        each = max(self._machine.fit(versions[revision]).gpus for revision in lineup.revisions)
+        room = len(self._free_gpus()) // each if each else sum(sizes.values())
         plans = plan_revisions(state.replicas, sizes, room)
-        blocked = not fallback and plans[service.revision].blocked
-        (self._blocked.add if blocked else self._blocked.discard)(service.key)
+        starved = plans[lineup.latest].blocked and lineup.latest not in lineup.failing
+        (self._starved.add if starved else self._starved.discard)((key, lineup.latest))
         for revision, plan in plans.items():
             for replica in plan.drain:
                 self._drain(self._records[replica.id])
-            self._start(versions[revision], plan.start)
+            if plan.start:
+                self._start(versions[revision], plan.start)
 
     async def drain_all(self) -> None:
         for record in self._records.values():
@@ -129,36 +115,52 @@ class LocalFleet:
         taken = {gpu for record in self._records.values() for gpu in record.gpus}
         return [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
 
-    def _fallback(self, service: Service) -> Service | None:
-        """The service as it last served, while an edit to it fails to start."""
-        proven = self._proven.get(service.key, service)
-        failing = self._trouble(service.key, service.revision).cause
-        return proven if failing and proven.revision != service.revision else None
+    def _line_up(self, service: Service, replicas: list[Replica]) -> Lineup:
+        key, latest = service.key, service.revision
+        before = self._rollouts.get(key, Rollout()).history
+        faulty = [r for r in (latest, before.canary) if self._trouble(key, r).cause]
+        starved = (key, latest) in self._starved
+        return line_up(before, latest, service.canary_percent, replicas, faulty, starved)
 
-    def _state(self, service: Service, replicas: list[Replica]) -> ServiceState:
-        fit, trouble = self._machine.fit(service), self._trouble(service.key, service.revision)
-        live = [r for r in replicas if not r.draining]
-        current = [r for r in live if r.revision == service.revision]
-        # After a restart the size is whatever the autoscaler before left running.
-        size = self._sizes.setdefault(service.key, max(len(current), len(live) - len(current)))
-        problem = trouble.cause
-        if service.key in self._blocked:
-            problem = "waiting for a free GPU; a service's last replica does not give up its own"
-        trouble = self._trouble(service.key, (self._fallback(service) or service).revision)
-        resting = time.monotonic() < trouble.retry_at_s and not any(r.starting for r in live)
+    def _remember(self, states: list[ServiceState]) -> None:
+        rollouts = {}
+        for state in states:
+            service, history = state.service, state.lineup.history
+            known = self._rollouts.get(service.key, Rollout()).versions
+            kept = {r: known[r] for r in (history.rolled_out, history.canary) if r in known}
+            rollouts[service.key] = Rollout(history, kept | {service.revision: service})
+        if rollouts != self._rollouts:
+            self._rollouts = rollouts
+            self._run_dir.save_rollouts(rollouts)
+        current = {(key, r) for key, rollout in rollouts.items() for r in rollout.versions}
+        self._troubles = {key: t for key, t in self._troubles.items() if key in current}
+        self._starved &= current
+
+    def _state(self, served: Served, replicas: list[Replica]) -> ServiceState:
+        service, key = served.service, served.service.key
+        fit, lineup = self._machine.fit(service), self._line_up(service, replicas)
+        causes = (self._trouble(key, revision).cause for revision in reversed(lineup.revisions))
+        problem = next(filter(None, causes), "")
+        if (key, lineup.latest) in self._starved:
+            keeper = "the stable revision" if lineup.canary else "a service's last replica"
+            problem = f"waiting for a free GPU; {keeper} does not give up its own"
+        trouble = self._trouble(key, lineup.stable)
+        resting = time.monotonic() < trouble.retry_at_s and not any(r.starting for r in replicas)
         return ServiceState(
             service=service,
             replicas=tuple(replicas),
-            size=size,
+            size=self._sizes.setdefault(key, running_size(replicas, service.revision)),
             ceiling=fit.ceiling,
             problem=problem,
             hopeless=trouble.at_start and resting,
             notes=(*service.warnings, *fit.notes),
+            lineup=lineup,
+            access=served.access,
         )
 
-    def _observe(self, record: Record, probe: Probe) -> Replica:
+    def _observe(self, record: Record) -> Replica:
         now_s = time.monotonic()
-        status = probe.latest() or ReplicaStatus()
+        status = self._probes[record.id].latest() or ReplicaStatus()
         if status.phase == "ready" and record.start_s is None:
             record.start_s = now_s - record.spawned_s
             self._trouble(record.service_key, record.revision).cause = ""
@@ -166,9 +168,6 @@ class LocalFleet:
             self._save()
         if record.kill_at_s is not None:
             status = status.model_copy(update={"phase": "draining"})
-        elif status.phase == "ready" and probe.silent_s > _FATAL_SILENCE_S:
-            self._run_dir.cause_file(record.id).write_text("it stopped answering")
-            send_signal(record, signal.SIGKILL)
         start_s = now_s - record.spawned_s if record.start_s is None else record.start_s
         return Replica(record.id, record.revision, record.url, status, start_s)
 
@@ -183,12 +182,20 @@ class LocalFleet:
         for record in list(self._records.values()):
             if record.kill_at_s is not None and now_s > record.kill_at_s:
                 send_signal(record, signal.SIGKILL)
+            elif self._is_frozen(record) and is_alive(record):
+                self._run_dir.cause_file(record.id).write_text("it stopped answering")
+                send_signal(record, signal.SIGKILL)
             if (ending := self._launcher.ending(record)) is None:
                 continue
             del self._records[record.id]
             self._save()
             if record.kill_at_s is None:
                 self._count_failure(record, ending, now_s)
+
+    def _is_frozen(self, record: Record) -> bool:
+        loading = record.start_s is None and record.kill_at_s is None
+        limit_s = _FATAL_LOADING_SILENCE_S if loading else _FATAL_SILENCE_S
+        return record.id in self._probes and self._probes[record.id].silent_s > limit_s
 
     def _count_failure(self, record: Record, ending: str, now_s: float) -> None:
         trouble = self._trouble(record.service_key, record.revision)

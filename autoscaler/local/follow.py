@@ -1,13 +1,18 @@
-"""Follows edits to manifest files. A broken edit changes nothing."""
+"""Follows edits to manifest files and their keys. A broken edit changes nothing that runs."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from autoscaler.keys import Access, BadKeys, closed_by_refusal, read_access
+from autoscaler.local.keyfiles import KeyFiles
+from autoscaler.local.rundir import Served
 from manifests.documents import Document, manifest_files
 from manifests.errors import BadInput
-from manifests.read import is_service, read_all, read_services, services_in
+from manifests.keys import asks_for_other_keys
+from manifests.kube.names import Object
+from manifests.read import find_object, is_named, is_service, read_all, read_services, services_in
 from manifests.service import Service
 from manifests.uri import FolderUri, parse_uri
 
@@ -25,14 +30,48 @@ class ManifestFollower:
         self._refused: dict[Path, BadInput] = {}
         self._seen = self._stamps()
         self.services: list[Service] = []
+        self.served: list[Served] = []
+        self._attempted: dict[Path, list[Document]] = {}  # each file as it last parsed
+        self._key_files = KeyFiles()
+        self._key_paths: dict[str, Path] = {}  # by service
         self.poll()
 
     def poll(self) -> bool:
-        """Whether `services` changed. A file is read once it has stood still for one poll."""
+        """Whether `served` changed."""
+        edited = self._poll_manifests()
+        if not self._key_files.poll(set(self._key_paths.values())) and not edited:
+            return False
+        before, self.served = self.served, [Served(s, self._access(s)) for s in self.services]
+        known = {(service.key, access.problem) for service, access in before}
+        for service, access in self.served:
+            if access.problem and (service.key, access.problem) not in known:
+                log.error("%s: %s", service.key, access.problem)
+        return self.served != before
+
+    def _access(self, service: Service) -> Access:
+        for file, refusal in self._refused.items():
+            for edit in filter(is_service, self._attempted.get(file, [])):
+                ours = is_named(edit, service.namespace, service.name)
+                if ours and asks_for_other_keys(edit.body, service.key_sources):
+                    return closed_by_refusal(str(refusal))
+
+        def secret(name: str) -> Object:
+            if found := find_object(_documents(self._good), "Secret", service.namespace, name):
+                return found
+            raise BadKeys(f"the Secret {name} of {service.namespace} is not among the manifests")
+
+        path = self._key_paths.get(service.key)
+        return read_access(
+            service.key_sources, secret, self._key_files.content(path) if path else b""
+        )
+
+    def _poll_manifests(self) -> bool:
+        """Whether any was read. A file is read once it has stood still for one poll."""
         stamps, before, self._seen = (now := self._stamps()), self._seen, now
         if stamps != before or stamps == self._read:
             return False
         self._good = {file: found for file, found in self._good.items() if file in stamps}
+        self._attempted = {file: found for file, found in self._attempted.items() if file in stamps}
         edited = [f for f in stamps if f not in self._read or self._read[f] != stamps[f]]
         # A file that was refused as a duplicate may be fine now that another has changed.
         retried = [f for f in stamps if f in self._refused and f not in edited]
@@ -44,13 +83,19 @@ class ManifestFollower:
         self._read = stamps
         # Services keep their order, since the oldest owns a name that several claim.
         age = {service.key: index for index, service in enumerate(self.services)}
-        services = sorted(_services(self._good), key=lambda s: age.get(s.key, len(age)))
-        changed, self.services = services != self.services, services
-        return changed
+        found = _services(self._good)
+        self.services = sorted((s for s, _ in found), key=lambda s: age.get(s.key, len(age)))
+        self._key_paths = {
+            service.key: folder / service.key_sources.file
+            for service, folder in found
+            if service.key_sources and service.key_sources.file
+        }
+        return True
 
     def _take(self, file: Path) -> BadInput | None:
         try:
-            candidate = self._good | {file: read_all([file])}
+            self._attempted[file] = read_all([file])
+            candidate = self._good | {file: self._attempted[file]}
             _services(candidate)
         except BadInput as error:
             return error
@@ -69,10 +114,16 @@ def _stamp(file: Path) -> Stamp:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _services(files: dict[Path, list[Document]]) -> list[Service]:
-    documents = [document for found in files.values() for document in found]
+def _documents(files: dict[Path, list[Document]]) -> list[Document]:
+    return [document for found in files.values() for document in found]
+
+
+def _services(files: dict[Path, list[Document]]) -> list[tuple[Service, Path]]:
+    """Each with the folder of its manifest."""
+    documents = _documents(files)
     folders = [Path(document.file).parent for document in documents if is_service(document)]
-    return [_anchored(*pair) for pair in zip(services_in(documents), folders, strict=True)]
+    pairs = zip(services_in(documents), folders, strict=True)
+    return [(_anchored(service, folder), folder) for service, folder in pairs]
 
 
 def _anchored(service: Service, folder: Path) -> Service:

@@ -1,14 +1,17 @@
 """The folder that one `headrace up` shares with its autoscaler.
 
-It holds the services and a record of each replica, so that a restarted autoscaler takes over
-the replicas of the one before. It is removed when `up` ends.
+It holds the services, their rollouts and a record of each replica, so that a restarted autoscaler
+takes over from the one before. Of API keys it holds digests alone. It is removed when `up` ends.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from autoscaler.keys import Access
+from autoscaler.lineup import History
 from manifests.service import Service
 
 
@@ -27,22 +30,34 @@ class Record:
     drain_s: float = 0
 
 
-_SERVICES = TypeAdapter(list[Service])
+@dataclass(frozen=True)
+class Rollout:
+    history: History = field(default_factory=History)
+    versions: dict[str, Service] = field(default_factory=dict)  # by revision, to start them from
+
+
+class Served(NamedTuple):
+    service: Service
+    access: Access
+
+
+_SERVICES = TypeAdapter(list[Served])
+_ROLLOUTS = TypeAdapter(dict[str, Rollout])
 _RECORDS = TypeAdapter(list[Record])
 
 
 class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._services: tuple[bytes, list[Service]] = b"", []
+        self._services: tuple[bytes, list[Served]] = b"", []
 
-    def services(self) -> list[Service]:
+    def services(self) -> list[Served]:
         text = (self.path / "services.json").read_bytes()
         if text != self._services[0]:
             self._services = text, _SERVICES.validate_json(text)
         return self._services[1]
 
-    def save_services(self, services: list[Service]) -> None:
+    def save_services(self, services: list[Served]) -> None:
         self._write("services.json", _SERVICES.dump_json(services))
 
     def records(self) -> list[Record]:
@@ -51,6 +66,20 @@ class RunDir:
 
     def save_records(self, records: list[Record]) -> None:
         self._write("replicas.json", _RECORDS.dump_json(records))
+
+    def rollouts(self) -> dict[str, Rollout]:
+        file = self.path / "rollouts.json"
+        return _ROLLOUTS.validate_json(file.read_bytes()) if file.exists() else {}
+
+    def save_rollouts(self, rollouts: dict[str, Rollout]) -> None:
+        self._write("rollouts.json", _ROLLOUTS.dump_json(rollouts))
+
+    def gateways(self) -> list[str]:
+        """Their admin URLs."""
+        return (self.path / "gateways").read_text().split()
+
+    def save_gateways(self, urls: list[str]) -> None:
+        self._write("gateways", "\n".join(urls).encode())
 
     def log_file(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.log"

@@ -17,7 +17,7 @@ def apply(files: Files, context: Context = None) -> None:
     from manifests.validate import validate
 
     documents = read_all(files)
-    for service in services_in(documents):
+    for service in services_in(documents, for_cluster=True):
         for warning in service.warnings:
             print_warning(f"{service.name}: {warning}")
     for document in documents:

@@ -48,6 +48,9 @@ def status(
     out.print(table, "")
     for service in services:
         out.print(plain(f"{service['name']}: {service['reason']}"))
+        if len(shares := service.get("traffic", [])) > 1:
+            split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)
+            out.print(plain(f"{service['name']}: {split}"))
 
 
 def chat(

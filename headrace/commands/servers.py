@@ -86,9 +86,11 @@ def gateway(
     """Run a gateway. It needs the autoscaler's token in HEADRACE_TOKEN."""
 
     async def main(stop: "asyncio.Event") -> None:
+        from headrace.lifeline import give_notice_on
         from serve.gateway.run import run_gateway
         from serve.server import listen
 
+        give_notice_on(stop)
         await run_gateway(
             token=_token(),
             public=listen(host, port),
@@ -108,7 +110,6 @@ def autoscaler(
     group: Annotated[Group, Option(help="The API group to serve.")] = Group.kserve,
     context: Context = None,
     run_dir: Annotated[Path | None, Option(hidden=True)] = None,
-    gateway_url: Annotated[str, Option(hidden=True)] = "",
     engine: Annotated[Engine, Option(hidden=True)] = Engine.auto,
 ) -> None:
     """Run a cluster's autoscaler."""
@@ -118,7 +119,7 @@ def autoscaler(
         from serve.server import listen
 
         if run_dir:
-            fleet = local_fleet(run_dir, gateway_url, engine.value, _token())
+            fleet = local_fleet(run_dir, engine.value, _token())
         else:
             fleet = kube_fleet(group.value, context)
         await run_autoscaler(fleet, listen(host, port), stop)

@@ -294,6 +294,11 @@ spec:
                     minimum: 1
                     maximum: 2147483647
                     description: Seconds for a whole request; default 300.
+                  canaryTrafficPercent:
+                    type: integer
+                    minimum: 0
+                    maximum: 100
+                    description: The latest revision's share; the last rolled-out one has the rest.
                   model:
                     type: object
                     properties:
@@ -821,10 +826,6 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   scaleMetricType:
                     type: string
-                  canaryTrafficPercent:
-                    type: integer
-                    minimum: 0
-                    maximum: 2147483647
                   deploymentStrategy:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true

@@ -38,7 +38,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
-  # By name only, for the S3 settings that KServe keeps on them.
+  # By name only, for API keys and for the S3 settings that KServe keeps on them.
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]

@@ -2,35 +2,50 @@
 
 import hashlib
 import json
+from dataclasses import asdict
 from typing import NamedTuple
 
+from manifests.keys import without_keys
 from manifests.kube import names
 from manifests.kube.names import Object, dig, predictor_name, selector, shorten
 from manifests.kube.pod import Context, pod_spec
 from manifests.kube.settings import Settings
-from manifests.service import Service
+from manifests.service import KeySources, Service
 
 
 class Record(NamedTuple):
     """What a Deployment was made from, kept in an annotation on it.
 
     Hand edits are repaired from `template`, not from a fresh rendering, so an upgrade of Headrace
-    changes no pod. `manifest` lets the revision serve on while a later edit is refused.
+    changes no pod. `manifest` lets the revision serve on while a later edit is refused. It
+    holds no API key: `key_sources` has their digests.
     """
 
     manifest: Object
     template: Object
+    key_sources: KeySources | None = None
+
+    @classmethod
+    def new(cls, manifest: Object, service: Service, template: Object) -> "Record":
+        return cls(without_keys(essence(manifest)), template, service.key_sources)
 
     @classmethod
     def of(cls, deployment: Object) -> "Record | None":
         try:
             stored = json.loads(dig(deployment, "metadata", "annotations", names.RECORD_ANNOTATION))
-            return cls(dict(stored["manifest"]), dict(stored["template"]))
+            sources = None
+            if keys := dig(stored, "keys"):
+                secrets = tuple((name, entry) for name, entry in keys["secrets"])
+                sources = KeySources(tuple(keys["digests"]), secrets)
+            return cls(dict(stored["manifest"]), dict(stored["template"]), sources)
         except (TypeError, ValueError, KeyError):
             return None
 
     def to_text(self) -> str:
-        return json.dumps({"version": 1, **self._asdict()}, sort_keys=True, separators=(",", ":"))
+        stored = {"version": 1, "manifest": self.manifest, "template": self.template}
+        if self.key_sources:
+            stored["keys"] = asdict(self.key_sources)
+        return json.dumps(stored, sort_keys=True, separators=(",", ":"))
 
 
 def revision_of(service: Service, context: Context) -> str:

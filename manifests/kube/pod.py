@@ -189,7 +189,10 @@ def _serving(
         "securityContext": _restricted(service, written.get("securityContext", {})),
         # The replica answers /health while it pulls and loads, so a load may take any time.
         "startupProbe": _probe("/health", period_s=1, failures=600),
-        "livenessProbe": _probe("/health", period_s=10, failures=12),
+        # Half a minute outlasts any pause of a load. What is frozen would not drain, so it is
+        # not given the pod's own grace period.
+        "livenessProbe": _probe("/health", period_s=5, failures=6)
+        | {"terminationGracePeriodSeconds": 2},
         "readinessProbe": _probe("/ready", period_s=1, failures=3),
     }
 

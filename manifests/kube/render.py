@@ -14,28 +14,20 @@ from manifests.kube.children import (
     revision_of,
 )
 from manifests.kube.credentials import resolve_credentials
-from manifests.kube.names import Object, dig
+from manifests.kube.names import Object
 from manifests.kube.pod import Context
 from manifests.kube.settings import Settings
-from manifests.read import is_service, services_in
+from manifests.read import find_object, is_service, services_in
 
 
 async def render_services(documents: Sequence[Document], settings: Settings) -> list[Object]:
     """Secrets and ServiceAccounts are looked for among the same documents."""
     bodies = [document.body for document in documents if is_service(document)]
     objects = []
-    for body, service in zip(bodies, services_in(documents), strict=True):
+    for body, service in zip(bodies, services_in(documents, for_cluster=True), strict=True):
 
         async def lookup(kind: str, name: str, namespace: str = service.namespace) -> Object | None:
-            for found in (document.body for document in documents):
-                place = dig(found, "metadata", "namespace") or "default"
-                if (found.get("kind"), dig(found, "metadata", "name"), place) == (
-                    kind,
-                    name,
-                    namespace,
-                ):
-                    return found
-            return None
+            return find_object(documents, kind, namespace, name)
 
         owner = essence(body)
         context = Context(settings, await resolve_credentials(service, settings, lookup))

@@ -99,7 +99,7 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
         wait_until(lambda: len(cluster.get(namespace, "deployments")) == 1)
     assert streams.failures == []
     cluster.apply(namespace, synthetic(annotations={"security.opendatahub.io/enable-auth": "true"}))
-    cluster.wait_for(namespace, ready=0, desired=0)
+    cluster.wait_for(namespace, keys=0)
 
 
 def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, namespace, store):

@@ -65,20 +65,6 @@ def test_model_id_names_the_weights():
     assert interpret(manifest(uri="", model={"args": args})).storage_uri == "hf://org/model:v2"
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        annotated({"security.opendatahub.io/enable-auth": "true"}),
-        manifest(model={"args": ["--api-key", "secret"]}),
-        manifest(model={"env": [{"name": "VLLM_API_KEY", "value": "secret"}]}),
-    ],
-)
-def test_a_service_that_expects_protection_is_not_served_openly(body):
-    with pytest.raises(BadField, match="would be open") as refusal:
-        interpret(body)
-    assert "secret" not in str(refusal.value)
-
-
 def test_a_misspelt_annotation_of_ours_is_refused():
     with pytest.raises(BadField, match=r"did you mean headrace\.dev/engine"):
         interpret(annotated({"headrace.dev/engin": "vllm"}))
@@ -89,8 +75,11 @@ def test_only_what_replicas_depend_on_makes_a_revision():
         return interpret(manifest(**changes)).revision
 
     assert revision(minReplicas=0, maxReplicas=9, scaleTarget=3) == revision()
+    waits = {"headrace.dev/node-wait-seconds": "5"}
+    assert revision(canaryTrafficPercent=10, annotations=waits) == revision()
     changes = [{}, {"uri": "s3://b/2"}, {"model": {"args": ["--x"]}}, {"containerConcurrency": 2}]
     changes.append({"model": {"env": [{"name": "A", "value": "1"}]}})
+    changes += [{"model": {"image": "mine:2"}}, {"model": {"runtimeVersion": "2"}}]
     assert len({revision(**change) for change in changes}) == len(changes)
 
 

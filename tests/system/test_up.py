@@ -78,7 +78,7 @@ def test_edits_are_followed_and_a_broken_one_changes_nothing(file):
 
             write(file, quick(minReplicas=2, model={"env": [{"name": "A", "value": "$(b) c"}]}))
             system.wait_until(lambda: not both & ids(system.status()), "the new revision")
-            replica = system.wait_for(ready=2, draining=0, problem="")["replicas"][0]
+            replica = system.wait_for(ready=2, starting=0, draining=0, problem="")["replicas"][0]
             assert system.replica_process(replica).environ()["A"] == "$(b) c"
         assert streams.failures == []
 

@@ -1,0 +1,99 @@
+"""A service's line-up in a cluster. Its history is kept in the object's status."""
+
+from collections.abc import Sequence
+
+from autoscaler.kube import pods
+from autoscaler.kube.pods import Problem
+from autoscaler.kube.view import Entry
+from autoscaler.lineup import History, Lineup, line_up
+from autoscaler.rollout import Replica
+from manifests.kube.children import Record, deployment_name
+from manifests.kube.names import Object, dig
+
+
+def read_lineup(
+    entry: Entry, latest: Object | None, replicas: Sequence[Replica], now_s: float
+) -> Lineup:
+    if not latest:
+        return Lineup()
+    # Not from the manifest, which may be an edit ahead: a rollback that also removes the
+    # percentage would for a moment read as a promotion.
+    record = Record.of(latest)
+    percent = dig(record and record.manifest, "spec", "predictor", "canaryTrafficPercent")
+    faulty = [
+        pods.revision(deployment)
+        for deployment in entry.deployments
+        if (problem := entry.problem_of(deployment)) and not problem.waits_for_node
+    ]
+    return line_up(
+        _read_history(entry),
+        pods.revision(latest),
+        None if percent == 100 else percent,
+        replicas,
+        faulty,
+        starved=bool(starved_pods(entry, latest, now_s)),
+    )
+
+
+def starved_pods(entry: Entry, deployment: Object | None, now_s: float) -> set[str]:
+    """Those that wait for GPUs, once one of them has given new nodes their time to come."""
+    waits_s = {
+        pod["metadata"]["name"]: wait_s
+        for pod in entry.pods_of(deployment)
+        if (wait_s := pods.gpu_wait_s(pod, now_s)) is not None
+    }
+    overdue = entry.service and waits_s and max(waits_s.values()) >= entry.service.node_wait_s
+    return set(waits_s) if overdue else set()
+
+
+def rollout_problem(entry: Entry, lineup: Lineup) -> Problem | None:
+    """The latest revision's fault, or else that of another which is meant to serve."""
+    problems = (entry.problem_of(entry.deployment(r)) for r in reversed(lineup.revisions))
+    problem = next(filter(None, problems), None)
+    if not problem or problem.reason != "NoFreeGPUs" or not entry.service:
+        return problem
+    old = [pod for pod in entry.pods if pods.revision(pod) != lineup.latest]
+    if lineup.canary:
+        outlook = "during a split, no revision gives up its GPUs for another"
+    elif not old:
+        return problem
+    elif sum(map(pods.has_begun, entry.pods)) > 1:
+        outlook = f"after {entry.service.node_wait_s} s, old replicas give way one at a time"
+    else:
+        outlook = "a service's last replica does not give up its own"
+    return problem._replace(message=f"{problem.message.rstrip('. ')}; {outlook}")
+
+
+def revision_status(manifest: Object, lineup: Lineup, shares: dict[str, int]) -> Object:
+    """Under `components.predictor`. As in KServe, revisions go by their objects' names."""
+
+    def named(revision: str) -> str:
+        return revision and deployment_name(manifest["metadata"]["name"], revision)
+
+    history = lineup.history
+    traffic = [
+        {"revisionName": named(r), "percent": percent, "latestRevision": r == lineup.latest}
+        for r, percent in shares.items()
+    ]
+    status = {
+        "latestCreatedRevision": named(lineup.latest),
+        "latestReadyRevision": named(history.canary or history.rolled_out),
+        "latestRolledoutRevision": named(history.rolled_out),
+        "traffic": traffic,
+    }
+    withdrawn = [named(revision) for revision in history.withdrawn]
+    return status | ({"withdrawnRevisions": withdrawn} if withdrawn else {})
+
+
+def _read_history(entry: Entry) -> History:
+    stored = dig(entry.manifest, "status", "components", "predictor") or {}
+    revisions = {d["metadata"]["name"]: pods.revision(d) for d in entry.deployments}
+    ready = stored.get("latestReadyRevision", "")
+    rolled_out = stored.get("latestRolledoutRevision", ready)  # absent from an earlier release's
+    return History(
+        revisions.get(rolled_out, ""),
+        revisions.get(ready, "") if ready != rolled_out else "",
+        tuple(
+            revisions[name] for name in stored.get("withdrawnRevisions", []) if name in revisions
+        ),
+    )

@@ -1,0 +1,145 @@
+import asyncio
+import base64
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autoscaler.keys import MAX_KEYS, parse_keys, read_access
+from autoscaler.kube import keyring
+from autoscaler.kube.api import KubeError
+from autoscaler.kube.view import Entry
+from autoscaler.local.follow import ManifestFollower
+from autoscaler.local.keyfiles import STILL_POLLS
+from manifests.interpret import interpret
+from manifests.keys import FILE_ANNOTATION, SECRET_ANNOTATION
+from manifests.service import KeySources
+from serve.wire import Key, token_digest
+from tests.testbed.product import manifest, write
+
+FROM_FILE = KeySources(file="keys.txt")
+FROM_SECRET = {"annotations": {SECRET_ANNOTATION: "keys"}}
+
+
+def keys(*texts, priority="normal"):
+    return tuple(Key(digest=token_digest(text), priority=priority) for text in texts)
+
+
+def secret(**entries):
+    return {"kind": "Secret", "metadata": {"name": "keys"}, "stringData": entries}
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.from_regex(r"[\w$][!-~]{0,9}", fullmatch=True).filter(str.isascii),
+            st.sampled_from(["", "low", "high"]),
+        ),
+        max_size=4,
+    ),
+    st.sampled_from(["", "\ufeff"]),
+    st.sampled_from(["\n", "\r\n", " \t\n\n", "  # für Ann\n# all\r\n"]),
+)
+def test_a_list_reads_the_same_however_it_is_saved(listed, mark, ending):
+    text = mark + ending.join(f"{key}\t{level and f'priority={level}'}" for key, level in listed)
+    expected = [keys(key, priority=level or "normal")[0] for key, level in listed]
+    assert list(parse_keys(text.encode(), "")) == expected
+
+
+@given(st.binary(max_size=20), st.binary(max_size=20))
+def test_any_bytes_give_keys_or_close_the_service_without_quoting_them(before, after):
+    access = read_access(FROM_FILE, dict, before + b"sk-hush" + after)
+    assert bool(access.keys) != bool(access.problem)
+    assert access.keys is not None and "hush" not in access.problem
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"# none yet\n", "keys.txt holds no key"),
+        (b"a\nb priority=urgent", "keys.txt, line 2: expected a key, then priority=high"),
+        (b"priority=high", "line 1: expected a key"),
+        ("a".encode("utf-16"), "line 1: a key is at most 512 ASCII characters"),
+        ("\n".join(map(str, range(MAX_KEYS + 1))).encode(), "limit of 1,000 keys"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_list_closes_the_service(content, words):
+    access = read_access(FROM_FILE, dict, content)
+    assert access.keys == () and words in access.problem
+
+
+def test_a_secret_gives_every_entry_or_the_one_that_is_named():
+    found = secret(b="two\nthree") | {"data": {"a": base64.b64encode(b"one\n").decode()}}
+
+    def access(entry, found=found):
+        return read_access(KeySources(secrets=(("keys", entry),)), lambda name: found)
+
+    assert access("").keys == keys("one", "two", "three")
+    assert access("a").keys == keys("one")
+    assert "has no entry c" in access("c").problem
+    assert "needs base64" in access("", {"data": {"a": "sk-plain"}}).problem
+
+
+def settled(follower):
+    for _ in range(STILL_POLLS + 3):
+        follower.poll()
+    return follower.served[0].access
+
+
+def test_a_key_file_is_followed_but_not_while_it_is_being_written(tmp_path):
+    body = manifest(metadata={"annotations": {FILE_ANNOTATION: "keys.txt"}})
+    follower, file = ManifestFollower([write(tmp_path / "demo.yaml", body)]), tmp_path / "keys.txt"
+    assert "keys.txt cannot be read" in settled(follower).problem
+    file.write_text("first")
+    assert settled(follower).keys == keys("first")
+    for part in ("", "sec", "second"):
+        file.write_text(part)
+        assert not any(follower.poll() for _ in range(STILL_POLLS))
+    assert settled(follower).keys == keys("second")
+    file.unlink()
+    assert settled(follower).keys == ()
+
+
+def test_a_refused_edit_closes_a_service_only_if_it_asks_for_other_keys(tmp_path):
+    follower = ManifestFollower([file := write(tmp_path / "demo.yaml", manifest())])
+    write(file, manifest(metadata=FROM_SECRET, minReplica=1), secret(a="one"))
+    assert "an edit that asks for keys is refused" in settled(follower).problem
+    file.write_text("spec: [")
+    assert settled(follower).keys == ()
+    write(file, manifest(metadata=FROM_SECRET))
+    assert "the Secret keys of default is not among the manifests" in settled(follower).problem
+    for typo in ({}, {"minReplica": 1}):
+        write(file, manifest(metadata=FROM_SECRET, **typo), secret(a="one"))
+        assert settled(follower).keys == keys("one")
+
+
+async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(monkeypatch):
+    answers = asyncio.Queue()
+
+    class Api:
+        async def get(self, path):
+            assert path == "/api/v1/namespaces/default/secrets/keys"
+            answer = await answers.get()
+            answers.task_done()
+            if isinstance(answer, int):
+                raise KubeError(answer, "no")
+            return answer
+
+    monkeypatch.setattr(keyring, "_READ_EVERY_S", 0)
+    body = manifest(metadata=FROM_SECRET | {"namespace": "default"})
+    ring, entries = keyring.Keyring(Api()), [Entry(body, interpret(body), None, False, [], [])]
+
+    async def after(*given):
+        for answer in given:
+            answers.put_nowait(answer)
+        await ring.follow(entries)
+        await answers.join()
+        return (await ring.follow(entries))["default/demo"]
+
+    assert (await after(0, secret(a="one"))).keys == keys("one")
+    assert (await after(0, 500, 403, 0)).keys == keys("one")
+    assert "cannot be read" in (await after(*[403] * 5)).problem
+    assert (await after(secret(a="two"))).keys == keys("two")
+    assert "does not exist in default" in (await after(None)).problem
+    assert await ring.follow([]) == {}

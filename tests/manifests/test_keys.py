@@ -1,0 +1,111 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manifests.errors import BadField
+from manifests.interpret import interpret
+from manifests.keys import FILE_ANNOTATION, SECRET_ANNOTATION, asks_for_other_keys
+from manifests.kube.children import Record
+from manifests.service import KeySources
+from serve.wire import token_digest
+from tests.testbed.product import headrace, manifest, write
+
+KEY = "sk-hush"
+WRITTEN = KeySources(digests=(token_digest(KEY),))
+REFERENCE = {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "mine"}}}
+REFERRED = KeySources(secrets=(("keys", "mine"),))
+AUTH = {"security.opendatahub.io/enable-auth": "True"}
+
+
+def annotated(annotations, **predictor):
+    return manifest(metadata={"annotations": annotations}, **predictor)
+
+
+def custom(**container):
+    return manifest() | {"spec": {"predictor": {"containers": [{"image": "mine", **container}]}}}
+
+
+@pytest.mark.parametrize(
+    ("body", "sources"),
+    [
+        (manifest(model={"args": ["--api-key", KEY]}), WRITTEN),
+        (annotated(AUTH, model={"args": [f"--api_key={KEY}"]}), WRITTEN),
+        (manifest(model={"env": [{"name": "VLLM_API_KEY", "value": KEY}]}), WRITTEN),
+        (manifest(model={"env": [{"name": "VLLM_API_KEY", **REFERENCE}]}), REFERRED),
+        (
+            manifest(model={"args": ["--api-key=$(K)"], "env": [{"name": "K", **REFERENCE}]}),
+            REFERRED,
+        ),
+        (annotated({SECRET_ANNOTATION: "keys"}), KeySources(secrets=(("keys", ""),))),
+        (manifest(annotations=AUTH | {SECRET_ANNOTATION: "a"}), KeySources(secrets=(("a", ""),))),
+    ],
+)
+def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, sources):
+    service, open_service = interpret(body), interpret(manifest())
+    assert (service.key_sources, service.revision) == (sources, open_service.revision)
+    text = Record.new(body, service, {}).to_text()
+    assert KEY not in repr(service) + text
+    record = Record.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
+    assert (interpret(record.manifest), record.key_sources) == (open_service, sources)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (annotated(AUTH), "would be open"),
+        (annotated({SECRET_ANNOTATION: f"other/{KEY}"}), "own namespace"),
+        (annotated({FILE_ANNOTATION: ""}), "path of a file"),
+        (annotated({"headrace.dev/api-key-secret": "keys"}), f"did you mean {SECRET_ANNOTATION}"),
+        (manifest(model={"args": ["--api-key"]}), "is empty"),
+        (manifest(model={"args": [f"--api-key {KEY}"]}), "write --api-key=KEY"),
+        (manifest(model={"args": [f"--api-key={KEY} é"]}), "without spaces"),
+        (manifest(model={"args": ["--api-key=$(ABSENT)"]}), "NAME under env"),
+        (manifest(model={"args": f"--api-key={KEY}"}), "must be a list"),
+        (manifest(model={"env": {"VLLM_API_KEY": KEY}}), "must be a list"),
+        (manifest(model={"env": [{"name": "VLLM_API_KEY", "value": [KEY]}]}), "must be text"),
+        (
+            manifest(model={"env": [{"name": "VLLM_API_KEY", "valueFrom": {"a": 1}}]}),
+            "secretKeyRef",
+        ),
+        (custom(command=["sh", "-c", f"vllm serve --api-key {KEY}"]), SECRET_ANNOTATION),
+        (custom(env=[{"name": "VLLM_API_KEY", "value": KEY}]), SECRET_ANNOTATION),
+    ],
+)
+def test_a_fault_is_named_without_the_key_and_leaves_no_service_open(body, words):
+    with pytest.raises(BadField, match=words) as refusal:
+        interpret(body)
+    assert KEY not in str(refusal.value)
+    assert asks_for_other_keys(body, in_force=None)
+
+
+def test_a_refused_edit_that_leaves_the_keys_alone_closes_nothing():
+    typo = manifest(model={"args": [f"--api-key={KEY}"]}, minReplica=2)
+    assert not asks_for_other_keys(typo, WRITTEN)
+    assert asks_for_other_keys(typo, REFERRED)
+    assert not asks_for_other_keys(manifest(minReplica=2), None)
+
+
+@given(
+    st.sampled_from(["--api-key", "--api_key"]),
+    st.sampled_from(["=", " ", "\n", "\t", "= ", "\0"]),
+    st.lists(st.sampled_from(["--seed=1", "--api-key=other", "word", "--"]), max_size=3),
+)
+def test_no_way_to_write_the_flag_lets_its_key_out(flag, joint, others):
+    args = [*others[:1], *f"{flag}{joint}{KEY}".split("\0"), *others[1:]]
+    try:
+        outcome = repr(interpret(manifest(model={"args": args})))
+    except BadField as refusal:
+        outcome = str(refusal)
+    assert KEY not in outcome
+
+
+@pytest.mark.heavy
+def test_check_names_the_sources_and_a_cluster_refuses_a_file(tmp_path):
+    body = annotated({FILE_ANNOTATION: "keys.txt"}, model={"args": [f"--api-key={KEY}"]})
+    file = write(tmp_path / "demo.yaml", body)
+    (row,) = json.loads(headrace("check", file, "--json").stdout)
+    assert row["key_sources"] == ["the manifest", "the file keys.txt"]
+    for command in ("render", "apply"):
+        assert "is for `headrace up` alone" in headrace(command, file).stderr
