@@ -96,6 +96,10 @@ class Delivery:
                 self._retries,
             )
             raise error
+        next_step = "resuming its answer" if began else "trying again"
+        log.info(
+            "%s: %s failed on a request; %s", self._queue.route.key, backend.endpoint.id, next_step
+        )
         self._ticket.failed_on = backend
         if began:
             self._ticket.needs = weights

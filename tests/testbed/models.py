@@ -30,7 +30,7 @@ def byte_tokenizer(chat=True):
     return tokenizer
 
 
-def save_tiny(folder, architecture="llama", chat=True, **settings):
+def save_tiny(folder, architecture="llama", chat=True, seed=0, **settings):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -48,7 +48,7 @@ def save_tiny(folder, architecture="llama", chat=True, **settings):
         "eos_token_id": 1,
         "pad_token_id": None,
     }
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = AutoConfig.for_model(architecture, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer(chat).save_pretrained(folder)

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
+    allow_reuse_address = True
     request_queue_size = 64
 
-    def __init__(self, upstream_port, tls):
-        super().__init__(("127.0.0.1", 0), _Connection)
+    def __init__(self, upstream_port, tls, port):
+        super().__init__(("127.0.0.1", port), _Connection)
         self.upstream_port, self.tls = upstream_port, tls
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.lock = threading.Lock()
@@ -53,8 +54,8 @@ class _Connection(socketserver.BaseRequestHandler):
 
 
 @contextmanager
-def proxy_to(port, tls=None):
-    with Proxy(port, tls) as proxy:
+def proxy_to(port, tls=None, own_port=0):
+    with Proxy(port, tls, own_port) as proxy:
         threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield proxy

@@ -135,6 +135,8 @@ def _completion_request(path: str, fields: Json, delivered: Delivered, ids: list
         "prompt": delivered.prompt_token_ids + ids,
         "max_tokens": most and int(most) - len(ids),  # null runs to the end of the context
         "min_tokens": max(0, int(fields.get("min_tokens") or 0) - len(ids)),
+        "stop": _stops(fields),
+        "include_stop_str_in_output": True,  # so that vLLM keeps nothing back from our filter
         "stream": True,
         "return_token_ids": True,
     }

@@ -6,6 +6,7 @@ import pytest
 
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
+from serve.engines.vllm.resume import can_resume
 from tests.testbed import vllm
 from tests.testbed.product import headrace, metric, replica
 from tests.testbed.streams import assert_finished, open_stream
@@ -27,6 +28,26 @@ def test_tensor_parallelism_follows_the_gpus_unless_given(gpus, flags, added):
     ours = args[: len(args) - len(flags)]
     assert args[len(ours) :] == flags
     assert (ours[-1] if "--tensor-parallel-size" in ours else None) == added
+
+
+@pytest.mark.parametrize(
+    ("fields", "resumable"),
+    [
+        ({}, True),
+        ({"n": 1, "tools": [], "logprobs": False, "response_format": {"type": "text"}}, True),
+        ({"messages": [{"content": [{"type": "text"}]}], "prompt": [1, 2]}, True),
+        ({"tools": [{}], "tool_choice": "none"}, True),
+        ({"tools": [{}]}, False),
+        ({"response_format": {"type": "json_object"}}, False),
+        ({"structured_outputs": {"regex": "a"}}, False),
+        ({"guided_choice": ["a"]}, False),
+        ({"prompt": ["a", "b"]}, False),
+        ({"logprobs": 0}, False),
+        ({"messages": [{"content": [{"type": "image_url"}]}]}, False),
+    ],
+)
+def test_only_plain_text_answers_are_resumed(fields, resumable):
+    assert can_resume("/v1/chat/completions", {"stream": True} | fields) == resumable
 
 
 def test_gpus_that_are_asked_for_and_absent_fail_the_replica():

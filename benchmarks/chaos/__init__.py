@@ -1,0 +1,1 @@
+"""Streams under faults, with every answer checked."""
