@@ -16,10 +16,9 @@ log = logging.getLogger(__name__)
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+GENERATING_PATHS = frozenset({CHAT, COMPLETIONS, "/v1/responses"})
 # Nothing else reaches an engine: vLLM also has routes that put it to sleep or load adapters.
-INFERENCE_PATHS = frozenset(
-    {CHAT, COMPLETIONS, "/v1/embeddings", "/v1/responses", "/v1/rerank", "/v1/score"}
-)
+INFERENCE_PATHS = GENERATING_PATHS | {"/v1/embeddings", "/v1/rerank", "/v1/score"}
 KSERVE_PREFIX = "/openai"
 MAX_BODY_BYTES = 16 << 20
 UPLOAD_TIMEOUT_S = 60

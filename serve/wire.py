@@ -91,6 +91,8 @@ class Route(Message):
     keys: tuple[Key, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     canary_revision: str = ""  # its replicas take `canary_percent` of the requests, and no others
     canary_percent: int = 0
+    by_prefix: bool = True  # false sends each request to the least loaded replica
+    cache_per_key: bool = False
 
     @property
     def key(self) -> str:

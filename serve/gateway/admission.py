@@ -44,6 +44,13 @@ def rank_of(key: Key, headers: Mapping[str, str]) -> int:
     return max(RANKS[asked], RANKS[key.priority])
 
 
+def cache_salt(route: Route, key: Key, callers_own: object) -> str:
+    """A cache hit shows in the first token's time, and so tells what others have asked."""
+    return hmac.new(
+        route.token.encode(), f"{key.digest}/{callers_own}".encode(), "sha256"
+    ).hexdigest()
+
+
 def require_few_choices(fields: dict[str, Any]) -> None:
     """A request counts as one to the autoscaler, so it must not hold a fleet's worth of work."""
     for param in ("n", "best_of"):

@@ -1,9 +1,10 @@
 """Which replica takes the next request, and whether any has room."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 
+from serve.gateway.affinity import stable_hash
 from serve.wire import Endpoint, Route
 
 # Without containerConcurrency, a new replica's room starts small and doubles up to what its
@@ -21,6 +22,11 @@ _PAUSE_S = 0.25
 # One that fails this many in a row is taken out, for twice as long each time that it fails again.
 _FAILURES_TO_REST = 3
 _FIRST_REST_S, _LONGEST_REST_S = 2.0, 30.0
+# A replica is too busy to be worth its cache once it runs this much more than the others' mean,
+_BUSY_FACTOR, _BUSY_EXTRA = 1.25, 2
+# or has this much more prompt text to read than the freest, counted in the request's own size.
+_BACKLOG_FACTOR, _BACKLOG_EXTRA_BYTES = 2, 16 << 10
+_MIX, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
 @dataclass(slots=True, eq=False)
@@ -31,10 +37,15 @@ class Backend:
     room: float
     young: bool = False
     in_flight: int = 0
+    unread_bytes: int = 0  # of the streams that have not had their first token
     paused_until_s: float = 0.0
     last_turn: int = 0
     failures: int = 0
     rests_until_s: float = 0.0
+    seed: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.seed = stable_hash(self.endpoint.id)
 
     @classmethod
     def known(cls, endpoint: Endpoint, route: Route) -> "Backend":
@@ -79,14 +90,48 @@ def _full_room(endpoint: Endpoint, route: Route) -> int:
     return min(route.hard_limit or endpoint.capacity, endpoint.capacity)
 
 
-def choose(backends: Sequence[Backend], now_s: float, failed_on: Backend | None) -> Backend | None:
-    """The least loaded one with room; among equals, the one that has waited longest."""
+def choose(
+    backends: Sequence[Backend],
+    now_s: float,
+    failed_on: Backend | None,
+    affinities: Sequence[int],
+    size_bytes: int,
+) -> Backend | None:
+    """One with room: the request's home if that is not busy, and else the least loaded."""
     if failed_on and len(backends) > 1:
         backends = [backend for backend in backends if backend is not failed_on]
-    best, least, turn = None, math.inf, 0
-    for backend in backends:
-        load = backend.in_flight
-        better = load < least or (load == least and backend.last_turn < turn)
-        if better and load + 1 <= backend.room and now_s >= backend.paused_until_s:
-            best, least, turn = backend, load, backend.last_turn
-    return best
+    roomy = [b for b in backends if b.in_flight + 1 <= b.room and now_s >= b.paused_until_s]
+    if len(roomy) < 2:
+        return roomy[0] if roomy else None
+    if affinities:
+        calm = _calm(roomy, size_bytes)
+        # A system prompt has one home. Its overflow goes by conversation, so that stays put too.
+        for affinity in affinities[:-1]:
+            if (home := _home(backends, affinity)) in calm:
+                return home
+        return _home(calm, affinities[-1])
+    return min(roomy, key=_load_then_turn)
+
+
+_load_then_turn = attrgetter("in_flight", "last_turn")
+
+
+def _calm(backends: Sequence[Backend], size_bytes: int) -> list[Backend]:
+    total, others = sum(backend.in_flight for backend in backends), len(backends) - 1
+    calm = [
+        b
+        for b in backends
+        if b.in_flight <= _BUSY_FACTOR * (total - b.in_flight) / others + _BUSY_EXTRA
+    ]
+    most_bytes = min(b.unread_bytes for b in calm) + _BACKLOG_FACTOR * size_bytes
+    return [b for b in calm if b.unread_bytes <= most_bytes + _BACKLOG_EXTRA_BYTES]
+
+
+def _home(backends: Sequence[Backend], affinity: int) -> Backend:
+    """Rendezvous hashing: a replica that comes or goes moves only its own share."""
+
+    def score(backend: Backend) -> int:
+        mixed = (affinity ^ backend.seed) * _MIX & _MASK
+        return (mixed ^ mixed >> 32) * _MIX & _MASK
+
+    return max(backends, key=score)

@@ -11,7 +11,8 @@ MAX_HEAD_BYTES = 64 << 10
 STALLED_READER_S = 30.0
 # The kernel would otherwise take megabytes for each slow reader before we felt any pressure.
 _UNSENT_BYTES = 64 << 10
-_LAST_REQUEST_S = 1
+# httpx, and so the openai client, uses an idle connection again for up to 5 s.
+_LAST_REQUEST_S = 6
 
 
 class ClientConnection(HttpToolsProtocol):
@@ -24,6 +25,7 @@ class ClientConnection(HttpToolsProtocol):
         with suppress(OSError, AttributeError):  # not every system has it
             option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES
             transport.get_extra_info("socket").setsockopt(*option)
+        self._idle_since_s = self.loop.time()
         self._close_if_idle_for(self.timeout_keep_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -52,6 +54,10 @@ class ClientConnection(HttpToolsProtocol):
             self._head_timer.cancel()
         self._head_bytes = self._head_timer = None
 
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._idle_since_s = self.loop.time()
+
     def pause_writing(self) -> None:
         super().pause_writing()
         # Closing would wait for the reader to take what is buffered.
@@ -67,7 +73,9 @@ class ClientConnection(HttpToolsProtocol):
         self.retire(within=0)
         self.timeout_keep_alive = _LAST_REQUEST_S
         if self._idle:
-            self._close_if_idle_for(_LAST_REQUEST_S)
+            self._close_if_idle_for(
+                max(0.0, self._idle_since_s + _LAST_REQUEST_S - self.loop.time())
+            )
 
     @property
     def _idle(self) -> bool:

@@ -164,5 +164,6 @@ class Delivery:
     def _vouch(self) -> None:
         """This replica can answer, so those that could not were at fault, and not the request."""
         self.answering = self._progressed = True
+        self._ticket.was_read()
         while self._suspects:
             self._queue.blame(self._suspects.pop(), time.monotonic())

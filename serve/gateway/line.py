@@ -27,7 +27,10 @@ class Ticket:
     wake: Callable[[], None]
     caller: str = ""
     rank: int = RANKS["normal"]
+    affinities: tuple[int, ...] = ()
+    streams: bool = False
     number: int = 0
+    unread_bytes: int = 0
     canary: bool = False
     waiting: bool = False
     backend: Backend | None = None
@@ -35,6 +38,12 @@ class Ticket:
     failed_on: Backend | None = None
     needs: Weights | None = None  # set once its answer has begun
     failure: str = ""  # why it was turned away; empty if that was to make room
+
+    def was_read(self) -> None:
+        """Its replica has no more of its prompt to get through."""
+        if self.backend:
+            self.backend.unread_bytes -= self.unread_bytes
+        self.unread_bytes = 0
 
 
 class Line:

@@ -9,8 +9,9 @@ import aiohttp
 import orjson
 
 from serve.errors import ApiError
-from serve.exchange import EVENT_STREAM, Exchange
-from serve.gateway.admission import rank_of, require_few_choices, require_key
+from serve.exchange import EVENT_STREAM, GENERATING_PATHS, Exchange
+from serve.gateway.admission import cache_salt, rank_of, require_few_choices, require_key
+from serve.gateway.affinity import affinities
 from serve.gateway.delivery import Delivery
 from serve.gateway.directory import Directory
 from serve.gateway.line import Ticket
@@ -34,11 +35,11 @@ class Proxy:
         if not self._directory.version:
             await self._await_first_table()
         turn = asyncio.Event()
-        queue, ticket, delivery, streams = self._admit(exchange, turn)
+        queue, ticket, delivery = self._admit(exchange, turn)
         route = queue.route
         try:
             async with asyncio.timeout(route.timeout_s):
-                with _place(queue, ticket, delivery), _kept_alive(exchange, streams):
+                with _place(queue, ticket, delivery), _kept_alive(exchange, ticket.streams):
                     await delivery.run(turn)
         except QueueFull:
             message = f"Too many requests are waiting for {route.served_name}."
@@ -58,19 +59,29 @@ class Proxy:
 
     def _admit(
         self, exchange: Exchange, turn: asyncio.Event
-    ) -> tuple[ServiceQueue, Ticket, Delivery, bool]:
+    ) -> tuple[ServiceQueue, Ticket, Delivery]:
         """The parsed body, which is several times the size of its text, is not kept."""
         fields = exchange.json()
         model = fields.get("model")
         queue = self._directory.find(exchange.headers.get("host", ""), model)
         key = require_key(queue.route, exchange.headers)
         require_few_choices(fields)
-        if not model or model == queue.route.key:  # a replica knows only its served name
-            exchange.body = orjson.dumps(fields | {"model": queue.route.served_name})
-        ticket = Ticket(len(exchange.body), turn.set, key.digest, rank_of(key, exchange.headers))
+        rank, route = rank_of(key, exchange.headers), queue.route
+        edits = {}
+        if not model or model == route.key:  # a replica knows only its served name
+            edits["model"] = route.served_name
+        if route.cache_per_key:
+            edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
+        if edits:
+            fields |= edits
+            exchange.body = orjson.dumps(fields)
+        homes = affinities(fields) if route.by_prefix and exchange.path in GENERATING_PATHS else ()
+        ticket = Ticket(
+            len(exchange.body), turn.set, key.digest, rank, homes, fields.get("stream") is True
+        )
         wants_ids = bool(fields.get("return_token_ids"))
         delivery = Delivery(exchange, queue, ticket, self._session, self._lookout, wants_ids)
-        return queue, ticket, delivery, fields.get("stream") is True
+        return queue, ticket, delivery
 
 
 @contextmanager

@@ -113,7 +113,9 @@ class ServiceQueue:
         for line in (*self._resuming.values(), *self._lines):
             while line.length:
                 ticket = line.first()
-                backend = choose(line.backends, now_s, ticket.failed_on)
+                backend = choose(
+                    line.backends, now_s, ticket.failed_on, ticket.affinities, ticket.size_bytes
+                )
                 if not backend and not line.dead_end:
                     break
                 self._stop_waiting(ticket, now_s, served=True)
@@ -180,6 +182,8 @@ class ServiceQueue:
 
     def _bind(self, ticket: Ticket, backend: Backend, now_s: float) -> None:
         backend.in_flight += 1
+        ticket.unread_bytes = ticket.size_bytes * ticket.streams
+        backend.unread_bytes += ticket.unread_bytes
         backend.last_turn = next(self._numbers)
         ticket.backend, ticket.bound_s = backend, now_s
         self.running += 1
@@ -187,6 +191,7 @@ class ServiceQueue:
 
     def _unbind(self, ticket: Ticket, now_s: float) -> None:
         assert ticket.backend
+        ticket.was_read()
         ticket.backend.in_flight -= 1
         ticket.backend = None
         self.running -= 1

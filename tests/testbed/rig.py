@@ -34,7 +34,7 @@ class Rig:
         gateway = asyncio.create_task(run_gateway(public, admin, stop, max_waiting=2, **settings))
         self.stack.push_async_callback(asyncio.wait_for, gateway, 60)
         self.stack.callback(stop.set)
-        client = httpx.AsyncClient(base_url=self.url, timeout=60)
+        client = httpx.AsyncClient(base_url=self.url, timeout=60, verify=False)
         self.http = await self.stack.enter_async_context(client)
 
     async def server(self, handler, health=None):

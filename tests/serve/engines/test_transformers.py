@@ -31,6 +31,20 @@ PROMPTS = [
 OPTIONS = Options(dtype="float32", device="cpu")
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_model_s_own_code_runs_only_when_asked_for(tmp_path, trusted, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    folder = save_tiny(tmp_path / "model", auto_map={"AutoModelForCausalLM": "own.Own"})
+    (folder / "own.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "from transformers import LlamaForCausalLM as Own\n"
+    )
+    load_model(folder, replace(OPTIONS, trust_remote_code=trusted))
+    assert (tmp_path / "ran").exists() == trusted
+
+
 @asynccontextmanager
 async def batching(model):
     """Yields a function from a prompt to its tokens, and the number of sequences in each step."""

@@ -185,7 +185,6 @@ async def test_large_uploads_are_bounded_together_and_small_requests_pass(rig, m
 async def test_a_gateway_that_stops_answers_a_request_that_was_on_its_way(rig, monkeypatch):
     monkeypatch.setattr(connection, "_LAST_REQUEST_S", 60)
     await rig.route_to(echo)
-    await rig.http.aclose()
     reader, writer = await connect(rig)
     writer.write(REQUEST)
     await reader.readuntil(b"}}")
