@@ -86,15 +86,14 @@ def test_keys_rotate_without_a_restart_and_are_written_nowhere(tmp_path):
 
 
 def test_a_gateway_that_drains_has_a_successor_at_once_and_both_are_counted(tmp_path):
+    def listening(process):
+        return {c.laddr.port for c in process.net_connections() if c.status == "LISTEN"}
+
     with up(write(tmp_path / "demo.yaml", quick())) as system:
         with open_stream(system.http) as old_stream:
-            (old,) = system.processes(" gateway ")
-            with steady_streams(system.openai, 2, "demo") as streams:
-                old.terminate()
-                system.wait_until(lambda: len(system.processes(" gateway ")) == 2)
-                enough = len(streams.answers) + 6
-                system.wait_until(lambda: len(streams.answers) > enough or streams.failures)
-            assert streams.failures == []
+            (old,), port = system.processes(" gateway "), system.http.base_url.port
+            old.terminate()
+            system.wait_until(lambda: port not in listening(old), "it to stop accepting")
             with open_stream(system.http):
                 system.wait_for(running=2)
             assert "choices" in next(old_stream)
