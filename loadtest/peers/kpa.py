@@ -1,9 +1,9 @@
 """Knative's pod autoscaler."""
 
 import math
-from collections import deque
 from dataclasses import dataclass
 
+from autoscaler.policy.history import Peak
 from autoscaler.policy.observation import Decision, Observation
 from loadtest.peers.signal import bounded, load_of
 
@@ -51,7 +51,7 @@ class Kpa:
         self._stable, self._panic = Window(self.stable_s), Window(max(1, self.stable_s // 10))
         self._hot_s: float | None = None
         self._high_water = 0
-        self._recent: deque[tuple[float, int]] = deque()
+        self._recent = Peak()
         self._active_since_s: float | None = None
         self._started = False
 
@@ -95,10 +95,6 @@ class Kpa:
         result = pods(stable)
         if self._hot_s is not None:
             result = self._high_water = max(self._high_water, result, pods(panic))
-        recent = self._recent
-        while recent and recent[-1][1] <= result:
-            recent.pop()
-        while recent and recent[0][0] <= now_s - self.scale_down_delay_s:
-            recent.popleft()
-        recent.append((now_s, result))
-        return recent[0][1]
+        if not self.scale_down_delay_s:
+            return result
+        return int(self._recent.add(result, now_s, self.scale_down_delay_s))

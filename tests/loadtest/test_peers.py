@@ -55,8 +55,44 @@ def test_knative_s_target():
     assert [Kpa(share).target(capacity) for capacity, share in cases] == [9, 0.8, 7.5, 0.01]
 
 
-def test_the_hpa_s_proposals():
-    assert [hpa.propose(8600, *case) for case in [(3, 2150), (5, 2867), (3, 2900)]] == [4, 3, 3]
+def test_the_hpa_s_proposals_for_an_external_metric():
+    averages = [(3, 2150), (5, 2867), (3, 2900)]
+    assert [hpa.for_average_value(8600, *case) for case in averages] == [4, 3, 3]
+    assert [hpa.for_value(8600, *case) for case in [(3, 1, 4400), (3, 3, 8888)]] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("samples", "target", "result"),
+    [
+        ([20_000, 10_000, 30_000], 15_000, 4),
+        ([50_000, 10_000, 30_000], 15_000, 6),  # the third is running, and not ready
+        ([12_000] * 5, 20_000, 3),
+        ([20_000, 21_000, 21_000], 20_000, 3),
+    ],
+)
+def test_the_hpa_s_proposals_for_a_metric_of_each_pod(samples, target, result):
+    assert hpa.for_pods(samples, len(samples), target) == result
+
+
+def test_the_hpa_takes_pods_without_a_sample_to_speak_against_a_change():
+    assert hpa.for_pods([20, 20], 4, 10, pending=2) == 4
+    assert hpa.for_pods([30, 30], 4, 10, pending=2) == 6
+    assert hpa.for_pods([1, 1], 4, 10) == 3
+
+
+@pytest.mark.parametrize(
+    ("rules", "size", "proposal", "result"),
+    [
+        ({}, 10, 50, 20),
+        ({"up": hpa.Rules(pods=100, percent=100)}, 10, 500, 110),
+        ({"up": hpa.Rules(percent=1)}, 3, 1000, 4),
+        ({"down": hpa.Rules(pods=20, percent=1)}, 100, 2, 80),
+        ({"up": hpa.Rules(pods=2, percent=50, select=min)}, 1, 1000, 2),
+        ({"down": hpa.Rules(pods=2, percent=50, select=min)}, 5, 1, 3),
+    ],
+)
+def test_the_hpa_s_behavior(rules, size, proposal, result):
+    assert hpa.Hpa(hpa.Behavior(**rules)).stabilize(proposal, size, 0) == result
 
 
 @pytest.mark.parametrize(("history", "result"), [({480: 4, 540: 5}, 5), ({0: 10, 60: 9}, 3)])
@@ -81,9 +117,21 @@ def moves(peer, load_at, seconds, size):
     return changes
 
 
-def test_the_hpa_doubles_each_sync_and_keda_takes_it_to_zero():
-    changes = moves(hpa.Hpa(), lambda now_s: 160 * (now_s < 100), 600, size=1)
+@pytest.mark.parametrize("metric", ["AverageValue", "Value", "Pods"])
+def test_the_hpa_doubles_each_sync_and_keda_takes_it_to_zero(metric):
+    changes = moves(hpa.Hpa(metric=metric), lambda now_s: 160 * (now_s < 100), 600, size=1)
     assert changes == {15: 4, 30: 8, 45: 16, 390: 0}
+
+
+@pytest.mark.parametrize(
+    ("rules", "changes"),
+    [
+        ({}, {15: 5, 30: 10, 45: 20}),
+        ({"up": hpa.Rules(pods=4, period_s=30)}, {15: 5, 45: 9, 75: 13}),
+    ],
+)
+def test_the_hpa_s_behavior_limits_the_change_in_each_period(rules, changes):
+    assert moves(hpa.Hpa(hpa.Behavior(**rules)), lambda _: 200, 100, size=1) == changes
 
 
 def test_ray_starts_one_waits_30_s_to_grow_and_600_s_for_each_step_down():
