@@ -4,7 +4,6 @@ import math
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,35 +17,28 @@ class Series:
 
     def __init__(self, keep_s: float) -> None:
         self._keep_s = keep_s
-        self._times, self._values = array("d"), array("d")
+        self._times = array("d")
         self._sums, self._squares = array("d", [0]), array("d", [0])  # of all before each tick
 
     def add(self, value: float, now_s: float) -> None:
         self._times.append(now_s)
-        self._values.append(value)
         self._sums.append(self._sums[-1] + value)
         self._squares.append(self._squares[-1] + value * value)
         if now_s - self._times[0] > 1.25 * self._keep_s:
-            old = self._first(self._keep_s)
-            del self._times[:old], self._values[:old], self._sums[:old], self._squares[:old]
+            old = bisect_right(self._times, now_s - self._keep_s)
+            del self._times[:old], self._sums[:old], self._squares[:old]
 
     @property
     def known_s(self) -> float:
         return self._times[-1] - self._times[0] + 1
 
-    def recent(self, span_s: float) -> Sequence[float]:
-        return self._values[self._first(span_s) :]
-
     def estimate(self, span_s: float) -> Estimate:
-        first = self._first(span_s)
+        first = bisect_right(self._times, self._times[-1] - span_s)
         count = len(self._times) - first
         mean = (self._sums[-1] - self._sums[first]) / count
         variance = (self._squares[-1] - self._squares[first]) / count - mean * mean
         error = math.sqrt(max(0.0, variance) / (count - 1)) if count > 2 else mean
         return Estimate(mean, error)
-
-    def _first(self, span_s: float) -> int:
-        return bisect_right(self._times, self._times[-1] - span_s)
 
 
 class Peak:
@@ -62,3 +54,45 @@ class Peak:
         while self._falling[0][0] <= now_s - span_s:
             self._falling.popleft()
         return self._falling[0][1]
+
+    def within(self, span_s: float) -> float:
+        """Of a shorter span than the one that is kept."""
+        falling = self._falling
+        return falling[bisect_right(falling, (falling[-1][0] - span_s, math.inf))][1]
+
+
+class Extremes:
+    """The lowest and the highest value of any span up to `keep_s`."""
+
+    def __init__(self, keep_s: float) -> None:
+        self._keep_s, self._lowest, self._highest = keep_s, Peak(), Peak()
+
+    def add(self, value: float, now_s: float) -> None:
+        self._lowest.add(-value, now_s, self._keep_s)
+        self._highest.add(value, now_s, self._keep_s)
+
+    def within(self, span_s: float) -> tuple[float, float]:
+        return -self._lowest.within(span_s), self._highest.within(span_s)
+
+
+class Bins:
+    """The mean of each whole `width_s`, newest last. A gap takes the value that follows it."""
+
+    def __init__(self, width_s: int, most: int) -> None:
+        self.width_s, self._most = width_s, most
+        self.means: list[float] = []
+        self.end_s = math.nan  # of the newest
+        self._total, self._ticks = 0.0, 0
+
+    def add(self, value: float, now_s: float) -> bool:
+        """Whether that completed a bin."""
+        if math.isnan(self.end_s):
+            self.end_s = now_s - 1
+        self._total, self._ticks = self._total + value, self._ticks + 1
+        if now_s < self.end_s + self.width_s:
+            return False
+        count = int((now_s - self.end_s) / self.width_s)
+        self.means += [self._total / self._ticks] * min(count, self._most)
+        del self.means[: -self._most]
+        self.end_s, self._total, self._ticks = self.end_s + count * self.width_s, 0.0, 0
+        return True

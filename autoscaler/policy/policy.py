@@ -1,10 +1,10 @@
 """Grow on evidence of more load; shrink when a smaller fleet would have done for a while."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoscaler.policy.history import Peak, Series
+from autoscaler.policy.forecast import LONGEST_PERIOD_S, Forecast
+from autoscaler.policy.history import Extremes, Peak, Series
 from autoscaler.policy.lulls import Lulls
 from autoscaler.policy.observation import Decision, Observation
 from autoscaler.policy.service_time import ServiceTime
@@ -14,6 +14,7 @@ _SURE = 3
 # Concurrency seen is an upper bound on demand, so growth by it is bounded for each start.
 _GROWTH_PER_START = 4
 _PLAINLY_OVER = 2
+_LEVEL_SPANS = 4  # over this many, independent arrivals wander more than clients that pause
 _BLIND_FROM_ZERO = 2
 _LONGEST_HOLD_S = 900
 _MOST_HOLDS = 8  # a longer lull costs far more to sit out than a start does
@@ -26,10 +27,14 @@ class _Spans(NamedTuple):
 
     window_s: float
     hold_s: float
+    most_lull_s: float
 
     @classmethod
     def after(cls, start_s: float) -> "_Spans":
-        return cls(min(max(start_s / 8, 5), 30), min(max(2 * start_s, 10), _LONGEST_HOLD_S))
+        hold_s = min(max(2 * start_s, 10), _LONGEST_HOLD_S)
+        # However slow the start, a lull of two holds is cheaper to sit out than to recover from.
+        most_lull_s = max(2 * hold_s, min(_MOST_HOLDS * hold_s, _LONGEST_HOLD_S))
+        return cls(min(max(start_s / 8, 5), 30), hold_s, most_lull_s)
 
 
 class _Need(NamedTuple):
@@ -45,29 +50,41 @@ class Policy:
 
     def __init__(self) -> None:
         self._arrivals, self._completions = Series(_LONGEST_S), Series(_LONGEST_S)
-        self._running, self._concurrency = Series(_LONGEST_S), Series(_LONGEST_S)
+        self._running, self._concurrency = Series(_LONGEST_S), Extremes(_LONGEST_S)
         self._service_time = ServiceTime()
-        self._needed, self._busy = Peak(), Peak()
+        self._most_arrivals, self._needed, self._busy = Peak(), Peak(), Peak()
         self._lulls = Lulls()
+        self._forecast, self._sizes, self._unforeseen = Forecast(), Peak(), Peak()
         self._ready = -1
         self._last_s = self._unsure_s = self._settled_s = math.nan
 
     def __call__(self, seen: Observation, now_s: float) -> Decision:
         spans = _Spans.after(seen.start_s)
-        self._record(seen, now_s, spans)
+        service_s = self._record(seen, now_s, spans)
         scaling = seen.scaling
-        service_s = self._service_time.at_target_s(now_s, trust_s=20 * spans.hold_s)
         needs = [self._offered(seen, spans, service_s), self._standing(seen, spans, now_s)]
         need = max(needs, key=lambda need: (need.surely > seen.size, need.best))
         growing = need.surely > seen.size and not seen.stalled
-        surely = max(need.surely for need in needs)
-        most_s = min(_MOST_HOLDS * spans.hold_s, _LONGEST_HOLD_S)
+        needed = need.best if growing else min(need.best, seen.size)
         # A moment of doubt about the load is no lull while the replicas are busy.
         carried = self._arrivals if scaling.metric == "rps" else self._running
         in_use = _replicas(carried.estimate(spans.window_s).mean, scaling.target)
-        hold_s = max(spans.hold_s, 1.5 * self._lulls.longest_s(max(surely, in_use), now_s, most_s))
-        held = int(self._needed.add(need.best if growing else surely, now_s, hold_s))
+        surely = max(in_use, *(need.surely for need in needs))
+        hold_s = max(spans.hold_s, 1.5 * self._lulls.longest_s(surely, now_s, spans.most_lull_s))
+        held = int(self._needed.add(needed, now_s, hold_s))
         enough, load = self._enough(seen, spans, service_s, now_s)
+
+        if period_s := self._forecast.period_s:
+            recurs = f"the load recurs every {period_s} s"
+            soon, kept = self._foreseen(seen, now_s)
+            # Only what the forecast missed is held, so a broken pattern is met like any peak.
+            missed = int(self._unforeseen.add(max(0, needed - kept), now_s, hold_s))
+            soon, most = max(soon, min(held, soon + missed)), max(kept + missed, in_use, 1)
+            if soon > (need.best if growing else seen.size) and not seen.stalled:
+                growing, need = True, _Need(soon, soon, f"{recurs}, and is about to rise")
+            if not kept <= max(enough, held) <= most:
+                enough = held = min(most, max(enough, held, kept))
+                load = f"{recurs}, and is expected to need {enough}"
 
         if growing:
             replicas, reason = need.best, need.reason
@@ -91,7 +108,8 @@ class Policy:
             return Decision(scaling.min_replicas, f"at the minimum: {load}")
         return Decision(replicas, reason)
 
-    def _record(self, seen: Observation, now_s: float, spans: _Spans) -> None:
+    def _record(self, seen: Observation, now_s: float, spans: _Spans) -> float:
+        """Returns how long a request takes at the target."""
         traffic = seen.traffic
         first = math.isnan(self._last_s)
         elapsed_s, self._last_s = 1.0 if first else now_s - self._last_s, now_s
@@ -100,11 +118,17 @@ class Policy:
         if seen.ready != self._ready or seen.ready < seen.size:
             self._ready, self._settled_s = seen.ready, now_s
         self._arrivals.add(traffic.arrivals_per_s, now_s)
+        self._most_arrivals.add(traffic.arrivals_per_s, now_s, _LONGEST_S)
         self._completions.add(traffic.completions_per_s, now_s)
         self._running.add(traffic.mean_running, now_s)
         self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
         fill = traffic.mean_running / max(1, seen.ready) / seen.scaling.target
         self._service_time.add(traffic, fill, elapsed_s, memory_s=4 * spans.window_s)
+        service_s = self._service_time.at_target_s(now_s, trust_s=20 * spans.hold_s)
+        load = traffic.arrivals_per_s * (1 if seen.scaling.metric == "rps" else service_s)
+        self._forecast.add(load, seen.scaling.target, service_s, now_s)
+        self._sizes.add(seen.size, now_s, LONGEST_PERIOD_S)
+        return service_s
 
     def _offered(self, seen: Observation, spans: _Spans, service_s: float) -> _Need:
         """Arrival rate times service time, and the backlog spread over two starts."""
@@ -117,6 +141,10 @@ class Policy:
             if span_s < 60:  # too few ticks to trust their own spread
                 error = max(error, math.sqrt(mean / span_s))
             ceiling = min(ceiling, mean)  # what has since died down does not count
+            if span_s == _LONGEST_S and seen.scaling.metric == "concurrency" and service_s:
+                # So sure a rate leaves the error to the service time, which is only recent.
+                there = self._running.estimate(span_s).mean + traffic.waiting
+                ceiling = min(ceiling, there / service_s)
             if (low := min(ceiling, mean - _SURE * error)) > sure_rate:
                 rate, sure_rate = min(ceiling, mean - error), low
         if seen.scaling.metric == "rps":
@@ -142,17 +170,34 @@ class Policy:
             count = min(max(1, _replicas(present, target)), _BLIND_FROM_ZERO if blind else 1)
             return _Need(count, count, f"{present:.0f} request(s) and no replica ready")
         span_s = min(max(self._service_time.recent_s, spans.window_s), 4 * spans.window_s)
-        recent = self._concurrency.recent(span_s)
-        low, finished = min(recent), self._completions.estimate(span_s).mean * span_s
+        low, high = self._concurrency.within(span_s)
+        finished = self._completions.estimate(span_s).mean * span_s
         settled = now_s - self._settled_s >= spans.window_s
+        # Chance keeps one span level now and then, but seldom far up or at a new high.
+        far_up = low - 2 * math.sqrt(low) > seen.size * target
+        unusual = far_up or high + 1 >= self._concurrency.within(60 * spans.window_s)[1]
+        level = unusual and self._is_level(span_s, finished) if finished >= 1 else settled
+        if not level and self._arrivals.known_s >= _LEVEL_SPANS * span_s:
+            lower, higher = self._concurrency.within(_LEVEL_SPANS * span_s)
+            if level := higher - lower <= max(1, 0.75 * math.sqrt(lower)):
+                low, span_s = lower, _LEVEL_SPANS * span_s
         reason = f"{low:.1f} requests at once for {span_s:.0f} s at a target of {target:g}"
-        if not (_is_level(recent, finished) if finished >= 1 else settled):
+        if not level:
             # Few or uneven arrivals take long to prove a rate, and full replicas are proof enough.
             if settled and not traffic.waiting and low > _PLAINLY_OVER * seen.size * target:
                 return _Need(seen.size + 1, seen.size + 1, reason)
             return _Need()
         count = min(_replicas(min(low, present + 1), target), _GROWTH_PER_START * seen.ready)
         return _Need(count, count, reason)
+
+    def _foreseen(self, seen: Observation, now_s: float) -> tuple[int, int]:
+        """The replicas to ask for now, and those not worth giving up only to start them again."""
+        forecast, target = self._forecast, seen.scaling.target
+        mean, error = forecast.peak(now_s, seen.start_s)
+        # The highest of many noisy bins is too high. It takes more to pass last time's fleet.
+        again = min(_replicas(mean - error, target), int(self._sizes.within(forecast.period_s)))
+        kept = _replicas(forecast.peak(now_s, 1.25 * seen.start_s + 10).mean, target)
+        return max(again, _replicas(mean - _SURE * error, target)), kept
 
     def _enough(
         self, seen: Observation, spans: _Spans, service_s: float, now_s: float
@@ -162,14 +207,14 @@ class Policy:
         present = traffic.mean_running + traffic.mean_waiting
         span_s = self._steady_span_s(spans.hold_s)
         rate, error = self._arrivals.estimate(span_s)
-        busiest = max(self._concurrency.recent(span_s))
+        _, busiest = self._concurrency.within(span_s)
         over = f"over {min(span_s, self._arrivals.known_s):.0f} s at a target of {target:g}"
         if not self._busy.add(
             present + traffic.waiting + traffic.arrivals_per_s, now_s, spans.hold_s
         ):
             return 0, "idle"
         if seen.scaling.metric == "rps":
-            load = min(rate + _SURE * error, max(self._arrivals.recent(span_s)))
+            load = min(rate + _SURE * error, self._most_arrivals.within(span_s))
             return max(1, _replicas(load, target)), f"{rate:.1f} requests/s {over}"
         running = self._running.estimate(span_s).mean
         margin = _SURE * error / rate if rate > 1e-6 else 0
@@ -182,7 +227,7 @@ class Policy:
         """The longest span over which the load has not changed: there, chance counts least."""
         span_s = hold_s
         recent, recent_error = self._arrivals.estimate(hold_s)
-        if recent * hold_s >= 10 and _is_level(self._concurrency.recent(hold_s), recent * hold_s):
+        if recent * hold_s >= 10 and self._is_level(hold_s, recent * hold_s):
             return hold_s  # a closed loop leaves nothing to chance
         while (longer_s := min(2 * span_s, _LONGEST_S)) > span_s:
             rate = self._arrivals.estimate(longer_s).mean
@@ -191,11 +236,10 @@ class Policy:
             span_s = longer_s
         return span_s
 
-
-def _is_level(concurrency: Sequence[float], requests: float) -> bool:
-    """Independent arrivals wander by the root of their number; a closed loop does not."""
-    low, high = min(concurrency), max(concurrency)
-    return len(concurrency) > 2 and high - low <= 1 + 0.1 * min(low, math.sqrt(requests))
+    def _is_level(self, span_s: float, requests: float) -> bool:
+        """Independent arrivals wander by the root of their number; a closed loop does not."""
+        low, high = self._concurrency.within(span_s)
+        return self._arrivals.known_s > 2 and high - low <= 1 + 0.1 * min(low, math.sqrt(requests))
 
 
 def _replicas(load: float, target: float) -> int:

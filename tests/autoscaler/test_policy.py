@@ -103,6 +103,32 @@ def test_a_burst_that_recurs_finds_its_replicas_waiting_and_one_that_ends_frees_
     assert fleet.run(600, rate=1)[-1] == 2
 
 
+def cycles(fleet, count, burst_s=60, lull_s=190):
+    """The replicas ready as each burst begins, and the fewest in the lull after it."""
+    seen = []
+    for _ in range(count):
+        ready = len(fleet.state().ready)
+        fleet.run(burst_s, rate=6)
+        seen.append((ready, min(fleet.run(lull_s, rate=0.4))))
+    return seen
+
+
+@pytest.mark.parametrize(("metric", "target"), [("concurrency", 5), ("rps", 0.7)])
+def test_bursts_on_a_period_are_met_just_in_time_until_they_stop(metric, target):
+    fleet = Rehearsal(start_s=30, metric=metric, target=target)
+    cycles(fleet, 5)
+    assert all(8 <= ready <= 11 and lull <= 3 for ready, lull in cycles(fleet, 2))
+    fleet.run(700, rate=0.4)
+    assert set(fleet.run(500, rate=0.4)) == {1}
+
+
+def test_a_burst_out_of_turn_ends_the_trust_in_a_period():
+    fleet = Rehearsal(start_s=30)
+    cycles(fleet, 6)
+    cycles(fleet, 1, lull_s=80)
+    assert all(lull >= 8 for _, lull in cycles(fleet, 2, lull_s=140))
+
+
 def test_new_replicas_take_those_who_wait_behind_a_long_request():
     fleet = Rehearsal(target=1, container_concurrency=1)
     fleet.submit(4, service_s=1000)

@@ -1,0 +1,101 @@
+"""Finds a period in the load, and expects the next period to be like the last ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autoscaler.policy.history import Bins, Estimate
+
+# The width of a bin, and the periods sought in such bins: from a minute to a day and an hour.
+_SCALES = ((10, range(6, 151)), (60, range(25, 151)), (600, range(15, 151)))
+LONGEST_PERIOD_S = max(width_s * lengths[-1] for width_s, lengths in _SCALES)
+# Any two bursts make a period, and three may by chance. One is believed once it has foretold this
+# many rises.
+_RISES = 3
+_PERIODS = _RISES + 1
+# The squared error of a period's forecasts, as a share of what a period picked at random gives.
+_MOST_MISFIT = 0.15
+_SHORTEST_PEAK_S = 30  # a briefer one is chance, or is absorbed by the queue
+
+
+class _Period(NamedTuple):
+    bins: Bins
+    length: int
+    misfit: float
+    noise: float  # the standard deviation of one bin
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Wide bins fit more easily and blur the edges, so narrow ones come first."""
+        return self.bins.width_s, self.misfit
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._scales = {Bins(width_s, _PERIODS * of[-1]): of for width_s, of in _SCALES}
+        self._untried: Iterator[tuple[Bins, int]] = iter(())
+        self._period: _Period | None = None
+        self._expected: list[float] = []  # bin by bin, from `_span` bins before the present one
+        self._span, self._error = 0, 0.0
+
+    @property
+    def period_s(self) -> int:
+        """Zero unless a period has lately foretold the load well."""
+        return self._period.length * self._period.bins.width_s if self._period else 0
+
+    def add(self, load: float, target: float, service_s: float, now_s: float) -> None:
+        period = self._period
+        for bins in self._scales:
+            if bins.add(load, now_s) and period and period.bins is bins:
+                period = _fit(bins, period.length, target)
+        # One rival a tick, so that no tick costs much more than another.
+        if not (candidate := next(self._untried, None)):
+            self._untried = self._candidates()
+        elif (rival := _fit(*candidate, target)) and (not period or rival.rank < period.rank):
+            period = rival if _rises(rival) >= _RISES else period
+        if period and period is not self._period:
+            self._expect(period, service_s)
+        self._period = period
+
+    def peak(self, now_s: float, ahead_s: float) -> Estimate:
+        """The highest load expected from now until `ahead_s` from now."""
+        if not self._period:
+            return Estimate(0, 0)
+        bins = self._period.bins
+        last = self._span + math.ceil((now_s - bins.end_s + ahead_s) / bins.width_s)
+        return Estimate(max(self._expected[: last + 1]), self._error)
+
+    def _candidates(self) -> Iterator[tuple[Bins, int]]:
+        for bins, lengths in self._scales.items():
+            yield from ((bins, length) for length in lengths if 2 * length <= len(bins.means))
+
+    def _expect(self, period: _Period, service_s: float) -> None:
+        """The mean of the last two periods, smoothed over a request's stay."""
+        bins, length, _, noise = period
+        span = self._span = min(length, math.ceil(max(_SHORTEST_PEAK_S, service_s) / bins.width_s))
+        last = bins.means[-2 * length :]
+        usual = (last[n % length] + last[n % length + length] for n in range(-span, length + span))
+        sums = list(itertools.accumulate(usual, initial=0.0))
+        self._expected = [(b - a) / (2 * span) for a, b in zip(sums, sums[span:], strict=False)]
+        self._error = noise / math.sqrt(2 * span)
+
+
+def _fit(bins: Bins, length: int, target: float) -> _Period | None:
+    """How well each of the latest periods was foretold by the one before it."""
+    recent = bins.means[-_PERIODS * length :]
+    mean = sum(recent) / len(recent)
+    variance = math.hypot(*recent) ** 2 / len(recent) - mean * mean
+    if variance < (target / 2) ** 2:
+        return None  # a swing of less than a replica is not worth following
+    noise = math.dist(recent[length:], recent[:-length]) / math.sqrt(2 * (len(recent) - length))
+    misfit = noise * noise / variance
+    return _Period(bins, length, misfit, noise) if misfit < _MOST_MISFIT else None
+
+
+def _rises(period: _Period) -> int:
+    """How often the load went from clearly under its mean to clearly over it, when foretold."""
+    foretold = period.bins.means[-_PERIODS * period.length :][period.length :]
+    mean = sum(foretold) / len(foretold)
+    sides = [load > mean for load in foretold if abs(load - mean) > 2 * period.noise]
+    return sum(after > before for before, after in itertools.pairwise(sides))
