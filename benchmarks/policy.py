@@ -4,6 +4,7 @@ python -m benchmarks.policy --azure-conv FILE --azure-code FILE --servegen FILE
 """
 
 import argparse
+import itertools
 import math
 import os
 import statistics
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from autoscaler.policy.observation import Decision
 from autoscaler.policy.policy import Policy
 from loadtest.peers import POLICIES
+from loadtest.peers.hpa import Behavior, Hpa
 from loadtest.peers.kpa import Kpa
 from loadtest.planner import smallest
 from loadtest.results import Objective
@@ -40,6 +42,8 @@ BURST_LENGTHS = Lengths(500, 200, spread=0.5)
 SERVEGEN_LENGTHS = Lengths(1000, 800, spread=0.5)  # the series has rates alone
 SERVEGEN_SCALE = 0.015
 PEERS = ("kpa", "hpa", "ray")
+# Cost only roughly rises as the target falls, so a sweep goes on to this factor of its best.
+HOPELESS = 1.1
 
 
 class Row(NamedTuple):
@@ -62,12 +66,15 @@ class Judge:
     def __init__(self, workload: Workload, best: float) -> None:
         counted = sum(request.at_s >= WARM_UP_S for request in workload.requests)
         self.misses_left = (1 - OBJECTIVE.attainment) * counted
-        self.cost, self._best, self._seen, self._end_s = 0, best, 0, workload.duration_s
+        self.cost = self.counted_s = self._seen = 0
+        self._best, self._end_s = best, workload.duration_s
 
     def __call__(self, run) -> bool:
         fresh, self._seen = run.outcomes[self._seen :], len(run.outcomes)
         self.misses_left -= sum(o.at_s >= WARM_UP_S and not OBJECTIVE.met_by(o) for o in fresh)
-        self.cost += run.samples[-1].replicas * (WARM_UP_S < run.samples[-1].at_s <= self._end_s)
+        if WARM_UP_S < run.samples[-1].at_s <= self._end_s:
+            self.cost += run.samples[-1].replicas
+            self.counted_s += 1
         return self.misses_left < 0 or self.cost >= self._best
 
 
@@ -86,17 +93,15 @@ class Arena:
         return judge
 
     def cheapest(self, policies, maxima=(4,), best=math.inf) -> float:
-        """Lower targets cost more, so a sweep ends once two in a row have cost too much."""
-        for policy in policies:
-            for factor in maxima:
-                too_dear = 0
-                for target in TARGETS:
-                    judge = self.play(policy, 1, math.ceil(factor * self.need), target, best)
-                    too_dear = too_dear + 1 if judge.cost >= best else 0
-                    if judge.misses_left >= 0:
-                        best = min(best, judge.cost)
-                    if too_dear == 2:
-                        break
+        span_s = self.workload.duration_s - WARM_UP_S
+        for policy, factor in itertools.product(policies, maxima):
+            high = math.ceil(factor * self.need)
+            for target in TARGETS:
+                judge = self.play(policy, 1, high, target, best)
+                if judge.cost < best:
+                    best = judge.cost if judge.misses_left >= 0 else best
+                elif judge.counted_s * HOPELESS < span_s or judge.cost >= high * judge.counted_s:
+                    break  # lower targets cost more still, or stay at the maximum as this one did
         return best
 
     def clairvoyant(self):
@@ -118,6 +123,8 @@ class Arena:
 def variants(name):
     if name == "kpa":
         return [partial(Kpa, scale_down_delay_s=delay_s) for delay_s in reversed(KPA_DELAYS_S)]
+    if name == "hpa":
+        return [partial(Hpa, Behavior()), Hpa]
     return [POLICIES[name]]
 
 
