@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.chaos.run import run_chaos
@@ -18,7 +17,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     isolate()
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as scratch:
         outcome = run_chaos(Path(scratch), options.seed, options.streams)
     print(f"{outcome.streams} streams, {outcome.resumed} resumed, {len(outcome.failures)} wrong")
     print(", ".join(f"{name} {count}" for name, count in sorted(outcome.faults.items())))

@@ -16,6 +16,9 @@ from benchmarks.speed.row import CannotRun, Figure
 from tests.testbed import isolate
 
 ROWS = [
+    "gateway",
+    "streams",
+    "relay",
     "commands",
 ]
 

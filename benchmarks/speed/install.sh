@@ -2,6 +2,8 @@
 # Installs the benchmark's peers, each into an environment of its own outside the checkout:
 #   install.sh s5cmd           (needs micromamba)
 #   install.sh kserve-storage
+#   install.sh vllm-router
+#   install.sh nginx           (needs Debian; the package is unpacked, so no service starts)
 #   install.sh transformers    `transformers serve`, on the versions that Headrace is locked to
 set -euo pipefail
 
@@ -23,6 +25,15 @@ locked() { grep "^$1==" "$PROJECT/requirements.lock"; }
 install_s5cmd() { from_conda s5cmd s5cmd; }
 
 install_kserve-storage() { from_pypi kserve-storage kserve-storage; }
+
+install_vllm-router() { from_pypi vllm-router vllm-router; }
+
+install_nginx() (
+  mkdir "$TESTBED/nginx" && cd "$TESTBED/nginx"
+  apt-get download -qq nginx
+  dpkg --extract nginx_*.deb .
+  ln -s usr/sbin bin
+)
 
 install_transformers() {
   from_pypi transformers "$(locked torch)" "$(locked transformers)" 'transformers[serving]' requests

@@ -101,11 +101,17 @@ class Running:
         return found
 
     def close(self):
-        for process in self.processes():
+        # A process that sets its own title overwrites its environment, and so our mark.
+        family = self.processes()
+        for process in list(family):
+            with suppress(psutil.Error):
+                family += process.children(recursive=True)
+        for process in family:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
+        self.process.kill()
         self.process.wait()
-        print(self.output)  # pytest shows it when a test fails
+        print(self.output, end="", file=sys.stderr)  # pytest shows it when a test fails
         self.http.close()
         self.openai.close()
         self._log.close()

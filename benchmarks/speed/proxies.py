@@ -1,0 +1,114 @@
+"""The gateway and its peers in front of the stand-in replicas, and what requests cost them."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import orjson
+import psutil
+import uvloop
+
+from benchmarks.speed.row import installed
+from benchmarks.speed.standin import API_KEY
+from serve.server import raise_file_limit
+from tests.testbed.product import HEADRACE, Running
+from tests.testbed.waiting import free_port
+
+_NGINX = """daemon off; master_process off; pid {folder}/pid; error_log stderr;
+events {{ worker_connections 4096; }}
+http {{
+  access_log off; {temporary}
+  upstream replicas {{ least_conn; {servers} keepalive 256; keepalive_requests 1000000; }}
+  server {{
+    listen 127.0.0.1:{port}; keepalive_requests 1000000;
+    location / {{
+      proxy_pass http://replicas; proxy_http_version 1.1; proxy_buffering off;
+      proxy_set_header Connection "";
+    }}
+  }}
+}}"""
+
+
+class Cost(NamedTuple):
+    cpu_us: float  # of the proxy, for each request
+    failed: int
+    most_open: int
+    resident_mb: float
+
+
+@contextmanager
+def _running(command: list[object], port: int) -> Iterator[Running]:
+    with closing(Running(command, port, {"HEADRACE_TOKEN": "benchmark"})) as server:
+        server.wait_until(lambda: server.http.get("/health").is_success, str(command))
+        yield server
+
+
+@contextmanager
+def proxy(name: str, scratch: Path) -> Iterator[Running]:
+    raise_file_limit()
+    ports, port = [free_port(), free_port()], free_port()
+    urls = [f"http://127.0.0.1:{replica}" for replica in ports]
+    command: list[object]
+    if name == "nginx":
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        temporary = " ".join(f"{kind}_temp_path {scratch};" for kind in kinds)
+        servers = " ".join(f"server 127.0.0.1:{replica};" for replica in ports)
+        settings = scratch / "nginx.conf"
+        settings.write_text(
+            _NGINX.format(folder=scratch, port=port, servers=servers, temporary=temporary)
+        )
+        command = [installed("nginx", "nginx"), "-e", "stderr", "-c", settings]
+    elif name == "vllm-router":
+        command = [installed(name, name), "--host=127.0.0.1", f"--port={port}", "--log-level=error"]
+        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
+        command += ["--policy=cache_aware", "--worker-urls", *urls]
+    else:
+        command = [*HEADRACE, "gateway", f"--port={port}", f"--admin-port={free_port()}"]
+        command.append(f"--autoscaler-url={urls[0]}")
+    replicas = [sys.executable, "-m", "benchmarks.speed.standin", *ports]
+    with _running(replicas, ports[0]), _running(command, port) as server:
+        yield server
+
+
+def cost(server: Running, users: int, requests: int, chunks: int = 0, gap_s: float = 0) -> Cost:
+    """A closed loop, whose users begin evenly over the time of one stream."""
+    process = psutil.Process(server.process.pid)
+    numbers = iter(range(requests))
+    failed = now_open = most_open = resident_bytes = 0
+
+    async def ask(session: aiohttp.ClientSession, number: int) -> bool:
+        messages = [{"role": "user", "content": f"Question {number}. " + "Why is that? " * 40}]
+        fields = {"model": "demo", "messages": messages, "stream": bool(chunks), "user": str(gap_s)}
+        body = orjson.dumps(fields | {"max_tokens": chunks or 1})
+        async with session.post(f"{server.url}/v1/chat/completions", data=body) as response:
+            return (await response.read()).count(b"water") == (chunks or 1)
+
+    async def user(session: aiohttp.ClientSession, index: int) -> None:
+        nonlocal failed, now_open, most_open, resident_bytes
+        await asyncio.sleep(index / users * chunks * gap_s * 0.9)
+        for number in numbers:
+            now_open += 1
+            most_open = max(most_open, now_open)
+            try:
+                whole = await ask(session, number)
+            except (aiohttp.ClientError, TimeoutError):
+                whole = False
+            failed, now_open = failed + (not whole), now_open - 1
+            if number % 100 == 0:
+                resident_bytes = max(resident_bytes, process.memory_info().rss)
+
+    async def everyone() -> None:
+        headers = {"authorization": f"Bearer {API_KEY}", "content-type": "application/json"}
+        headers["x-headrace-priority"] = "high"
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+            await asyncio.gather(*(user(session, index) for index in range(users)))
+
+    before_s = sum(process.cpu_times()[:2])
+    uvloop.run(everyone())
+    cpu_us = (sum(process.cpu_times()[:2]) - before_s) / requests * 1e6
+    return Cost(cpu_us, failed, most_open, resident_bytes / 1e6)

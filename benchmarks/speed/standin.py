@@ -1,0 +1,110 @@
+"""Two replicas and an autoscaler that cost next to nothing, for proxies to be measured against.
+
+python -m benchmarks.speed.standin PORT PORT. A request says how many chunks it wants, and how far
+apart. They have the shape of vLLM's, and each is a write of its own.
+"""
+
+import asyncio
+import sys
+from typing import Any
+
+import httptools
+import orjson
+import uvloop
+
+from serve.server import raise_file_limit
+from serve.wire import RESUMABLE_HEADER, Endpoint, Key, Route, RouteTable, token_digest
+
+API_KEY = "benchmark-key"
+_HEAD = {
+    "id": "chatcmpl-" + "9" * 32,
+    "object": "chat.completion.chunk",
+    "created": 1,
+    "model": "demo",
+}
+
+
+def _chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def _event(with_ids: bool, finish_reason: str | None) -> bytes:
+    choice = {"index": 0, "delta": {"content": " water"}, "logprobs": None}
+    choice |= {"finish_reason": finish_reason, "token_ids": [1234] if with_ids else None}
+    return _chunk(b"data: %b\n\n" % orjson.dumps(_HEAD | {"choices": [choice]}))
+
+
+_EVENTS = {ids: (_event(ids, None), _event(ids, "length")) for ids in (False, True)}
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, table: bytes) -> None:
+        self._table, self._parser = table, httptools.HttpRequestParser(self)
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        self._url, self._body, self._with_ids = url, b"", False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._with_ids |= name.decode() == RESUMABLE_HEADER
+
+    def on_body(self, body: bytes) -> None:
+        self._body += body
+
+    def on_message_complete(self) -> None:
+        fields = orjson.loads(self._body or b"{}")
+        if self._url.startswith(b"/routes"):
+            wait_s = 5 if self._url.endswith(b"after=1") else 0
+            asyncio.get_running_loop().call_later(wait_s, self._answer, self._table)
+        elif fields.get("stream"):
+            head = (
+                "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked"
+            )
+            resumable = f"\r\n{RESUMABLE_HEADER}: 0" * self._with_ids
+            self._transport.write(f"{head}{resumable}\r\n\r\n".encode())
+            self._stream(fields["max_tokens"], float(fields["user"]))
+        else:
+            choice = {"index": 0, "message": {"content": "water"}, "finish_reason": "length"}
+            self._answer(orjson.dumps(_HEAD | {"choices": [choice]}))
+
+    def _answer(self, body: bytes) -> None:
+        head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        if not self._transport.is_closing():
+            self._transport.write(head % len(body) + body)
+
+    def _stream(self, left: int, gap_s: float) -> None:
+        token, last = _EVENTS[self._with_ids]
+        if self._transport.is_closing():
+            return
+        if left > 1:
+            self._transport.write(token)
+            asyncio.get_running_loop().call_later(gap_s, self._stream, left - 1, gap_s)
+        else:
+            self._transport.write(last + _chunk(b"data: [DONE]\n\n") + _chunk(b""))
+
+
+async def main(ports: list[int]) -> None:
+    urls = [f"http://127.0.0.1:{port}" for port in ports]
+    route = Route(
+        namespace="default",
+        name="demo",
+        served_name="demo",
+        endpoints=tuple(Endpoint(id=url, url=url, revision="r", capacity=10**4) for url in urls),
+        keys=(Key(digest=token_digest(API_KEY), priority="high"),),
+        cache_per_key=True,
+    )
+    table = RouteTable(version="1", routes=(route,)).model_dump_json().encode()
+    loop = asyncio.get_running_loop()
+    for port in ports:
+        await loop.create_server(lambda: Connection(table), "127.0.0.1", port, backlog=4096)
+    await asyncio.Future()
+
+
+if __name__ == "__main__":
+    raise_file_limit()
+    uvloop.run(main([int(port) for port in sys.argv[1:]]))
