@@ -56,6 +56,8 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
             keys=state.access.keys,
             canary_revision=lineup.canary,
             canary_percent=_canary_percent(state),
+            by_prefix=service.by_prefix,
+            cache_per_key=service.cache_per_key,
         )
         routes.append(route)
     return tuple(routes)

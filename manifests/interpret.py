@@ -17,8 +17,21 @@ ENGINE_ANNOTATION = "headrace.dev/engine"
 _STOP_ANNOTATION = "serving.kserve.io/stop"
 _STORAGE_ANNOTATION = "serving.kserve.io/storageSecretName"
 NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
-_OUR_ANNOTATIONS = (ENGINE_ANNOTATION, NODE_WAIT_ANNOTATION, SECRET_ANNOTATION, FILE_ANNOTATION)
-_RESTART_NOTHING = (_STOP_ANNOTATION, NODE_WAIT_ANNOTATION, *KEY_ANNOTATIONS)
+_ROUTING_ANNOTATION = "headrace.dev/routing"
+_CACHE_ANNOTATION = "headrace.dev/cache-per-key"
+_CHOICES = {
+    ENGINE_ANNOTATION: get_args(EngineName),
+    _ROUTING_ANNOTATION: ("prefix", "least-loaded"),
+    _CACHE_ANNOTATION: ("true", "false"),
+}
+_OUR_ANNOTATIONS = (*_CHOICES, NODE_WAIT_ANNOTATION, SECRET_ANNOTATION, FILE_ANNOTATION)
+_RESTART_NOTHING = (
+    _STOP_ANNOTATION,
+    NODE_WAIT_ANNOTATION,
+    _ROUTING_ANNOTATION,
+    _CACHE_ANNOTATION,
+    *KEY_ANNOTATIONS,
+)
 _PREDICTOR: FieldPath = ("spec", "predictor")
 _REFUSED = {
     "transformer": "Headrace runs the predictor alone; move this step into your client",
@@ -84,6 +97,8 @@ def interpret(body: dict[str, Any]) -> Service:
         runtime_version=model.runtime_version or "",
         canary_percent=None if percent == 100 else percent,
         node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, Service.node_wait_s)),
+        by_prefix=annotations.get(_ROUTING_ANNOTATION) != "least-loaded",
+        cache_per_key=annotations.get(_CACHE_ANNOTATION) == "true",
         key_sources=keyed.sources,
         warnings=tuple(warnings),
     )
@@ -139,8 +154,8 @@ def _screen_annotations(annotations: dict[str, str], warnings: list[str]) -> Non
         at = ("metadata", "annotations", name)
         if name == NODE_WAIT_ANNOTATION and not re.fullmatch("[0-9]{1,9}", value):
             raise BadField(at, f"must be a whole number of seconds, not {value!r}")
-        if name == ENGINE_ANNOTATION and value not in get_args(EngineName):
-            raise BadField(at, f"must be one of {', '.join(get_args(EngineName))}, not {value!r}")
+        if name in _CHOICES and value not in _CHOICES[name]:
+            raise BadField(at, f"must be one of {', '.join(_CHOICES[name])}, not {value!r}")
         if name.startswith("headrace.dev/") and name not in _OUR_ANNOTATIONS:
             meant = closest(name, _OUR_ANNOTATIONS)
             raise BadField(at, f"unknown annotation; did you mean {meant}?" if meant else "unknown")

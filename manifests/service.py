@@ -55,6 +55,8 @@ class Service:
     canary_percent: int | None = None  # None gives a new revision everything
     node_wait_s: int = 300  # before a rollout takes a GPU from an old replica
     key_sources: KeySources | None = None  # None for a service that is open
+    by_prefix: bool = True
+    cache_per_key: bool = False
     warnings: tuple[str, ...] = ()
 
     @property

@@ -8,8 +8,10 @@ from autoscaler.fleet import ServiceState
 from autoscaler.load import LoadReader, traffic_between
 from autoscaler.policy.observation import Traffic
 from autoscaler.routes import build_routes
+from manifests.interpret import interpret
 from manifests.service import Service
 from serve.wire import Load, LoadReport
+from tests.testbed.product import manifest
 
 
 def report(uptime_s, boot_id="a", **load):
@@ -45,3 +47,11 @@ def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
     first, second = build_routes(states, "secret")
     assert (first.owns_bare_name, second.owns_bare_name) == (True, False)
     assert first.token != second.token
+
+
+def test_routing_annotations_reach_the_route_and_restart_nothing():
+    chosen = {"headrace.dev/routing": "least-loaded", "headrace.dev/cache-per-key": "true"}
+    services = [interpret(manifest(annotations=annotations)) for annotations in ({}, chosen)]
+    routes = build_routes([ServiceState(service, (), 0) for service in services], "")
+    assert [(r.by_prefix, r.cache_per_key) for r in routes] == [(True, False), (False, True)]
+    assert services[0].revision == services[1].revision
