@@ -99,7 +99,9 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
         wait_until(lambda: len(cluster.get(namespace, "deployments")) == 1)
     assert streams.failures == []
     cluster.apply(namespace, synthetic(annotations={"security.opendatahub.io/enable-auth": "true"}))
-    cluster.wait_for(namespace, keys=0)
+    ask = {"model": f"{namespace}/demo", "prompt": "a"}
+    wait_until(lambda: cluster.http.post("/v1/completions", json=ask).status_code == 401)
+    wait_until(lambda: "an edit that asks for keys" in cluster.status(namespace)["problem"])
 
 
 def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, namespace, store):
