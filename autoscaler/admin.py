@@ -1,20 +1,26 @@
-"""The autoscaler's port: routes for gateways, and status for people."""
+"""The autoscaler's port: routes for gateways, and status, metrics and the dashboard."""
 
 import hmac
+from pathlib import Path
 from typing import Annotated, Any
 
+import orjson
 from fastapi import FastAPI, Header, HTTPException, Response
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import generate_latest
 
 from autoscaler.control import Controller
-from autoscaler.fleet import ServiceState
-from autoscaler.policy.observation import Decision, Traffic
-from autoscaler.routes import traffic_shares
-from autoscaler.sizer import Sizer
+from autoscaler.watch.describe import describe
+from autoscaler.watch.history import KEPT_S
+from autoscaler.watch.metrics import AutoscalerMetrics
+from autoscaler.watch.recorder import Recorder
 
 _POLL_S = 5
+_PAGE = Path(__file__).parent / "watch" / "dashboard"
 
 
-def admin_app(controller: Controller) -> FastAPI:
+def admin_app(controller: Controller, recorder: Recorder, log_folder: Path | None) -> FastAPI:
     app = FastAPI(title="Headrace autoscaler", openapi_url=None)
 
     @app.get("/health")
@@ -38,45 +44,29 @@ def admin_app(controller: Controller) -> FastAPI:
     @app.get("/status")
     async def status() -> list[dict[str, Any]]:
         await ready()
-        return [_describe(s, controller.sizers.get(s.service.key)) for s in controller.states]
+        return [describe(s, controller.sizers.get(s.service.key)) for s in controller.states]
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(AutoscalerMetrics(controller, recorder))
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    @app.get("/history/{namespace}/{name}")
+    async def history(namespace: str, name: str, seconds: float = KEPT_S) -> Response:
+        if not (found := recorder.histories.get(f"{namespace}/{name}")):
+            raise HTTPException(404, "there is no such service")
+        return Response(orjson.dumps(found.last(seconds)), media_type="application/json")
+
+    @app.get("/logs")
+    async def logs() -> dict[str, Path | None]:
+        """Where `headrace logs` finds them on this machine."""
+        return {"folder": log_folder}
+
+    @app.get("/")
+    async def dashboard() -> Response:
+        # Whatever a name or a reason holds, the page runs no script but its own.
+        policy = {"content-security-policy": "default-src 'self'; img-src 'self' data:"}
+        return FileResponse(_PAGE / "index.html", headers=policy)
+
+    app.mount("/static", StaticFiles(directory=_PAGE))
     return app
-
-
-def _describe(state: ServiceState, sizer: Sizer | None) -> dict[str, Any]:
-    service = state.service
-    sizing = sizer and sizer.sizing
-    decision = sizing.total if sizing else Decision(state.size, "no decision yet")
-    traffic = sizer.whole.traffic if sizer else Traffic()
-    # When a refused edit closes a service, the first already quotes the second.
-    also = "" if state.problem in state.access.problem else state.problem
-    problem = "; ".join(filter(None, [state.access.problem, also]))
-    replica_notes = (note for replica in state.replicas for note in replica.status.notes)
-    return {
-        "name": service.name,
-        "namespace": service.namespace,
-        "served_name": service.served_name,
-        "scale_metric": service.scaling.metric,
-        "scale_target": service.scaling.target,
-        "ready": len(state.ready),
-        "starting": len(state.starting),
-        "draining": sum(replica.draining for replica in state.replicas),
-        "desired": decision.replicas if state.steered else state.size,
-        "running": round(traffic.running),
-        "queued": round(traffic.waiting),
-        "reason": f"{decision.reason}; {problem}" if problem else decision.reason,
-        "problem": problem,
-        "keys": None if state.access.keys is None else len(state.access.keys),
-        "latest_revision": state.lineup.latest,
-        "rolled_out_revision": state.lineup.history.rolled_out,
-        "traffic": [
-            {"revision": revision, "percent": percent}
-            for revision, percent in traffic_shares(state).items()
-        ],
-        "notes": list(dict.fromkeys([*state.notes, *replica_notes])),
-        "replicas": [
-            {"id": replica.id, "revision": replica.revision, "url": replica.url}
-            | replica.status.model_dump(exclude={"notes"})
-            for replica in state.replicas
-        ],
-    }

@@ -36,6 +36,10 @@ class Fleet(Protocol):
     token: str  # what gateways show to get the routes
     first_start_s: float  # a guess, until a start has been seen
 
+    @property
+    def leading(self) -> bool:
+        """Whether this autoscaler is the one that acts."""
+
     def gateways(self) -> list[str]:
         """The admin URL of every gateway, those that are shutting down included."""
 

@@ -41,7 +41,7 @@ class LoadReader:
 
     async def _fetch(self, url: str) -> LoadReport | None:
         try:
-            async with self._session.get(f"{url}/metrics", timeout=_TIMEOUT) as response:
+            async with self._session.get(f"{url}/metrics?only=load", timeout=_TIMEOUT) as response:
                 return LoadReport.from_text(await response.text())
         except (aiohttp.ClientError, TimeoutError, ValueError):
             return None

@@ -18,6 +18,7 @@ from autoscaler.local.machine import Machine
 from autoscaler.local.process import Launcher
 from autoscaler.local.rundir import RunDir
 from autoscaler.probe import Prober
+from autoscaler.watch.recorder import Recorder
 from headrace.lifeline import COMMAND
 from manifests.kube.names import Group
 from manifests.service import EngineName
@@ -59,14 +60,17 @@ async def run_autoscaler(
     opening: AbstractAsyncContextManager[Fleet],
     listener: socket.socket,
     stop: asyncio.Event,
+    log_folder: Path | None,
 ) -> None:
     async with _session() as session, opening as fleet:
         controller = Controller(fleet, LoadReader(session))
+        recorder = Recorder(controller, fleet, session)
         async with (
-            serving(admin_app(controller), listener, drain_s=1),
+            serving(admin_app(controller, recorder, log_folder), listener, drain_s=1),
             asyncio.TaskGroup() as tasks,
         ):
-            control = tasks.create_task(controller.run())
+            loops = [tasks.create_task(part.run()) for part in (controller, recorder)]
             await stop.wait()
-            control.cancel()
+            for loop in loops:
+                loop.cancel()
             controller.board.release()

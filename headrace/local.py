@@ -65,8 +65,8 @@ def run_locally(
         options = {"gateway": f"--max-queue={max_queue}", "autoscaler": f"--engine={engine}"}
         supervisor = Supervisor(run_dir, public, admin, options)
         try:
-            log.info("the OpenAI API is at %s/v1, and status at %s/status", url, admin_url)
-            log.info("replicas' logs are in %s; Ctrl-C stops", folder)
+            log.info("the OpenAI API is at %s/v1, and the dashboard at %s", url, admin_url)
+            log.info("`headrace logs` shows what the replicas say; Ctrl-C stops")
             with (
                 httpx.Client(timeout=1, trust_env=False) as http,
                 Live(

@@ -43,8 +43,14 @@ class _Handler(logging.Handler):
 
 
 def start_logging() -> None:
-    line = "%(asctime)s %(label)s%(message)s"
-    logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
+    from serve.logs import JsonHandler, wants_json
+
+    if wants_json():
+        logging.basicConfig(format="%(message)s", handlers=[JsonHandler()])
+        logging.captureWarnings(True)
+    else:
+        line = "%(asctime)s %(label)s%(message)s"
+        logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
     for package in ("headrace", "autoscaler", "serve"):
         logging.getLogger(package).setLevel(logging.INFO)
 

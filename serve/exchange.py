@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import os
+import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, ClassVar
 
@@ -11,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve.errors import ApiError
+from serve.logs import request_id, wants_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,9 @@ UPLOAD_TIMEOUT_S = 60
 MAX_UPLOADING_BYTES = 256 << 20  # of all unfinished bodies, whose keys are not yet checked
 _SMALL_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
+REQUEST_ID_HEADER = "x-request-id"
+_PLAIN_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+HUNG_UP = 499  # nginx's code for it
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -39,12 +46,20 @@ class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
         self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
+        if not _PLAIN_ID.fullmatch(self.headers.get(REQUEST_ID_HEADER, "")):
+            self.headers[REQUEST_ID_HEADER] = os.urandom(16).hex()
         self.body = b""
+        self.facts: dict[str, Any] = {}  # for its line in the log
+        self.error_status = 0  # which may come too late to be the answer's
         self.status = 0  # until the answer has begun
         self.finished = False
         self.writes = 0
         self._streaming = False
         self._receive, self._send = receive, send
+
+    @property
+    def outcome(self) -> int:
+        return self.error_status or self.status or HUNG_UP
 
     def json(self) -> dict[str, Any]:
         try:
@@ -60,7 +75,8 @@ class Exchange:
     async def begin(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
         self.status = status
         self._streaming = content_type.startswith(EVENT_STREAM)
-        sent = [(b"content-type", content_type), *headers]
+        id = REQUEST_ID_HEADER.encode(), self.headers[REQUEST_ID_HEADER].encode()
+        sent = [(b"content-type", content_type), id, *headers]
         if self._streaming:  # the second tells nginx not to hold the stream back
             sent += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
         await self._send({"type": "http.response.start", "status": status, "headers": sent})
@@ -80,6 +96,7 @@ class Exchange:
         await self.end(body)
 
     async def fail(self, error: ApiError) -> None:
+        self.error_status = error.status
         if not self.status:
             headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
             await self.answer(error.status, error.body(), headers=headers)
@@ -89,6 +106,7 @@ class Exchange:
 
     async def run(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
         """Reads the request, then runs `handle` until it is done or the client has gone."""
+        request_id.set(self.headers[REQUEST_ID_HEADER])
         try:
             if await self._read_body():
                 await self._until_hang_up(handle)
@@ -177,10 +195,23 @@ def openai_app(title: str) -> FastAPI:
 def with_inference(app: FastAPI, handle: Callable[[Exchange], Awaitable[None]]) -> ASGIApp:
     """Sends inference requests to `handle`, past the framework, and all others to `app`."""
 
+    logs_requests = wants_json()
+
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         posted = scope.get("method") == "POST"
         if posted and scope["path"].removeprefix(KSERVE_PREFIX) in INFERENCE_PATHS:
-            await Exchange(scope, receive, send).run(handle)
+            exchange, began_s = Exchange(scope, receive, send), time.monotonic()
+            await exchange.run(handle)
+            if logs_requests:
+                write_json(
+                    "info",
+                    __name__,
+                    "request",
+                    path=exchange.path,
+                    status=exchange.outcome,
+                    seconds=round(time.monotonic() - began_s, 4),
+                    **exchange.facts,
+                )
         else:
             await app(scope, receive, send)
 

@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from serve.exchange import EVENT_STREAM, JSON, Exchange, Header
+from serve.exchange import EVENT_STREAM, JSON, REQUEST_ID_HEADER, Exchange, Header
 from serve.wire import REFUSED_HEADER
 
 # Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a dying one.
 KEEP_ALIVE_S = 4
-_PASSED_ON = ("x-request-id", "traceparent", "tracestate")
-_PASSED_BACK = (b"x-request-id", b"retry-after")
+_PASSED_ON = (REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3")
+_PASSED_BACK = (b"retry-after",)
 _BLANK = (b"\n\n", b"\n\r\n")
 _MAX_EVENT_BYTES = 16 << 20
 
@@ -59,7 +59,9 @@ async def forward(
     headers: dict[str, str] | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Leaving early closes the connection, which tells the server to stop generating."""
-    passed = {name: exchange.headers[name] for name in _PASSED_ON if name in exchange.headers}
+    passed = {
+        name: v for name in _PASSED_ON if (v := exchange.headers.get(name)) and v.isprintable()
+    }
     headers = {"content-type": "application/json", **passed, **(headers or {})}
     try:
         async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:

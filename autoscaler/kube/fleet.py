@@ -52,6 +52,10 @@ class KubeFleet:
         self._entries: dict[str, Entry] = {}
         self._workers: dict[str, _Worker] = {}  # by uid, and only while leading
 
+    @property
+    def leading(self) -> bool:
+        return self._election.leading
+
     def gateways(self) -> list[str]:
         return self._view.gateway_urls()
 

@@ -42,6 +42,7 @@ class _Trouble:
 
 class LocalFleet:
     first_start_s = 5.0
+    leading = True
 
     def __init__(
         self, run_dir: RunDir, machine: Machine, launcher: Launcher, prober: Prober, token: str

@@ -18,6 +18,7 @@ from serve.server import raise_file_limit
 from tests.testbed.product import HEADRACE, Running
 from tests.testbed.waiting import free_port
 
+_ENV = {"HEADRACE_TOKEN": "benchmark", "HEADRACE_LOG_FORMAT": "json"}
 _NGINX = """daemon off; master_process off; pid {folder}/pid; error_log stderr;
 events {{ worker_connections 4096; }}
 http {{
@@ -42,9 +43,10 @@ class Cost(NamedTuple):
 
 @contextmanager
 def _running(command: list[object], port: int) -> Iterator[Running]:
-    with closing(Running(command, port, {"HEADRACE_TOKEN": "benchmark"})) as server:
+    with closing(Running(command, port, _ENV)) as server:
         server.wait_until(lambda: server.http.get("/health").is_success, str(command))
         yield server
+        server.forget_output()
 
 
 @contextmanager
@@ -65,7 +67,8 @@ def proxy(name: str, scratch: Path) -> Iterator[Running]:
     elif name == "vllm-router":
         command = [installed(name, name), "--host=127.0.0.1", f"--port={port}", "--log-level=error"]
         command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        command += ["--policy=cache_aware", "--worker-urls", *urls]
+        # Its cheapest policy. The default, cache_aware, costs it more for each request.
+        command += ["--policy=round_robin", "--worker-urls", *urls]
     else:
         command = [*HEADRACE, "gateway", f"--port={port}", f"--admin-port={free_port()}"]
         command.append(f"--autoscaler-url={urls[0]}")

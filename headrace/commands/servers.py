@@ -122,7 +122,7 @@ def autoscaler(
             fleet = local_fleet(run_dir, engine.value, _token())
         else:
             fleet = kube_fleet(group.value, context)
-        await run_autoscaler(fleet, listen(host, port), stop)
+        await run_autoscaler(fleet, listen(host, port), stop, run_dir)
 
     _run(main)
 
@@ -155,10 +155,13 @@ def _token() -> str:
 def _run(
     main: Callable[["asyncio.Event"], Coroutine[Any, Any, None]], cause_file: Path | None = None
 ) -> NoReturn:
+    import logging
+
     import uvloop
 
     from headrace.lifeline import hold_lifeline
     from headrace.terminal import print_error, start_logging
+    from serve.logs import wants_json
     from serve.server import raise_file_limit, stop_requested
 
     async def run() -> None:
@@ -167,16 +170,16 @@ def _run(
     hold_lifeline()
     start_logging()
     raise_file_limit()
-    code = 0
+    log, code = logging.getLogger(__name__), 0
     try:
         uvloop.new_event_loop().run_until_complete(run())
     except HeadraceError as error:
         if cause_file:
             cause_file.write_text(str(error))
-        print_error(str(error))
+        (log.error if wants_json() else print_error)(str(error))
         code = error.exit_code
     except Exception:
-        sys.excepthook(*sys.exc_info())
+        log.exception("an unexpected failure")
         code = 1
     # A normal exit would wait for a thread that is still loading a model nobody wants.
     sys.stderr.flush()

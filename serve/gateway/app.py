@@ -4,13 +4,15 @@ import secrets
 import time
 from typing import Any
 
+import orjson
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
 from starlette.types import ASGIApp
 
 from serve.exchange import model_card, openai_app, with_inference
 from serve.gateway.admission import find_key, offered_digest, require_key
 from serve.gateway.directory import Directory
+from serve.gateway.outcomes import OutcomeMetrics
 from serve.gateway.proxy import Proxy
 from serve.wire import LoadReport
 
@@ -53,11 +55,21 @@ def admin_app(directory: Directory) -> FastAPI:
     app = openai_app("Headrace gateway admin")
     boot_id, booted_s = secrets.token_hex(8), time.monotonic()
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    def load_text() -> str:
         now_s = time.monotonic()
         loads = directory.loads(now_s), directory.canary_loads(now_s)
-        report = LoadReport(boot_id, now_s - booted_s, *loads)
-        return PlainTextResponse(report.to_text(), media_type="text/plain; version=0.0.4")
+        return LoadReport(boot_id, now_s - booted_s, *loads).to_text()
+
+    @app.get("/metrics")
+    async def metrics(only: str = "") -> Response:
+        """The autoscaler asks for `only=load`, which is far shorter."""
+        outcomes = b"" if only == "load" else generate_latest(OutcomeMetrics(directory.outcomes))
+        return Response(load_text().encode() + outcomes, media_type="text/plain; version=0.0.4")
+
+    @app.get("/first-tokens")
+    async def first_tokens() -> Response:
+        now_s, services = time.monotonic(), directory.outcomes.items()
+        recent = {key: took for key, o in services if (took := o.recent_first_tokens(now_s))}
+        return Response(orjson.dumps(recent), media_type="application/json")
 
     return app

@@ -12,6 +12,7 @@ from serve.exchange import EVENT_STREAM, Exchange
 from serve.gateway.balancer import Backend
 from serve.gateway.line import Ticket, Weights
 from serve.gateway.lookout import Lookout
+from serve.gateway.outcomes import Outcomes
 from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.gateway.transcript import Transcript, server_fault
 from serve.relay import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
@@ -40,12 +41,14 @@ class Delivery:
         ticket: Ticket,
         session: aiohttp.ClientSession,
         lookout: Lookout,
+        outcomes: Outcomes,
         client_wants_ids: bool,
     ) -> None:
         self.answering = False  # the client has had some of a good answer
         self._exchange, self._queue, self._ticket = exchange, queue, ticket
         self._session, self._lookout = session, lookout
-        self._client_wants_ids = client_wants_ids
+        self._outcomes, self._client_wants_ids = outcomes, client_wants_ids
+        self._arrived_s = time.monotonic()
         self._transcript: Transcript | None = None
         self._retries = self._fruitless_retries = 0
         self._progressed = False  # in the current attempt
@@ -63,6 +66,7 @@ class Delivery:
                 raise ApiError(503, f"{queue.route.served_name} is unavailable: {ticket.failure}")
             # A replica that restarts keeps its id, and may come back with other weights.
             weights = Weights(backend.endpoint.revision, backend.endpoint.weights_digest)
+            self._exchange.facts["replica"] = backend.endpoint.id
             try:
                 return await self._attempt(backend.endpoint.url)
             except Unreachable:
@@ -100,6 +104,7 @@ class Delivery:
         log.info(
             "%s: %s failed on a request; %s", self._queue.route.key, backend.endpoint.id, next_step
         )
+        self._outcomes.retries["resume" if began else "failover"] += 1
         self._ticket.failed_on = backend
         if began:
             self._ticket.needs = weights
@@ -149,6 +154,9 @@ class Delivery:
             if events:
                 if not self._progressed:
                     self._vouch()
+                    if not self._ticket.needs:
+                        now_s = time.monotonic()
+                        self._outcomes.note_first_token(now_s - self._arrived_s, now_s)
                     if not exchange.status:
                         await exchange.begin(200, *head_of(response))
                 await (exchange.end if transcript and transcript.complete else exchange.write)(

@@ -1,6 +1,9 @@
 """The services that a gateway knows, and which of them a request is for."""
 
+from collections import defaultdict
+
 from serve.errors import ApiError, model_not_found
+from serve.gateway.outcomes import Outcomes
 from serve.gateway.queue import ServiceQueue
 from serve.wire import Load, Route, RouteTable
 
@@ -9,6 +12,9 @@ class Directory:
     def __init__(self, max_waiting: int) -> None:
         self.version = ""  # of the table; empty until the first
         self.queues: dict[str, ServiceQueue] = {}
+        self.outcomes = defaultdict[str, Outcomes](
+            Outcomes
+        )  # of the services that have had requests
         self._max_waiting = max_waiting
         self._by_host: dict[str, dict[str, ServiceQueue]] = {}
         self._by_bare_name: dict[str, ServiceQueue] = {}
@@ -20,6 +26,7 @@ class Directory:
                 queue.update(route, now_s)
             self.queues[route.key] = queue or ServiceQueue(route, now_s, self._max_waiting)
         for queue in previous.values():
+            self.outcomes.pop(queue.route.key, None)
             gone = {"endpoints": (), "failure": "it was deleted"}
             queue.update(queue.route.model_copy(update=gone), now_s)
         queues = self.queues.values()

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import aiohttp
 import orjson
@@ -17,6 +18,7 @@ from serve.gateway.directory import Directory
 from serve.gateway.line import Ticket
 from serve.gateway.lookout import Lookout
 from serve.gateway.queue import QueueFull, ServiceQueue
+from serve.wire import Route
 
 # Proxies commonly close a connection that is silent for 60 s. The first sign of life must carry a
 # status, 200, so it comes as late as is safe: errors until then keep their own.
@@ -34,21 +36,24 @@ class Proxy:
     async def handle(self, exchange: Exchange) -> None:
         if not self._directory.version:
             await self._await_first_table()
-        turn = asyncio.Event()
-        queue, ticket, delivery = self._admit(exchange, turn)
-        route = queue.route
+        fields = exchange.json()
+        queue = self._directory.find(exchange.headers.get("host", ""), fields.get("model"))
+        exchange.facts["service"] = key = queue.route.key
+        outcomes, status = self._directory.outcomes[key], 0
         try:
-            async with asyncio.timeout(route.timeout_s):
-                with _place(queue, ticket, delivery), _kept_alive(exchange, ticket.streams):
-                    await delivery.run(turn)
-        except QueueFull:
-            message = f"Too many requests are waiting for {route.served_name}."
-            raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
-        except TimeoutError:
-            message = (
-                f"{route.served_name} did not finish within its timeout, {route.timeout_s:g} s."
+            turn = asyncio.Event()
+            ticket = _admit(exchange, fields, queue.route, turn)
+            wants_ids = bool(fields.get("return_token_ids"))
+            del fields  # several times the size of the body, and the wait may be long
+            delivery = Delivery(
+                exchange, queue, ticket, self._session, self._lookout, outcomes, wants_ids
             )
-            raise ApiError(504, message) from None
+            await _in_time(delivery, exchange, queue, ticket, turn)
+        except ApiError as error:
+            status = error.status
+            raise
+        finally:
+            outcomes.codes[status or exchange.outcome] += 1
 
     async def _await_first_table(self) -> None:
         """A gateway that takes over its socket from another has requests before it has routes."""
@@ -57,31 +62,36 @@ class Proxy:
                 while not self._directory.version:
                     await asyncio.sleep(0.05)
 
-    def _admit(
-        self, exchange: Exchange, turn: asyncio.Event
-    ) -> tuple[ServiceQueue, Ticket, Delivery]:
-        """The parsed body, which is several times the size of its text, is not kept."""
-        fields = exchange.json()
-        model = fields.get("model")
-        queue = self._directory.find(exchange.headers.get("host", ""), model)
-        key = require_key(queue.route, exchange.headers)
-        require_few_choices(fields)
-        rank, route = rank_of(key, exchange.headers), queue.route
-        edits = {}
-        if not model or model == route.key:  # a replica knows only its served name
-            edits["model"] = route.served_name
-        if route.cache_per_key:
-            edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
-        if edits:
-            fields |= edits
-            exchange.body = orjson.dumps(fields)
-        homes = affinities(fields) if route.by_prefix and exchange.path in GENERATING_PATHS else ()
-        ticket = Ticket(
-            len(exchange.body), turn.set, key.digest, rank, homes, fields.get("stream") is True
-        )
-        wants_ids = bool(fields.get("return_token_ids"))
-        delivery = Delivery(exchange, queue, ticket, self._session, self._lookout, wants_ids)
-        return queue, ticket, delivery
+
+def _admit(exchange: Exchange, fields: dict[str, Any], route: Route, turn: asyncio.Event) -> Ticket:
+    key = require_key(route, exchange.headers)
+    require_few_choices(fields)
+    edits = {}
+    if fields.get("model") in (None, "", route.key):  # a replica knows only its served name
+        edits["model"] = route.served_name
+    if route.cache_per_key:
+        edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
+    if edits:
+        fields |= edits
+        exchange.body = orjson.dumps(fields)
+    homes = affinities(fields) if route.by_prefix and exchange.path in GENERATING_PATHS else ()
+    rank, streams = rank_of(key, exchange.headers), fields.get("stream") is True
+    return Ticket(len(exchange.body), turn.set, key.digest, rank, homes, streams)
+
+
+async def _in_time(
+    delivery: Delivery, exchange: Exchange, queue: ServiceQueue, ticket: Ticket, turn: asyncio.Event
+) -> None:
+    name, timeout_s = queue.route.served_name, queue.route.timeout_s
+    try:
+        async with asyncio.timeout(timeout_s):
+            with _place(queue, ticket, delivery), _kept_alive(exchange, ticket.streams):
+                await delivery.run(turn)
+    except QueueFull:
+        message = f"Too many requests are waiting for {name}."
+        raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
+    except TimeoutError:
+        raise ApiError(504, f"{name} did not finish within its timeout, {timeout_s:g} s.") from None
 
 
 @contextmanager

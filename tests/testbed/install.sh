@@ -3,6 +3,9 @@
 #   install.sh minio   an S3 server that checks signatures and policies (needs micromamba)
 #   install.sh vllm    the official vLLM, in an environment of its own (9 GB)
 #   install.sh cluster Kubernetes and an image builder (needs root, Debian and micromamba)
+#   install.sh browser Debian's Chromium, unless one is on PATH
+#   install.sh prometheus (needs micromamba)
+#   install.sh node    the openai client for Node.js (needs npm)
 set -euo pipefail
 
 TESTBED=${HEADRACE_TESTBED:-$HOME/.cache/headrace-testbed}
@@ -13,6 +16,18 @@ conda() { # FOLDER PACKAGE...
   command -v micromamba >/dev/null || { echo "install micromamba first" >&2; exit 1; }
   rm -rf "${TESTBED:?}/$1"
   micromamba create --quiet --yes --prefix "$TESTBED/$1" --channel conda-forge "${@:2}"
+}
+
+debian() { # PACKAGE...
+  local missing=()
+  for package in "$@"; do
+    # A command may come from elsewhere, as containerd and runc do from Docker's own package.
+    command -v "$package" >/dev/null || dpkg -s "$package" >/dev/null 2>&1 || missing+=("$package")
+  done
+  if [ ${#missing[@]} -gt 0 ]; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
+  fi
 }
 
 install_minio() {
@@ -33,16 +48,20 @@ install_vllm() {
 install_cluster() {
   [ -x "$TESTBED/kubernetes/bin/coredns" ] ||
     conda kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
-  local packages=(containerd runc containernetworking-plugins iptables iproute2 catatonit buildah
-    mmdebstrap openssl curl procps)
-  for package in "${packages[@]}"; do
-    # Docker's own containerd.io package provides the first two.
-    command -v "$package" >/dev/null || dpkg -s "$package" >/dev/null 2>&1 || missing+=("$package")
-  done
-  if [ -n "${missing:-}" ]; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
-  fi
+  debian containerd runc containernetworking-plugins iptables iproute2 catatonit buildah \
+    mmdebstrap openssl curl procps
+}
+
+install_browser() { debian chromium; }
+
+install_prometheus() {
+  [ -x "$TESTBED/prometheus/bin/prometheus" ] || conda prometheus prometheus
+}
+
+install_node() {
+  command -v npm >/dev/null || debian npm
+  [ -d "$TESTBED/node/node_modules/openai" ] ||
+    npm install --silent --no-audit --no-fund --prefix "$TESTBED/node" openai@6
 }
 
 [ $# -gt 0 ] || { echo "usage: install.sh PART..." >&2; exit 2; }

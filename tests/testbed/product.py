@@ -83,6 +83,9 @@ class Running:
         with open(self._log.name) as log:  # noqa: PTH123
             return log.read()
 
+    def forget_output(self):
+        self._log.truncate(0)
+
     def wait_until(self, condition, what=""):
         def while_alive():
             assert self.process.poll() is None, f"it exited:\n{self.output}"

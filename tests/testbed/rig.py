@@ -68,7 +68,7 @@ class Rig:
 
     async def until(self, **expected):
         while True:
-            text = (await self.http.get(f"{self.admin_url}/metrics")).text
+            text = (await self.http.get(f"{self.admin_url}/metrics?only=load")).text
             if (
                 expected.items()
                 <= LoadReport.from_text(text).services["default/demo"]._asdict().items()

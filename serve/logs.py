@@ -1,0 +1,33 @@
+"""Logs as JSON lines, each with the id of the request that it is about."""
+
+import logging
+import os
+import sys
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
+
+import orjson
+
+FORMAT_VARIABLE = "HEADRACE_LOG_FORMAT"
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+
+def wants_json() -> bool:
+    in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ
+    return os.environ.get(FORMAT_VARIABLE, "json" if in_cluster else "text") == "json"
+
+
+def write_json(level: str, logger: str, message: str, **facts: Any) -> None:
+    """For the line that each request gets, `logging` would cost more than the rest of its way."""
+    line = {"time": datetime.now(UTC), "level": level, "logger": logger, "message": message}
+    if id := request_id.get():
+        line["request_id"] = id
+    sys.stderr.buffer.write(orjson.dumps(line | facts, option=orjson.OPT_APPEND_NEWLINE))
+    sys.stderr.buffer.flush()
+
+
+class JsonHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = self.format(record).encode(errors="replace").decode()
+        write_json(record.levelname.lower(), record.name, message.rstrip())
