@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from headrace.commands import apply, check, client, install, load, servers, simulate, up, weights
+from headrace.commands.examples import epilog
 from manifests.errors import HeadraceError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Services": [up.up, check.check, client.status, client.chat],
+    "Services": [up.up, check.check, client.status, client.logs, client.chat],
     "Kubernetes": [install.install, install.uninstall, apply.apply, apply.render],
     "Load testing": [load.load, simulate.simulate, simulate.plan, simulate.report],
     "Weights": [weights.pull, weights.push],
@@ -19,7 +20,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(rich_help_panel=panel, epilog=epilog(command.__name__))(command)
 app.command(hidden=True)(servers.pre_stop)
 
 

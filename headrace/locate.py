@@ -12,16 +12,11 @@ from headrace.terminal import err, plain
 @contextmanager
 def located(url: str | None, context: str | None, component: str, port: int) -> Iterator[str]:
     """`url` if given; else this machine's `port` if it listens; else the kubeconfig's cluster."""
-    local = f"http://127.0.0.1:{port}"
-    if url or (not context and listens(port)):
-        yield url or local
+    if not means_cluster(url, context, port):
+        yield url or f"http://127.0.0.1:{port}"
         return
-    from autoscaler.kube.api import connect, has_kubeconfig
+    from autoscaler.kube.api import connect
     from autoscaler.kube.tunnel import tunnel
-
-    if not context and not has_kubeconfig():
-        yield local
-        return
 
     async def open_tunnel() -> str:
         api = await stack.enter_async_context(connect(context))
@@ -35,6 +30,14 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
         yield asyncio.run_coroutine_threadsafe(open_tunnel(), loop).result()
     finally:
         asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()
+
+
+def means_cluster(url: str | None, context: str | None, port: int) -> bool:
+    if url or (not context and listens(port)):
+        return False
+    from autoscaler.kube.api import has_kubeconfig
+
+    return bool(context) or has_kubeconfig()
 
 
 def listens(port: int) -> bool:

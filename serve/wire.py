@@ -118,6 +118,16 @@ class Load(NamedTuple):
 
 
 LOAD_COUNTERS = 6
+_MEANINGS = (
+    "Requests that came to the queue.",
+    "Requests that found it full.",
+    "Requests that were answered.",
+    "The run time of those.",
+    "Request-seconds on replicas.",
+    "Request-seconds in the queue.",
+    "Requests on replicas now.",
+    "Requests in the queue now.",
+)
 _SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(Load._fields)]
 _METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
 _CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
@@ -135,6 +145,7 @@ class LoadReport(NamedTuple):
 
     def to_text(self) -> str:
         lines = [
+            "# HELP headrace_gateway_uptime_seconds Since this gateway started.",
             "# TYPE headrace_gateway_uptime_seconds gauge",
             f'headrace_gateway_uptime_seconds{{boot_id="{self.boot_id}"}} {self.uptime_s}',
             *_samples(_METRICS, self.services),
@@ -160,6 +171,7 @@ def _samples(metrics: list[str], loads: dict[str, Load]) -> Iterator[str]:
     # Kubernetes names hold nothing that a label would have to escape.
     labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in loads]
     for index, metric in enumerate(metrics):
+        yield f"# HELP {metric} {_MEANINGS[index]}"
         yield f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}"
         for label, load in zip(labels, loads.values(), strict=True):
             yield f"{metric}{{{label}}} {load[index]}"

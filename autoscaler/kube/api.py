@@ -102,6 +102,16 @@ class Api:
                     )
                 yield event
 
+    async def lines(self, path: str, **query: str) -> AsyncIterator[bytes]:
+        async with self._open(
+            "GET", path, None, "json", query, aiohttp.ClientTimeout()
+        ) as response:
+            unfinished = b""
+            async for data in response.content.iter_any():  # a log's lines may be of any length
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                for line in lines:
+                    yield line
+
     @asynccontextmanager
     async def websocket(self, path: str, **query: str) -> AsyncIterator[Any]:
         """Needs one earlier request, which is what opens the library's session."""

@@ -75,6 +75,8 @@ class Launcher:
         code = self._children.pop(record.id).returncode if child else 0
         files = self._run_dir.cause_file(record.id), self._run_dir.log_file(record.id)
         cause, log = (file.read_text(errors="replace") if file.exists() else "" for file in files)
+        if log and record.kill_at_s is None:
+            files[1].replace(self._run_dir.failed_log_file(record.service_key))
         for file in files:
             file.unlink(missing_ok=True)
         if code == -signal.SIGKILL:

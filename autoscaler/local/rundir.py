@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from autoscaler.keys import Access
 from autoscaler.lineup import History
+from manifests.kube.names import shorten
 from manifests.service import Service
 
 
@@ -83,6 +84,10 @@ class RunDir:
 
     def log_file(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.log"
+
+    def failed_log_file(self, service_key: str) -> Path:
+        """That of the service's last replica to end unasked."""
+        return self.path / f"{shorten(service_key.replace('/', '.'))}.failed"
 
     def cause_file(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.cause"

@@ -1,4 +1,4 @@
-"""`headrace status` and `headrace chat`."""
+"""`headrace status`, `headrace logs` and `headrace chat`."""
 
 import json
 import sys
@@ -53,11 +53,36 @@ def status(
             out.print(plain(f"{service['name']}: {split}"))
 
 
+def logs(
+    service: Annotated[str, Argument(help="NAME or NAMESPACE/NAME. Default: all.")] = "",
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on, with new replicas too.")] = False,
+    previous: Annotated[bool, Option("--previous", "-p", help="Of replicas that failed.")] = False,
+    tail: Annotated[int, Option(min=0, help="How many earlier lines of each.")] = 200,
+    url: Annotated[str | None, Option(help=f"The admin port. {_WHERE}")] = None,
+    context: Context = None,
+) -> None:
+    """Show what a service's replicas have written."""
+    import asyncio
+
+    from headrace.locate import means_cluster
+    from headrace.logs import Asked, show_cluster_logs, show_local_logs
+
+    asked = Asked(service, follow, previous, tail)
+    if means_cluster(url, context, 8081):
+        asyncio.run(show_cluster_logs(context, asked))
+    else:
+        with _connection(url or "http://127.0.0.1:8081") as admin:
+            asyncio.run(show_local_logs(admin, asked))
+
+
 def chat(
     message: Annotated[str | None, Argument(help="Ask this and exit.")] = None,
     url: Annotated[str | None, Option(help=f"The gateway. {_WHERE}")] = None,
     context: Context = None,
     model: Annotated[str | None, Option(help="Default: the only one served.")] = None,
+    api_key: Annotated[
+        str, Option(envvar="HEADRACE_API_KEY", help="For a service with keys.")
+    ] = "",
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="The longest answer.")] = None,
 ) -> None:
@@ -67,6 +92,8 @@ def chat(
 
     messages = [{"role": "system", "content": system}] if system else []
     with located(url, context, GATEWAY, 8080) as url, _connection(url) as http:
+        if api_key:
+            http.headers["authorization"] = f"Bearer {api_key}"
         request = {"model": model or _only_model(http), "stream": True, "max_tokens": max_tokens}
         for question in [message] if message else _questions():
             messages.append({"role": "user", "content": question})

@@ -4,7 +4,7 @@
 #   install.sh vllm    the official vLLM, in an environment of its own (9 GB)
 #   install.sh cluster Kubernetes and an image builder (needs root, Debian and micromamba)
 #   install.sh browser Debian's Chromium, unless one is on PATH
-#   install.sh prometheus (needs micromamba)
+#   install.sh prometheus (needs Debian)
 #   install.sh node    the openai client for Node.js (needs npm)
 set -euo pipefail
 
@@ -54,9 +54,14 @@ install_cluster() {
 
 install_browser() { debian chromium; }
 
-install_prometheus() {
-  [ -x "$TESTBED/prometheus/bin/prometheus" ] || conda prometheus prometheus
-}
+install_prometheus() ( # unpacked, so that no service starts
+  [ -x "$TESTBED/prometheus/bin/promtool" ] && exit
+  rm -rf "${TESTBED:?}/prometheus" && mkdir "$TESTBED/prometheus" && cd "$TESTBED/prometheus"
+  apt-get update -qq
+  apt-get download -qq prometheus
+  dpkg --extract prometheus_*.deb .
+  ln -s usr/bin bin
+)
 
 install_node() {
   command -v npm >/dev/null || debian npm

@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+
+from serve.logs import wants_json, write_json
 
 # Our end of the child's standard input closes when we die, however we die. A watcher then kills
 # the whole process group. Unlike PR_SET_PDEATHSIG this reaches grandchildren and works on macOS.
@@ -36,9 +39,15 @@ class Child(asyncio.SubprocessProtocol):
         return child
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        sys.stderr.write(data.decode(errors="replace"))
-        *lines, self._unfinished = (self._unfinished[-4096:] + data).split(b"\n")
-        self.lines.extend(line.decode(errors="replace").rstrip() for line in lines if line.strip())
+        *whole, self._unfinished = (self._unfinished[-4096:] + data).split(b"\n")
+        lines = [line.decode(errors="replace").rstrip() for line in whole if line.strip()]
+        self.lines.extend(lines)
+        if not wants_json():
+            sys.stderr.write(data.decode(errors="replace"))
+            return
+        for line in lines:
+            level = re.search(r"\b(WARNING|ERROR)\b", line[:80])
+            write_json(level[1].lower() if level else "info", "vllm", line)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd == 1:

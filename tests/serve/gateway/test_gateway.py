@@ -29,6 +29,12 @@ async def test_the_replica_gets_its_token_and_served_name_and_not_the_caller_s_k
     assert "authorization" not in map(str.lower, seen["headers"])
 
 
+async def test_trace_headers_are_passed_on(rig):
+    await rig.route_to(echo)
+    trace = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=b", "baggage": "c=d"}
+    assert trace.items() <= (await rig.ask(trace)).json()["headers"].items()
+
+
 async def test_requests_are_held_at_zero_replicas_up_to_the_bound(rig):
     await rig.route_to()
     held = [rig.ask(), rig.ask()]

@@ -1,0 +1,84 @@
+"""The dashboard in a real browser, on a running system."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.testbed.product import QUICK, manifest, up, write
+from tests.testbed.proxy import proxy_to
+from tests.testbed.streams import steady_streams
+
+pytestmark = pytest.mark.heavy
+MARKUP = "<img src=x onerror=alert(1)>"
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+OFFLINE.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs Chromium: tests/testbed/install.sh browser")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
+        page.on("pageerror", faults.append)
+        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
+        page.on("request", lambda asked: "//127.0.0.1:" in asked.url or faults.append(asked.url))
+        yield page
+        browser.close()
+    assert not faults
+
+
+def has_ink(canvas, channel):
+    """Whether a line of mostly that colour is drawn."""
+    script = """(canvas, channel) => {
+        const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        return data.some((v, i) => i % 4 == channel && data[i - channel + 3] > 200
+            && v > 60 + Math.min(...data.slice(i - channel, i - channel + 3)));
+    }"""
+    return canvas.evaluate(script, channel)
+
+
+def test_the_dashboard_follows_services_and_keeps_their_text_as_text(page, tmp_path, bucket):
+    synthetic = {"annotations": {"headrace.dev/engine": "synthetic"}}
+    busy = manifest(metadata=synthetic, maxReplicas=3, scaleTarget=3, model={"args": [QUICK]})
+    odd = manifest("odd", f"/absent/{MARKUP}", model={"args": [f"--model_name={MARKUP}"]})
+    bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(8 << 20)})
+    pulling = manifest("pulling", bucket.uri("m"))
+    with proxy_to(bucket.server.port) as slow_s3:
+        slow_s3.faults, slow_s3.fault_after_bytes = ["stall"] * 9, 3 << 20
+        file = write(tmp_path / "all.yaml", busy, odd, pulling)
+        with up(file, env={"AWS_ENDPOINT_URL": f"http://{slow_s3.address}"}) as system:
+            assert f"the dashboard at {system.admin_url}" in system.output
+            page.goto(system.admin_url)
+            cards = {
+                n: page.locator(f'[data-service="default/{n}"]') for n in ("demo", "odd", "pulling")
+            }
+            expect(cards["pulling"].locator("progress")).to_be_visible()
+            expect(cards["pulling"].locator(".replicas")).to_contain_text("of 8 MiB")
+            expect(cards["odd"].locator(".problem")).to_contain_text(MARKUP)
+            expect(cards["odd"].locator(".terms")).to_contain_text(MARKUP)
+            assert page.locator("main img").count() == 0
+            write(file, busy)
+            expect(cards["odd"]).to_have_count(0)
+
+            card = cards["demo"]
+            with steady_streams(system.openai, 5, "demo", max_tokens=100):
+                expect(card.locator("[data-figure=ready]")).to_have_text("2")
+                expect(card.locator(".decisions")).to_contain_text("target of 3")
+                expect(card.locator("[data-note=first]")).to_contain_text("95% within")
+                expect(card.locator("[data-note=hours]")).to_contain_text("% less than")
+                first_token = card.locator("canvas").nth(3)
+                system.wait_until(lambda: has_ink(first_token, channel=2), "the first-token line")
+
+            def background():
+                return page.evaluate("getComputedStyle(document.body).backgroundColor")
+
+            light = background()
+            page.emulate_media(color_scheme="dark")
+            assert background() != light
+            page.click("#theme")
+            assert background() == light
+    expect(page.locator("#link")).to_contain_text("No answer")

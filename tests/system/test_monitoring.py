@@ -1,0 +1,136 @@
+"""A real Prometheus scrapes a running system, and runs every query that we ship."""
+
+import json
+import re
+import subprocess
+from contextlib import closing
+
+import httpx
+import pytest
+import yaml
+
+from tests.testbed import PROJECT, TESTBED
+from tests.testbed.product import QUICK, Running, headrace, manifest, up, write
+from tests.testbed.streams import steady_streams
+from tests.testbed.waiting import free_port
+
+pytestmark = pytest.mark.heavy
+FOLDER, BIN = PROJECT / "manifests" / "monitoring", TESTBED / "prometheus" / "bin"
+GROUPS = yaml.safe_load((FOLDER / "alerts.yaml").read_text())["spec"]
+ALERTS = {rule["alert"]: rule["expr"] for rule in GROUPS["groups"][0]["rules"]}
+PANELS = json.loads((FOLDER / "grafana.json").read_text())["panels"]
+
+
+@pytest.fixture(scope="module")
+def system(tmp_path_factory):
+    """One service at its maximum with a queue, one that never starts, and one that cannot."""
+    synthetic = {"annotations": {"headrace.dev/engine": "synthetic"}}
+    file = write(
+        tmp_path_factory.mktemp("monitored") / "all.yaml",
+        manifest(metadata=synthetic, containerConcurrency=1, model={"args": [QUICK]}),
+        manifest(
+            "slow", metadata=synthetic, timeout=1, model={"args": ['--profile={"start_s": 9999}']}
+        ),
+        manifest("broken", metadata=synthetic, model={"args": ["--profile=absent"]}),
+    )
+    with up(file, env={"HEADRACE_LOG_FORMAT": "json"}) as running:
+        running.replica = running.wait_for("demo", ready=1)["replicas"][0]
+        yield running
+
+
+@pytest.fixture(scope="module")
+def targets(system):
+    if not BIN.exists():
+        pytest.skip("needs Prometheus: tests/testbed/install.sh prometheus")
+    (gateway,) = system.processes("headrace gateway")
+    load_port = re.search(r"--admin-port=(\d+)", " ".join(gateway.cmdline()))[1]
+    urls = [f"http://127.0.0.1:{load_port}", system.admin_url, system.replica["url"]]
+    return [url.removeprefix("http://") for url in urls]
+
+
+def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path):
+    # The labels that the PodMonitor gives a replica.
+    replica = {"targets": targets[2:], "labels": {"namespace": "default", "service": "demo"}}
+    job = {"job_name": "headrace", "static_configs": [{"targets": targets[:2]}, replica]}
+    write(tmp_path / "rules.yaml", GROUPS)
+    settings = {
+        "global": {"scrape_interval": "1s"},
+        "scrape_configs": [job],
+        "rule_files": ["rules.yaml"],
+    }
+    port = free_port()
+    command = [BIN / "prometheus", f"--config.file={write(tmp_path / 'settings.yaml', settings)}"]
+    command += [f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address=127.0.0.1:{port}"]
+    with closing(Running(command, port, {})) as prometheus:
+
+        def values(query):
+            answer = prometheus.http.get("/api/v1/query", params={"query": query})
+            assert answer.status_code != 400, answer.text
+            found = answer.raise_for_status().json()["data"]["result"]
+            return {s["metric"].get("service") for s in found if s["value"][1] != "NaN"}
+
+        def fires(alert):
+            system.http.post("/v1/completions", json={"model": "broken", "prompt": "a"})
+            return values(ALERTS[alert].replace("> 900", "> 1"))
+
+        with steady_streams(system.openai, 4, "demo"):
+            for target in (target for panel in PANELS for target in panel["targets"]):
+                query = re.sub(r"\$(namespace|service)", ".+", target["expr"])
+                query = query.replace("$__rate_interval", "1m")
+                prometheus.wait_until(lambda query=query: values(query), query)
+            culprits = {
+                "HeadraceAtMaximumAndQueueing": "demo",
+                "HeadraceReplicaStuckStarting": "slow",
+                "HeadraceServiceHasProblem": "broken",
+                "HeadraceErrors": "broken",
+            }
+            assert {*culprits, "HeadraceNoLeader"} == set(ALERTS)
+            for alert, service in culprits.items():
+                prometheus.wait_until(lambda a=alert, s=service: s in fires(a), alert)
+                assert service == "demo" or "demo" not in fires(alert)
+        assert not fires("HeadraceNoLeader")
+        (autoscaler,) = system.processes("headrace autoscaler")
+        autoscaler.suspend()
+        prometheus.wait_until(lambda: values(ALERTS["HeadraceNoLeader"]), "the leader to be missed")
+        autoscaler.resume()
+
+
+def test_metrics_follow_prometheus_conventions(system, targets):
+    system.http.post("/v1/completions", json={"model": "demo", "prompt": "a", "stream": True})
+    for target in targets:
+        text = httpx.get(f"http://{target}/metrics").text
+        lint = subprocess.run(
+            [BIN / "promtool", "check", "metrics"], input=text, text=True, capture_output=True
+        )
+        assert lint.returncode == 0, lint.stderr
+
+
+def test_a_request_has_one_id_in_its_answer_and_in_the_json_logs_of_each_hop(system):
+    def lines_about(id, text):
+        lines = [json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{")]
+        return [line for line in lines if line.get("request_id") == id]
+
+    def replica_log():
+        shown = headrace("logs", "demo", "--url", system.admin_url).stdout
+        return shown.replace(f"[{system.replica['id']}] ", "")
+
+    body = {"model": "demo", "prompt": "swordfish"}
+    for offered, kept in [("mine-1", True), ('"odd" id', False)]:
+        id = system.http.post(
+            "/v1/completions", json=body, headers={"x-request-id": offered}
+        ).headers["x-request-id"]
+        assert (id == offered) == kept
+        (gateway,) = system.wait_until(lambda id=id: lines_about(id, system.output))
+        assert (gateway["service"], gateway["status"]) == ("default/demo", 200)
+        assert gateway["replica"] == system.replica["id"]
+        assert lines_about(id, replica_log())[0]["status"] == 200
+    assert "swordfish" not in system.output + replica_log()
+
+
+def test_logs_shows_why_a_replica_failed_and_names_a_missing_service(system):
+    def previous():
+        return headrace("logs", "default/broken", "--previous", "--url", system.admin_url).stdout
+
+    assert "absent: cannot be read" in system.wait_until(previous)
+    missing = headrace("logs", "typo", "--url", system.admin_url)
+    assert missing.returncode == 2 and "no service typo" in missing.stderr
