@@ -13,7 +13,7 @@ class Worker(vllm_worker.Worker):
         time.sleep(STEP_S)
         return super().sample_tokens(grammar)
 
-    def _advance(self, request, scheduled_up_to):
+    def _advance(self, request, scheduled_up_to, mask):
         if scheduled_up_to < len(request.tokens):
             return []
         request.tokens.append(_LETTER)

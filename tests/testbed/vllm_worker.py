@@ -2,6 +2,7 @@
 
 HTTP, chat templates, scheduling, aborts, metrics and shutdown stay vLLM's own. Tokens are the
 real model's, always greedy, computed by transformers one request at a time.
+An embedding is the last token's hidden state.
 """
 
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Worker(WorkerBase):
         return CompilationTimes(0.0, 0.0)
 
     def get_supported_tasks(self):
-        return ("generate",)
+        return ("embed",) if self.model_config.runner_type == "pooling" else ("generate",)
 
     def initialize_from_config(self, config):
         pass
@@ -73,26 +74,48 @@ class Worker(WorkerBase):
         for new in step.scheduled_new_reqs:
             self.requests[new.req_id] = Request(list(new.prompt_token_ids))
             computed[new.req_id] = new.num_computed_tokens
-        ids = list(step.num_scheduled_tokens)
-        self.output = ModelRunnerOutput(
-            req_ids=ids,
-            req_id_to_index={id: index for index, id in enumerate(ids)},
-            sampled_token_ids=[
-                self._advance(self.requests[id], computed[id] + step.num_scheduled_tokens[id])
-                for id in ids
-            ],
-        )
-        return None if ids else self.output
+        self.scheduled = {
+            id: computed[id] + count for id, count in step.num_scheduled_tokens.items()
+        }
+        if self.model_config.runner_type == "pooling":
+            embeddings = [self._embed(self.requests[id], end) for id, end in self.scheduled.items()]
+            return self._output(sampled_token_ids=[], pooler_output=embeddings)
+        return None if self.scheduled else self._output(sampled_token_ids=[])
 
     def sample_tokens(self, grammar):
-        return self.output
+        masks = (
+            dict(zip(grammar.structured_output_request_ids, grammar.grammar_bitmask, strict=False))
+            if grammar
+            else {}
+        )
+        tokens = [
+            self._advance(self.requests[id], end, masks.get(id))
+            for id, end in self.scheduled.items()
+        ]
+        return self._output(sampled_token_ids=tokens)
+
+    def _output(self, **results):
+        ids = list(self.scheduled)
+        return ModelRunnerOutput(
+            req_ids=ids, req_id_to_index={id: i for i, id in enumerate(ids)}, **results
+        )
 
     @torch.inference_mode()
-    def _advance(self, request, scheduled_up_to):
+    def _embed(self, request, scheduled_up_to):
+        if scheduled_up_to < len(request.tokens):
+            return None
+        return self.network.base_model(torch.tensor([request.tokens])).last_hidden_state[0, -1]
+
+    @torch.inference_mode()
+    def _advance(self, request, scheduled_up_to, mask):
         if scheduled_up_to < len(request.tokens):
             return []
         unseen = torch.tensor([request.tokens[request.seen :]])
         output = self.network(unseen, past_key_values=request.cache, logits_to_keep=1)
         request.cache, request.seen = output.past_key_values, len(request.tokens)
-        request.tokens.append(int(output.logits[0, -1].argmax()))
+        scores = output.logits[0, -1]
+        if mask is not None:  # a bit for each token that the grammar allows
+            allowed = torch.from_numpy(mask)[:, None] >> torch.arange(32) & 1
+            scores[allowed.flatten()[: len(scores)] == 0] = -torch.inf
+        request.tokens.append(int(scores.argmax()))
         return request.tokens[-1:]
