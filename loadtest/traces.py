@@ -50,7 +50,9 @@ def read_trace(
 ) -> Workload:
     """`lengths` is for a series of rates, which has none of its own."""
     text = _read_text(path)
-    if text.lstrip().startswith("{"):
+    if re.match(r"\s*\[\s*\{", text):
+        raise BadInput(f"{path}:1: is a JSON array; write one request a line, as JSON Lines")
+    if re.search(r"^[ \t]*\{", text[:4096], re.MULTILINE):
         requests = list(_json_requests(path, text))
     elif "rate" in (table := _read_table(path, text)).columns:
         return from_steps(_rate_steps(table), lengths, seed, rate_scale, time_scale)
@@ -85,20 +87,27 @@ def _read_text(path: Path) -> str:
 
 def _json_requests(path: Path, text: str) -> Iterator[Request]:
     for line, row in enumerate(io.StringIO(text, newline=None), 1):
-        if not row.strip():
+        if not row.strip() or row.startswith("#"):
             continue
         try:
             fields = {name.lower(): value for name, value in json.loads(row).items()}
             yield Request(
-                cells.number(str(fields["timestamp"])) / 1000,
-                cells.count(str(fields["input_length"])),
-                cells.count(str(fields["output_length"])),
+                _field(fields, "timestamp", cells.number) / 1000,
+                _field(fields, "input_length", cells.count),
+                _field(fields, "output_length", cells.count),
                 tuple(map(int, fields.get("hash_ids") or ())),
             )
         except KeyError as error:
             raise BadInput(f"{path}:{line}: the field {error} is missing") from None
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise BadInput(f"{path}:{line}: not one request as a JSON object: {error}") from None
+
+
+def _field(fields: dict[str, object], name: str, read: Callable[[str], T]) -> T:
+    try:
+        return read(str(fields[name]))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
 
 
 def _read_table(path: Path, text: str) -> _Table:

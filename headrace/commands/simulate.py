@@ -25,6 +25,7 @@ spec:
     minReplicas: {}
     maxReplicas: {}
     scaleTarget: {}
+    scaleMetric: concurrency
 """
 
 

@@ -14,6 +14,8 @@ from loadtest.results import Outcome
 from loadtest.workload import Request
 
 BLOCK_TOKENS = 512  # in Mooncake's traces
+_LONGEST_LINE_BYTES = 1 << 20
+_NOT_A_STREAM = "the stream is not OpenAI's"
 # Each is one token in the common vocabularies, so a prompt has about as many tokens as words.
 _WORDS = "the of and to in is was for on as with by at from that it this are be or an not".split()  # noqa: SIM905
 
@@ -60,15 +62,21 @@ class _Reply:
         unfinished = b""
         while chunk := await response.content.readany():
             *lines, unfinished = (unfinished + chunk).split(b"\n")
+            if len(unfinished) > _LONGEST_LINE_BYTES:
+                return _NOT_A_STREAM
             for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
                 if data != b"[DONE]" and (failure := self._add(orjson.loads(data))):
                     return failure
-        return "" if self.finished else "the stream ended early"
+        if self.finished:
+            return ""
+        whole = response.content_type in ("application/json", "text/html") and not self.chunks
+        return _NOT_A_STREAM if whole else "the stream ended early"
 
     def _add(self, event: dict[str, Any]) -> str:
         if event.get("error"):
             return f"error event: {_message(event)}"
-        self.usage = event.get("usage") or self.usage
+        counts = (event.get("usage") or {}).items()
+        self.usage |= {name: count for name, count in counts if isinstance(count, int)}
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             ended = bool(choice.get("finish_reason"))
@@ -113,7 +121,7 @@ async def send(
     except (aiohttp.ClientError, OSError):
         failure = "the stream ended early"
     except (ValueError, AttributeError, TypeError):
-        failure = "the stream is not OpenAI's"
+        failure = _NOT_A_STREAM
     return Outcome(
         at_s=request.at_s,
         prompt_tokens=reply.usage.get("prompt_tokens") or request.prompt_tokens,

@@ -41,6 +41,8 @@ def timeline(runs: Sequence[Run], objective: Objective) -> str:
         colour = COLOURS[index % len(COLOURS)]
         waits = ((o.at_s, o.first_token_s) for o in run.outcomes if o.first_token_s is not None)
         latency.append(_Line(binned(waits, max), colour))
+        if failures := binned(((o.at_s, 1 / bin_s) for o in run.outcomes if o.failure), sum):
+            panels.setdefault("Failures a second", []).append(_Line(every | failures, colour))
         if samples := run.samples:
             queued = binned(((s.at_s, s.queued) for s in samples), max)
             panels.setdefault("Requests waiting", []).append(_Line(queued, colour))

@@ -41,9 +41,11 @@ async def run_against(handler, requests, late_s=0):
         (200, TOKEN + b"data: [DONE]\n\n", "the stream ended early", 1),
         (200, TOKEN + b'data: {"error": {"message": "died"}}\n\n', "error event: died", 1),
         (200, b"data: <html>\n\n", "the stream is not OpenAI's", 0),
+        (200, b"x" * (2 << 20), "the stream is not OpenAI's", 0),
+        (200, TOKEN + END + USAGE.replace(b"7", b'"many"'), "", 1),
         (429, b'{"error": {"message": "over 17 waiting"}}', "HTTP 429: over N waiting", 0),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 async def test_answers_are_judged_by_how_they_end(status, body, failure, tokens):
     async def answer(request):
@@ -51,6 +53,14 @@ async def test_answers_are_judged_by_how_they_end(status, body, failure, tokens)
 
     (outcome,) = (await run_against(answer, 1)).outcomes
     assert (outcome.failure, outcome.output_tokens) == (failure, tokens)
+
+
+async def test_a_server_that_does_not_stream_is_told_from_one_that_broke_off():
+    async def answer(request):
+        return web.json_response({"choices": [{"message": {"content": "a"}}]})
+
+    (outcome,) = (await run_against(answer, 1)).outcomes
+    assert outcome.failure == "the stream is not OpenAI's"
 
 
 async def test_the_loop_is_open_and_lateness_counts_against_the_latency():
@@ -71,6 +81,7 @@ def test_text_from_a_server_stays_text_in_the_report():
     run = Run(attack, 1, 5, False, [Outcome(0, 1, 0, None, 1, attack)], samples)
     page = html_report([run], [summarize(run, Objective())], Objective())
     assert "<script" not in page and page.count("&lt;script&gt;") == 4
+    assert "Failures a second" in page
 
 
 def test_a_profile_is_recovered_from_its_own_levels():

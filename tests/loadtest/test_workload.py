@@ -45,6 +45,7 @@ VARIATIONS = {
         for s, p, o in ROWS
     ),
 }
+VARIATIONS["jsonl under a comment"] = "# from the gateway\n" + VARIATIONS["jsonl"]
 
 
 @pytest.fixture
@@ -75,10 +76,12 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, variation):
         (HEADER, "no rows"),
         ("a,b\n1,2", "no header found"),
         ('{"timestamp": 0}', ":1: the field 'input_length' is missing"),
+        ('{"timestamp": 0, "input_length": null}', ":1: .*input_length: 'None' is not a number"),
+        ('[{"timestamp": 0}]', ":1: is a JSON array"),
         ("t_s,rate_rps\n0,1\n0,2", ":3: this time is given twice"),
         ("t_s,rate_rps\n0,1e9\n600,1", "over the limit"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_trace_names_its_line_and_cause(read, text, message):
     with pytest.raises(BadInput, match=message):
