@@ -42,6 +42,10 @@ def simulate(
     return _Simulation(setup, decide, label).play(workload, give_up)
 
 
+def _nothing() -> None:
+    pass
+
+
 class _Simulation:
     def __init__(self, setup: Setup, decide: Decider, label: str) -> None:
         scaling = setup.service.scaling
@@ -54,10 +58,9 @@ class _Simulation:
         self._replicas: dict[str, ModelledReplica] = {}
         self._starting: deque[ModelledReplica] = deque()
         self._ready: dict[str, Endpoint] = {}
-        self._events: list[
-            tuple[float, str]
-        ] = []  # a heap; an entry that is out of date is skipped
-        self._bound: deque[Job] = deque()
+        self._events: list[tuple[float, str]] = []  # a heap; those out of date are skipped
+        self._refused: deque[Ticket] = deque()
+        self._longest_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
         self._unfinished: dict[Job, None] = {}  # oldest first
         self._queue = ServiceQueue(self._route(), 0, setup.max_waiting)
         self._start(self._size, -setup.start_s)
@@ -70,6 +73,8 @@ class _Simulation:
         arrival, tick_s = next(arrivals, None), 1.0
         self._sample(0, "")
         while True:
+            if self._refused:
+                self._put_back_refused()
             arrival_s = arrival.at_s if arrival else math.inf
             if events and events[0][0] <= arrival_s and events[0][0] <= tick_s:
                 self._step(*heapq.heappop(events))
@@ -86,29 +91,34 @@ class _Simulation:
                 tick_s += 1
 
     def _arrive(self, request: Request) -> None:
-        profile = self._setup.profile
-        job = Job(request, ticket := Ticket(0, lambda: None))
-        ticket.wake = partial(self._bound.append, job)
-        tokens = request.prompt_tokens + request.output_tokens
-        if tokens > min(profile.context_tokens, profile.memory_tokens):
+        job = Job(request, ticket := Ticket(0, _nothing))
+        if request.prompt_tokens + request.output_tokens > self._longest_tokens:
             return self._fail(job, request.at_s, "HTTP 400: longer than the context")
+        ticket.wake = partial(self._deliver, job)
         try:
             self._queue.arrive(ticket, request.at_s)
         except QueueFull:
             return self._fail(job, request.at_s, "HTTP 429: the queue is full")
         self._unfinished[job] = None
-        return self._deliver(request.at_s)
+        return None
 
-    def _deliver(self, now_s: float) -> None:
-        while self._bound:
-            job = self._bound.popleft()
-            assert job.ticket.backend
-            replica = self._replicas[job.ticket.backend.endpoint.id]
-            due_s = replica.next_s
-            if not replica.admit(job, now_s):
-                self._queue.put_back(job.ticket, now_s)
-            elif replica.next_s != due_s:
-                heapq.heappush(self._events, (replica.next_s, replica.id))
+    def _deliver(self, job: Job) -> None:
+        backend = job.ticket.backend
+        assert backend
+        replica = self._replicas[backend.endpoint.id]
+        due_s = replica.next_s
+        if not replica.admit(job, job.ticket.bound_s):
+            # A saturated engine refuses all until it finishes a request, which ends this pause.
+            # The retries in between would be most of the simulator's work.
+            backend.paused_until_s = math.inf
+            self._refused.append(job.ticket)
+        elif replica.next_s != due_s:
+            heapq.heappush(self._events, (replica.next_s, replica.id))
+
+    def _put_back_refused(self) -> None:
+        while self._refused:
+            ticket = self._refused.popleft()
+            self._queue.put_back(ticket, ticket.bound_s)
 
     def _step(self, now_s: float, id: str) -> None:
         replica = self._replicas.get(id)
@@ -122,12 +132,12 @@ class _Simulation:
         for job in finished:
             del self._unfinished[job]
             self._queue.leave(job.ticket, now_s, completed=True)
+            job.ticket.wake = _nothing  # the cycle would wait for the garbage collector
             at_s, prompt_tokens, output_tokens, _ = job.request
             # A request past its timeout is counted as failed, but is left to run to its end.
             failure = "HTTP 504: timed out" if now_s - at_s > self._setup.service.timeout_s else ""
             times = job.first_token_at_s - at_s, now_s - at_s
             self._run.outcomes.append(Outcome(at_s, prompt_tokens, output_tokens, *times, failure))
-        self._deliver(now_s)
 
     def _tick(self, now_s: float) -> None:
         queue, service = self._queue, self._setup.service
@@ -136,13 +146,13 @@ class _Simulation:
         if queue.waiting:
             self._expire(now_s)
             queue.dispatch(now_s)
+        self._put_back_refused()
         before, self._report = self._report, LoadReport("", now_s, {"": queue.load(now_s)})
         traffic = traffic_between(before, self._report)[""]
         seen = Observation(
             service.scaling, traffic, self._size, len(self._ready), self._setup.start_s
         )
         size, reason = self._decide(seen, now_s)
-        self._deliver(now_s)
         changed, self._size = size != self._size, size
         if changed:
             self._resize(now_s)
@@ -172,7 +182,7 @@ class _Simulation:
                 del self._replicas[replica.id]
         self._start(plan.start, now_s)
         self._queue.update(self._route(), now_s)
-        self._deliver(now_s)
+        self._put_back_refused()
 
     def _start(self, count: int, now_s: float) -> None:
         for id in itertools.islice(self._ids, count):
