@@ -43,7 +43,7 @@ SERVEGEN_LENGTHS = Lengths(1000, 800, spread=0.5)  # the series has rates alone
 SERVEGEN_SCALE = 0.015
 PEERS = ("kpa", "hpa", "ray")
 # Cost only roughly rises as the target falls, so a sweep goes on to this factor of its best.
-HOPELESS = 1.1
+HOPELESS = 1.25
 
 
 class Row(NamedTuple):
