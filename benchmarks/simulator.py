@@ -3,8 +3,10 @@
 python -m benchmarks.simulator [agreement] [transformers] [speed] [streams]
 """
 
+import itertools
 import json
 import os
+import re
 import resource
 import statistics
 import sys
@@ -34,9 +36,12 @@ def agreement(folder):
     load = ["--steps=20s@0.5,60s@4,70s@0.5", "--output-tokens=80", "--slo-ttft=2s"]
     with up(file, "--engine=synthetic") as system:
         system.wait_for(ready=1)
-        start_s = system.output.partition("is ready after ")[2].split()[0]
         live = result("load", system.url, "--model=demo", f"--admin-url={system.admin_url}", *load)
+        # The first replica starts before the load, and pays for imports that the others share.
+        _, *starts_s = map(float, re.findall(r"is ready after ([\d.]+) s", system.output))
+    start_s = round(statistics.mean(starts_s), 1)
     simulated = result("simulate", file, f"--cold-start={start_s}", *load)
+    print(f"a start took {start_s} s")
     for key in ("replica_seconds", "slo_attainment", "peak_replicas"):
         print(f"{key}: live {live[key]:.3f}, simulated {simulated[key]:.3f}")
 
@@ -61,9 +66,8 @@ def transformers(folder):
         "simulate", write(folder / "m.yaml", manifest()), f"--profile={profile}", *load
     )
     print(f"the fit's worst error in time per token: {fitted['profile_error']:.0%}")
-    for key in ("ttft_s", "tpot_s", "e2e_s"):
-        ratios = (f"{p} {simulated[key][p] / live[key][p]:.2f}" for p in ("p50", "p90"))
-        print(f"{key}, simulated / live:", *ratios)
+    for key, p in itertools.product(("ttft_s", "tpot_s", "e2e_s"), ("p50", "p90")):
+        print(f"{key} {p}: live {live[key][p]:.3f}, simulated {simulated[key][p]:.3f}")
 
 
 def speed(folder):
