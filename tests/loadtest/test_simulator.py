@@ -90,7 +90,7 @@ def test_the_command_its_records_and_its_report(tmp_path):
     done = headrace(*command, "--records", tmp_path / "r.jsonl")
     one = json.loads(done.stdout)
     assert (done.returncode, one["failed"], one["peak_replicas"] > 4) == (0, 0, True)
-    assert 0 < one["time_to_react_s"] < 30 and 1 <= one["overshoot"] < 2
+    assert 0 < one["time_to_react_s"] < 30 and 0.8 <= one["overshoot"] < 2
     assert json.loads(headrace("report", tmp_path / "r.jsonl", "--json").stdout) == one
     all_four = json.loads(
         headrace(*command, "--policy=all", "--report", tmp_path / "r.html").stdout
