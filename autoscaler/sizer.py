@@ -13,6 +13,7 @@ from autoscaler.scaler import Scaler
 class Sizer:
     def __init__(self, first_start_s: float) -> None:
         self.sizing: Sizing | None = None
+        self.last_change = Decision(-1, "")  # with the reason that it had then
         # It goes on during a split, so that a promotion or a rollback finds the right size.
         self.whole = Scaler(first_start_s)
         self._first_start_s = first_start_s
@@ -22,6 +23,14 @@ class Sizer:
         self, state: ServiceState, traffic: Traffic, canary: Traffic, whole: bool, now_s: float
     ) -> Sizing:
         """`canary` is the part of `traffic` that was meant for the canary."""
+        sizing = self._size(state, traffic, canary, whole, now_s)
+        if sizing.total.replicas != self.last_change.replicas:
+            self.last_change = sizing.total
+        return sizing
+
+    def _size(
+        self, state: ServiceState, traffic: Traffic, canary: Traffic, whole: bool, now_s: float
+    ) -> Sizing:
         decision, lineup = self.whole.decide(state, traffic, whole, now_s), state.lineup
         if not lineup.canary:
             self.sizing, self._shares = Sizing(decision), None

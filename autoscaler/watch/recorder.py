@@ -38,6 +38,8 @@ class Recorder:
                 )
                 took_s = sorted(took for report in reports for took in report.get(key, ()))
                 sample = _sample(state, traffic, decision.replicas, took_s)
+                if sizer and sizer.last_change.replicas == decision.replicas:
+                    decision = sizer.last_change
                 history.add(now_s, sample, decision, state.service.scaling.max_replicas)
             await asyncio.sleep(SAMPLE_EVERY_S)
 

@@ -1,5 +1,10 @@
 import json
+import shlex
 
+from typer.main import get_command
+
+from headrace.cli import app
+from headrace.commands.examples import EXAMPLES
 from tests.testbed.product import headrace, manifest, write
 
 
@@ -47,3 +52,16 @@ def test_pull_and_its_errors(bucket, tmp_path):
 def test_status_says_when_nothing_is_running():
     done = headrace("status", "--url=http://127.0.0.1:1")
     assert (done.returncode, "is `headrace up` running?" in done.stderr) == (1, True)
+
+
+def test_every_command_has_examples_and_they_parse():
+    commands = get_command(app).commands
+    assert {name for name, command in commands.items() if not command.hidden} == set(EXAMPLES)
+    for example in (example for examples in EXAMPLES.values() for example in examples):
+        _, name, *args = shlex.split(example)
+        commands[name].make_context(name, args)
+
+
+def test_the_shell_completes_commands():
+    asking = {"_HEADRACE_COMPLETE": "complete_bash", "COMP_WORDS": "headrace lo", "COMP_CWORD": "1"}
+    assert sorted(headrace(env=asking).stdout.split()) == ["load", "logs"]

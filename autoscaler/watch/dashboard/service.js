@@ -80,7 +80,8 @@ export class ServiceCard {
   showHistory(history) {
     const { replica_hours: used, fixed_replica_hours: fixed, series } = history;
     const saved = used < fixed ? `${Math.round(100 * (1 - used / fixed))}% less than ` : "";
-    this.figure("hours", number(used), `${saved}${number(fixed)} fixed at the maximum, since ${clock(history.since_s, false)}`);
+    this.figure("hours", number(used), `${saved}${number(fixed)} at a fixed maximum`);
+    this.find("[data-figure=hours]").title = `Since ${new Date(history.since_s * 1000).toLocaleString()}`;
     const slow = series.first_token_p95_s.at(-1);
     this.figure("first", duration(series.first_token_p50_s.at(-1)), slow == null ? "no recent streams" : `median; 95% within ${duration(slow)}`);
     setItems(this.find(".decisions"), orNone(history.decisions.map(decisionItem), "None yet"));
