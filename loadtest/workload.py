@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from manifests.errors import BadInput
 
+BLOCK_TOKENS = 512  # in Mooncake's traces
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 31 * 86_400
 _UNITS_S = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86_400}

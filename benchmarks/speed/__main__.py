@@ -12,13 +12,14 @@ from statistics import median
 
 import psutil
 
-from benchmarks.speed.row import CannotRun, Figure
+from benchmarks.speed.row import MOONCAKE_VARIABLE, CannotRun, Figure
 from tests.testbed import isolate
 
 ROWS = [
     "gateway",
     "streams",
     "relay",
+    "prefixes",
     "commands",
 ]
 
@@ -27,7 +28,9 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.speed")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: {' '.join(ROWS)}")
     parser.add_argument("--runs", type=int, default=3, help="of each contender (default: 3)")
+    parser.add_argument("--mooncake", default="", metavar="TRACE", help="for the row prefixes")
     options = parser.parse_args()
+    os.environ[MOONCAKE_VARIABLE] = options.mooncake
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
     if options.runs < 1:

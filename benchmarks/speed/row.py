@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 from tests.testbed import TESTBED
 
+MOONCAKE_VARIABLE = "HEADRACE_MOONCAKE_TRACE"
 Sample = TypeVar("Sample")
 
 

@@ -11,9 +11,8 @@ import aiohttp
 import orjson
 
 from loadtest.results import Outcome
-from loadtest.workload import Request
+from loadtest.workload import BLOCK_TOKENS, Request
 
-BLOCK_TOKENS = 512  # in Mooncake's traces
 _LONGEST_LINE_BYTES = 1 << 20
 _NOT_A_STREAM = "the stream is not OpenAI's"
 # Each is one token in the common vocabularies, so a prompt has about as many tokens as words.

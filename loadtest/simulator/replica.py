@@ -9,7 +9,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from loadtest.workload import Request
+from loadtest.simulator.prefixes import PrefixCache
+from loadtest.workload import BLOCK_TOKENS, Request
 from serve.engines.profile import LatencyProfile
 from serve.gateway.queue import Ticket
 
@@ -19,6 +20,8 @@ class Job:
     request: Request
     ticket: Ticket
     first_token_at_s: float = 0.0
+    cached_blocks: int = 0
+    unread_tokens: int = 0
 
 
 class ModelledReplica:
@@ -29,6 +32,7 @@ class ModelledReplica:
         self.next_s = math.inf  # when `advance` is next due
         self._profile = profile
         self._free_tokens = profile.memory_tokens
+        self._cache = PrefixCache(profile.memory_tokens)
         self._unread: deque[Job] = deque()
         self._reading: list[Job] = []
         self._generating: list[tuple[float, int, Job]] = []  # a heap, by the step that ends each
@@ -41,6 +45,10 @@ class ModelledReplica:
             return False
         self._free_tokens -= tokens
         self.jobs += 1
+        job.unread_tokens = job.request.prompt_tokens
+        if job.request.blocks:
+            job.cached_blocks = self._cache.read(job.request.blocks)
+            job.unread_tokens = max(1, job.unread_tokens - job.cached_blocks * BLOCK_TOKENS)
         self._unread.append(job)
         if not self._reading:
             if self._generating:  # the step under way ends first
@@ -56,6 +64,7 @@ class ModelledReplica:
         if self._reading:
             for job in self._reading:
                 job.first_token_at_s = now_s
+                job.ticket.was_read()
                 last_step = self._steps + job.request.output_tokens - 1
                 heapq.heappush(generating, (last_step, job.ticket.number, job))
             self._reading = []
@@ -76,10 +85,9 @@ class ModelledReplica:
         if unread:
             tokens = 0
             while unread and (
-                not tokens
-                or tokens + unread[0].request.prompt_tokens <= profile.prompt_tokens_per_step
+                not tokens or tokens + unread[0].unread_tokens <= profile.prompt_tokens_per_step
             ):
-                tokens += unread[0].request.prompt_tokens
+                tokens += unread[0].unread_tokens
                 self._reading.append(unread.popleft())
             steps = math.ceil(tokens / profile.prompt_tokens_per_step)
             step_s = profile.step_time_s(len(generating) + len(self._reading), 0)

@@ -12,6 +12,7 @@ from autoscaler.load import traffic_between
 from autoscaler.policy.observation import Decision, Observation
 from autoscaler.rollout import Replica, plan_replicas
 from loadtest.results import Outcome, Run, Sample
+from loadtest.simulator.prefixes import BYTES_PER_TOKEN, affinities_of
 from loadtest.simulator.replica import Job, ModelledReplica
 from loadtest.workload import Request, Workload
 from manifests.service import Service
@@ -59,6 +60,7 @@ class _Simulation:
         self._starting: deque[ModelledReplica] = deque()
         self._ready: dict[str, Endpoint] = {}
         self._events: list[tuple[float, str]] = []  # a heap; those out of date are skipped
+        self._blocks = self._cached_blocks = 0
         self._refused: deque[Ticket] = deque()
         self._longest_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
         self._unfinished: dict[Job, None] = {}  # oldest first
@@ -94,6 +96,9 @@ class _Simulation:
         job = Job(request, ticket := Ticket(0, _nothing))
         if request.prompt_tokens + request.output_tokens > self._longest_tokens:
             return self._fail(job, request.at_s, "HTTP 400: longer than the context")
+        if request.blocks and self._setup.service.by_prefix:
+            ticket.affinities, ticket.streams = affinities_of(request), True
+            ticket.size_bytes = request.prompt_tokens * BYTES_PER_TOKEN
         ticket.wake = partial(self._deliver, job)
         try:
             self._queue.arrive(ticket, request.at_s)
@@ -133,7 +138,11 @@ class _Simulation:
             del self._unfinished[job]
             self._queue.leave(job.ticket, now_s, completed=True)
             job.ticket.wake = _nothing  # the cycle would wait for the garbage collector
-            at_s, prompt_tokens, output_tokens, _ = job.request
+            at_s, prompt_tokens, output_tokens, blocks = job.request
+            if blocks:
+                self._blocks += len(blocks)
+                self._cached_blocks += job.cached_blocks
+                self._run.prefix_hit_rate = self._cached_blocks / self._blocks
             # A request past its timeout is counted as failed, but is left to run to its end.
             failure = "HTTP 504: timed out" if now_s - at_s > self._setup.service.timeout_s else ""
             times = job.first_token_at_s - at_s, now_s - at_s

@@ -33,6 +33,14 @@ def test_one_request_takes_what_the_profile_says():
     assert (alone.first_token_s, alone.per_token_s) == pytest.approx((0.121, 0.021))
 
 
+@pytest.mark.parametrize(("by_prefix", "hit_rate"), [(True, 0.5), (False, 0)])
+def test_a_second_turn_finds_its_prefix_cached_where_routing_follows_it(by_prefix, hit_rate):
+    turns = Workload([Request(at_s, 2048, 1, (1, 2, 3, 4)) for at_s in (0, 10)], 0)
+    run = simulate(setup(Scaling(2, 2), by_prefix=by_prefix), turns, Policy())
+    first, second = (outcome.first_token_s for outcome in run.outcomes)
+    assert (run.prefix_hit_rate, second < first / 10) == (hit_rate, by_prefix)
+
+
 def test_tokens_slow_as_the_batch_grows_and_prompts_cost_the_others_time():
     batch = outcomes(setup(), *[Request(0, 1, 1001)] * 30)
     assert batch[-1].per_token_s == pytest.approx(0.05, rel=0.01)
