@@ -2,16 +2,12 @@
 
 import os
 import subprocess
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from manifests.errors import HeadraceError
 from manifests.quantity import show_bytes
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from serve.memory import free_memory_bytes
 
 
 @dataclass(frozen=True)
@@ -47,14 +43,6 @@ def has_accelerator() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return False
     return bool(visible_gpus()) or Path("/dev/kfd").exists() or "TPU_WORKER_ID" in os.environ
-
-
-def free_memory_bytes(limit_bytes: int | None = None) -> int:
-    limits = [psutil.virtual_memory().available, *filter(None, [limit_bytes])]
-    for file in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
 
 
 def require_memory(weight_bytes: int, gpus: list[Gpu], limit_bytes: int | None) -> None:

@@ -2,6 +2,7 @@
 
     ROOT/v1/models/DIGEST/files/      a whole model; the folder appears by one rename
     ROOT/v1/models/DIGEST/index.json  its files' paths, sizes and versions; touched on each use
+    ROOT/v1/models/DIGEST/unsynced    there until the files have reached the disk
     ROOT/v1/partial/DIGEST/           a download under way
     ROOT/v1/sources/HASH              the digest that a source last had
     ROOT/v1/locks/                    `flock` files, which the kernel frees when a holder dies
@@ -22,7 +23,9 @@ from pathlib import Path
 
 from manifests.errors import BadInput
 from manifests.quantity import parse_quantity
+from serve.paths import cache_folder
 from serve.weights.download import Progress, disk_errors, download, require_space
+from serve.weights.durable import mark_unsynced, may_be_torn, sync_in_background
 from serve.weights.source import File, Source, digest_of, total_bytes
 
 FORMAT = "v1"
@@ -39,12 +42,11 @@ class Cache:
 
     @classmethod
     def from_environment(cls) -> "Cache":
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         try:
             cap = parse_quantity(os.environ.get("HEADRACE_CACHE_SIZE") or DEFAULT_CAP)
         except ValueError as error:
             raise BadInput(f"HEADRACE_CACHE_SIZE: {error}") from None
-        return cls(home.absolute() / "headrace" / "weights", int(cap))
+        return cls(cache_folder() / "weights", int(cap))
 
     @contextmanager
     def hold(self, source: Source, files: Sequence[File], progress: Progress) -> Iterator[Path]:
@@ -63,6 +65,7 @@ class Cache:
                         self._fetch(source, files, entry, progress)
                 (entry / "index.json").touch()
                 self._source_record(source).write_text(digest)
+            sync_in_background(entry)
             progress(total, total)
             yield entry / "files"
 
@@ -89,6 +92,7 @@ class Cache:
                 missing = self._link_known(files, partial / "files")
                 self._make_room(total_bytes(files), total_bytes(missing))
                 (partial / "index.json").write_text(json.dumps([astuple(f) for f in files]))
+            mark_unsynced(partial)
             linked_bytes = total_bytes(files) - total_bytes(missing)
             download(
                 source,
@@ -165,7 +169,8 @@ def _index(entry: Path) -> list[File]:
 
 def _is_whole(entry: Path, files: Sequence[File]) -> bool:
     try:
-        return all((entry / "files" / file.path).stat().st_size == file.size for file in files)
+        sized = all((entry / "files" / file.path).stat().st_size == file.size for file in files)
+        return sized and not may_be_torn(entry)
     except OSError:
         return False
 

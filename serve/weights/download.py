@@ -1,7 +1,7 @@
 """Fetches files by parallel ranges, written straight into place, so memory stays flat."""
 
 import errno
-import os
+import itertools
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +11,12 @@ from pathlib import Path
 
 from manifests.errors import HeadraceError
 from manifests.quantity import show_bytes
+from serve.memory import free_memory_bytes
+from serve.weights.durable import sync_to_disk
 from serve.weights.source import File, Source, Unreachable, total_bytes
 
 RANGE_BYTES = 32 << 20
-THREADS = 8
+THREADS = 64  # S3 limits the speed of each connection, not of all together
 ATTEMPTS = 4
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -55,18 +57,57 @@ def download(source: Source, files: Sequence[File], folder: Path, progress: Prog
             job.stop.set()
 
 
+def _ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]:
+    """The files take turns, because writers to one file wait for each other."""
+    by_file = [
+        [(file, at, min(at + RANGE_BYTES, file.size)) for at in range(0, file.size, RANGE_BYTES)]
+        for file in files
+    ]
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_file)))
+
+
+class _Backlog:
+    """Bounds what is written but not yet on disk, which a container's memory limit counts."""
+
+    def __init__(self) -> None:
+        self._most_bytes = free_memory_bytes() // 4
+        self._bytes = 0
+        self._paths: set[Path] = set()
+        self._counting, self._syncing = threading.Lock(), threading.Lock()
+
+    def add(self, path: Path, size: int) -> None:
+        """From half the bound on one writer syncs, and the others go on until the bound."""
+        with self._counting:
+            self._bytes += size
+            self._paths.add(path)
+        if self._half_full and self._syncing.acquire(blocking=self._bytes > self._most_bytes):
+            try:
+                if self._half_full:
+                    self._sync()
+            finally:
+                self._syncing.release()
+
+    @property
+    def _half_full(self) -> bool:
+        return self._bytes > self._most_bytes // 2
+
+    def _sync(self) -> None:
+        with self._counting:
+            size, paths, self._paths = self._bytes, self._paths, set()
+        sync_to_disk(paths)
+        with self._counting:
+            self._bytes -= size
+
+
 class _Download:
     def __init__(
         self, source: Source, files: Sequence[File], folder: Path, progress: Progress
     ) -> None:
         self._source, self._folder, self._progress = source, folder, progress
-        self._ranges = (
-            (file, start, min(start + RANGE_BYTES, file.size))
-            for file in files
-            for start in range(0, file.size, RANGE_BYTES)
-        )
+        self._ranges = _ranges(files)
         self._lock = threading.Lock()
         self._done_bytes, self._total_bytes = 0, total_bytes(files)
+        self._backlog = _Backlog()
         self.stop = threading.Event()
 
     def work(self) -> None:
@@ -82,7 +123,8 @@ class _Download:
             raise
 
     def _fetch(self, file: File, position: int, end: int) -> None:
-        with (self._folder / file.path).open("r+b") as target:
+        path = self._folder / file.path
+        with path.open("r+b") as target:
             target.seek(position)
             for attempt in range(1, ATTEMPTS + 1):
                 try:
@@ -93,6 +135,7 @@ class _Download:
                             raise HeadraceError(f"{file.path} is longer than it was listed")
                         position += target.write(chunk)
                         self._count(len(chunk))
+                        self._backlog.add(path, len(chunk))
                     if position < end:
                         raise Unreachable(f"{file.path} ended {end - position} bytes early")
                     break
@@ -101,10 +144,6 @@ class _Download:
                         raise Unreachable(f"{error} (tried {ATTEMPTS} times)") from None
                     if self.stop.wait(0.1 * 2**attempt):
                         return
-            # Unwritten pages count against a container's memory, and a file that is published
-            # must survive a power cut.
-            target.flush()
-            os.fsync(target.fileno())
 
     def _count(self, size: int) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """The two ways down: into the cache for a replica, or into a folder of the user's."""
 
+import importlib
 import logging
 import os
 import tempfile
@@ -24,6 +25,12 @@ _LISTINGS = 3  # a source that keeps changing under a download is being written 
 class Weights:
     folder: Path
     digest: str
+
+
+def import_client(uri: str) -> None:
+    """The slow part of `open_source`. It reads no credentials, which may yet change."""
+    if module := {S3Uri: "s3", HubUri: "hub"}.get(type(parse_uri(uri))):
+        importlib.import_module(f"serve.weights.{module}")
 
 
 def open_source(uri: str) -> Source:

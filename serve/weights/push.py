@@ -10,12 +10,14 @@ from boto3.s3.transfer import TransferConfig
 from manifests.errors import BadInput
 from manifests.uri import S3Uri, parse_uri
 from serve.weights.cache import Cache
-from serve.weights.download import RANGE_BYTES, THREADS, Progress
+from serve.weights.download import RANGE_BYTES, Progress
 from serve.weights.fetch import open_source
 from serve.weights.folder import FolderSource
 from serve.weights.s3_client import Bucket
 from serve.weights.selection import select_files
 from serve.weights.source import File, total_bytes
+
+_THREADS = 8  # each holds a whole part in memory
 
 
 def push(uri: str, destination: str, pulling: Progress, pushing: Progress) -> list[File]:
@@ -45,7 +47,7 @@ def _upload(folder: Path, files: Sequence[File], bucket: Bucket, progress: Progr
             done_bytes += size
             progress(done_bytes, total)
 
-    config = TransferConfig(multipart_chunksize=RANGE_BYTES, max_concurrency=THREADS)
+    config = TransferConfig(multipart_chunksize=RANGE_BYTES, max_concurrency=_THREADS)
     # config.json goes last: until it is there, no replica takes a new prefix for a model.
     for file in sorted(files, key=lambda file: file.path == "config.json"):
         key = f"{bucket.uri.prefix}/{file.path}".removeprefix("/")

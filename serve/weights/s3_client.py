@@ -15,6 +15,7 @@ from botocore.config import Config
 
 from manifests.errors import BadInput, HeadraceError
 from manifests.uri import S3Uri
+from serve.weights.download import THREADS
 from serve.weights.source import Changed, Unreachable
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ class Bucket:
                 connect_timeout=float(env.get("S3_CONNECT_TIMEOUT", 15)),
                 read_timeout=float(env.get("S3_READ_TIMEOUT", 30)),
                 retries={"mode": "standard", "total_max_attempts": 3},
-                max_pool_connections=32,
+                max_pool_connections=THREADS,
                 # Many S3-compatible servers refuse the checksums that boto3 adds by default.
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",

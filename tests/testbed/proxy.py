@@ -1,16 +1,31 @@
-"""A TCP proxy in front of a local server, to count bytes, add TLS, or break off a body."""
+"""A TCP proxy in front of a local server, to count bytes, add TLS, slow it or break off a body."""
 
 import select
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
+
+
+class Throttle:
+    """Called with the size of each piece, it returns when that piece may be sent."""
+
+    def __init__(self, bytes_per_s):
+        self._bytes_per_s, self._free_at_s, self._lock = bytes_per_s, 0.0, threading.Lock()
+
+    def __call__(self, size):
+        with self._lock:
+            # A late wake-up is made up for, but idle time is not saved for a burst.
+            began_s = max(self._free_at_s, time.monotonic() - 0.05)
+            due_s = self._free_at_s = began_s + size / self._bytes_per_s
+        time.sleep(max(0, due_s - time.monotonic()))
 
 
 class Proxy(socketserver.ThreadingTCPServer):
     daemon_threads = True
     allow_reuse_address = True
-    request_queue_size = 64
+    request_queue_size = 256
 
     def __init__(self, upstream_port, tls, port):
         super().__init__(("127.0.0.1", port), _Connection)
@@ -18,6 +33,9 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.address = f"127.0.0.1:{self.server_address[1]}"
         self.lock = threading.Lock()
         self.bytes_down = 0
+        self.requests = []  # their first lines
+        self.delay_s = 0  # before each request
+        self.pace = lambda: lambda size: None  # makes what paces a new connection
         self.faults = []  # "stall" or "close", each used on one connection
         self.fault_after_bytes = 100_000
         self.on_fault = lambda: None
@@ -33,12 +51,14 @@ class _Connection(socketserver.BaseRequestHandler):
             self._pump(proxy, client, up)
 
     def _pump(self, proxy, client, upstream):
-        sent = 0
+        sent, pace = 0, proxy.pace()
         while True:
             readable, _, _ = select.select([client, upstream], [], [])
             if not (data := readable[0].recv(65536)):
                 return
             if readable[0] is client:
+                proxy.requests.append(data.partition(b"\r\n")[0].decode(errors="replace"))
+                time.sleep(proxy.delay_s)
                 upstream.sendall(data)
                 continue
             sent += len(data)
@@ -50,6 +70,7 @@ class _Connection(socketserver.BaseRequestHandler):
                 if fault == "stall":
                     proxy.closing.wait()
                 return
+            pace(len(data))
             client.sendall(data)
 
 

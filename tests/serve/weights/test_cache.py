@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from manifests.errors import BadInput, HeadraceError
 from serve.engines.hardware import require_memory
+from serve.weights.durable import MARK
 from serve.weights.fetch import model_weights
 from serve.weights.selection import select_files, weight_bytes
 from serve.weights.source import File, Unreachable
@@ -54,6 +55,15 @@ def test_a_killed_download_is_never_seen_and_blocks_nobody(bucket, proxy, cache_
         process.kill()
     assert contents(use(uri).folder)["model.safetensors"] == b"m" + BIG
     assert not list(cache_home.glob("**/partial/*"))
+
+
+def test_what_had_not_reached_the_disk_at_a_power_cut_is_fetched_again(bucket):
+    uri = put_model(bucket, "m")
+    folder = use(uri).folder
+    wait_until(lambda: not (folder.parent / MARK).exists(), "the files to reach the disk")
+    (folder / "config.json").write_bytes(bytes(2))
+    (folder.parent / MARK).write_text("an earlier boot")
+    assert contents(use(uri).folder)["config.json"] == b"{}"
 
 
 def test_the_key_is_the_content_and_only_changed_objects_are_fetched(bucket, proxy):

@@ -78,8 +78,24 @@ def test_only_redundant_weights_are_skipped(bucket, pulled):
     assert pulled(bucket.uri("old"))["pytorch_model.bin"] == b"p"
 
 
+def test_what_is_not_yet_on_disk_stays_within_a_small_memory(bucket, tmp_path, monkeypatch):
+    memory_bytes, body = 16 << 20, BIG * 10
+    written, synced, backlogs = [0], [0], []
+    monkeypatch.setattr(download, "free_memory_bytes", lambda: memory_bytes)
+    monkeypatch.setattr(download, "sync_to_disk", lambda paths: synced.append(written[-1]))
+
+    def progress(done, total):
+        written.append(done)
+        backlogs.append(done - synced[-1])
+
+    bucket.put({"m/big": body})
+    pull(bucket.uri("m"), tmp_path / "out", progress)
+    assert max(backlogs) < memory_bytes / 2 < written[-1]
+
+
 def test_ranges_are_put_together_in_flat_memory(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(download, "RANGE_BYTES", 5_000_001)
+    monkeypatch.setattr(download, "THREADS", 8)  # memory grows with these, not with the file
     body = BIG * 40
     bucket.put({"m/big": body, "warm/a": b"a"})
     pull(bucket.uri("warm"), tmp_path / "warm", quietly)
