@@ -11,7 +11,7 @@ from serve.engines.engine import EngineSettings
 from serve.engines.native.engine import NativeEngine
 from serve.engines.native.request import ChatRequest
 from serve.engines.native.schedule import Limits
-from serve.engines.native.sequence import Token, Work
+from serve.engines.native.sequence import Sequence, Token, Work
 from serve.engines.profile import LatencyProfile, read_profile
 
 _WORDS = (
@@ -85,6 +85,9 @@ class FillerModel:
 
     def spell(self, token: int) -> bytes:
         return self.decode([token]).encode()
+
+    def prefix_memory(self, lender: Sequence, length: int) -> None:
+        """Every prompt takes its full time, as it does in the simulator."""
 
     def step(self, work: list[Work]) -> list[Token | None]:
         prompt_tokens = sum(item.length for item in work if item.length > 1)

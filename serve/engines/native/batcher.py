@@ -11,12 +11,13 @@ from typing import Literal
 
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.model import Model
-from serve.engines.native.schedule import plan_step
+from serve.engines.native.schedule import Step, best_lender, plan_step
 from serve.engines.native.sequence import Piece, Sampling, Sequence, Token, Work
 from serve.engines.native.text import Detokenizer, StopFilter
 from serve.errors import ApiError
 
 log = logging.getLogger(__name__)
+_LEAST_BORROWED = 8  # tokens; nearly all prompts begin with the same few
 
 # A request's queue never holds more than its max_tokens for each choice.
 Pieces = asyncio.Queue[Piece | ApiError]
@@ -72,7 +73,7 @@ class Batcher:
     async def run(self) -> None:
         while True:
             while self._listeners:
-                step = plan_step(list(self._listeners), self._model.limits)
+                step = self._plan()
                 self.waiting = len(step.waiting)
                 for sequence in step.waiting:
                     sequence.computed, sequence.memory = 0, None
@@ -80,6 +81,21 @@ class Batcher:
             self.waiting = 0
             self._joined.clear()
             await self._joined.wait()
+
+    def _plan(self) -> Step:
+        """A prompt skips the start that it has in common with a sequence that is running."""
+        sequences = list(self._listeners)
+        while True:
+            step = plan_step(sequences, self._model.limits)
+            beginners = [sequence for sequence, _ in step.work if not sequence.computed]
+            if not any(self._borrow(sequence, sequences) for sequence in beginners):
+                return step
+
+    def _borrow(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        lender, length = best_lender(sequence, others)
+        if length >= _LEAST_BORROWED and (memory := self._model.prefix_memory(lender, length)):
+            sequence.computed, sequence.memory = length, memory
+        return sequence.computed > 0
 
     async def _step(self, work: list[Work]) -> None:
         try:

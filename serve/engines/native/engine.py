@@ -25,6 +25,7 @@ from serve.wire import RESUMABLE_HEADER, resumable_after
 class NativeEngine(ABC):
     name: str
     needs_weights: bool
+    reads_model = True
     flags: Collection[str]
 
     def __init__(self, settings: EngineSettings) -> None:

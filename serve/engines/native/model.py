@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from serve.engines.native.request import ChatRequest
 from serve.engines.native.schedule import Limits
-from serve.engines.native.sequence import Token, Work
+from serve.engines.native.sequence import Sequence, Token, Work
 
 
 class Model(Protocol):
@@ -25,6 +25,9 @@ class Model(Protocol):
 
     def spell(self, token: int) -> bytes:
         """One token's bytes, which need not be whole characters."""
+
+    def prefix_memory(self, lender: Sequence, length: int) -> Any:
+        """The memory of a sequence that has seen this one's first tokens; None to compute it."""
 
     def step(self, work: list[Work]) -> list[Token | None]:
         """One pass over all the work: a token for each that yields one. Safe to repeat."""

@@ -23,7 +23,9 @@ def build_sequences(request: ChatRequest | CompletionRequest, model: Model) -> l
         sampling = _sampling(request, len(prompt), model)
         for choice in range(request.n):
             seed = secrets.token_hex(8) if request.seed is None else f"{request.seed}/{choice}"
-            sequences.append(Sequence(list(prompt), len(prompt), sampling, seed))
+            sequences.append(
+                Sequence(list(prompt), len(prompt), sampling, seed, request.cache_salt)
+            )
     return sequences
 
 

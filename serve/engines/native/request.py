@@ -20,7 +20,6 @@ _BOOKKEEPING = {
     "safety_identifier",
     "prompt_cache_key",
     "prompt_cache_retention",
-    "cache_salt",
     "request_id",
     "parallel_tool_calls",
 }
@@ -78,6 +77,7 @@ class Request(Part):
     stop: list[Stop] = Field([], max_length=MAX_STOPS)
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
+    cache_salt: str = ""
 
 
 class Message(BaseModel):

@@ -41,3 +41,16 @@ def plan_step(sequences: list[Sequence], limits: Limits) -> Step:
             shares[sequence] = shares.get(sequence, 0) + more
             budget -= more
     return Step(work + [Work(*share) for share in shares.items()], sequences[admitted:])
+
+
+def best_lender(sequence: Sequence, others: list[Sequence]) -> tuple[Sequence, int]:
+    """The one that has computed the most of this sequence's first tokens, and how many."""
+
+    def shared_tokens(other: Sequence) -> int:
+        if other.cache_salt != sequence.cache_salt:
+            return 0
+        # The last token is always computed, since the next is drawn from its scores.
+        most = min(other.computed, len(sequence.tokens) - 1)
+        return next((i for i in range(most) if other.tokens[i] != sequence.tokens[i]), most)
+
+    return max(((other, shared_tokens(other)) for other in others), key=lambda pair: pair[1])

@@ -44,6 +44,7 @@ class Sequence:
     prompt_length: int
     sampling: Sampling
     seed: str = ""
+    cache_salt: str = ""  # sequences with different ones share no work
     computed: int = 0  # how many of `tokens` the model has seen
     memory: Any = None  # the model's keys and values for those
 

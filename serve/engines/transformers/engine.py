@@ -1,7 +1,7 @@
 """The transformers engine."""
 
 import asyncio
-import importlib
+import threading
 from pathlib import Path
 
 from manifests.errors import BadInput, HeadraceError
@@ -15,6 +15,7 @@ _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float16", "bfloat16", "float32")
 }
 _DEFAULT_SEQUENCES = 32
+_SPEED_UP_AFTER_S = 1  # the request that a start was for comes first
 
 
 class TransformersEngine(NativeEngine):
@@ -45,7 +46,12 @@ class TransformersEngine(NativeEngine):
             self.notes.append(f"the transformers engine uses one of its {settings.gpus} GPUs")
 
     async def prepare(self) -> None:
-        await asyncio.to_thread(importlib.import_module, "serve.engines.transformers.load")
+        def warm_up() -> None:
+            from serve.engines.transformers.load import rehearse
+
+            rehearse()
+
+        await asyncio.to_thread(warm_up)
 
     def require_fit(self, weight_bytes: int) -> None:
         gpus = [] if self._device == "cpu" else visible_gpus()[:1]
@@ -65,7 +71,7 @@ class TransformersEngine(NativeEngine):
             trust_remote_code=flag_value(self.settings.args, "trust-remote-code") in ("", "true"),
         )
         try:
-            return load_model(folder, options)
+            model = load_model(folder, options)
         except HeadraceError:
             raise
         except Exception as error:  # transformers has no one type for a model that it cannot read
@@ -73,3 +79,5 @@ class TransformersEngine(NativeEngine):
             raise HeadraceError(
                 f"the model cannot be loaded: {type(error).__name__}: {cause}"
             ) from None
+        threading.Timer(_SPEED_UP_AFTER_S, model.speed_up).start()
+        return model

@@ -6,16 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AttentionInterface,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 from transformers.utils import logging as transformers_logging
 
 from manifests.errors import BadInput, HeadraceError
 from manifests.quantity import show_bytes
-from serve.engines.hardware import free_memory_bytes
 from serve.engines.native.schedule import Limits
 from serve.engines.native.sequence import Sampling, Sequence, Work
 from serve.engines.transformers import attention
+from serve.engines.transformers.halves import halvable_layers
 from serve.engines.transformers.model import TorchModel, forward
+from serve.memory import free_memory_bytes
 
 AttentionInterface.register(attention.NAME, attention.packed_attention)
 transformers_logging.disable_progress_bar()
@@ -35,6 +42,13 @@ class Options:
     memory_limit_bytes: int | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
+
+
+def rehearse() -> None:
+    """Loads a toy, because a first load compiles a thousand patterns and imports much more."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    toy = LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+    LlamaForCausalLM.from_pretrained(None, config=toy.config, state_dict=toy.state_dict())
 
 
 def load_model(folder: Path, options: Options) -> TorchModel:
@@ -62,6 +76,12 @@ def load_model(folder: Path, options: Options) -> TorchModel:
         free_bytes = torch.cuda.mem_get_info()[0]
     else:
         free_bytes -= network.get_memory_footprint()
+    halvable = halvable_layers(network)
+    halves_bytes = sum(layer.weight.nbytes // 2 for layer in halvable)
+    if 2 * halves_bytes < free_bytes:
+        free_bytes -= halves_bytes
+    else:
+        halvable = []
     memory_tokens = int(free_bytes * _MEMORY_SHARE / token_bytes)
     context_tokens = _context_tokens(network.config.get_text_config(), options.context_tokens)
     if memory_tokens < (options.context_tokens or min(context_tokens, 256)):
@@ -71,7 +91,7 @@ def load_model(folder: Path, options: Options) -> TorchModel:
         )
     prompt_tokens = options.prompt_tokens or (128 if device == "cpu" else 2048)
     limits = Limits(options.sequences, prompt_tokens, memory_tokens)
-    return TorchModel(network, tokenizer, limits, min(context_tokens, memory_tokens))
+    return TorchModel(network, tokenizer, limits, min(context_tokens, memory_tokens), halvable)
 
 
 def _device(asked: str) -> str:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from serve.engines.native.request import ChatRequest
 from serve.engines.native.schedule import Limits
-from serve.engines.native.sequence import Token, Work
-from serve.engines.transformers.attention import PackedBatch
+from serve.engines.native.sequence import Sequence, Token, Work
+from serve.engines.transformers.attention import Memory, PackedBatch
+from serve.engines.transformers.halves import halve
 from serve.engines.transformers.sample import sample
 from serve.errors import ApiError
 
@@ -41,8 +42,15 @@ def forward(network: Any, work: list[Work]) -> Tensor:
 
 
 class TorchModel:
-    def __init__(self, network: Any, tokenizer: Any, limits: Limits, context_tokens: int) -> None:
-        self._network, self._tokenizer = network, tokenizer
+    def __init__(
+        self,
+        network: Any,
+        tokenizer: Any,
+        limits: Limits,
+        context_tokens: int,
+        halvable: list[torch.nn.Linear],
+    ) -> None:
+        self._network, self._tokenizer, self._halvable = network, tokenizer, halvable
         self.limits = limits
         self.context_tokens = self.default_answer_tokens = context_tokens
         self.vocabulary_size: int = network.get_input_embeddings().num_embeddings
@@ -51,6 +59,10 @@ class TorchModel:
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         self.end_tokens = frozenset(token for token in ends if token is not None)
+
+    def speed_up(self) -> None:
+        """Takes longer than the load did, and may run beside `step`."""
+        halve(self._halvable)
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text))
@@ -95,6 +107,13 @@ class TorchModel:
                 return bytes(_BYTE_OF[character] for character in piece)
         # SentencePiece drops the space in front of a token that is decoded alone.
         return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+    def prefix_memory(self, lender: Sequence, length: int) -> Memory:
+        """Views with no room to spare, so the borrower's first step makes a copy of its own."""
+        return {
+            layer: (keys[:, :, :length], values[:, :, :length])
+            for layer, (keys, values) in lender.memory.items()
+        }
 
     @torch.inference_mode()
     def step(self, work: list[Work]) -> list[Token | None]:

@@ -15,6 +15,7 @@ from manifests.errors import HeadraceError
 from serve.engines.native.batcher import Batcher
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.sequence import Sampling, Sequence
+from serve.engines.transformers.halves import halvable_layers, halve
 from serve.engines.transformers.load import Options, load_model
 from serve.engines.transformers.sample import sample
 from serve.errors import ApiError
@@ -51,11 +52,11 @@ async def batching(model):
     sizes, step = [], model.step
     model.step = lambda work: sizes.append(len(work)) or step(work)
 
-    async def generate(prompt, count, after_steps=0, seed="", **settings):
+    async def generate(prompt, count, after_steps=0, seed="", salt="", **settings):
         while len(sizes) < after_steps:
             await asyncio.sleep(0.001)
         sampling = Sampling(count, end_tokens=model.end_tokens, **{"temperature": 0, **settings})
-        sequence = Sequence(list(prompt), len(prompt), sampling, seed)
+        sequence = Sequence(list(prompt), len(prompt), sampling, seed, salt)
         with batcher.generating([sequence]) as pieces:
             while not isinstance(piece := await pieces.get(), ApiError):
                 if piece.finish_reason:
@@ -83,6 +84,7 @@ def reference(folder, prompts, counts, **settings):
 
 async def assert_equals_generate(folder):
     model = load_model(folder, OPTIONS)
+    model.speed_up()
     prompts, counts = [model.encode(text) for text in PROMPTS], [30, 12, 20, 25, 16]
     expected = reference(folder, prompts, counts)
     async with batching(model) as (generate, sizes):
@@ -112,6 +114,22 @@ async def test_other_architectures_equal_generate(tmp_path, architecture, settin
     await assert_equals_generate(save_tiny(tmp_path, architecture, **settings))
 
 
+@pytest.mark.parametrize(
+    ("stored", "scale"), [("bfloat16", 1), ("float32", 1), ("bfloat16", 2**20)]
+)
+def test_halved_weights_give_the_products_of_float32(stored, scale):
+    torch.manual_seed(0)
+    layer, inputs = (
+        torch.nn.Linear(64, 48).to(getattr(torch, stored)).float(),
+        torch.randn(1, 5, 64),
+    )
+    layer.weight.data *= scale
+    expected = layer(inputs)
+    halve(layers := halvable_layers(layer))
+    assert ("forward" in vars(layer)) == (bool(layers) and (stored, scale) == ("bfloat16", 1))
+    assert (layer(inputs) - expected).norm() < 1e-6 * expected.norm()
+
+
 async def test_requests_that_outgrow_memory_take_turns_and_lose_nothing(tiny_model):
     model = load_model(tiny_model, OPTIONS)
     model.limits = replace(model.limits, memory_tokens=90)
@@ -119,6 +137,23 @@ async def test_requests_that_outgrow_memory_take_turns_and_lose_nothing(tiny_mod
     async with batching(model) as (generate, _):
         answers = await asyncio.gather(*(generate(prompt, 50) for prompt in prompts))
     assert answers == reference(tiny_model, prompts, [50] * 4)
+
+
+@pytest.mark.parametrize(("salt", "shared"), [("", True), ("another's", False)])
+async def test_a_common_start_is_computed_once_for_each_salt(tiny_model, salt, shared):
+    model = load_model(tiny_model, OPTIONS)
+    start = model.encode("You are a miller. " * 4)
+    prompts = [start + model.encode(end) for end in ("Why?", "How so?", "")]
+    computed, step = [], model.step
+    model.step = lambda work: computed.extend(item.length for item in work) or step(work)
+    async with batching(model) as (generate, _):
+        later = (generate(prompts[n], 9, after_steps=2, salt=salt * n) for n in (1, 2))
+        answers = await asyncio.gather(generate(prompts[0], 300), *later)
+    assert answers == reference(tiny_model, prompts, [300, 9, 9])
+    skipped = sum(len(p) + len(a) - 1 for p, a in zip(prompts, answers, strict=True)) - sum(
+        computed
+    )
+    assert skipped == (2 * len(start) - 1 if shared else 0)
 
 
 async def test_a_request_that_breaks_the_forward_pass_fails_alone(tiny_model):
