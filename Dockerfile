@@ -19,7 +19,9 @@ RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 
 FROM ${BASE_IMAGE} AS base
 COPY --from=requirements /requirements /opt/requirements
-RUN python3 -m venv /opt/headrace \
+# Python's images ship the standard library without bytecode, and a pod cannot write any.
+RUN python3 -c "import compileall, sysconfig; compileall.compile_dir(sysconfig.get_path('stdlib'), quiet=2, workers=0)" \
+    && python3 -m venv /opt/headrace \
     && /opt/headrace/bin/pip install --no-cache-dir -c /opt/requirements/requirements.lock -r /opt/requirements/base.txt \
     && echo 'headrace:x:2000:0::/tmp:/bin/sh' >> /etc/passwd
 ENV PATH=/opt/headrace/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
@@ -43,6 +45,8 @@ USER 2000:0
 # packages come after its own on the path, which lends the transformers engine a CUDA torch.
 FROM ${VLLM_IMAGE} AS vllm
 USER 0
+# Without bytecode, which a pod cannot write, each of vLLM's processes compiles its imports anew.
+RUN python3 -c "import compileall, sys; [compileall.compile_dir(p, quiet=2, workers=0) for p in sys.path if p]"
 COPY --from=requirements /requirements /opt/requirements
 RUN python3 -m venv --without-pip /opt/headrace \
     && python3 -m pip --python /opt/headrace/bin/python install --no-cache-dir \

@@ -42,6 +42,7 @@ class Engine(Protocol):
 
     name: str
     needs_weights: bool
+    reads_model: bool  # the weights must be a Hugging Face model
     notes: list[str]  # what the user should know about how it runs
     capacity: int  # this and `chat` are known after `load`
     chat: bool

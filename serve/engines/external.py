@@ -18,6 +18,7 @@ _QUICK = aiohttp.ClientTimeout(total=5)
 
 class ExternalEngine:
     name = "external"
+    reads_model = False  # only the user's server knows what it can load
     capacity = 256  # as for vLLM, which it most often is
     chat = True
 

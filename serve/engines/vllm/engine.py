@@ -15,10 +15,10 @@ from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value
 from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.hardware import require_memory, visible_gpus
-from serve.engines.vllm.child import Child
 from serve.engines.vllm.context import require_room
 from serve.engines.vllm.failure import explain
 from serve.engines.vllm.resume import can_resume, resume
+from serve.engines.vllm.start import Starter
 from serve.errors import ApiError, no_chat_template
 from serve.exchange import CHAT, Exchange
 from serve.relay import BrokeOff, NotTaken, relay, relay_session
@@ -40,6 +40,7 @@ _COMMON_LINE = re.compile(rf"^(# \w+ )?vllm:({'|'.join(_COMMON_METRICS)})(.*\n)"
 class VllmEngine:
     name = "vllm"
     needs_weights = True
+    reads_model = True
 
     def __init__(self, settings: EngineSettings, executable: str) -> None:
         if os.environ.get("VLLM_API_KEY"):  # its owner believes that this replica is protected
@@ -57,12 +58,12 @@ class VllmEngine:
         self._folder = tempfile.TemporaryDirectory(prefix="vllm-")
         self._socket = str(Path(self._folder.name, "s"))  # a socket's path holds ~100 bytes
         self._session = relay_session(self._socket)
-        self._child: Child | None = None
+        self._starter = Starter(executable, Path(self._folder.name))
         self._activity = Activity(busy=False, progress=0)
         self._had_waiting = False
 
     async def prepare(self) -> None:
-        pass
+        await self._starter.begin_imports()
 
     def require_fit(self, weight_bytes: int) -> None:
         shrinking = ("quantization", "q", "cpu-offload-gb", "offload-backend")
@@ -76,12 +77,10 @@ class VllmEngine:
     async def load(self, folder: Path) -> None:
         given = flag_value(self._settings.args, "chat-template", "tokenizer", "tokenizer-mode")
         self.chat = given is not None or _has_chat_template(folder)
-        command = [self._executable, *serve_arguments(folder, self._socket, self._settings)]
-        quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        self._child = await Child.start(command, quiet | dict(os.environ))
+        await self._starter.serve(serve_arguments(folder, self._socket, self._settings))
         while not (models := await self._get("/v1/models")):
             await self._require_alive()
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
         self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
 
     async def respond(self, exchange: Exchange) -> None:
@@ -128,8 +127,8 @@ class VllmEngine:
 
     async def stop(self) -> None:
         await self._session.close()
-        if self._child:
-            await self._child.stop(grace_s=10)
+        if child := self._starter.child:
+            await child.stop(grace_s=10)
         self._folder.cleanup()
 
     async def _get(self, path: str) -> str | None:
@@ -139,8 +138,8 @@ class VllmEngine:
         return None
 
     async def _require_alive(self) -> None:
-        if self._child and (ending := await self._child.ending()):
-            lines = list(self._child.lines)
+        if (child := self._starter.child) and (ending := await child.ending()):
+            lines = list(child.lines)
             raise HeadraceError(await asyncio.to_thread(explain, ending, lines, self._executable))
 
 

@@ -1,5 +1,7 @@
 import os
 import signal
+import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -7,8 +9,9 @@ import pytest
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
 from serve.engines.vllm.resume import can_resume
-from tests.testbed import vllm
+from tests.testbed import PROJECT, vllm
 from tests.testbed.product import headrace, metric, replica
+from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
 from tests.testbed.waiting import wait_until
 
@@ -97,6 +100,49 @@ def test_grandchildren_do_not_outlive_a_killed_replica(any_model, tmp_path):
         wait_until(lambda: not server.processes(), "every process to end")
 
 
+def installed_vllm(folder, imports):
+    """A package that prints how it was run, installed as pip would. Returns its environment."""
+    (info := folder / "vllm-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vllm")
+    (info / "entry_points.txt").write_text("[console_scripts]\nvllm = vllm.cli:main")
+    (folder / "vllm").mkdir()
+    (folder / "vllm/__init__.py").touch()
+    (folder / "vllm/cli.py").write_text(
+        f"import os, sys\n{imports}\n"
+        "def main(): print('ran', *sys.argv[1:3], os.environ['VLLM_CACHE_ROOT']); return 3"
+    )
+    command = folder / "command"
+    command.write_text(f"#!{sys.executable}\nfrom vllm.cli import main\nraise SystemExit(main())")
+    command.chmod(0o755)
+    return {"HEADRACE_VLLM": str(command), "PYTHONPATH": f"{folder}:{PROJECT}"}
+
+
+@pytest.mark.heavy
+def test_vllm_is_imported_once_and_during_the_pull(bucket, tmp_path, cache_home):
+    bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(200_000)})
+    env = installed_vllm(tmp_path, "print('imported', flush=True)")
+    with proxy_to(bucket.server.port) as proxy:
+        imported = threading.Event()
+        proxy.pace = lambda: lambda size: imported.wait()
+        env["AWS_ENDPOINT_URL"] = f"http://{proxy.address}"
+        with replica(bucket.uri("m"), "--engine=vllm", env=env, wait=False) as server:
+            server.wait_until(lambda: "imported" in server.output)
+            assert server.http.get("/status").json()["phase"] == "pulling"
+            imported.set()
+            assert server.process.wait() == 1
+            (folder,) = cache_home.glob("**/files")
+            ran = f"ran serve {folder} {cache_home}/headrace/vllm"
+            assert server.output.endswith(f"exited with 3. Its last lines:\nimported\n{ran}\n")
+
+
+@pytest.mark.heavy
+def test_a_launcher_that_crashes_gives_way_to_plain_vllm(any_model, tmp_path):
+    env = installed_vllm(tmp_path, "if sys.argv[0].endswith('.py'): os.kill(os.getpid(), 9)")
+    output = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
+    assert "launcher was killed by SIGKILL; starting plain `vllm serve`" in output
+    assert f"exited with 3. Its last lines:\nran serve {any_model} " in output
+
+
 def real_vllm(model, *flags, wait=True):
     args = ["--engine=vllm", "--", *vllm.FLAGS, *flags]
     return replica(model, *args, env=vllm.environment(), wait=wait)
@@ -118,7 +164,7 @@ def test_vllm_is_signalled_only_after_the_drain(tiny_model):
 @pytest.mark.heavy
 def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
     with real_vllm(tiny_model) as server:
-        (child,) = server.processes(f"python {vllm.COMMAND}")
+        (child,) = server.processes("launcher.py")
         with open_stream(server.http, max_tokens=1000, ignore_eos=True) as rest:
             child.send_signal(signal.SIGKILL)
             assert "vLLM stopped" in list(rest)[-1]["error"]["message"]
@@ -137,6 +183,6 @@ def test_a_flag_that_vllm_rejects_is_reported(tiny_model):
 @pytest.mark.heavy
 def test_vllm_does_not_outlive_a_killed_replica(tiny_model):
     with real_vllm(tiny_model, wait=False) as server:
-        server.wait_until(lambda: server.processes(f"python {vllm.COMMAND}"))
+        server.wait_until(lambda: server.processes("launcher.py"))
         server.process.kill()
         wait_until(lambda: not server.processes(), "every process to end")
