@@ -1,5 +1,6 @@
 """The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -42,6 +43,8 @@ def root(
 
 
 def main() -> None:
+    # At the default of 700, collecting among objects that all stay takes a fifth of a start.
+    gc.set_threshold(50_000)
     try:
         app(prog_name="headrace")
     except HeadraceError as error:
@@ -49,3 +52,5 @@ def main() -> None:
 
         print_error(str(error))
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()  # or the interpreter's exit collects them once more

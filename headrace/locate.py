@@ -1,8 +1,6 @@
 """Finds the Headrace that `status` and `chat` should talk to."""
 
-import asyncio
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 
@@ -15,6 +13,9 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
     if not means_cluster(url, context, port):
         yield url or f"http://127.0.0.1:{port}"
         return
+    import asyncio
+    import threading
+
     from autoscaler.kube.api import connect
     from autoscaler.kube.tunnel import tunnel
 

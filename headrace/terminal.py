@@ -7,14 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -58,6 +50,15 @@ def start_logging() -> None:
 @contextmanager
 def transfer_bars(*labels: str) -> Iterator[list[Callable[[int, int], None]]]:
     """A progress callback for each label. A bar appears when it is first called."""
+    from rich.progress import (
+        BarColumn,
+        DownloadColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+        TransferSpeedColumn,
+    )
+
     columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     label = TextColumn("{task.description}", markup=False)
     with Progress(label, *columns, TimeRemainingColumn(), console=err, transient=True) as bars:
