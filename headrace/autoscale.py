@@ -32,9 +32,11 @@ def _session() -> aiohttp.ClientSession:
 
 
 @asynccontextmanager
-async def local_fleet(folder: Path, engine: EngineName, token: str) -> AsyncIterator[Fleet]:
+async def local_fleet(
+    folder: Path, engine: EngineName, spares: int, token: str
+) -> AsyncIterator[Fleet]:
     gpu_ids = tuple(gpu.id for gpu in visible_gpus())
-    machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1)
+    machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1, spares)
     run_dir = RunDir(folder)
     launcher = Launcher(COMMAND, run_dir, machine, token)
     async with _session() as session:

@@ -48,7 +48,13 @@ class _Signals:
 
 
 def run_locally(
-    paths: Sequence[Path], host: str, port: int, admin_port: int, engine: EngineName, max_queue: int
+    paths: Sequence[Path],
+    host: str,
+    port: int,
+    admin_port: int,
+    engine: EngineName,
+    max_queue: int,
+    spares: int,
 ) -> None:
     start_logging()
     follower = ManifestFollower(paths)
@@ -62,7 +68,10 @@ def run_locally(
     with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
         run_dir = RunDir(Path(folder))
         run_dir.save_services(follower.served)
-        options = {"gateway": f"--max-queue={max_queue}", "autoscaler": f"--engine={engine}"}
+        options = {
+            "gateway": [f"--max-queue={max_queue}"],
+            "autoscaler": [f"--engine={engine}", f"--spares={spares}"],
+        }
         supervisor = Supervisor(run_dir, public, admin, options)
         try:
             log.info("the OpenAI API is at %s/v1, and the dashboard at %s", url, admin_url)

@@ -74,9 +74,13 @@ class Supervisor:
     """Replaces a part that ends. The ports stay open in between, so callers wait and none fails."""
 
     def __init__(
-        self, run_dir: RunDir, public: socket.socket, admin: socket.socket, options: dict[str, str]
+        self,
+        run_dir: RunDir,
+        public: socket.socket,
+        admin: socket.socket,
+        options: dict[str, list[str]],
     ) -> None:
-        """`options` has the extra flag of each part, by its name."""
+        """`options` has the extra flags of each part, by its name."""
         self._run_dir, self._public, self._admin, self._options = run_dir, public, admin, options
         self._stdin, self._lifeline = os.pipe()
         self._token = secrets.token_urlsafe()
@@ -89,14 +93,14 @@ class Supervisor:
         # A port for each, so that the autoscaler reads the load of one that drains as well.
         with socket.create_server(("127.0.0.1", 0)) as load:
             args = ["gateway", f"--port={_port(self._public)}", f"--admin-port={_port(load)}"]
-            args += [self._options["gateway"], f"--autoscaler-url={url_of(self._admin)}"]
+            args += [*self._options["gateway"], f"--autoscaler-url={url_of(self._admin)}"]
             part = _Part(args, [self._public, load], self._stdin, self._token)
             self._keep_gateways(self._gateways | {part: url_of(load)})
         return part
 
     def _start_autoscaler(self) -> _Part:
         args = ["autoscaler", f"--port={_port(self._admin)}", f"--run-dir={self._run_dir.path}"]
-        return _Part([*args, self._options["autoscaler"]], [self._admin], self._stdin, self._token)
+        return _Part([*args, *self._options["autoscaler"]], [self._admin], self._stdin, self._token)
 
     def _keep_gateways(self, gateways: dict[_Part, str]) -> None:
         if (running := {p: url for p, url in gateways.items() if p.running}) != self._gateways:

@@ -11,6 +11,7 @@ from autoscaler.lineup import Lineup, Sizing, line_up
 from autoscaler.local.machine import Machine
 from autoscaler.local.process import Launcher, is_alive, send_signal
 from autoscaler.local.rundir import Record, Rollout, RunDir, Served
+from autoscaler.local.spares import Spares
 from autoscaler.probe import Probe, Prober
 from autoscaler.rollout import Replica, plan_revisions, running_size
 from manifests.service import Service
@@ -49,7 +50,7 @@ class LocalFleet:
     ) -> None:
         self.token = token
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
-        self._prober = prober
+        self._prober, self._spares = prober, Spares(run_dir, machine, launcher)
         self._records = {record.id: record for record in run_dir.records()}
         self._rollouts = run_dir.rollouts()
         self._probes: dict[str, Probe] = {}
@@ -74,6 +75,7 @@ class LocalFleet:
         self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
         states = [self._state(one, replicas.get(one.service.key, [])) for one in served]
         self._remember(states)
+        self._spares.keep_for(states, self._free_gpus())
         return states
 
     async def apply(self, state: ServiceState, sizing: Sizing) -> None:
@@ -92,6 +94,7 @@ class LocalFleet:
                 self._start(versions[revision], plan.start)
 
     async def drain_all(self) -> None:
+        self._spares.keep_for([], [])
         for record in self._records.values():
             self._drain(record)
         while self._records:
@@ -104,8 +107,9 @@ class LocalFleet:
             self._machine.fit(service).gpus,
         )
         for _ in range(count if time.monotonic() >= trouble.retry_at_s else 0):
+            gpus = self._free_gpus()[:each]
             try:
-                record = self._launcher.start(service, self._free_gpus()[:each])
+                record = self._spares.take(service, gpus) or self._launcher.start(service, gpus)
             except OSError as error:
                 trouble.add(f"no process could be started: {error}", True, time.monotonic())
                 return

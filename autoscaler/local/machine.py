@@ -19,6 +19,7 @@ class Machine:
     gpu_ids: tuple[str, ...] = ()
     has_vllm: bool = False
     cpus: int = 1
+    spares: int = 0  # the most
 
     def fit(self, service: Service) -> Fit:
         engine = service.engine if self.engine == "auto" else self.engine

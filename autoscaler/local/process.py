@@ -28,7 +28,7 @@ class Launcher:
         self._command, self._run_dir, self._machine, self._token = command, run_dir, machine, token
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def start(self, service: Service, gpus: list[str]) -> Record:
+    def start(self, service: Service, gpus: list[str], held: bool = False) -> Record:
         id = f"{service.name[:50]}-{secrets.token_hex(3)}"
         env = {"OMP_NUM_THREADS": str(self._machine.threads(service)), **os.environ, **service.env}
         env[DIGEST_VARIABLE] = token_digest(replica_token(self._token, service.key))
@@ -42,6 +42,9 @@ class Launcher:
             port = listener.getsockname()[1]
             env[SOCKETS_VARIABLE] = str(listener.fileno())
             options = [f"--port={port}", f"--cause-file={self._run_dir.cause_file(id)}"]
+            if held:
+                self._run_dir.hold_file(id).touch()
+                options.append(f"--hold-file={self._run_dir.hold_file(id)}")
             if service.memory_limit_bytes and not service.gpus:
                 options.append(f"--memory-limit={service.memory_limit_bytes}")
             engine = self._machine.fit(service).engine

@@ -92,6 +92,12 @@ class RunDir:
     def cause_file(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.cause"
 
+    def hold_file(self, replica_id: str) -> Path:
+        return self.path / f"{replica_id}.hold"
+
+    def hold_files(self) -> list[Path]:
+        return list(self.path.glob("*.hold"))
+
     def _write(self, name: str, data: bytes) -> None:
         draft = self.path / f"{name}.new"
         draft.write_bytes(data)

@@ -39,6 +39,7 @@ def serve(
     link_dir: Annotated[Path | None, Option(hidden=True)] = None,
     memory_limit: Annotated[int | None, Option(hidden=True)] = None,
     cause_file: Annotated[Path | None, Option(hidden=True)] = None,
+    hold_file: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
     """Run one replica."""
 
@@ -64,7 +65,14 @@ def serve(
             if upstream
             else build_engine(engine.value, settings),
             ReplicaSettings(
-                uri, served_name, max_concurrency, drain_timeout, hang_timeout, digest, link_dir
+                uri,
+                served_name,
+                max_concurrency,
+                drain_timeout,
+                hang_timeout,
+                digest,
+                link_dir,
+                hold_file,
             ),
             listener,
             stop,
@@ -111,6 +119,7 @@ def autoscaler(
     context: Context = None,
     run_dir: Annotated[Path | None, Option(hidden=True)] = None,
     engine: Annotated[Engine, Option(hidden=True)] = Engine.auto,
+    spares: Annotated[int, Option(hidden=True)] = 0,
 ) -> None:
     """Run a cluster's autoscaler."""
 
@@ -119,7 +128,7 @@ def autoscaler(
         from serve.server import listen
 
         if run_dir:
-            fleet = local_fleet(run_dir, engine.value, _token())
+            fleet = local_fleet(run_dir, engine.value, spares, _token())
         else:
             fleet = kube_fleet(group.value, context)
         await run_autoscaler(fleet, listen(host, port), stop, run_dir)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from headrace.commands.options import AdminPort, Engine, EngineOption, Host, MaxQueue, Port
 
@@ -20,9 +20,12 @@ def up(
     admin_port: AdminPort = 8081,
     engine: EngineOption = Engine.auto,
     max_queue: MaxQueue = 1000,
+    spares: Annotated[
+        int, Option(min=0, help="How many services may keep a replica's imports done in advance.")
+    ] = 2,
 ) -> None:
     """Serve manifests on this machine, scale them, and follow edits to them."""
     from headrace.local import run_locally
     from manifests.read import EXAMPLE
 
-    run_locally(files or [EXAMPLE], host, port, admin_port, engine.value, max_queue)
+    run_locally(files or [EXAMPLE], host, port, admin_port, engine.value, max_queue, spares)

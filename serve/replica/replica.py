@@ -13,13 +13,14 @@ from serve.engines.engine import Engine
 from serve.errors import ApiError
 from serve.exchange import Exchange
 from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
-from serve.weights.fetch import link_into, model_weights
+from serve.weights.fetch import import_client, link_into, model_weights
 from serve.weights.selection import require_model, weight_bytes
 from serve.weights.source import File
 from serve.wire import REFUSED_HEADER, Phase, ReplicaStatus
 
 log = logging.getLogger(__name__)
 _WATCH_S = 0.5
+_HOLD_POLL_S = 0.02
 _DRAIN_BEGINS_WITHIN_S = 10
 
 
@@ -32,6 +33,7 @@ class ReplicaSettings:
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     token_digest: str = ""
     link_dir: Path | None = None  # where the weights are also to be seen
+    hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
 
 
 class Replica:
@@ -135,10 +137,12 @@ class Replica:
             self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
 
         def accept(files: list[File], source: str) -> None:
-            if self.engine.name != "external":  # only the user's server knows what it can load
+            if self.engine.reads_model:
                 require_model(files, source)
-                self.engine.require_fit(weight_bytes(files))
+            self.engine.require_fit(weight_bytes(files))
 
+        if self.settings.hold_file:
+            await self._wait_as_spare(self.settings.hold_file)
         log.info("pulling %s", self.settings.uri)
         holding = model_weights(self.settings.uri, progress, accept)
         weights = await asyncio.to_thread(self._weights.enter_context, holding)
@@ -147,6 +151,12 @@ class Replica:
             link_into(self.settings.link_dir, weights.folder)
         self._enter("loading", f"into {self.engine.name}")
         return weights.folder
+
+    async def _wait_as_spare(self, hold_file: Path) -> None:
+        await asyncio.to_thread(import_client, self.settings.uri)
+        while hold_file.exists():
+            await asyncio.sleep(_HOLD_POLL_S)
+        self._phase_began_s = time.monotonic()
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
         await stop.wait()

@@ -43,7 +43,7 @@ def test_it_follows_load_up_down_to_zero_and_back(bucket, real_model, tmp_path):
 
         write(file, manifest(minReplicas=0, **scaling))
         system.wait_for(ready=0, draining=0, desired=0)
-        assert not system.processes(" serve ")
+        system.wait_until(lambda: system.processes(" serve ") == system.spares() != [], "a spare")
         assert "Paris" in ask(system)
         assert "1 -> 0 replicas: idle" in system.output
 

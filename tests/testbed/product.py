@@ -8,6 +8,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import openai
@@ -137,6 +138,15 @@ class Up(Running):
     def replica_process(self, replica):
         (process,) = self.processes(f"{replica['id']}.cause")
         return process
+
+    def spares(self):
+        """The replica processes that are still held."""
+        return [
+            process
+            for process in self.processes("--hold-file=")
+            for arg in process.cmdline()
+            if arg.startswith("--hold-file=") and Path(arg.partition("=")[2]).exists()
+        ]
 
 
 @contextmanager
