@@ -16,6 +16,12 @@ from benchmarks.speed.row import MOONCAKE_VARIABLE, CannotRun, Figure
 from tests.testbed import isolate
 
 ROWS = [
+    "pull",
+    "pull_large",
+    "second_replica",
+    "first_token",
+    "vllm_start",
+    "tokens",
     "gateway",
     "streams",
     "relay",
