@@ -29,6 +29,7 @@ UPLOAD_TIMEOUT_S = 60
 MAX_UPLOADING_BYTES = 256 << 20  # of all unfinished bodies, whose keys are not yet checked
 _SMALL_BYTES = 256 << 10
 MAX_JSON_DEPTH = 64
+MAX_BRACKETS = 200_000
 REQUEST_ID_HEADER = "x-request-id"
 _PLAIN_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 HUNG_UP = 499  # nginx's code for it
@@ -53,7 +54,7 @@ class Exchange:
         self.error_status = 0  # which may come too late to be the answer's
         self.status = 0  # until the answer has begun
         self.finished = False
-        self.writes = 0
+        self.writes = self.writing = 0  # so far, and those that wait for the reader
         self._streaming = False
         self._receive, self._send = receive, send
 
@@ -62,13 +63,16 @@ class Exchange:
         return self.error_status or self.status or HUNG_UP
 
     def json(self) -> dict[str, Any]:
+        # Parsing a body of nothing but these would hold every other request up for seconds.
+        if (brackets := self.body.count(b"[") + self.body.count(b"{")) > MAX_BRACKETS:
+            raise ApiError(400, f"The request body has over {MAX_BRACKETS:,} opening brackets.")
         try:
             fields = orjson.loads(self.body.removeprefix(b"\xef\xbb\xbf"))
         except orjson.JSONDecodeError as error:
             raise ApiError(400, f"The request body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "The request body must be a JSON object.")
-        if self.body.count(b"[") + self.body.count(b"{") > MAX_JSON_DEPTH and _too_deep(fields):
+        if brackets > MAX_JSON_DEPTH and _too_deep(fields):
             raise ApiError(400, f"The request body is nested more than {MAX_JSON_DEPTH} deep.")
         return fields
 
@@ -83,7 +87,11 @@ class Exchange:
 
     async def write(self, data: bytes) -> None:
         self.writes += 1
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self.writing += 1
+        try:
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        finally:
+            self.writing -= 1
 
     async def end(self, data: bytes = b"") -> None:
         self.finished = True

@@ -108,5 +108,7 @@ async def whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]
             yield events
         elif len(data) > _MAX_EVENT_BYTES:
             raise BrokeOff("an event has no end")
-    if data:
-        yield data
+    if data.endswith((b"\n", b"[DONE]")):  # some servers leave the last blank line out
+        yield data + b"\n\n"
+    elif data:
+        raise BrokeOff("the stream ended inside an event")

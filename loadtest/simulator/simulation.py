@@ -17,7 +17,8 @@ from loadtest.simulator.replica import Job, ModelledReplica
 from loadtest.workload import Request, Workload
 from manifests.service import Service
 from serve.engines.profile import LatencyProfile
-from serve.gateway.queue import DEFAULT_MAX_WAITING, QueueFull, ServiceQueue, Ticket
+from serve.gateway.line import Ticket
+from serve.gateway.queue import DEFAULT_MAX_WAITING, QueueFull, ServiceQueue
 from serve.wire import Endpoint, LoadReport, ReplicaStatus, Route
 
 Decider = Callable[[Observation, float], Decision]

@@ -56,6 +56,9 @@ class Backend:
         first = route.hard_limit or max(_FIRST_ROOM_LEAST, _FIRST_ROOM_TARGETS * route.target)
         return cls(endpoint, min(first, _full_room(endpoint, route)), young=True)
 
+    def has_room(self, now_s: float) -> bool:
+        return self.in_flight + 1 <= self.room and now_s >= self.paused_until_s
+
     def refused(self, now_s: float) -> None:
         self.room, self.young = min(self.room, self.in_flight + 1), False
         self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_S)
@@ -98,9 +101,9 @@ def choose(
     size_bytes: int,
 ) -> Backend | None:
     """One with room: the request's home if that is not busy, and else the least loaded."""
-    if failed_on and len(backends) > 1:
-        backends = [backend for backend in backends if backend is not failed_on]
-    roomy = [b for b in backends if b.in_flight + 1 <= b.room and now_s >= b.paused_until_s]
+    roomy = [backend for backend in backends if backend.has_room(now_s)]
+    if failed_on in roomy and len(roomy) > 1:
+        roomy.remove(failed_on)
     if len(roomy) < 2:
         return roomy[0] if roomy else None
     if affinities:

@@ -1,9 +1,11 @@
 """A client's connection, with the limits that uvicorn does not set."""
 
 import asyncio
+import math
 import socket
 from contextlib import suppress
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 HEAD_TIMEOUT_S = 20.0
@@ -35,7 +37,9 @@ class ClientConnection(HttpToolsProtocol):
             timer.cancel()
 
     def data_received(self, data: bytes) -> None:
+        self._data = data
         super().data_received(data)
+        self._data = b""
         # Any byte stops uvicorn's idle timer, so ours runs until a request is under way.
         if self._idle and not self._head_timer:
             self._head_timer = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.close)
@@ -58,10 +62,21 @@ class ClientConnection(HttpToolsProtocol):
         super().on_response_complete()
         self._idle_since_s = self.loop.time()
 
+    def _should_upgrade(self) -> bool:
+        return True
+
+    def handle_websocket_upgrade(self) -> None:
+        """Java's client offers HTTP/2 with every request, and the parser then skips the body."""
+        kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(kept) == len(self.headers):
+            return self.send_400_response("CONNECT is not served.")
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (self.parser.get_method(), self.url, b"".join(kept))
+        self.parser = httptools.HttpRequestParser(self)
+        return super().data_received(head + self._data.partition(b"\r\n\r\n")[2])
+
     def pause_writing(self) -> None:
         super().pause_writing()
-        # Closing would wait for the reader to take what is buffered.
-        self._reader_timer = self.loop.call_later(STALLED_READER_S, self.transport.abort)
+        self._watch_reader(math.inf)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -80,6 +95,12 @@ class ClientConnection(HttpToolsProtocol):
     @property
     def _idle(self) -> bool:
         return not self.cycle or self.cycle.response_complete
+
+    def _watch_reader(self, unsent_before: float) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
+            self._reader_timer = self.loop.call_later(STALLED_READER_S, self._watch_reader, unsent)
+        else:
+            self.transport.abort()  # closing would wait for the reader to take what is buffered
 
     def _close_if_idle_for(self, idle_s: float) -> None:
         self._unset_keepalive_if_required()

@@ -14,7 +14,7 @@ from serve.gateway.line import Ticket, Weights
 from serve.gateway.lookout import Lookout
 from serve.gateway.outcomes import Outcomes
 from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.gateway.transcript import Transcript, server_fault
+from serve.gateway.transcript import PlainStream, Transcript
 from serve.relay import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
 from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
 
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 # of its answer each time is more likely a bystander, and is given one more chance.
 MAX_RETRIES = 2
 MAX_FRUITLESS_RETRIES = 1
+# Time for a replica to notice that its engine is dead, before a retry is spent on it.
+SAME_REPLICA_AFTER_S = 1.5
 
 
 class _Faulted(Exception):
@@ -44,14 +46,13 @@ class Delivery:
         outcomes: Outcomes,
         client_wants_ids: bool,
     ) -> None:
-        self.answering = False  # the client has had some of a good answer
+        self.answering = False  # the current attempt has given the client some of a good answer
         self._exchange, self._queue, self._ticket = exchange, queue, ticket
         self._session, self._lookout = session, lookout
         self._outcomes, self._client_wants_ids = outcomes, client_wants_ids
         self._arrived_s = time.monotonic()
         self._transcript: Transcript | None = None
         self._retries = self._fruitless_retries = 0
-        self._progressed = False  # in the current attempt
         self._suspects: list[Backend] = []
 
     async def run(self, turn: asyncio.Event) -> None:
@@ -69,60 +70,56 @@ class Delivery:
             self._exchange.facts["replica"] = backend.endpoint.id
             try:
                 return await self._attempt(backend.endpoint.url)
-            except Unreachable:
-                queue.blame(backend, time.monotonic())
-            except NotTaken:
-                pass
+            except NotTaken as refusal:
+                if isinstance(refusal, Unreachable):
+                    queue.blame(backend, time.monotonic())
+                queue.put_back(ticket, time.monotonic())
+                continue
             except BrokeOff:
                 if self._exchange.finished:
                     return None
                 queue.blame(backend, time.monotonic())
                 error = ApiError(502, "The replica stopped before it had answered.")
-                self._allow_retry(backend, weights, error)
             except _Faulted as fault:
                 self._suspects.append(backend)
-                self._allow_retry(backend, weights, fault.error)
-            queue.put_back(ticket, time.monotonic())
+                error = fault.error
+            self._allow_retry(backend, weights, error)
+            if not queue.withdraw(ticket, time.monotonic()):
+                await asyncio.sleep(SAME_REPLICA_AFTER_S)
+            queue.rejoin(ticket, time.monotonic())
 
     def _allow_retry(self, backend: Backend, weights: Weights, error: ApiError) -> None:
         """Raises the error unless the request may go on to another replica."""
+        fruitful, self.answering = self.answering, False
         self._retries += 1
-        self._fruitless_retries += not self._progressed
-        began, self.answering = self.answering, False  # as yet this is no success of the replica's
-        if began and not (self._transcript and self._transcript.resumable):
-            raise ApiError(
-                502, f"{error} An answer of this kind cannot be resumed.", code="stream_cut"
-            )
+        self._fruitless_retries += not fruitful
+        key = self._queue.route.key
+        if fruitful and not (self._transcript and self._transcript.resumable):
+            raise _cut(f"{error} An answer of this kind cannot be resumed.")
         if self._retries > MAX_RETRIES or self._fruitless_retries > MAX_FRUITLESS_RETRIES:
-            log.warning(
-                "%s: gave a request up: %d replicas failed on it",
-                self._queue.route.key,
-                self._retries,
-            )
+            log.warning("%s: gave a request up after %d failures", key, self._retries)
             raise error
-        next_step = "resuming its answer" if began else "trying again"
-        log.info(
-            "%s: %s failed on a request; %s", self._queue.route.key, backend.endpoint.id, next_step
-        )
-        self._outcomes.retries["resume" if began else "failover"] += 1
-        self._ticket.failed_on = backend
-        if began:
+        if fruitful:
             self._ticket.needs = weights
-        elif not self._ticket.needs:
+        resuming = self._ticket.needs is not None
+        next_step = "resuming its answer" if resuming else "trying again"
+        log.info("%s: %s failed on a request; %s", key, backend.endpoint.id, next_step)
+        self._outcomes.retries["resume" if resuming else "failover"] += 1
+        if not resuming:
             self._transcript = None
 
     async def _attempt(self, url: str) -> None:
         exchange, body = self._exchange, self._exchange.body
         headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
-        if self._transcript and self._ticket.needs:
+        if self._transcript:
             delivered = self._transcript.cut().model_dump()
             body = orjson.dumps(exchange.json() | {DELIVERED_FIELD: delivered})
             headers[RESUMABLE_HEADER] = "continue"
-        self._progressed = False
         async with (
-            self._lookout.watching(url),
+            self._lookout.watching(url, exchange) as attempt,
             forward(self._session, url + exchange.path, exchange, body, headers) as response,
         ):
+            attempt.answered(response)
             if response.status == 200 and response.content_type == EVENT_STREAM.decode():
                 await self._stream(response)
             else:
@@ -133,7 +130,8 @@ class Delivery:
         if status >= 500 and status != 501:
             raise _Faulted(ApiError.from_body(status, body))
         if self._exchange.status:  # too late for the status
-            raise ApiError.from_body(status, body)
+            error = ApiError.from_body(status, body)
+            raise _cut(f"The answer cannot be resumed: {error}") if self._transcript else error
         if status == 200:
             self._vouch()
         await self._exchange.answer(status, body, *head_of(response))
@@ -143,35 +141,39 @@ class Delivery:
         if tokens := response.headers.get(RESUMABLE_HEADER):
             self._transcript = self._transcript or Transcript(self._client_wants_ids)
             self._transcript.rewind(int(tokens))
-        transcript = self._transcript
+        reader = self._transcript or PlainStream(exchange.path)
         async for events in whole_events(response):
             if exchange.finished:  # reading on to the end lets the connection be used again
                 continue
-            if transcript:
-                events = transcript.edit(events)
-            elif not self._progressed and (fault := server_fault(events)):
-                raise _Faulted(fault)
-            if events:
-                if not self._progressed:
-                    self._vouch()
-                    if not self._ticket.needs:
-                        now_s = time.monotonic()
-                        self._outcomes.note_first_token(now_s - self._arrived_s, now_s)
-                    if not exchange.status:
-                        await exchange.begin(200, *head_of(response))
-                await (exchange.end if transcript and transcript.complete else exchange.write)(
-                    events
-                )
-            if transcript and transcript.fault:
-                raise _Faulted(transcript.fault)
+            if events := reader.edit(events):
+                if not self.answering:
+                    await self._begin(response)
+                if reader.complete:
+                    await exchange.end(events)
+                else:
+                    await exchange.write(events)
+            if reader.fault:
+                raise _Faulted(reader.fault)
         if not exchange.finished:
-            if transcript or not self._progressed:
+            if not (self.answering and reader.may_end):
                 raise BrokeOff("the stream ended early")
             await exchange.end()
 
+    async def _begin(self, response: aiohttp.ClientResponse) -> None:
+        self._vouch()
+        if not self._ticket.needs:
+            now_s = time.monotonic()
+            self._outcomes.note_first_token(now_s - self._arrived_s, now_s)
+        if not self._exchange.status:
+            await self._exchange.begin(200, *head_of(response))
+
     def _vouch(self) -> None:
         """This replica can answer, so those that could not were at fault, and not the request."""
-        self.answering = self._progressed = True
+        self.answering = True
         self._ticket.was_read()
         while self._suspects:
             self._queue.blame(self._suspects.pop(), time.monotonic())
+
+
+def _cut(message: str) -> ApiError:
+    return ApiError(502, message, code="stream_cut")

@@ -74,10 +74,11 @@ class Line:
     def first(self) -> Ticket:
         return next(iter(next(filter(None, self._ranks)).values()))[0]
 
-    def last(self) -> tuple[int, int, int, Ticket]:
+    def last(self, *, by_bytes: bool) -> tuple[int, int, int, Ticket]:
         """The ticket that would go last, after the figures that rank it against another line's."""
         lowest = next(filter(None, reversed(self._ranks)))
-        return max((own[-1].rank, len(own), own[-1].number, own[-1]) for own in lowest.values())
+        weigh = _bytes_of if by_bytes else len
+        return max((own[-1].rank, weigh(own), own[-1].number, own[-1]) for own in lowest.values())
 
     def remove(self, ticket: Ticket, *, served: bool = False) -> None:
         self.length -= 1
@@ -91,3 +92,7 @@ class Line:
             del callers[ticket.caller]
         elif served:
             callers.move_to_end(ticket.caller)
+
+
+def _bytes_of(tickets: deque[Ticket]) -> int:
+    return sum(ticket.size_bytes for ticket in tickets)

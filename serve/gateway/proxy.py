@@ -49,8 +49,8 @@ class Proxy:
                 exchange, queue, ticket, self._session, self._lookout, outcomes, wants_ids
             )
             await _in_time(delivery, exchange, queue, ticket, turn)
-        except ApiError as error:
-            status = error.status
+        except Exception as error:
+            status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
             outcomes.codes[status or exchange.outcome] += 1
@@ -116,8 +116,8 @@ def _kept_alive(exchange: Exchange, streams: bool) -> Iterator[None]:
 
 
 async def _show_signs_of_life(exchange: Exchange) -> None:
-    writes = 0
     await asyncio.sleep(FIRST_SIGN_OF_LIFE_S)
+    writes = exchange.writes
     while not exchange.finished:
         if not exchange.status:
             await exchange.begin(200, EVENT_STREAM)

@@ -8,8 +8,6 @@ from serve.gateway.line import Line, Ticket, Weights
 from serve.gateway.meter import Meter
 from serve.wire import Load, Route
 
-__all__ = ["QueueFull", "ServiceQueue", "Ticket"]
-
 DEFAULT_MAX_WAITING = 1000
 DEFAULT_MAX_WAITING_BYTES = 256 << 20
 
@@ -66,7 +64,11 @@ class ServiceQueue:
         self.dispatch(now_s)
         while ticket.waiting and (self.waiting > most or self._waiting_bytes > most_bytes):
             # The one that would go last makes room, so a flood cannot shut other callers out.
-            last = max(line.last() for line in self._lines if line.length)[-1]
+            last = max(
+                line.last(by_bytes=self._waiting_bytes > most_bytes)
+                for line in self._lines
+                if line.length
+            )[-1]
             self._meters[last.canary].refusals += 1
             self._stop_waiting(last, now_s)
             if last is ticket:
@@ -74,7 +76,7 @@ class ServiceQueue:
             last.wake()
 
     def put_back(self, ticket: Ticket, now_s: float) -> None:
-        """Its replica did not answer it: the request returns to the place it had."""
+        """Its replica did not take it: the request returns to the place it had."""
         assert ticket.backend
         self._mature(now_s)
         backend = ticket.backend
@@ -82,6 +84,19 @@ class ServiceQueue:
         backend.refused(now_s)
         if backend not in self._growing:
             self._growing.append(backend)
+        self.rejoin(ticket, now_s)
+
+    def withdraw(self, ticket: Ticket, now_s: float) -> bool:
+        """It failed on its replica. Whether another has room for it now; `rejoin` may follow."""
+        ticket.failed_on = ticket.backend
+        self._unbind(ticket, now_s)
+        self.dispatch(now_s)
+        backends = (
+            self._successors(ticket.needs) if ticket.needs else self._lines[ticket.canary].backends
+        )
+        return any(b.has_room(now_s) for b in backends if b is not ticket.failed_on)
+
+    def rejoin(self, ticket: Ticket, now_s: float) -> None:
         self._wait(ticket, now_s).give_turn_back(ticket)
         self.dispatch(now_s)
 
@@ -142,9 +157,13 @@ class ServiceQueue:
         for weights, line in self._resuming.items():
             self._assign_successors(line, weights)
 
+    def _successors(self, weights: Weights) -> list[Backend]:
+        backends = self._backends.values()
+        return [b for b in backends if (b.endpoint.revision, b.endpoint.weights_digest) == weights]
+
     def _assign_successors(self, line: Line, weights: Weights) -> None:
-        kin = [b for b in self._backends.values() if b.endpoint.revision == weights.revision]
-        line.backends = [b for b in kin if b.endpoint.weights_digest == weights.digest]
+        line.backends = self._successors(weights)
+        kin = any(b.endpoint.revision == weights.revision for b in self._backends.values())
         if line.backends:
             line.dead_end = ""
         elif kin or weights.revision not in self.route.revisions:

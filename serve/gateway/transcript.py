@@ -1,24 +1,26 @@
-"""What a client has been sent of a stream, so that another replica can send the rest."""
+"""Reads a replica's stream: whether it failed, and what another would need to send the rest."""
 
+import re
 from array import array
 from typing import Any
 
 import orjson
 
 from serve.errors import ApiError
-from serve.exchange import DONE
+from serve.exchange import CHAT, COMPLETIONS, DONE
 from serve.wire import Delivered
 
 _DATA = b"data: "
 _SERVER_FAULTS = ("server_error", "service_unavailable_error", "InternalServerError")
+_FAULT = re.compile(rb'^data: ?\{"error"|"finish_reason": ?"(?:abort|error)"', re.M)
+_ENDING = re.compile(rb'^data: ?\[DONE]|"finish_reason": ?"', re.M)
+_GAVE_UP = "The engine gave the request up."
 _TEXT_ONLY = {"role", "content"}
 
 
-def server_fault(event: bytes) -> ApiError | None:
+def _server_fault(event: bytes) -> ApiError | None:
     """The error in this event, if it is one that another replica might not have."""
-    if not event.startswith(b'data: {"error"'):
-        return None
-    data = event[len(_DATA) :].partition(b"\n")[0]
+    data = event.removeprefix(b"data:").partition(b"\n")[0]
     try:
         error = orjson.loads(data)["error"]
         faulty = error.get("type") in _SERVER_FAULTS or error.get("code") in range(500, 600)
@@ -27,8 +29,30 @@ def server_fault(event: bytes) -> ApiError | None:
     return ApiError.from_body(502, data) if faulty else None
 
 
+class PlainStream:
+    """A stream that cannot be resumed, and so is passed on as it is, up to any fault."""
+
+    complete = False
+
+    def __init__(self, path: str) -> None:
+        self.may_end = path not in (CHAT, COMPLETIONS)
+        self.fault: ApiError | None = None
+
+    def edit(self, events: bytes) -> bytes:
+        if found := _FAULT.search(events):
+            start = events.rfind(b"\n", 0, found.start()) + 1
+            is_error = start == found.start()
+            self.fault = _server_fault(events[start:]) if is_error else ApiError(502, _GAVE_UP)
+            if self.fault:
+                return events[:start]
+        self.may_end = self.may_end or bool(found or _ENDING.search(events))
+        return events
+
+
 class Transcript:
     """Reads the streams of one answer, which have one choice and its token ids."""
+
+    may_end = False  # but by being complete
 
     def __init__(self, client_wants_ids: bool) -> None:
         self.complete = False
@@ -42,13 +66,15 @@ class Transcript:
         self._settled = 0
         # The last events go out together, so a cut among them is one before the last token.
         self._ending = b""
+        # And the first wait for some text, so a cut among them is one before the answer.
+        self._opening = b""
 
     def edit(self, events: bytes) -> bytes:
         """What the client gets for these events. Nothing after a fault is passed on."""
         sent = b""
         for event in events.split(b"\n\n"):
             if event.startswith(b'data: {"error"'):
-                self.fault = server_fault(event)
+                self.fault = _server_fault(event)
                 self.complete = not self.fault
                 return sent if self.fault else sent + event + b"\n\n"
             if event.startswith(b"data: {"):
@@ -57,7 +83,7 @@ class Transcript:
                     break
             elif event == DONE[:-2] and self._ending:
                 self.complete = True
-                return sent + self._ending + DONE
+                return sent + self._opening + self._ending + DONE
         return sent
 
     def cut(self) -> Delivered:
@@ -89,9 +115,13 @@ class Transcript:
                 self._prompt_ids = array("I", prompt_ids)
             if not (finish_reason := choice.get("finish_reason")):
                 self._record(choice, ids)
-                return b"data: %b\n\n" % orjson.dumps(chunk)
+                self._opening += b"data: %b\n\n" % orjson.dumps(chunk)
+                if self.resumable and not self._text:
+                    return b""
+                events, self._opening = self._opening, b""
+                return events
             if finish_reason in ("abort", "error"):
-                self.fault = ApiError(502, "The engine gave the request up.")
+                self.fault = ApiError(502, _GAVE_UP)
         self._ending += b"data: %b\n\n" % orjson.dumps(chunk)
         return b""
 

@@ -11,7 +11,8 @@ from autoscaler.rollout import Replica, plan_replicas
 from autoscaler.routes import build_routes
 from autoscaler.scaler import Scaler
 from manifests.service import Scaling, Service
-from serve.gateway.queue import QueueFull, ServiceQueue, Ticket
+from serve.gateway.line import Ticket
+from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.wire import LoadReport, ReplicaStatus
 
 STEP_S = 0.25

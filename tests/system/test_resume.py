@@ -81,7 +81,7 @@ async def cut(rig, engine, monkeypatch):
         ask.uncut = list(cuts)
         return list(events(response))
 
-    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 0)
+    monkeypatch.setattr("serve.gateway.delivery.SAME_REPLICA_AFTER_S", 0)
     server = await asyncio.start_server(connect, "127.0.0.1")
     rig.stack.callback(server.close)
     await rig.route_to(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
@@ -97,7 +97,7 @@ async def test_an_answer_cut_at_any_event_is_the_undisturbed_one(cut, kind):
         assert summary(await cut(kind, after, max_tokens=20)) == whole, after
         made += not cut.uncut
     assert made > 5
-    assert summary(await cut(kind, 3, 2, max_tokens=20)) == whole
+    assert summary(await cut(kind, 4, 2, max_tokens=20)) == whole
 
 
 async def test_a_completion_without_max_tokens_still_ends_at_the_default(cut):
@@ -135,7 +135,7 @@ async def test_sampling_goes_on_from_the_cut_and_never_shows_the_prompt(cut, eng
 
 async def test_what_cannot_be_resumed_ends_with_an_error_event(cut, engine):
     for fields in [{"n": 2, "temperature": 1}, *[{"logprobs": True}] * (engine.name == "vllm")]:
-        *_, last = await cut("chat", 1, max_tokens=20, **fields)
+        *_, last = await cut("chat", 3, max_tokens=20, **fields)
         assert last["error"]["code"] == "stream_cut", fields
 
 
@@ -151,8 +151,16 @@ def test_no_prompt_reaches_the_log(engine):
     assert "swordfish" not in engine.output
 
 
-@pytest.mark.parametrize("name", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
-def test_the_real_model_killed_in_mid_answer_gives_the_same_text(real_model, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "victim"),
+    [
+        ("transformers", "replica"),
+        *(pytest.param("vllm", v, marks=pytest.mark.slow) for v in ("replica", "engine")),
+    ],
+)
+def test_the_real_model_killed_in_mid_answer_gives_the_same_text(
+    real_model, tmp_path, name, victim
+):
     flags = ["--dtype=float32", "--max-model-len=1024", *(vllm.FLAGS if name == "vllm" else [])]
     file = write(tmp_path / "m.yaml", manifest(uri=real_model, model={"args": flags}))
     env = vllm.environment() if name == "vllm" else {}
@@ -167,6 +175,8 @@ def test_the_real_model_killed_in_mid_answer_gives_the_same_text(real_model, tmp
         wholes = [summary(ask(kind)) for kind in KINDS]
         (first,) = server.wait_for(ready=1)["replicas"]
         process, streams = server.replica_process(first), [ask(kind) for kind in KINDS]
+        if victim == "engine":  # which is what the kernel picks when memory runs out
+            (process,) = (p for p in process.children(recursive=True) if "EngineC" in p.name())
         begun = [[next(stream) for _ in range(4)] for stream in streams]
         process.send_signal(signal.SIGKILL)
         assert [summary([*a, *b]) for a, b in zip(begun, streams, strict=True)] == wholes

@@ -83,7 +83,8 @@ class NativeEngine(ABC):
                 if request.stream and (events := answer.events(piece)):
                     if not exchange.status:
                         await exchange.begin(200, EVENT_STREAM, headers)
-                    await (exchange.write if answer.unfinished else exchange.end)(events)
+                    send = exchange.write if answer.unfinished else exchange.end
+                    await send(events)
         if not request.stream:
             await exchange.answer(200, answer.whole())
 

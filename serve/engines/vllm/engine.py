@@ -22,7 +22,7 @@ from serve.engines.vllm.start import Starter
 from serve.errors import ApiError, no_chat_template
 from serve.exchange import CHAT, Exchange
 from serve.relay import BrokeOff, NotTaken, relay, relay_session
-from serve.wire import RESUMABLE_HEADER, resumable_after
+from serve.wire import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
 
 _URL = "http://vllm"
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs
@@ -60,7 +60,7 @@ class VllmEngine:
         self._session = relay_session(self._socket)
         self._starter = Starter(executable, Path(self._folder.name))
         self._activity = Activity(busy=False, progress=0)
-        self._had_waiting = False
+        self._healthy, self._had_waiting = True, False
 
     async def prepare(self) -> None:
         await self._starter.begin_imports()
@@ -84,6 +84,8 @@ class VllmEngine:
         self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
 
     async def respond(self, exchange: Exchange) -> None:
+        if not self._healthy:
+            raise _down()
         fields = exchange.json()
         if exchange.path == CHAT and not self.chat and "chat_template" not in fields:
             raise no_chat_template()
@@ -96,11 +98,15 @@ class VllmEngine:
                 exchange.body = orjson.dumps(fields | {"return_token_ids": True})
                 added.append(resumable_after(0))
             await relay(self._session, _URL, exchange, *added)
-        except (NotTaken, BrokeOff):
+        except NotTaken:
+            raise _down() from None
+        except BrokeOff:
             raise ApiError(502, "vLLM stopped before it had answered.") from None
 
     async def activity(self) -> Activity:
         await self._require_alive()
+        # When its engine dies, as for lack of memory, vLLM's server answers 500 for some seconds.
+        self._healthy = await self._get("/health") is not None
         text = await self._get("/metrics")
         if text is None:  # a server that does not answer is hung, with work or without
             return self._activity._replace(busy=True)
@@ -141,6 +147,10 @@ class VllmEngine:
         if (child := self._starter.child) and (ending := await child.ending()):
             lines = list(child.lines)
             raise HeadraceError(await asyncio.to_thread(explain, ending, lines, self._executable))
+
+
+def _down() -> ApiError:
+    return ApiError(503, "vLLM is down.", headers={REFUSED_HEADER: "down"})
 
 
 def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list[str]:

@@ -103,9 +103,7 @@ async def resume(
     if stops := _stops(fields):  # vLLM keeps back the last characters, which may begin a stop
         answer = text.removeprefix(await decode(context))
         if not answer.startswith(delivered.text):
-            raise ApiError(
-                400, "The replica stopped, and this answer cannot be resumed.", code="stream_cut"
-            )
+            raise ApiError(400, "its text is not what its tokens spell.")
         unsent = answer.removeprefix(delivered.text)
 
     rest = _Rest(exchange.path == CHAT, fields, delivered, ids, stops, unsent)

@@ -6,12 +6,10 @@ import json
 import pytest
 from aiohttp import web
 
-from serve.gateway import lookout
+from serve.gateway import delivery, lookout
 from serve.wire import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
 from tests.testbed.product import events
 from tests.testbed.rig import ASK, begin_stream, die, echo
-
-WORDS = ["a", "b", "c", "d", "e"]
 
 
 async def test_a_stream_that_is_cut_ends_with_an_error_event(rig):
@@ -68,7 +66,6 @@ async def error_event(request):
 
 @pytest.mark.parametrize("failing", [broken, error_event])
 async def test_a_replica_that_keeps_failing_is_taken_out(rig, failing, monkeypatch):
-    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 0)
     monkeypatch.setattr("serve.gateway.balancer._FIRST_REST_S", 3600)
     asked = []
 
@@ -82,19 +79,20 @@ async def test_a_replica_that_keeps_failing_is_taken_out(rig, failing, monkeypat
 
 
 async def test_a_request_that_fails_everywhere_takes_no_replica_out(rig, monkeypatch):
-    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 0)
     monkeypatch.setattr("serve.gateway.balancer.Backend.failed", None)
     await rig.route_to(broken, broken)
     response = await rig.ask()
     assert (response.status_code, response.json()["error"]["message"]) == (500, "CUDA is gone")
 
 
-def speller(words=None, then=None, name="id"):
-    """A replica that spells `WORDS` on from where it is told to, and stops after `words`."""
+def speller(words=None, then=None, text="abcde", name="id", padding=0):
+    """A replica that spells `text` on from where it is told to, and stops after `words`."""
 
     async def handler(request):
         done = len((await request.json()).get(DELIVERED_FIELD, {}).get("token_ids", []))
-        chunks = [{"text": word, "token_ids": [id]} for id, word in enumerate(WORDS)]
+        chunks = [
+            {"text": word, "token_ids": [id], "_": "." * padding} for id, word in enumerate(text)
+        ]
         chunks[-1]["finish_reason"] = "length"
         data = [json.dumps({"id": name, "created": 1, "choices": [c]}) for c in chunks[done:]]
         sent = "".join(f"data: {item}\n\n" for item in [*data, "[DONE]"][:words])
@@ -147,6 +145,69 @@ async def test_requests_leave_a_replica_that_has_frozen(keen_lookout, rig):
     assert spelt(await rig.ask(stream=True)) == ("abcde", "[DONE]")
 
 
+async def test_a_request_on_a_frozen_only_replica_waits_for_the_next(
+    keen_lookout, rig, monkeypatch
+):
+    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 0)
+    await rig.route_to(await rig.endpoint(freeze, health=freeze))
+    held = rig.ask()
+    await rig.until(waiting=1)
+    await rig.route_to(echo)
+    assert (await held).status_code == 200
+
+
+async def test_a_slow_reader_loses_nothing_when_its_replica_falls_silent(
+    keen_lookout, rig, monkeypatch
+):
+    words = [f" {number}" for number in range(1000)]
+    probes = asyncio.Queue()
+
+    async def silent(request):
+        probes.put_nowait(request)
+        await freeze(request)
+
+    await rig.route_to(
+        await rig.endpoint(speller(900, freeze, words, padding=20_000), health=silent),
+        speller(text=words),
+    )
+    async with rig.http.stream("POST", "/v1/completions", json=ASK | {"stream": True}) as response:
+        for _ in range(6):
+            await probes.get()
+        await response.aread()
+    assert spelt(response) == ("".join(words), "[DONE]")
+
+
+async def test_a_failed_request_holds_up_no_other(rig, monkeypatch):
+    async def choosy(request):
+        return await (broken if (await request.json()).get("bad") else echo)(request)
+
+    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 3600)
+    await rig.route_to(choosy)
+    bad = rig.ask(bad=True)
+    await rig.until(arrivals=1, running=0)
+    assert (await rig.ask()).status_code == 200
+    bad.cancel()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        b"",
+        b'data: {"choices": [{"te',
+        b'data: {"choices": [{"finish_reason": "abort"}]}\n\ndata: [DONE]\n\n',
+        b'data: {"error": {"message": "dead", "code": 500}}\n\ndata: [DONE]\n\n',
+    ],
+)
+async def test_a_stream_that_cannot_be_resumed_never_stops_silently(rig, ending):
+    async def unfinished(request):
+        return await begin_stream(request, b'data: {"choices": []}\n\n' + ending)
+
+    await rig.route_to(unfinished)
+    first, last = events(await rig.ask(stream=True))
+    assert (first, last["error"]["code"]) == ({"choices": []}, "stream_cut")
+    await rig.until(running=0, completions=0)
+
+
 async def test_a_stream_that_kills_replicas_is_given_up(rig):
     await rig.route_to(*[speller(1, close) for _ in range(5)])
     text, last = spelt(await rig.ask(stream=True))
@@ -155,7 +216,9 @@ async def test_a_stream_that_kills_replicas_is_given_up(rig):
 
 @pytest.fixture
 def no_second_try(monkeypatch):
-    monkeypatch.setattr("serve.gateway.balancer._PAUSE_S", 3600)
+    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 0)
+    monkeypatch.setattr("serve.gateway.balancer._FAILURES_TO_REST", 1)
+    monkeypatch.setattr("serve.gateway.balancer._FIRST_REST_S", 30)
 
 
 async def test_a_cut_stream_waits_for_its_own_revision_and_holds_up_no_other(rig, no_second_try):

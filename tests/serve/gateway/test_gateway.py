@@ -29,6 +29,13 @@ async def test_the_replica_gets_its_token_and_served_name_and_not_the_caller_s_k
     assert "authorization" not in map(str.lower, seen["headers"])
 
 
+async def test_an_offer_to_upgrade_the_connection_is_passed_over(rig):
+    await rig.route_to(echo)
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    for _ in range(2):
+        assert (await rig.ask(offer)).json()["body"] == ASK
+
+
 async def test_trace_headers_are_passed_on(rig):
     await rig.route_to(echo)
     trace = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=b", "baggage": "c=d"}
@@ -105,12 +112,13 @@ async def test_a_stream_is_relayed_as_it_comes_and_a_hang_up_is_passed_on(rig):
             b'{"model": "demo", "n": 128, "prompt": [%b""]}' % (b'"",' * 8),
             400,
         ),
+        ("POST", "/v1/completions", b'{"model": "demo", "a": [%b0]}' % (b"{}," * 200_000), 400),
         ("GET", "/v1/completions", b"", 405),
         ("POST", "/sleep", b'{"model": "demo"}', 404),
         ("GET", "/metrics", b"", 404),
         ("GET", "/status", b"", 404),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 async def test_bad_requests_get_openai_errors_and_count_as_no_load(rig, method, path, body, status):
     await rig.route_to(echo)

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from serve.errors import ApiError
 from serve.gateway.directory import Directory
-from serve.gateway.line import RANKS
-from serve.gateway.queue import QueueFull, ServiceQueue, Ticket
+from serve.gateway.line import RANKS, Ticket
+from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.wire import Endpoint, Load, LoadReport, Route, RouteTable
 
 
@@ -121,6 +121,14 @@ def test_a_full_queue_makes_room_at_the_cost_of_the_lowest_priority_and_the_long
         arrive(queue, 1, caller="b")
     assert queue.load(0).refusals == 3
     assert order_served(queue, tickets) == "abab"
+
+
+def test_at_the_bound_in_bytes_it_is_the_key_with_the_most_bytes_that_is_refused():
+    queue = ServiceQueue(route(), 0, max_waiting_bytes=1000)
+    small = arrive(queue, 50, caller="b") + arrive(queue, 2, size_bytes=400, caller="a")
+    with pytest.raises(QueueFull):
+        arrive(queue, 1, size_bytes=400, caller="a")
+    assert all(ticket.waiting for ticket in small)
 
 
 def test_a_replica_that_was_taken_out_is_tried_again_and_rests_longer_each_time():
