@@ -57,6 +57,12 @@ class ServiceQueue:
         canaries, self._canary_credit = divmod(self._canary_credit + self.route.canary_percent, 100)
         ticket.canary = bool(canaries)
         self._meters[ticket.canary].arrivals += 1
+        if not self.waiting and (
+            backend := self._choose(ticket, self._lines[ticket.canary], now_s)
+        ):
+            self._bind(ticket, backend, now_s)
+            ticket.wake()
+            return
         # Requests that were put back may hold the queue over its bounds.
         most = max(self._max_waiting, self.waiting)
         most_bytes = max(self._max_waiting_bytes, self._waiting_bytes)
@@ -123,14 +129,10 @@ class ServiceQueue:
         """Binds waiting requests. Room grows with time, so call it regularly."""
         if not self.waiting:
             return
-        if self._growing:
-            self._mature(now_s)
         for line in (*self._resuming.values(), *self._lines):
             while line.length:
                 ticket = line.first()
-                backend = choose(
-                    line.backends, now_s, ticket.failed_on, ticket.affinities, ticket.size_bytes
-                )
+                backend = self._choose(ticket, line, now_s)
                 if not backend and not line.dead_end:
                     break
                 self._stop_waiting(ticket, now_s, served=True)
@@ -147,6 +149,11 @@ class ServiceQueue:
     def canary_load(self, now_s: float) -> Load | None:
         meter = self._meters[True]
         return meter.read(now_s) if meter.arrivals else None
+
+    def _choose(self, ticket: Ticket, line: Line, now_s: float) -> Backend | None:
+        if self._growing and now_s > self._matured_s:
+            self._mature(now_s)
+        return choose(line.backends, now_s, ticket.failed_on, ticket.affinities, ticket.size_bytes)
 
     def _assign_replicas(self) -> None:
         canary = self.route.canary_revision or None
