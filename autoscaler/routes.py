@@ -58,6 +58,8 @@ def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Ro
             canary_percent=_canary_percent(state),
             by_prefix=service.by_prefix,
             cache_per_key=service.cache_per_key,
+            adapters=_adapters(state),
+            claims_adapter_names=state.bare_name_allowed,
         )
         routes.append(route)
     return tuple(routes)
@@ -77,6 +79,16 @@ def _served_name(state: ServiceState) -> str:
     name = state.service.served_name
     known = [r.status.served_name or name for r in state.lineup.stable_replicas(state.ready)]
     return known[0] if known and name not in known else name
+
+
+def _adapters(state: ServiceState) -> tuple[str, ...]:
+    """A request may go to any replica, so a new adapter is offered once all of them have it."""
+    return tuple(
+        name
+        for name in state.service.adapters
+        # A replica that has not said its name has not been heard from at all.
+        if all(name in r.status.adapters or not r.status.served_name for r in _usable(state))
+    )
 
 
 def _usable(state: ServiceState) -> list[Replica]:

@@ -1,17 +1,26 @@
 """Separates the `args` that speak to KServe's server from those meant for the engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from manifests.errors import BadField, FieldPath
-from manifests.flags import split_flags
+from manifests.flags import Flag, expand, split_flags
 from manifests.keys import KEY_FLAG
 from manifests.service import EngineName
+from manifests.vllm_flags import KSERVE_ONLY, TASKS
 
 _BACKENDS: dict[str, EngineName] = {"auto": "auto", "vllm": "vllm", "huggingface": "transformers"}
-_OURS = ("model-name", "served-model-name", "model-id", "model-revision", "backend")
+_OURS = (
+    "model-name",
+    "served-model-name",
+    "model-id",
+    "model-revision",
+    "backend",
+    "model",
+    "model-dir",
+)
 _IGNORED = {
     **dict.fromkeys(("host", "port", "http-port", "uds"), "Headrace chooses where engines listen"),
-    **dict.fromkeys(("model", "model-dir"), "the weights come from storageUri"),
     "disable-log-requests": "requests are not logged",
 }
 
@@ -20,12 +29,13 @@ _IGNORED = {
 class Arguments:
     served_name: str | None = None
     hub_uri: str | None = None
+    model: str = ""  # a folder, or a name on the Hub
     engine: EngineName = "auto"
     engine_args: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def read_arguments(args: list[str], at: FieldPath) -> Arguments:
+def read_arguments(args: list[str], variables: Mapping[str, str], at: FieldPath) -> Arguments:
     result = Arguments()
     ours: dict[str, str] = {}
     for flag in split_flags(args):
@@ -44,18 +54,30 @@ def read_arguments(args: list[str], at: FieldPath) -> Arguments:
                 raise BadField(path, f"--backend must be one of {', '.join(_BACKENDS)}")
             if len(flag.values) > 1:
                 result.warnings.append(f"only the first value of --{flag.name} is used")
-            ours[flag.name] = flag.values[0]
+            ours[flag.name] = expand(flag.values[0], variables)
         elif flag.name in _IGNORED:
             result.warnings.append(f"--{flag.name} is ignored: {_IGNORED[flag.name]}")
         elif flag.name == "max-length":
             result.engine_args += ["--max-model-len", *flag.values]
         else:
+            _screen(flag, path, result.warnings)
             result.engine_args += flag.written
     result.served_name = ours.get("served-model-name") or ours.get("model-name")
     result.engine = _BACKENDS[ours.get("backend", "auto")]
-    if model_id := ours.get("model-id"):
+    result.model = ours.get("model") or ours.get("model-dir", "")
+    if (model_id := ours.get("model-id", "")).startswith("/"):
+        result.model = model_id
+    elif model_id:
         revision = ours.get("model-revision")
         result.hub_uri = f"hf://{model_id}:{revision}" if revision else f"hf://{model_id}"
     elif "model-revision" in ours:
         result.warnings.append("--model-revision is ignored without --model_id")
     return result
+
+
+def _screen(flag: Flag, at: FieldPath, warnings: list[str]) -> None:
+    if flag.name in KSERVE_ONLY:
+        warnings.append(f"--{flag.name} is ignored: {KSERVE_ONLY[flag.name]}")
+    if flag.name == "task" and (task := "".join(flag.values)) not in TASKS:
+        fix = f"use one of {', '.join(TASKS)}, or leave this model on KServe"
+        raise BadField(at, f"the task {task!r} has no route in OpenAI's API; {fix}")

@@ -1,10 +1,10 @@
 """Turns YAML or JSON files into plain objects that remember the line of each field."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import yaml
 
 from manifests.errors import BadInput, FieldPath, dotted
 
+STANDARD_INPUT = Path("-")
 MAX_FILE_BYTES = 1 << 20
 MAX_NODES = 100_000  # counted with aliases expanded, which is what stops an alias bomb
 MAX_DEPTH = 40
@@ -40,16 +41,25 @@ class Document:
 def manifest_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return sorted(p for p in path.iterdir() if p.suffix in _SUFFIXES and p.name[0] != ".")
+    return sorted(p for p in path.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
 
 
 def read_documents(file: Path) -> list[Document]:
+    """`-` is standard input."""
+    name = "standard input" if file == STANDARD_INPUT else str(file)
     try:
-        with file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
+        data = _read_once(file) if file == STANDARD_INPUT or file.is_fifo() else _read(file)
     except OSError as error:
-        raise BadInput(f"{file}: cannot be read: {error.strerror}") from None
-    return parse_documents(data, str(file))
+        raise BadInput(f"{name}: cannot be read: {error.strerror}") from None
+    return parse_documents(data, name)
+
+
+def _read(file: Path) -> bytes:
+    with open(0, "rb", closefd=False) if file == STANDARD_INPUT else file.open("rb") as stream:
+        return stream.read(MAX_FILE_BYTES + 1)
+
+
+_read_once = cache(_read)  # a pipe has nothing for a second reader
 
 
 def parse_documents(data: bytes, file: str) -> list[Document]:
@@ -69,9 +79,16 @@ def parse_documents(data: bytes, file: str) -> list[Document]:
 
 
 def _decode(data: bytes, file: str) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = json.detect_encoding(data)  # YAML is told apart in the same way
+    if encoding.startswith("utf-8"):  # a comment may be in any code page
+        data = re.sub(
+            rb"(?m)^[ \t]*#.*|[ \t]#[^\"'\n]*$",
+            lambda m: m[0].decode(errors="replace").encode(),
+            data,
+        )
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        # Files that were joined each bring a byte order mark of their own.
+        text = re.sub("(?m)^\ufeff", "", data.decode(encoding))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{file}:{line}: not UTF-8 text; save the file as UTF-8") from None

@@ -23,7 +23,7 @@ class BadField(BadInput):
 
     def __init__(self, path: FieldPath, problem: str) -> None:
         super().__init__(f"{dotted(path)}: {problem}" if path else problem)
-        self.path = path
+        self.path, self.problem = path, problem
 
 
 def dotted(path: FieldPath) -> str:

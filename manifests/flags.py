@@ -1,6 +1,7 @@
 """Command-line flags as manifests write them: dashes or underscores, `--a=b` or `--a b`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -30,6 +31,18 @@ def flag_value(args: Sequence[str], *names: str) -> str | None:
     """The value given last under any of `names`; empty for a flag without one."""
     found = [flag for flag in split_flags(args) if flag.name in names]
     return "".join(found[-1].values[:1]) if found else None
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """As Kubernetes does: `$(NAME)` if there is such a variable, and `$$` for one `$`."""
+    return re.sub(
+        r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text
+    )
+
+
+def paths_pattern(*paths: str) -> re.Pattern[str]:
+    """Finds these folders in a flag, also at the start of a longer path."""
+    return re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, paths))})(?![\w.-])")
 
 
 def _is_flag(item: str) -> bool:

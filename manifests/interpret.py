@@ -1,79 +1,102 @@
 """Decides what a manifest means: what runs, what is ignored and what is refused."""
 
 import re
-from typing import Any, cast, get_args
+from typing import Any, cast
 
+from manifests import annotations as known
+from manifests.adapters import adapter_paths, mount_adapters
 from manifests.arguments import Arguments, read_arguments
-from manifests.errors import BadField, FieldPath, closest
-from manifests.flags import flag_value
-from manifests.keys import FILE_ANNOTATION, KEY_ANNOTATIONS, SECRET_ANNOTATION, read_key_sources
-from manifests.model import find_model, screen_model, storage_uri
-from manifests.scaling import KNATIVE, SCALING_ANNOTATIONS, read_scaling
-from manifests.schema import Container, InferenceService, Pod, Predictor
+from manifests.errors import BadField, FieldPath
+from manifests.flags import expand, flag_value
+from manifests.keys import read_key_sources, without_key_flags
+from manifests.kube.names import Object
+from manifests.model import FRAMEWORKS, ONLY_LLMS, find_model, screen_model
+from manifests.runtime import carried_runtime, lay_over
+from manifests.scaling import read_scaling
+from manifests.schema import Container, InferenceService, Model, Pod, Predictor
+from manifests.server import server_flags, speaks_openai, without_server
 from manifests.service import EngineName, Service
+from manifests.storage import read_layout
 from manifests.validate import validate
+from manifests.vllm_flags import TASKS
 
-ENGINE_ANNOTATION = "headrace.dev/engine"
-_STOP_ANNOTATION = "serving.kserve.io/stop"
-_STORAGE_ANNOTATION = "serving.kserve.io/storageSecretName"
-NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
-_ROUTING_ANNOTATION = "headrace.dev/routing"
-_CACHE_ANNOTATION = "headrace.dev/cache-per-key"
-_CHOICES = {
-    ENGINE_ANNOTATION: get_args(EngineName),
-    _ROUTING_ANNOTATION: ("prefix", "least-loaded"),
-    _CACHE_ANNOTATION: ("true", "false"),
-}
-_OUR_ANNOTATIONS = (*_CHOICES, NODE_WAIT_ANNOTATION, SECRET_ANNOTATION, FILE_ANNOTATION)
-_RESTART_NOTHING = (
-    _STOP_ANNOTATION,
-    NODE_WAIT_ANNOTATION,
-    _ROUTING_ANNOTATION,
-    _CACHE_ANNOTATION,
-    *KEY_ANNOTATIONS,
-)
 _PREDICTOR: FieldPath = ("spec", "predictor")
-_REFUSED = {
+REFUSED = {
     "transformer": "Headrace runs the predictor alone; move this step into your client",
     "explainer": "Headrace runs the predictor alone; remove it",
     "canary": "use predictor.canaryTrafficPercent, or make the canary a service of its own",
     "workerSpec": "a replica runs on one node; remove it and ask for that node's GPUs",
     "activeDeadlineSeconds": "replicas run until they are scaled away; remove it",
-    "storageUris": "a service has one source of weights; use model.storageUri",
     "confidential": "encrypted weights cannot be read; store them decrypted",
+    **dict.fromkeys(FRAMEWORKS, ONLY_LLMS),
 }
-_IGNORED = {
+IGNORED = {
     "name": "the predictor is named after the service",
-    "autoScaling": "use scaleMetric and scaleTarget",
     "scaleMetricType": "targets are per replica",
     "deploymentStrategy": "old replicas drain as new ones become ready",
     "storageContainerName": "replicas pull their own weights",
     "logger": "requests are not logged",
     "batcher": "the engine batches",
-    "runtime": "Headrace's own runtime serves the model",
 }
 
 
-def interpret(body: dict[str, Any]) -> Service:
-    """The service that a manifest describes. Raises `BadField`."""
+def interpret(body: Object, runtime: Object | None = None, stand_in: bool = False) -> Service:
+    """The service that a manifest describes. Raises `BadField`.
+
+    `runtime` is the one that it names. With `stand_in` no image can be run, as on one machine.
+    """
     manifest = validate(body)
     metadata, predictor = manifest.metadata, manifest.spec.predictor
     _check_names(manifest)
     warnings: list[str] = []
     _screen(manifest.spec.written(), ("spec",), warnings)
     _screen(predictor.written(), _PREDICTOR, warnings)
+    known.screen_annotations(metadata, predictor, warnings)
     annotations = metadata.annotations | predictor.annotations
-    _screen_annotations(annotations, warnings)
 
     model, at, custom = find_model(predictor)
     _screen(model.written() | {"name": ""}, at, warnings)
-    screen_model(model, at, custom, warnings)
     keyed = read_key_sources(annotations, model, at, custom)
-    if custom:
-        arguments = Arguments(flag_value(model.args, "served-model-name", "model-name"))
-    else:
-        arguments = read_arguments(model.args, (*at, "args"))
+    args, adapter_mounts = mount_adapters(model.args, (*at, "args"))
+    model = model.model_copy(update={"args": args})
+    if model.runtime and (runtime := runtime or carried_runtime(metadata, model.runtime)):
+        model = model.model_copy(update={"args": without_key_flags(args)})
+        predictor, model = lay_over(runtime, metadata, predictor, model, at)
+        spec = manifest.spec.model_copy(update={"predictor": predictor})
+        manifest = manifest.model_copy(update={"spec": spec})
+        custom, stand_in = True, stand_in or annotations.get(known.ENGINE, "auto") != "auto"
+        if not stand_in and not speaks_openai(model):
+            warnings.append(
+                f"the runtime {model.runtime} must serve OpenAI's API, or no replica will be ready"
+            )
+    elif model.runtime:
+        warnings.append(
+            f"the runtime {model.runtime} was not found, so Headrace's own serves the model, "
+            "without that one's image, flags and resources"
+        )
+    needs_weights = not custom
+    if custom and stand_in:
+        warnings.append(f"Headrace's own engine stands in for the image {model.image}")
+        model, custom = without_server(model), False
+    screen_model(model, at, custom, warnings)
+    arguments = _read_arguments(model, at, custom)
     warnings += arguments.warnings
+    layout = read_layout(model, predictor.storage_uris, arguments, at, warnings)
+    if needs_weights and not layout.uri:
+        problem = "is missing; add one such as s3://BUCKET/PATH or hf://OWNER/MODEL"
+        raise BadField((*at, "storageUri"), problem)
+
+    served_name = arguments.served_name or metadata.name
+    engine = cast(EngineName, annotations.get(known.ENGINE, arguments.engine))
+    adapters = adapter_paths(server_flags(model) if custom else arguments.engine_args)
+    if served_name in adapters:
+        raise BadField(
+            (*at, "args"), f"an adapter has the model's own name, {served_name}; rename it"
+        )
+    if engine == "transformers" and (adapters or TASKS.get(flag_value(model.args, "task") or "")):
+        warnings.append(
+            "adapters and embeddings need the vllm engine, and this asks for transformers"
+        )
     unused = ("name",) if custom else ("name", "args")
     container = model.written(Container)
     container["env"] = [v for v in container.get("env", []) if v["name"] not in keyed.variables]
@@ -81,43 +104,58 @@ def interpret(body: dict[str, Any]) -> Service:
     return Service(
         name=metadata.name,
         namespace=metadata.namespace or "default",
-        served_name=arguments.served_name or metadata.name,
-        storage_uri=storage_uri(model, arguments.hub_uri, at, custom, warnings),
+        served_name=served_name,
+        storage_uri=layout.uri,
         scaling=read_scaling(manifest, warnings),
         container_concurrency=predictor.container_concurrency or None,
         timeout_s=predictor.timeout or Service.timeout_s,
-        engine=cast(EngineName, annotations.get(ENGINE_ANNOTATION, arguments.engine)),
+        engine=engine,
         engine_args=tuple(arguments.engine_args),
         container={k: v for k, v in container.items() if v and k not in unused},
         custom=custom,
-        pod=_pod_fields(predictor, at),
+        pod=_pod_fields(predictor, at, custom),
         storage=model.storage.written() if model.storage else None,
-        storage_secret=annotations.get(_STORAGE_ANNOTATION, ""),
-        stopped=annotations.get(_STOP_ANNOTATION, "").lower() == "true",
+        storage_secret=annotations.get(known.STORAGE_SECRET, ""),
+        stopped=annotations.get(known.STOP, "").lower() == "true",
         runtime_version=model.runtime_version or "",
         canary_percent=None if percent == 100 else percent,
-        node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, Service.node_wait_s)),
-        by_prefix=annotations.get(_ROUTING_ANNOTATION) != "least-loaded",
-        cache_per_key=annotations.get(_CACHE_ANNOTATION) == "true",
+        node_wait_s=int(annotations.get(known.NODE_WAIT, Service.node_wait_s)),
+        by_prefix=annotations.get(known.ROUTING) != "least-loaded",
+        cache_per_key=annotations.get(known.CACHE_PER_KEY) == "true",
         key_sources=keyed.sources,
+        weights_path=layout.path,
+        subfolder=layout.subfolder,
+        mounts=(*layout.mounts, *adapter_mounts),
+        adapters=tuple(adapters),
         warnings=tuple(warnings),
     )
 
 
-def _pod_fields(predictor: Predictor, model_at: FieldPath) -> dict[str, Any]:
-    if predictor.share_process_namespace and "containers" in model_at:
+def valid_name(text: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "-", text.lower()).lstrip("-0123456789")[:63].rstrip("-")
+    return name or "my-model"
+
+
+def _read_arguments(model: Model, at: FieldPath, custom: bool) -> Arguments:
+    variables = {variable.name: variable.value for variable in model.env if variable.value}
+    if not custom:
+        return read_arguments(model.args, variables, (*at, "args"))
+    # The server reads its own flags. Requests only have to find it by the name that they give it.
+    flags = server_flags(model) if model.runtime else model.args
+    name = flag_value(flags, "served-model-name", "model-name")
+    return Arguments(name and expand(name, variables))
+
+
+def _pod_fields(predictor: Predictor, model_at: FieldPath, custom: bool) -> dict[str, Any]:
+    if predictor.share_process_namespace and custom:
         problem = "is not supported beside a custom container, whose sidecar must be process 1"
         raise BadField((*_PREDICTOR, "shareProcessNamespace"), problem)
-    annotations = {
-        name: value
-        for name, value in predictor.annotations.items()
-        if not name.startswith(KNATIVE) and name not in _RESTART_NOTHING
-    }
     sidecars = [
         container.written()
         for index, container in enumerate(predictor.containers)
         if (*_PREDICTOR, "containers", index) != model_at
     ]
+    annotations = known.for_pods(predictor.annotations)
     fields = predictor.written(Pod)
     fields |= {"labels": predictor.labels, "annotations": annotations, "containers": sidecars}
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
@@ -126,11 +164,10 @@ def _pod_fields(predictor: Predictor, model_at: FieldPath) -> dict[str, Any]:
 def _check_names(manifest: InferenceService) -> None:
     name, namespace = manifest.metadata.name, manifest.metadata.namespace
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,251}[a-z0-9])?", name):
-        fix = re.sub(r"[^a-z0-9]+", "-", name.lower()).lstrip("-0123456789")[:63].rstrip("-")
         raise BadField(
             ("metadata", "name"),
             f"{name!r} must be lower-case letters, digits and dashes, starting with a letter; "
-            f"try {fix or 'my-model'}",
+            f"try {valid_name(name)}",
         )
     if namespace and not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
         raise BadField(
@@ -143,23 +180,7 @@ def _screen(written: dict[str, Any], at: FieldPath, warnings: list[str]) -> None
     for name, value in written.items():
         if value in ("", [], {}):
             continue
-        if name in _REFUSED:
-            raise BadField((*at, name), f"is not supported: {_REFUSED[name]}")
-        if name in _IGNORED:
-            warnings.append(f"{name} is ignored: {_IGNORED[name]}")
-
-
-def _screen_annotations(annotations: dict[str, str], warnings: list[str]) -> None:
-    for name, value in annotations.items():
-        at = ("metadata", "annotations", name)
-        if name == NODE_WAIT_ANNOTATION and not re.fullmatch("[0-9]{1,9}", value):
-            raise BadField(at, f"must be a whole number of seconds, not {value!r}")
-        if name in _CHOICES and value not in _CHOICES[name]:
-            raise BadField(at, f"must be one of {', '.join(_CHOICES[name])}, not {value!r}")
-        if name.startswith("headrace.dev/") and name not in _OUR_ANNOTATIONS:
-            meant = closest(name, _OUR_ANNOTATIONS)
-            raise BadField(at, f"unknown annotation; did you mean {meant}?" if meant else "unknown")
-        if name.startswith(KNATIVE) and name not in SCALING_ANNOTATIONS:
-            warnings.append(f"{name} is ignored: use minReplicas, maxReplicas and scaleTarget")
-        if name == "serving.kserve.io/autoscalerClass":
-            warnings.append(f"{name} is ignored: Headrace scales between the manifest's bounds")
+        if name in REFUSED:
+            raise BadField((*at, name), f"is not supported: {REFUSED[name]}")
+        if name in IGNORED:
+            warnings.append(f"{name} is ignored: {IGNORED[name]}")

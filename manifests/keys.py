@@ -27,7 +27,7 @@ KEY_MENTION = re.compile(
 _VARIABLE = "VLLM_API_KEY"
 _ANNOTATIONS: FieldPath = ("metadata", "annotations")
 _SECRET_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-_USE_A_SECRET = f"put the keys in a Secret and name it in the annotation {SECRET_ANNOTATION}"
+USE_A_SECRET = f"put the keys in a Secret and name it in the annotation {SECRET_ANNOTATION}"
 
 
 class Keyed(NamedTuple):
@@ -38,7 +38,7 @@ class Keyed(NamedTuple):
 def read_key_sources(
     annotations: dict[str, str], model: Container, at: FieldPath, custom: bool = False
 ) -> Keyed:
-    if custom:
+    if custom or KEY_MENTION.search(" ".join(model.command)):
         _refuse_keys_of_its_own(model, at)
     written, variables = ([], set[str]()) if custom else _from_flags(model, at)
     variables.add(_VARIABLE)
@@ -59,7 +59,7 @@ def read_key_sources(
     if written or entries or file:
         return Keyed(KeySources(tuple(written), tuple(entries), file or ""), frozenset(variables))
     if annotations.get(_AUTH_ANNOTATION, "").lower() == "true":
-        problem = f"no API key is set, so the service would be open; {_USE_A_SECRET}"
+        problem = f"no API key is set, so the service would be open; {USE_A_SECRET}"
         raise BadField((*_ANNOTATIONS, _AUTH_ANNOTATION), problem)
     return Keyed(None, frozenset())
 
@@ -67,7 +67,7 @@ def read_key_sources(
 def refuse_key_file(service: Service) -> None:
     """In a cluster the path would be one of the autoscaler's own files."""
     if service.key_sources and service.key_sources.file:
-        problem = f"is for `headrace up` alone; in a cluster, {_USE_A_SECRET}"
+        problem = f"is for `headrace up` alone; in a cluster, {USE_A_SECRET}"
         raise BadField((*_ANNOTATIONS, FILE_ANNOTATION), problem)
 
 
@@ -92,26 +92,29 @@ def without_keys(accepted: Object) -> Object:
         return part | {"annotations": {k: v for k, v in annotations if k not in KEY_ANNOTATIONS}}
 
     predictor = stripped(predictor)
-    if name := _model_field(accepted):
+    if name := model_field(accepted):
         model = predictor[name]
-        flags = split_flags(model.get("args", []))
         predictor[name] = model | {
-            "args": [item for flag in flags if flag.name != KEY_FLAG for item in flag.written],
+            "args": without_key_flags(model.get("args", [])),
             "env": [v for v in model.get("env", []) if v["name"] not in variables],
         }
     spec = accepted["spec"] | {"predictor": predictor}
     return accepted | {"metadata": stripped(accepted["metadata"]), "spec": spec}
 
 
+def without_key_flags(args: list[str]) -> list[str]:
+    return [item for flag in split_flags(args) if flag.name != KEY_FLAG for item in flag.written]
+
+
 def _read_loosely(body: Object) -> Keyed:
     """From the fields that name keys alone, whatever is wrong with the others."""
-    model = dig(body, "spec", "predictor", _model_field(body))
+    model = dig(body, "spec", "predictor", model_field(body))
     fields = {name: dig(model, name) or [] for name in ("args", "env")}
     annotations = {name: str(value) for name, value in _annotations(body).items()}
     return read_key_sources(annotations, Container.model_validate(fields), ())
 
 
-def _model_field(body: Object) -> str:
+def model_field(body: Object) -> str:
     names = ("model", "huggingface", "pytorch")
     return next((name for name in names if dig(body, "spec", "predictor", name)), "")
 
@@ -156,7 +159,7 @@ def _secret_entry(variable: EnvVar, at: FieldPath) -> tuple[str, str]:
 def _refuse_keys_of_its_own(server: Container, at: FieldPath) -> None:
     problem = (
         "the gateway passes no key on, so this server would refuse every request; "
-        f"remove its key, {_USE_A_SECRET}"
+        f"remove its key, {USE_A_SECRET}"
     )
     if any(re.search("--api[-_]key", item) for item in [*server.command, *server.args]):
         raise BadField((*at, "args"), problem)

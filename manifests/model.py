@@ -1,23 +1,34 @@
-"""Finds the predictor's model or custom container, and where its weights are."""
+"""Finds the predictor's model or custom container, and screens it."""
 
 import re
 
-from manifests.errors import BadField, BadInput, FieldPath, closest
+from manifests.errors import BadField, FieldPath, closest
 from manifests.kube.names import MODEL_CONTAINER
 from manifests.quantity import parse_quantity
 from manifests.schema import Model, Predictor
 from manifests.service import is_gpu
-from manifests.uri import S3Uri, parse_uri
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
 _LLM_FORMATS = ("huggingface", "vllm", "pytorch")
+FRAMEWORKS = ("lightgbm", "onnx", "paddle", "pmml", "sklearn", "tensorflow", "triton", "xgboost")
+ONLY_LLMS = "Headrace serves Hugging Face language models; leave this one on KServe"
+_OTHER_FORMATS = (*FRAMEWORKS, "caikit", "mlflow", "openvino_ir", "tensorrt")
+# Variables that were for the scripts of some runtime's image, or for KServe's download.
+_FLAG_VARIABLES = (
+    "VLLM_(EXTRA_|ADDITIONAL_)?ARGS|GPU_MEMORY_UTILIZATION|MAX_MODEL_LEN|MODEL_ID"
+    "|(TENSOR|PIPELINE)_PARALLEL_SIZE"
+)
+_UNREAD_VARIABLES = {
+    "STORAGE_(ALLOW|IGNORE)_PATTERNS": "every file is pulled but redundant weights",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "name the adapters in --lora-modules",
+}
 _PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
 def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
     """The model, its place, and whether it is a custom container."""
     found = [
-        (model, (*_PREDICTOR, name), False)
+        (model, (*_PREDICTOR, name), bool(model.image and model.command))
         for name in ("model", "huggingface", "pytorch")
         if (model := getattr(predictor, name))
     ]
@@ -36,6 +47,11 @@ def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
 
 def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str]) -> None:
     (_screen_custom if custom else _screen_ours)(model, at, warnings)
+    _screen_variables(model, custom, warnings)
+    if model.protocol_version:
+        warnings.append(
+            "protocolVersion is ignored: the API is OpenAI's, without :predict, /infer or gRPC"
+        )
     for kind in ("limits", "requests"):
         for name, amount in getattr(model.resources, kind).items():
             path = (*at, "resources", kind, name)
@@ -48,7 +64,10 @@ def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str])
 
 def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
     if model.command:
-        raise BadField((*at, "command"), "to run a server of your own, use predictor.containers")
+        raise BadField(
+            (*at, "command"),
+            "needs an image to run in; add one, or remove it to use Headrace's own engine",
+        )
     if model.image:
         warnings.append(
             f"the image {model.image} must hold Headrace; for another server, use containers"
@@ -60,13 +79,37 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
         warnings.append(
             f"{devices[0]} is not a GPU that Headrace knows, so the model runs on the CPU"
         )
+    if "amd.com/gpu" in asked and not model.image:
+        warnings.append(
+            "the default image has vLLM for NVIDIA GPUs; set image to one built on ROCm"
+        )
     if model.ports or model.startup_probe or model.readiness_probe or model.liveness_probe:
         warnings.append("ports and probes are ignored: the replica has its own")
-    if model.model_format and model.model_format.name.lower() not in _LLM_FORMATS:
+    format = model.model_format.name if model.model_format else ""
+    # With a runtime, the format is only a label that the two agree on.
+    if format.lower() in _OTHER_FORMATS and not model.runtime:
+        problem = f"{format} is not supported: {ONLY_LLMS}, or write huggingface if it is one"
+        raise BadField((*at, "modelFormat", "name"), problem)
+    if format and format.lower() not in _LLM_FORMATS:
         warnings.append(
-            f"modelFormat {model.model_format.name} is ignored: "
-            "the weights must be a Hugging Face language model"
+            f"modelFormat {format} is ignored: the weights must be a Hugging Face language model"
         )
+
+
+def _screen_variables(model: Model, custom: bool, warnings: list[str]) -> None:
+    in_args = " ".join(model.args)
+    for variable in model.env:
+        name = variable.name
+        for pattern, why in _UNREAD_VARIABLES.items():
+            if re.fullmatch(pattern, name):
+                warnings.append(f"{name} has no effect: {why}")
+        if re.fullmatch(_FLAG_VARIABLES, name) and not custom and f"$({name})" not in in_args:
+            warnings.append(f"{name} has no effect: no engine reads it; write it as flags in args")
+        if name == "KSERVE_OPENAI_ROUTE_PREFIX" and (variable.value or "").strip("/") not in (
+            "",
+            "openai",
+        ):
+            warnings.append(f"{name} has no effect: the routes are under /v1 and /openai/v1")
 
 
 def _screen_custom(model: Model, at: FieldPath, warnings: list[str]) -> None:
@@ -76,38 +119,3 @@ def _screen_custom(model: Model, at: FieldPath, warnings: list[str]) -> None:
         raise BadField((*at, "ports", 0, "containerPort"), "must be a whole number")
     if model.lifecycle and "preStop" in model.lifecycle:
         warnings.append("lifecycle.preStop is ignored: that hook waits for the drain")
-
-
-def storage_uri(
-    model: Model, hub_uri: str | None, at: FieldPath, custom: bool, warnings: list[str]
-) -> str | None:
-    """Only a custom container may have none."""
-    uri, path = model.storage_uri, (*at, "storageUri")
-    if custom:
-        uri, path = (
-            next((v.value for v in model.env if v.name == "STORAGE_URI"), None),
-            (*at, "env"),
-        )
-    if model.storage:
-        parameters = model.storage.parameters
-        if parameters.get("type", "s3") != "s3":
-            raise BadField((*at, "storage", "parameters", "type"), "only s3 is supported")
-        if "secret_access_key" in parameters:
-            problem = "would stand in every pod's spec; move it to the Secret storage-config"
-            raise BadField((*at, "storage", "parameters", "secret_access_key"), problem)
-        uri = uri or f"s3://{parameters.get('bucket', '')}/{model.storage.path.lstrip('/')}"
-    if hub_uri:
-        if uri and uri != hub_uri:
-            warnings.append("storageUri is ignored: --model_id wins, as it does in KServe")
-        uri, path = hub_uri, (*at, "args")
-    if not uri:
-        if custom:
-            return None
-        raise BadField(path, "is missing; add one such as s3://BUCKET/PATH or hf://OWNER/MODEL")
-    try:
-        parsed = parse_uri(uri)
-    except BadInput as error:
-        raise BadField(path, str(error)) from None
-    if isinstance(parsed, S3Uri) and not parsed.bucket and not model.storage:
-        raise BadField(path, "names no bucket; write s3://BUCKET/PATH")
-    return uri.strip()

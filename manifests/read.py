@@ -1,22 +1,24 @@
 """From files to services."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from manifests.documents import Document, manifest_files, read_documents
 from manifests.errors import BadField, BadInput, closest
 from manifests.interpret import interpret
 from manifests.keys import refuse_key_file
-from manifests.kube.names import Object, dig
+from manifests.kube.names import Object, dig, predictor_name
+from manifests.runtime import RUNTIME_KINDS, runtime_name
 from manifests.service import Service
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
 KIND = "InferenceService"
 
 
-def read_services(paths: Sequence[Path]) -> list[Service]:
+def read_services(paths: Sequence[Path], stand_in: bool = False) -> list[Service]:
     """Every service in some files and folders. Each file that is named must hold an object."""
-    services = services_in(read_all(paths))
+    services = services_in(read_all(paths), stand_in=stand_in)
     if not services:
         raise BadInput(f"{', '.join(map(str, paths))}: no {KIND} found")
     return services
@@ -33,12 +35,14 @@ def read_all(paths: Sequence[Path]) -> list[Document]:
     return documents
 
 
-def services_in(documents: Iterable[Document], for_cluster: bool = False) -> list[Service]:
+def services_in(
+    documents: Sequence[Document], for_cluster: bool = False, stand_in: bool = False
+) -> list[Service]:
     services = []
     first_seen: dict[str, str] = {}
     for document in filter(is_service, documents):
         try:
-            service = interpret(document.body)
+            service = interpret(document.body, find_runtime(documents, document), stand_in)
             if for_cluster:
                 refuse_key_file(service)
         except BadField as error:
@@ -50,8 +54,29 @@ def services_in(documents: Iterable[Document], for_cluster: bool = False) -> lis
                 f"{first_seen[service.key]}; rename one"
             )
         first_seen[service.key] = here
-        services.append(service)
+        warnings = (*service.warnings, *_other_scalers(documents, service))
+        services.append(replace(service, warnings=warnings))
     return services
+
+
+def find_runtime(documents: Sequence[Document], service: Document) -> Object | None:
+    if not (name := runtime_name(service.body)):
+        return None
+    own, shared = RUNTIME_KINDS
+    namespace = dig(service.body, "metadata", "namespace") or "default"
+    anywhere = (d.body for d in documents if d.body.get("kind") == shared)
+    return find_object(documents, own, namespace, name) or next(
+        (body for body in anywhere if dig(body, "metadata", "name") == name), None
+    )
+
+
+def _other_scalers(documents: Sequence[Document], service: Service) -> list[str]:
+    return [
+        f"the {d.body['kind']} at {d.locate()} has no effect; use scaleTarget and the bounds"
+        for d in documents
+        if d.body.get("kind") in ("ScaledObject", "HorizontalPodAutoscaler")
+        and dig(d.body, "spec", "scaleTargetRef", "name") == predictor_name(service.name)
+    ]
 
 
 def find_object(

@@ -115,6 +115,11 @@ class Model(Container):
     confidential: Opaque | None = None
 
 
+class StorageUri(Fields):
+    uri: Text
+    mount_path: Text = ""
+
+
 class Pod(Fields):
     """The part of a PodSpec that KServe inlines in the predictor."""
 
@@ -173,18 +178,26 @@ class Predictor(Pod):
     huggingface: Model | None = None
     pytorch: Model | None = None
     containers: list[Container] = []
+    storage_uris: list[StorageUri] = []
+    auto_scaling: Opaque | None = None
     labels: dict[str, Text] = {}
     annotations: dict[str, Text] = {}
 
     name: Text | None = None
-    auto_scaling: Opaque | None = None
     scale_metric_type: Text | None = None
     deployment_strategy: Opaque | None = None
     storage_container_name: Text | None = None
-    storage_uris: list[Opaque] = []
     worker_spec: Opaque | None = None
     logger: Opaque | None = None
     batcher: Opaque | None = None
+    lightgbm: Opaque | None = None
+    onnx: Opaque | None = None
+    paddle: Opaque | None = None
+    pmml: Opaque | None = None
+    sklearn: Opaque | None = None
+    tensorflow: Opaque | None = None
+    triton: Opaque | None = None
+    xgboost: Opaque | None = None
 
 
 class Spec(Fields):
@@ -220,3 +233,24 @@ class InferenceService(Fields):
     metadata: Metadata
     spec: Spec
     status: Any = None
+
+
+class RuntimeSpec(Pod):
+    """The `spec` of a ServingRuntime or a ClusterServingRuntime."""
+
+    containers: list[Container]
+    labels: dict[str, Text] = {}
+    annotations: dict[str, Text] = {}
+    disabled: bool = False
+    multi_model: bool = False
+    worker_spec: Opaque | None = None
+
+    # These choose a runtime for a service that names none, or are ModelMesh's.
+    supported_model_formats: Any = None
+    protocol_versions: Any = None
+    built_in_adapter: Any = None
+    grpc_data_endpoint: Any = None
+    grpc_endpoint: Any = None
+    http_data_endpoint: Any = None
+    replicas: Any = None
+    storage_helper: Any = None

@@ -4,8 +4,9 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from manifests.kube.names import MODELS_PATH
 from manifests.quantity import parse_quantity
 
 EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
@@ -24,6 +25,14 @@ class Scaling:
     max_replicas: int = 1
     metric: Literal["concurrency", "rps"] = "concurrency"
     target: float = 16
+    window_s: float | None = None  # of load, to shrink by; None leaves it to the policy
+    scale_down_delay_s: float = 0
+    last_replica_s: float = 0  # a further delay before zero
+
+
+class Mount(NamedTuple):
+    path: str  # as the engine's flags know it
+    uri: str
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,26 @@ class Service:
     key_sources: KeySources | None = None  # None for a service that is open
     by_prefix: bool = True
     cache_per_key: bool = False
+    weights_path: str = MODELS_PATH  # where `storage_uri` is mounted
+    subfolder: str = ""  # of that, with the model in it
+    mounts: tuple[Mount, ...] = ()  # what is pulled besides
+    adapters: tuple[str, ...] = ()  # further names in requests
+    # Outside a cluster: its variables, with those from Secrets and ConfigMaps among the manifests.
+    resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
     warnings: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    @property
+    def sources(self) -> list[Mount]:
+        """Everything that is mounted, the model first."""
+        return (
+            [Mount(self.weights_path, self.storage_uri), *self.mounts]
+            if self.storage_uri
+            else list(self.mounts)
+        )
 
     @property
     def env(self) -> dict[str, str]:
@@ -96,6 +120,9 @@ class Service:
             "container": self.container,
             "pod": self.pod,
             "runtime_version": self.runtime_version,
+            "weights_path": self.weights_path != MODELS_PATH and self.weights_path,
+            "subfolder": self.subfolder,
+            "mounts": self.mounts,
         }
         text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]
@@ -106,4 +133,6 @@ class Service:
         args += [f"--drain-timeout={self.timeout_s}", *options]
         if self.container_concurrency:
             args.append(f"--max-concurrency={self.container_concurrency}")
+        if self.subfolder:
+            args.append(f"--subfolder={self.subfolder}")
         return [*args, "--", uri]

@@ -1,7 +1,7 @@
 """Checks an object against the schema, and words the first fault with its likely fix."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -20,22 +20,38 @@ _EXPECTED = {
 }
 
 
+_Schema = TypeVar("_Schema", bound=Fields)
+
+
 def validate(body: dict[str, Any]) -> InferenceService:
+    if body.get("kind") == "LLMInferenceService":
+        fix = "`headrace init --weights URI` writes an InferenceService for its model"
+        raise BadField(("kind",), f"LLMInferenceService is not supported; {fix}")
+    return validate_as(InferenceService, body)
+
+
+def validate_as(schema: type[_Schema], body: Any) -> _Schema:
     try:
-        return InferenceService.model_validate(body)
+        return schema.model_validate(body)
     except ValidationError as error:
-        # A misspelt field also shows up as a missing one, and the misspelling is the cause.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise BadField(fault["loc"], _describe(fault)) from None
+        fault = min(error.errors(), key=_rank)
+        raise BadField(fault["loc"], _describe(fault, schema)) from None
 
 
-def _describe(fault: ErrorDetails) -> str:
+def _rank(fault: ErrorDetails) -> int:
+    """Causes first: another API has other fields, and a misspelt field is also a missing one."""
+    if fault["type"] == "literal_error" and len(fault["loc"]) == 1:
+        return 0
+    return 1 if fault["type"] == "extra_forbidden" else 2
+
+
+def _describe(fault: ErrorDetails, schema: type[Fields]) -> str:
     kind, context = fault["type"], fault.get("ctx", {})
     given = repr(fault["input"])
-    may_be_key = KEY_MENTION.search(given) or fault["loc"][-1:] in (("value",), ("valueFrom",))
+    may_be_key = KEY_MENTION.search(given) or {"env", "parameters"}.intersection(fault["loc"])
     given = "what stands here" if may_be_key else given[:60]
     if kind == "extra_forbidden":
-        return "unknown field; " + _fix_for_unknown(fault["loc"])
+        return "unknown field; " + _fix_for_unknown(fault["loc"], schema)
     if kind == "missing":
         return "is missing; add it"
     if kind == "value_error":
@@ -51,9 +67,9 @@ def _describe(fault: ErrorDetails) -> str:
     return f"{fault['msg']}, not {given}"
 
 
-def _fix_for_unknown(path: FieldPath) -> str:
+def _fix_for_unknown(path: FieldPath, schema: type[Fields]) -> str:
     parent, name = tuple(p for p in path[:-1] if isinstance(p, str)), str(path[-1])
-    known = list(_known_fields(InferenceService, ()))
+    known = list(_known_fields(schema, ()))
     if homes := [field[:-1] for field in known if field[-1] == name]:
         home = min(
             homes, key=lambda h: ("model" not in h and len(h) > 2, abs(len(h) - len(parent)))

@@ -42,6 +42,7 @@ class ReplicaStatus(Message):
     phase: Phase = "pending"
     engine: str = ""
     served_name: str = ""
+    adapters: tuple[str, ...] = ()
     pulled_bytes: int = 0
     total_bytes: int = 0
     weights_digest: str = ""
@@ -93,10 +94,16 @@ class Route(Message):
     canary_percent: int = 0
     by_prefix: bool = True  # false sends each request to the least loaded replica
     cache_per_key: bool = False
+    adapters: tuple[str, ...] = ()  # those that every endpoint has
+    claims_adapter_names: bool = True  # bare ones; the first route that does so has them
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def full_names(self) -> dict[str, str]:
+        """The names that no other service can claim, each with the one that replicas know."""
+        return {self.key: self.served_name} | {f"{self.key}/{name}": name for name in self.adapters}
 
 
 class RouteTable(Message):

@@ -11,7 +11,8 @@ import orjson
 from kubernetes.aio import client, config
 
 from manifests.errors import BadInput, HeadraceError
-from manifests.kube.names import Object
+from manifests.kube.names import KSERVE_GROUP, Object
+from manifests.runtime import RUNTIME_KINDS
 
 _MANAGER = "headrace"
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
@@ -49,6 +50,8 @@ PODS = Kind("v1", "pods")
 SECRETS = Kind("v1", "secrets")
 CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
+# KServe's, in whichever group Headrace serves. A cluster need not have them.
+RUNTIMES = {kind: Kind(f"{KSERVE_GROUP}/v1alpha1", f"{kind.lower()}s") for kind in RUNTIME_KINDS}
 
 
 def services_kind(group: str) -> Kind:

@@ -9,6 +9,7 @@ from manifests.kube.names import Object
 
 log = logging.getLogger(__name__)
 _RETRY_S = 1
+_ABSENT_RETRY_S = 10
 
 
 class Mirror:
@@ -80,6 +81,23 @@ class Mirror:
             elif event["type"] != "BOOKMARK":
                 self.remember(item)
         return version
+
+
+class OptionalMirror(Mirror):
+    """Of a kind that the cluster may lack, gain or lose."""
+
+    async def _list(self) -> str:
+        while True:
+            try:
+                return await super()._list()
+            except KubeError as error:
+                # A new image may run under the role of a release that did not read this kind.
+                if error.status != 404 and (error.status != 403 or self.groups):
+                    raise
+            for item in [item for group in self.groups.values() for item in group.values()]:
+                self.forget(item)
+            self.listed = True
+            await asyncio.sleep(_ABSENT_RETRY_S)
 
 
 def _version(item: Object) -> int:

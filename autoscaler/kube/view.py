@@ -3,18 +3,20 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from autoscaler.kube import pods as pod_facts
-from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, Api, Kind, services_kind
-from autoscaler.kube.mirror import Mirror
+from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, RUNTIMES, Api, Kind, services_kind
+from autoscaler.kube.mirror import Mirror, OptionalMirror
 from autoscaler.kube.pods import Problem
 from manifests.errors import BadInput
 from manifests.interpret import interpret
-from manifests.keys import asks_for_other_keys, refuse_key_file
+from manifests.keys import KEY_MENTION, asks_for_other_keys, refuse_key_file
 from manifests.kube import names
 from manifests.kube.children import Record, essence
 from manifests.kube.names import Object, dig, shorten
 from manifests.kube.settings import Settings, read_settings
+from manifests.runtime import runtime_name
 from manifests.service import Service
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,12 @@ class Entry:
         return [pod for pod in self.pods if pod_facts.revision(pod) == wanted]
 
 
+class _Read(NamedTuple):
+    manifest: Object
+    runtime: Object | None
+    meaning: tuple[Service | None, Problem | None, bool]
+
+
 class View:
     def __init__(self, api: Api, group: str) -> None:
         ours = {"labelSelector": f"{names.MANAGED_BY}=headrace"}
@@ -68,8 +76,10 @@ class View:
         named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
         self._settings_map = Mirror(api, CONFIG_MAPS, lambda _: "", names.SYSTEM_NAMESPACE, **named)
         self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
+        self._runtimes = [OptionalMirror(api, kind, _full_name) for kind in RUNTIMES.values()]
+        self.mirrors += self._runtimes
         self._settings: tuple[list[Object], Settings] = [], Settings()
-        self._read: dict[str, tuple[Object, Service | None, Problem | None, bool]] = {}
+        self._read: dict[str, _Read] = {}
 
     @property
     def settings(self) -> Settings:
@@ -107,10 +117,17 @@ class View:
             (d for d in self.children["Deployment"].of(owner) if is_child(d, manifest)),
             key=lambda d: (d["metadata"]["name"] == latest, d["metadata"]["creationTimestamp"]),
         )
-        if owner not in self._read or self._read[owner][0] is not manifest:
-            self._read[owner] = manifest, *_interpret(manifest, deployments)
+        runtime, read = self._runtime(manifest), self._read.get(owner)
+        if not read or read.manifest is not manifest or read.runtime is not runtime:
+            meaning = _interpret(manifest, runtime, deployments)
+            read = self._read[owner] = _Read(manifest, runtime, meaning)
         pods = [pod for pod in self.pods.of(owner) if not pod_facts.has_ended(pod)]
-        return Entry(*self._read[owner], deployments, pods)
+        return Entry(manifest, *read.meaning, deployments, pods)
+
+    def _runtime(self, manifest: Object) -> Object | None:
+        own, shared = self._runtimes
+        name, namespace = runtime_name(manifest), manifest["metadata"]["namespace"]
+        return next(iter(own.of(f"{namespace}/{name}") or shared.of(f"/{name}")), None)
 
 
 def owner_key(namespace: str, name: str) -> str:
@@ -124,20 +141,34 @@ def is_child(item: Object, manifest: Object) -> bool:
 
 
 def _interpret(
-    manifest: Object, deployments: list[Object]
+    manifest: Object, runtime: Object | None, deployments: list[Object]
 ) -> tuple[Service | None, Problem | None, bool]:
     try:
-        service = interpret(essence(manifest))
+        service = interpret(essence(manifest), runtime)
         refuse_key_file(service)
         return service, None, False
     except Exception as error:  # whatever one object holds, the others must go on
         refusal = Problem("InvalidPredictorSpec", str(error))
     for record in filter(None, map(Record.of, reversed(deployments))):
         with suppress(Exception):
-            service = replace(interpret(record.manifest), key_sources=record.key_sources)
+            service = replace(_last_good(record, runtime), key_sources=record.key_sources)
             if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
-                return service, refusal, asks_for_other_keys(essence(manifest), record.key_sources)
+                # A runtime is refused for holding a key, and its owner may rely on that key.
+                exposed = not record.key_sources and KEY_MENTION.search(repr(dig(runtime, "spec")))
+                asks = asks_for_other_keys(essence(manifest), record.key_sources)
+                return service, refusal, asks or bool(exposed)
     return None, refusal, False
+
+
+def _last_good(record: Record, runtime: Object | None) -> Service:
+    """Its pods exist already, so it can do without a runtime that is the fault."""
+    with suppress(BadInput):
+        return interpret(record.manifest, runtime)
+    return interpret(record.manifest)
+
+
+def _full_name(item: Object) -> str:
+    return f"{item['metadata'].get('namespace', '')}/{item['metadata']['name']}"
 
 
 def _own_name(manifest: Object) -> str:

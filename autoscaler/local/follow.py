@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from autoscaler.keys import Access, BadKeys, closed_by_refusal, read_access
+from autoscaler.local.environment import with_secrets
 from autoscaler.local.keyfiles import KeyFiles
 from autoscaler.local.rundir import Served
 from manifests.documents import Document, manifest_files
@@ -23,12 +24,13 @@ Stamp = tuple[int, int, int] | None
 class ManifestFollower:
     def __init__(self, paths: Sequence[Path]) -> None:
         """Raises `BadInput`: at the start there is nothing good to fall back on."""
-        read_services(paths)
+        read_services(paths, stand_in=True)
         self._paths = paths
-        self._good: dict[Path, list[Document]] = {}
         self._read: dict[Path, Stamp] = {}
         self._refused: dict[Path, BadInput] = {}
         self._seen = self._stamps()
+        # All at once, since a service may not do without a runtime from a later file.
+        self._good = {file: read_all([file]) for file in self._seen}
         self.services: list[Service] = []
         self.served: list[Served] = []
         self._attempted: dict[Path, list[Document]] = {}  # each file as it last parsed
@@ -83,8 +85,10 @@ class ManifestFollower:
         self._read = stamps
         # Services keep their order, since the oldest owns a name that several claim.
         age = {service.key: index for index, service in enumerate(self.services)}
-        found = _services(self._good)
-        self.services = sorted((s for s, _ in found), key=lambda s: age.get(s.key, len(age)))
+        found, documents = _services(self._good), _documents(self._good)
+        self.services = sorted(
+            (with_secrets(s, documents) for s, _ in found), key=lambda s: age.get(s.key, len(age))
+        )
         self._key_paths = {
             service.key: folder / service.key_sources.file
             for service, folder in found
@@ -122,13 +126,19 @@ def _services(files: dict[Path, list[Document]]) -> list[tuple[Service, Path]]:
     """Each with the folder of its manifest."""
     documents = _documents(files)
     folders = [Path(document.file).parent for document in documents if is_service(document)]
-    pairs = zip(services_in(documents), folders, strict=True)
+    pairs = zip(services_in(documents, stand_in=True), folders, strict=True)
     return [(_anchored(service, folder), folder) for service, folder in pairs]
 
 
 def _anchored(service: Service, folder: Path) -> Service:
     """A relative path is looked for beside the manifest, then in the working directory."""
-    uri = parse_uri(service.storage_uri) if service.storage_uri else None
-    if isinstance(uri, FolderUri) and (folder / uri.path).exists():
-        return replace(service, storage_uri=str((folder / uri.path).absolute()))
-    return service
+
+    def beside(text: str) -> str:
+        uri = parse_uri(text)
+        here = isinstance(uri, FolderUri) and folder / uri.path
+        return str(here.absolute()) if here and here.exists() else text
+
+    mounts = tuple(mount._replace(uri=beside(mount.uri)) for mount in service.mounts)
+    return replace(
+        service, storage_uri=service.storage_uri and beside(service.storage_uri), mounts=mounts
+    )

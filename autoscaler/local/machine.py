@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from manifests.service import EngineName, Service
 
+_CLUSTER_ONLY = ("image", "volumeMounts", "lifecycle", "initContainers", "containers")
+
 
 class Fit(NamedTuple):
     engine: EngineName
@@ -37,13 +39,9 @@ class Machine:
             )
         if ceiling and ceiling < service.scaling.max_replicas:
             notes.append(f"this machine's {present} GPU(s) allow {ceiling} replica(s)")
-        for variable in service.container.get("env", []):
-            if "valueFrom" in variable:
-                notes.append(f"{variable['name']} is taken from this shell, not from valueFrom")
-        if unused := [f for f in ("image", "command", "envFrom") if f in service.container]:
+        written = service.container | service.pod
+        if unused := [name for name in _CLUSTER_ONLY if name in written]:
             notes.append(f"{', '.join(unused)}: ignored outside a cluster")
-        if service.custom:
-            notes.append("Headrace's own engine stands in for the custom container")
         return Fit(engine, gpus, ceiling, tuple(notes))
 
     def threads(self, service: Service) -> int:

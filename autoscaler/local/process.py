@@ -2,18 +2,22 @@
 
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
+from autoscaler.local.environment import replica_environment
 from autoscaler.local.machine import Machine
 from autoscaler.local.rundir import Record, RunDir
 from autoscaler.routes import replica_token
+from manifests.flags import expand, paths_pattern
 from manifests.service import Service
 from serve.wire import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
@@ -30,7 +34,10 @@ class Launcher:
 
     def start(self, service: Service, gpus: list[str], held: bool = False) -> Record:
         id = f"{service.name[:50]}-{secrets.token_hex(3)}"
-        env = {"OMP_NUM_THREADS": str(self._machine.threads(service)), **os.environ, **service.env}
+        env = {
+            "OMP_NUM_THREADS": str(self._machine.threads(service)),
+            **replica_environment(service, os.environ),
+        }
         env[DIGEST_VARIABLE] = token_digest(replica_token(self._token, service.key))
         if self._machine.gpu_ids:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -47,11 +54,14 @@ class Launcher:
                 options.append(f"--hold-file={self._run_dir.hold_file(id)}")
             if service.memory_limit_bytes and not service.gpus:
                 options.append(f"--memory-limit={service.memory_limit_bytes}")
+            flags = [expand(flag, env) for flag in service.engine_args]
+            mounting, flags = _mounted_under(self._run_dir.mounts_folder(id), service, flags)
+            options += mounting
             engine = self._machine.fit(service).engine
             uri = service.storage_uri or ""
             args = service.serve_args(*options, engine=engine, gpus=len(gpus), uri=uri)
             child = self._children[id] = subprocess.Popen(
-                [*self._command, *args, *service.engine_args],
+                [*self._command, *args, *flags],
                 env=env,
                 stdout=log,
                 stderr=log,
@@ -82,9 +92,21 @@ class Launcher:
             files[1].replace(self._run_dir.failed_log_file(record.service_key))
         for file in files:
             file.unlink(missing_ok=True)
+        shutil.rmtree(self._run_dir.mounts_folder(record.id), ignore_errors=True)
         if code == -signal.SIGKILL:
             return cause or "it was killed, perhaps for lack of memory"
         return cause or "\n".join([f"it exited with {code}:", *log.splitlines()[-_LAST_LINES:]])
+
+
+def _mounted_under(root: Path, service: Service, flags: list[str]) -> tuple[list[str], list[str]]:
+    """Options that link under `root` what a pod has at fixed paths, and flags that look there."""
+    if not service.sources:
+        return [], flags
+    places = paths_pattern(*(source.path for source in service.sources))
+    options = [f"--mount={root}{mount.path}={mount.uri}" for mount in service.mounts]
+    if any(map(places.search, flags)):
+        options.append(f"--link-dir={root}{service.weights_path}")
+    return options, [places.sub(lambda place: f"{root}{place[0]}", flag) for flag in flags]
 
 
 def is_alive(record: Record) -> bool:

@@ -1,7 +1,8 @@
 """The folder that one `headrace up` shares with its autoscaler.
 
 It holds the services, their rollouts and a record of each replica, so that a restarted autoscaler
-takes over from the one before. Of API keys it holds digests alone. It is removed when `up` ends.
+takes over from the one before. Of API keys it holds digests alone, but it has the values of the
+Secrets that replicas are given, so only its owner may read it. It is removed when `up` ends.
 """
 
 from dataclasses import dataclass, field
@@ -89,6 +90,9 @@ class RunDir:
         """That of the service's last replica to end unasked."""
         return self.path / f"{shorten(service_key.replace('/', '.'))}.failed"
 
+    def mounts_folder(self, replica_id: str) -> Path:
+        return self.path / f"{replica_id}.mounts"
+
     def cause_file(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.cause"
 
@@ -100,5 +104,6 @@ class RunDir:
 
     def _write(self, name: str, data: bytes) -> None:
         draft = self.path / f"{name}.new"
+        draft.touch(0o600)
         draft.write_bytes(data)
         draft.replace(self.path / name)

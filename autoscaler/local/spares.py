@@ -19,6 +19,7 @@ from autoscaler.local.machine import Machine
 from autoscaler.local.process import Launcher, is_alive, send_signal
 from autoscaler.local.rundir import Record, RunDir
 from manifests.service import Service
+from serve.wire import token_digest
 
 log = logging.getLogger(__name__)
 _RETRY_AFTER_S = 60
@@ -32,6 +33,7 @@ class _Kind:
     revision: str
     gpus: tuple[str, ...]
     threads: int
+    variables_digest: str  # a Secret may change without a new revision
 
 
 _SAVED = TypeAdapter(tuple[_Kind, Record])
@@ -98,4 +100,8 @@ class Spares:
         self._retry_at_s = time.monotonic() + _RETRY_AFTER_S
 
     def _kind(self, service: Service, gpus: Sequence[str]) -> _Kind:
-        return _Kind(service.key, service.revision, tuple(gpus), self._machine.threads(service))
+        threads, variables = (
+            self._machine.threads(service),
+            token_digest(repr(service.resolved_env)),
+        )
+        return _Kind(service.key, service.revision, tuple(gpus), threads, variables)

@@ -26,6 +26,8 @@ def check(files: Files, as_json: Json = False) -> None:
                 "max_replicas": service.scaling.max_replicas,
                 "scale_metric": service.scaling.metric,
                 "scale_target": service.scaling.target,
+                "adapters": service.adapters,
+                "mounts": dict(service.mounts),
                 "canary_percent": service.canary_percent,
                 "key_sources": _key_sources(service),
                 "warnings": service.warnings,
@@ -40,10 +42,14 @@ def check(files: Files, as_json: Json = False) -> None:
         percent = service.canary_percent
         facts = {
             "model": service.served_name,
-            "weights": service.storage_uri,
-            "engine": " ".join([service.engine, *service.engine_args]),
+            "adapters": ", ".join(service.adapters),
+            "weights": _weights(service),
+            "mounts": ", ".join(f"{uri} at {path}" for path, uri in service.mounts),
+            "engine": not service.custom and " ".join([service.engine, *service.engine_args]),
+            "server": service.custom and " ".join(_command_line(service)),
             "replicas": f"{scaling.min_replicas} to {scaling.max_replicas}",
             "target": f"{scaling.target:g} {unit} on each" + f", never over {limit}" * bool(limit),
+            "shrinks": _shrinking(service),
             "GPUs": service.gpus and f"{service.gpus} for each replica",
             "timeout": f"{service.timeout_s} s",
             "canary": percent is not None and f"{percent}% of requests go to a new revision",
@@ -55,6 +61,28 @@ def check(files: Files, as_json: Json = False) -> None:
                 out.print(plain(f"  {label:9} {fact}"))
         for warning in service.warnings:
             out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
+
+
+def _weights(service: "Service") -> str:
+    text = (service.storage_uri or "") + f", its folder {service.subfolder}" * bool(
+        service.subfolder
+    )
+    return text + " in the bucket that its storage key names" * text.startswith("s3:///")
+
+
+def _command_line(service: "Service") -> list[str]:
+    server = service.container
+    return [server["image"], *server.get("command", []), *server.get("args", [])]
+
+
+def _shrinking(service: "Service") -> str:
+    scaling = service.scaling
+    spans = {
+        "by the load of the last {:g} s": scaling.window_s,
+        "{:g} s after the load fell": scaling.scale_down_delay_s,
+        "to zero after a further {:g} s": scaling.last_replica_s,
+    }
+    return ", ".join(words.format(span_s) for words, span_s in spans.items() if span_s)
 
 
 def _key_sources(service: "Service") -> list[str]:

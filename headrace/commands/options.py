@@ -20,7 +20,10 @@ class Group(StrEnum):
 
 
 Context = Annotated[str | None, Option(help="A kubeconfig context. Default: the current one.")]
-Files = Annotated[list[Path], Argument(metavar="FILE...", help="Manifests, or folders of them.")]
+Files = Annotated[
+    list[Path],
+    Argument(metavar="FILE...", help="Manifests, folders of them, or - for standard input."),
+]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
 AdminPort = Annotated[int, Option(min=0, max=65535, help="The port for status and metrics.")]

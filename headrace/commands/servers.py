@@ -37,6 +37,8 @@ def serve(
     hang_timeout: Annotated[float, Option(min=1, help="Fail after this many s stuck.")] = 180,
     upstream: Annotated[str, Option(help="Front the OpenAI server at this URL instead.")] = "",
     link_dir: Annotated[Path | None, Option(hidden=True)] = None,
+    subfolder: Annotated[str, Option(hidden=True)] = "",
+    mount: Annotated[list[str] | None, Option(hidden=True)] = None,
     memory_limit: Annotated[int | None, Option(hidden=True)] = None,
     cause_file: Annotated[Path | None, Option(hidden=True)] = None,
     hold_file: Annotated[Path | None, Option(hidden=True)] = None,
@@ -44,6 +46,7 @@ def serve(
     """Run one replica."""
 
     async def main(stop: "asyncio.Event") -> None:
+        from manifests.service import Mount
         from manifests.uri import parse_uri
         from serve.engines.choose import build_engine
         from serve.engines.engine import EngineSettings
@@ -73,6 +76,8 @@ def serve(
                 digest,
                 link_dir,
                 hold_file,
+                subfolder=subfolder,
+                mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
             ),
             listener,
             stop,

@@ -12,7 +12,8 @@ def up(
     files: Annotated[
         list[Path] | None,
         Argument(
-            metavar="[FILE...]", help="Manifests, or folders of them. Default: a small model."
+            metavar="[FILE...]",
+            help="Manifests, folders of them, or - for standard input. Default: a small model.",
         ),
     ] = None,
     host: Host = "127.0.0.1",

@@ -811,6 +811,20 @@ spec:
                           type: boolean
                         tty:
                           type: boolean
+                  storageUris:
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - uri
+                      properties:
+                        uri:
+                          type: string
+                        mountPath:
+                          type: string
+                  autoScaling:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   labels:
                     type: object
                     additionalProperties:
@@ -821,9 +835,6 @@ spec:
                       type: string
                   name:
                     type: string
-                  autoScaling:
-                    type: object
-                    x-kubernetes-preserve-unknown-fields: true
                   scaleMetricType:
                     type: string
                   deploymentStrategy:
@@ -831,11 +842,6 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   storageContainerName:
                     type: string
-                  storageUris:
-                    type: array
-                    items:
-                      type: object
-                      x-kubernetes-preserve-unknown-fields: true
                   workerSpec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -843,6 +849,30 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   batcher:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  lightgbm:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  onnx:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  paddle:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  pmml:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  sklearn:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  tensorflow:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  triton:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  xgboost:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:

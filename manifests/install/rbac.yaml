@@ -45,6 +45,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  # Where the cluster has them. They are KServe's in whichever group Headrace serves.
+  - apiGroups: [serving.kserve.io]
+    resources: [servingruntimes, clusterservingruntimes]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -53,8 +53,14 @@ async def resolve_credentials(service: Service, settings: Settings, lookup: Look
         )
 
     if service.storage is not None:
+        key = service.storage.get("key")
+        if key and key not in _keys(await lookup("Secret", _STORAGE_CONFIG) or {}):
+            connection = await lookup("Secret", key) or {}
+            if "AWS_S3_ENDPOINT" in _keys(connection):
+                return _from_connection(service.storage, connection)
         return _from_storage_config(service.storage, await secret(_STORAGE_CONFIG, "model.storage"))
-    if not (service.storage_uri or "").lower().startswith(("s3://", "hf://")):
+    schemes = {source.uri.lower().partition("://")[0] for source in service.sources}
+    if not schemes & {"s3", "hf"}:
         return Credentials()
     account_name = service_account(service, settings) or "default"
     # A missing ServiceAccount is left to Kubernetes, which refuses the pods and says so.
@@ -62,12 +68,13 @@ async def resolve_credentials(service: Service, settings: Settings, lookup: Look
     if service.storage_secret:
         secrets = [await secret(service.storage_secret, "the storageSecretName annotation")]
     else:
-        names = [name for entry in account.get("secrets", []) if (name := dig(entry, "name"))]
+        if not isinstance(listed := account.get("secrets", []), list):
+            raise MissingSecret(f"the secrets of the ServiceAccount {account_name} are not a list")
+        names = [name for entry in listed if (name := dig(entry, "name"))]
         secrets = [await secret(name, f"the ServiceAccount {account_name}") for name in names]
-    if (service.storage_uri or "").lower().startswith("hf://"):
-        tokens = [_reference("HF_TOKEN", s, "HF_TOKEN") for s in secrets if "HF_TOKEN" in _keys(s)]
-        return Credentials(tuple(tokens[:1]))
-    return _from_account(account, secrets)
+    found = _from_account(account, secrets) if "s3" in schemes else Credentials()
+    tokens = [_reference("HF_TOKEN", s, "HF_TOKEN") for s in secrets if "HF_TOKEN" in _keys(s)]
+    return found._replace(env=(*found.env, *tokens[:1])) if "hf" in schemes else found
 
 
 def _from_account(account: Object, secrets: list[Object]) -> Credentials:
@@ -99,9 +106,9 @@ def _from_storage_config(storage: Object, secret: Object) -> Credentials:
     if key not in _keys(secret):
         raise MissingSecret(f"the Secret {_STORAGE_CONFIG} has no key {key}")
     try:
-        text = secret.get("stringData", {}).get(key) or base64.b64decode(secret["data"][key])
+        text = dig(secret, "stringData", key) or base64.b64decode(secret["data"][key])
         ca_config_map = str((json.loads(text) | parameters).get("cabundle_configmap", ""))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, KeyError):
         raise MissingSecret(f"the key {key} of {_STORAGE_CONFIG} is not a JSON object") from None
     env = [_reference("STORAGE_CONFIG", secret, key)]
     if parameters:
@@ -110,13 +117,31 @@ def _from_storage_config(storage: Object, secret: Object) -> Credentials:
     return Credentials(tuple(env), ca_config_map)
 
 
+def _from_connection(storage: Object, secret: Object) -> Credentials:
+    """OpenShift AI's data connection, from which its controller would write storage-config."""
+    names = {name: name for name in (*_KEY_NAMES[0], "AWS_DEFAULT_REGION", "AWS_S3_BUCKET")}
+    names["AWS_S3_ENDPOINT"] = "S3_ENDPOINT"
+    env = [
+        _reference(variable, secret, key) for key, variable in names.items() if key in _keys(secret)
+    ]
+    written = {
+        name: text.replace("$", "$$") for name, text in storage.get("parameters", {}).items()
+    }
+    bucket = {"bucket": "$(AWS_S3_BUCKET)"} if "AWS_S3_BUCKET" in _keys(secret) else {}
+    return Credentials(
+        (*env, {"name": "STORAGE_OVERRIDE_CONFIG", "value": json.dumps(bucket | written)})
+    )
+
+
 def _keys(secret: Object) -> set[str]:
-    return {*secret.get("data", {}), *secret.get("stringData", {})}
+    parts = secret.get("data"), secret.get("stringData")
+    return {key for part in parts if isinstance(part, dict) for key in part}
 
 
 def _annotations(holder: Object) -> dict[str, str]:
     prefix = "serving.kserve.io/"
-    found = dig(holder, "metadata", "annotations") or {}
+    if not isinstance(found := dig(holder, "metadata", "annotations"), dict):
+        return {}
     return {
         k.removeprefix(prefix): str(v) for k, v in found.items() if k.startswith(prefix + "s3-")
     }

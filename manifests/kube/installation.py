@@ -21,6 +21,11 @@ def installation(settings: Settings, group: Group) -> list[Object]:
             item["data"][SETTINGS_KEY] = to_yaml([settings.model_dump(by_alias=True)])
         elif item["kind"] == "CustomResourceDefinition" and group == OWN_GROUP:
             item["spec"]["names"]["shortNames"] = ["hisvc"]  # `isvc` stays KServe's
+        elif item["kind"] == "ClusterRole":
+            runtimes = next(
+                rule for rule in item["rules"] if "servingruntimes" in rule["resources"]
+            )
+            runtimes["apiGroups"] = [KSERVE_GROUP]
         elif item["kind"] == "Deployment":
             pod = item["spec"]["template"]["spec"]
             pod["containers"][0]["image"] = settings.image

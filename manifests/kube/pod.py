@@ -33,7 +33,7 @@ def pod_spec(service: Service, context: Context) -> Object:
     own = [disks.SCRATCH, *disks.ca_volumes(context.credentials)]
     pod = {k: v for k, v in service.pod.items() if k not in ("labels", "annotations")}
     before = list(pod.get("initContainers", []))
-    if settings.node_cache and weights.pulled:
+    if settings.node_cache and weights.pulls:
         before.insert(0, disks.cache_opener(weights.volumes[0], settings.image))
     if service.custom:
         before.append(_sidecar(service, context, weights, own))
@@ -50,7 +50,7 @@ def pod_spec(service: Service, context: Context) -> Object:
         "containers": [main, *pod.get("containers", [])],
         "initContainers": before,
         "tolerations": [*pod.get("tolerations", settings.tolerations), *_gpu_tolerations(service)],
-        "volumes": [*pod.get("volumes", []), *ours],
+        "volumes": [*pod.get("volumes", []), *_last_wins(ours)],
         "imagePullSecrets": _last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
         "serviceAccountName": service_account(service, settings),
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
@@ -122,7 +122,7 @@ def _sidecar(
     }
     port = _SIDECAR_PORT + (server_port == _SIDECAR_PORT)
     upstream = [f"--upstream=http://127.0.0.1:{server_port}"]
-    if not weights.pulled:  # then only the server needs to see them
+    if not weights.pulls:  # then only the server needs to see them
         weights = weights._replace(uri="")
     return _serving(service, context, weights, own, inherited, port, upstream) | {
         "name": "headrace",
@@ -169,11 +169,10 @@ def _serving(
 ) -> Object:
     """A container that runs `headrace serve`, over the fields that the manifest wrote."""
     options = [*options, "--host=0.0.0.0", f"--port={port}", "--cause-file=/dev/termination-log"]
-    if weights.pulled:
-        options.append(f"--link-dir={MODELS_PATH}")
+    options += weights.pulls
     gpus = 0 if service.custom or service.engine == "synthetic" else service.gpus
     args = service.serve_args(*options, engine=service.engine, gpus=gpus, uri=weights.uri)
-    plain = {"HOME": "/tmp", "XDG_CACHE_HOME": disks.CACHE_PATH if weights.pulled else "/tmp/cache"}
+    plain = {"HOME": "/tmp", "XDG_CACHE_HOME": disks.CACHE_PATH if weights.pulls else "/tmp/cache"}
     if context.credentials.ca_config_map:
         plain["AWS_CA_BUNDLE"] = f"{disks.CA_PATH}/cabundle.crt"
     if context.token_digest:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from manifests.kube.credentials import Credentials
-from manifests.kube.names import MODELS_PATH, Object
+from manifests.kube.names import Object
 from manifests.kube.settings import Settings
 from manifests.service import Service
-from manifests.uri import ClaimUri, HubUri, S3Uri, parse_uri
+from manifests.uri import ClaimUri, FolderUri, parse_uri
 
 CACHE_PATH = "/var/cache/headrace"
 CA_PATH = "/etc/headrace/ca"
@@ -35,31 +35,37 @@ def ca_volumes(credentials: Credentials) -> list[Volume]:
 
 
 class WeightVolumes(NamedTuple):
-    volumes: list[Volume]
+    volumes: list[Volume]  # the cache first, if there is one
     uri: str  # as the replica sees it
-    pulled: bool  # into the cache, and then linked into MODELS_PATH
+    pulls: list[str]  # the replica's options that pull into the cache, and link from there
 
 
 def weight_volumes(service: Service, settings: Settings) -> WeightVolumes:
-    match parse_uri(service.storage_uri) if service.storage_uri else None:
-        case ClaimUri(claim, path):
-            source = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-            mount = {"mountPath": MODELS_PATH, "readOnly": True} | (
-                {"subPath": path} if path else {}
-            )
-            return WeightVolumes([Volume("models", source, mount)], MODELS_PATH, pulled=False)
-        case S3Uri() | HubUri():
-            # On disk, never tmpfs: there the weights would count against the memory limit.
-            cache: Object = {"emptyDir": {}}
-            if settings.node_cache:
-                path = f"{settings.node_cache.rstrip('/')}/{service.namespace}"
-                cache = {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
-            volumes = [
-                Volume("cache", cache, {"mountPath": CACHE_PATH}),
-                Volume("models", {"emptyDir": {}}, {"mountPath": MODELS_PATH}),
-            ]
-            return WeightVolumes(volumes, service.storage_uri or "", pulled=True)
-    return WeightVolumes([], service.storage_uri or "", pulled=False)
+    volumes, pulls, uri = [], [], service.storage_uri or ""
+    claims: dict[str, str] = {}  # the kubelet hangs on a pod that has one claim as two volumes
+    for index, (path, source) in enumerate(service.sources):
+        name, is_model = f"models-{index}" if index else "models", bool(uri) and not index
+        match parse_uri(source):
+            case ClaimUri(claim, folder):
+                held = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+                mount = {"mountPath": path, "readOnly": True} | (
+                    {"subPath": folder} if folder else {}
+                )
+                volumes.append(Volume(claims.setdefault(claim, name), held, mount))
+                uri = path if is_model else uri
+            case FolderUri() if is_model:
+                pass
+            case _:
+                volumes.append(Volume(name, {"emptyDir": {}}, {"mountPath": path}))
+                pulls.append(f"--link-dir={path}" if is_model else f"--mount={path}={source}")
+    if pulls:
+        # On disk, never tmpfs: there the weights would count against the memory limit.
+        cache: Object = {"emptyDir": {}}
+        if settings.node_cache:
+            path = f"{settings.node_cache.rstrip('/')}/{service.namespace}"
+            cache = {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+        volumes.insert(0, Volume("cache", cache, {"mountPath": CACHE_PATH}))
+    return WeightVolumes(volumes, uri, pulls)
 
 
 def cache_opener(cache: Volume, image: str) -> Object:

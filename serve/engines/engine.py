@@ -46,6 +46,7 @@ class Engine(Protocol):
     notes: list[str]  # what the user should know about how it runs
     capacity: int  # this and `chat` are known after `load`
     chat: bool
+    adapters: tuple[str, ...]  # the names that it answers to besides its own
 
     async def prepare(self) -> None:
         """The slow work that needs no weights; it runs during the pull."""

@@ -29,6 +29,7 @@ class ExternalEngine:
         self._served_name, self._url = settings.served_name, url.rstrip("/")
         self._session = relay_session()
         self._models: list[str] = []
+        self.adapters: tuple[str, ...] = ()
         self._answers = 0
 
     async def prepare(self) -> None:
@@ -73,5 +74,6 @@ class ExternalEngine:
             async with self._session.get(f"{url}/v1/models", timeout=_QUICK) as response:
                 listed = [str(model["id"]) for model in orjson.loads(await response.read())["data"]]
             self._models = listed or self._models
+            self.adapters = tuple(self._models[1:])  # vLLM lists the model itself first
             return bool(listed)
         return False

@@ -34,7 +34,7 @@ _IDS = {word: index for index, word in enumerate(_WORDS)}
 class SyntheticEngine(NativeEngine):
     name = "synthetic"
     needs_weights = False
-    flags = ("profile", "max-model-len", "max-num-seqs")
+    flags = ("profile", "max-model-len", "max-num-seqs", "enable-lora", "lora-modules")
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)

@@ -45,7 +45,7 @@ def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
     async def model(name: str, request: Request) -> dict[str, Any]:
         route = directory.find(request.headers.get("host", ""), name).route
         require_key(route, request.headers)
-        name = name if name == route.key else route.served_name
+        name = name if name in (*route.full_names(), *route.adapters) else route.served_name
         return model_card(name, created) | {"name": name, "ready": not route.failure}
 
     return with_inference(app, proxy.handle)

@@ -17,7 +17,7 @@ class Directory:
         )  # of the services that have had requests
         self._max_waiting = max_waiting
         self._by_host: dict[str, dict[str, ServiceQueue]] = {}
-        self._by_bare_name: dict[str, ServiceQueue] = {}
+        self._by_name: dict[str, ServiceQueue] = {}
 
     def update(self, table: RouteTable, now_s: float) -> None:
         previous, self.queues = self.queues, {}
@@ -33,7 +33,13 @@ class Directory:
         self._by_host = {}
         for queue in queues:
             self._by_host.setdefault(queue.route.host, {})[queue.route.namespace] = queue
-        self._by_bare_name = {q.route.served_name: q for q in queues if q.route.owns_bare_name}
+        # Full names come first, or a served name with a slash could take another's traffic.
+        self._by_name = {name: queue for queue in queues for name in queue.route.full_names()}
+        for queue in queues:  # the oldest first
+            route = queue.route
+            own = (route.served_name,) * route.owns_bare_name
+            for name in own + route.adapters * route.claims_adapter_names:
+                self._by_name.setdefault(name, queue)
         self.version = table.version
 
     def find(self, host: str, model: object) -> ServiceQueue:
@@ -44,8 +50,7 @@ class Directory:
             return queue
         if not model:
             raise ApiError(400, "model is missing; GET /v1/models lists the names.", param="model")
-        # NAMESPACE/NAME comes first, or a served name with a slash could take another's traffic.
-        if queue := self.queues.get(model) or self._by_bare_name.get(model):
+        if queue := self._by_name.get(model):
             return queue
         raise model_not_found(model)
 
@@ -53,9 +58,12 @@ class Directory:
         """By the names to ask for."""
         self.require_table()
         if queue := self._at_host(host):
-            return {queue.route.served_name: queue.route}
-        routes = (queue.route for queue in self.queues.values())
-        return {route.served_name if route.owns_bare_name else route.key: route for route in routes}
+            return dict.fromkeys(queue.route.full_names().values(), queue.route)
+        return {
+            bare if self._by_name.get(bare) is queue else full: queue.route
+            for queue in self.queues.values()
+            for full, bare in queue.route.full_names().items()
+        }
 
     def require_table(self) -> None:
         if not self.version:

@@ -67,8 +67,8 @@ def _admit(exchange: Exchange, fields: dict[str, Any], route: Route, turn: async
     key = require_key(route, exchange.headers)
     require_few_choices(fields)
     edits = {}
-    if fields.get("model") in (None, "", route.key):  # a replica knows only its served name
-        edits["model"] = route.served_name
+    if bare := route.full_names().get(fields.get("model") or route.key):  # all that a replica knows
+        edits["model"] = bare
     if route.cache_per_key:
         edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
     if edits:

@@ -18,7 +18,10 @@ from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
 def replica_app(replica: Replica) -> ASGIApp:
     app = openai_app("Headrace replica")
     served_name, digest = replica.settings.served_name, replica.settings.token_digest
-    card = model_card(served_name, int(time.time()))
+    created = int(time.time())
+
+    def cards() -> dict[str, dict[str, Any]]:
+        return {name: model_card(name, created) for name in (served_name, *replica.engine.adapters)}
 
     async def handle(exchange: Exchange) -> None:
         offered = exchange.headers.get(TOKEN_HEADER, "")
@@ -68,15 +71,15 @@ def replica_app(replica: Replica) -> ASGIApp:
     @app.get("/v1/models")
     @app.get("/openai/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards().values())}
 
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
     @app.get("/v2/models/{name:path}/ready")
     async def model(name: str) -> dict[str, Any]:
         """OpenAI's model object, which KServe's clients also read as a readiness check."""
-        if name != served_name:
+        if name not in cards():
             raise model_not_found(name)
-        return card | {"name": name} | await ready()
+        return cards()[name] | {"name": name} | await ready()
 
     return with_inference(app, handle)

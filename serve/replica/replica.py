@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from manifests.errors import HeadraceError
+from manifests.service import Mount
 from serve.engines.engine import Engine
 from serve.errors import ApiError
 from serve.exchange import Exchange
 from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
-from serve.weights.fetch import import_client, link_into, model_weights
-from serve.weights.selection import require_model, weight_bytes
+from serve.weights.fetch import import_client, link_all, model_weights
+from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
 from serve.wire import REFUSED_HEADER, Phase, ReplicaStatus
 
@@ -34,6 +35,8 @@ class ReplicaSettings:
     token_digest: str = ""
     link_dir: Path | None = None  # where the weights are also to be seen
     hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
+    subfolder: str = ""  # of the weights, with the model in it
+    mounts: tuple[Mount, ...] = ()
 
 
 class Replica:
@@ -64,6 +67,7 @@ class Replica:
             phase=self.phase,
             engine=self.engine.name,
             served_name=self.settings.served_name,
+            adapters=self.engine.adapters,
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
             weights_digest=self._digest,
@@ -137,20 +141,30 @@ class Replica:
             self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
 
         def accept(files: list[File], source: str) -> None:
+            if subfolder := self.settings.subfolder:
+                files, source = files_under(files, subfolder), f"{subfolder}/ of {source}"
             if self.engine.reads_model:
                 require_model(files, source)
             self.engine.require_fit(weight_bytes(files))
 
         if self.settings.hold_file:
             await self._wait_as_spare(self.settings.hold_file)
+        # Mounts come first: they are small, and a wrong address should not wait for the model.
+        mounted = {}
+        for path, uri in self.settings.mounts:
+            log.info("pulling %s", uri)
+            holding = model_weights(uri, progress, accept=lambda files, source: None)
+            mounted[Path(path)] = await asyncio.to_thread(self._weights.enter_context, holding)
         log.info("pulling %s", self.settings.uri)
         holding = model_weights(self.settings.uri, progress, accept)
         weights = await asyncio.to_thread(self._weights.enter_context, holding)
-        self._digest = weights.digest
+        # An answer may be continued elsewhere only with the same adapters too.
+        self._digest = "+".join(part.digest for part in (weights, *mounted.values()))
         if self.settings.link_dir:
-            link_into(self.settings.link_dir, weights.folder)
+            mounted[self.settings.link_dir] = weights
+        link_all({target: part.folder for target, part in mounted.items()})
         self._enter("loading", f"into {self.engine.name}")
-        return weights.folder
+        return weights.folder / self.settings.subfolder
 
     async def _wait_as_spare(self, hold_file: Path) -> None:
         await asyncio.to_thread(import_client, self.settings.uri)

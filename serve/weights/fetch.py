@@ -4,7 +4,7 @@ import importlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,13 +72,25 @@ def model_weights(
         yield Weights(folder, digest_of(files))
 
 
-def link_into(target: Path, folder: Path) -> None:
-    """Shows a cached model at a fixed path, replacing the links of an earlier start."""
-    with disk_errors(target):
-        for old in filter(Path.is_symlink, list(target.iterdir())):
-            old.unlink()
-        for item in folder.iterdir():
-            (target / item.name).symlink_to(item)
+def link_all(folders: Mapping[Path, Path]) -> None:
+    """Shows cached folders at fixed paths, which may lie inside one another."""
+    for target in folders:  # all before any link, or a path could lead into the cache
+        with disk_errors(target):
+            target.mkdir(parents=True, exist_ok=True)
+    for target, folder in folders.items():
+        with disk_errors(target):
+            _link_into(target, folder, folders.keys())
+
+
+def _link_into(target: Path, folder: Path, taken: Collection[Path]) -> None:
+    for old in filter(Path.is_symlink, list(target.iterdir())):  # from an earlier start
+        old.unlink()
+    for item in folder.iterdir():
+        link = target / item.name
+        if not link.exists():
+            link.symlink_to(item)
+        elif item.is_dir() and link not in taken and not link.is_mount():
+            _link_into(link, item, taken)
 
 
 def _list_or_recall(source: Source) -> list[File]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from manifests.errors import BadInput
@@ -42,6 +43,11 @@ def _family(path: str) -> tuple[str, bool]:
     """Files of one family hold the same weights: an adapter does not replace its base model."""
     folder, _, name = path.rpartition("/")
     return folder, name.startswith("adapter_model")
+
+
+def files_under(files: Sequence[File], folder: str) -> list[File]:
+    inside = (file for file in files if file.path.startswith(f"{folder}/"))
+    return [replace(file, path=file.path[len(folder) + 1 :]) for file in inside]
 
 
 def weight_bytes(files: Sequence[File]) -> int:

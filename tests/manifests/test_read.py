@@ -57,6 +57,12 @@ VARIATIONS = {
     "crlf": LLAMA.replace("\n", "\r\n"),
     "bom": "\ufeff" + LLAMA,
     "utf-16": LLAMA.encode("utf-16"),
+    "utf-16 without a mark": LLAMA.encode("utf-16-be"),
+    "utf-32": LLAMA.encode("utf-32"),
+    "joined files": f"\ufeff---\n\ufeff{LLAMA}",
+    "comments in a code page": f"# café\n{LLAMA}".replace("per replica", "réplica").encode(
+        "cp1252"
+    ),
     "json": json.dumps(OBJECT),
     "json with tabs": json.dumps(OBJECT, indent="\t"),
     "quoted numbers": LLAMA.replace(": 2", ': "2"', 1).replace(": 8", ": '8'"),

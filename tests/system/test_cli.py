@@ -20,6 +20,8 @@ def test_check_prints_json_alone(tmp_path):
         "max_replicas": 1,
         "scale_metric": "concurrency",
         "scale_target": 5,
+        "adapters": [],
+        "mounts": {},
         "canary_percent": None,
         "key_sources": [],
         "warnings": ["maxReplicas is unset, so this never grows past 1; set it to allow more"],

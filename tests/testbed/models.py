@@ -1,5 +1,7 @@
 """A real model, and tiny random ones for tests that need many."""
 
+import json
+
 from serve.weights.fetch import pull
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,4 +54,21 @@ def save_tiny(folder, architecture="llama", chat=True, seed=0, **settings):
     config = AutoConfig.for_model(architecture, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer(chat).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(folder, seed):
+    """A LoRA adapter for the tiny Llama, as PEFT saves one, strong enough to change its answers."""
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(seed)
+    stem = "base_model.model.model.layers.0.self_attn.o_proj"
+    tensors = {"lora_A": torch.randn(8, 64), "lora_B": torch.randn(64, 8)}
+    folder.mkdir()
+    save_file(
+        {f"{stem}.{k}.weight": v for k, v in tensors.items()}, folder / "adapter_model.safetensors"
+    )
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

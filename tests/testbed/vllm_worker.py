@@ -1,13 +1,18 @@
 """Takes the place of vLLM's GPU worker, so that the official package runs on a CPU.
 
 HTTP, chat templates, scheduling, aborts, metrics and shutdown stay vLLM's own. Tokens are the
-real model's, always greedy, computed by transformers one request at a time.
+real model's, always greedy, computed by transformers one request at a time. An adapter is merged
+into a copy of the model.
 An embedding is the last token's hidden state.
 """
 
+import copy
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import FullAttentionSpec
@@ -22,17 +27,31 @@ from vllm.v1.worker.worker_base import (
 @dataclass
 class Request:
     tokens: list
+    network: object
     cache: object = None
     seen: int = 0
 
 
 class Worker(WorkerBase):
     def init_device(self):
-        self.requests = {}
+        self.requests, self.adapted = {}, {}
 
     def load_model(self, **_):
         folder = self.model_config.model
         self.network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def add_lora(self, request):
+        folder = Path(request.lora_path)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        tensors = load_file(folder / "adapter_model.safetensors")
+        network = self.adapted[request.lora_int_id] = copy.deepcopy(self.network)
+        for name, weight in network.named_parameters():
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            if f"{stem}.lora_A.weight" in tensors:
+                change = tensors[f"{stem}.lora_B.weight"] @ tensors[f"{stem}.lora_A.weight"]
+                weight += change * config["lora_alpha"] / config["r"]
+        return True
 
     def get_kv_cache_spec(self):
         block_size = self.cache_config.block_size
@@ -72,7 +91,9 @@ class Worker(WorkerBase):
         known = step.scheduled_cached_reqs
         computed = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
         for new in step.scheduled_new_reqs:
-            self.requests[new.req_id] = Request(list(new.prompt_token_ids))
+            adapter = new.lora_request
+            network = self.adapted[adapter.lora_int_id] if adapter else self.network
+            self.requests[new.req_id] = Request(list(new.prompt_token_ids), network)
             computed[new.req_id] = new.num_computed_tokens
         self.scheduled = {
             id: computed[id] + count for id, count in step.num_scheduled_tokens.items()
@@ -111,7 +132,7 @@ class Worker(WorkerBase):
         if scheduled_up_to < len(request.tokens):
             return []
         unseen = torch.tensor([request.tokens[request.seen :]])
-        output = self.network(unseen, past_key_values=request.cache, logits_to_keep=1)
+        output = request.network(unseen, past_key_values=request.cache, logits_to_keep=1)
         request.cache, request.seen = output.past_key_values, len(request.tokens)
         scores = output.logits[0, -1]
         if mask is not None:  # a bit for each token that the grammar allows

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 
+from manifests.adapters import ADAPTERS_FLAG, adapter_paths
 from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value, split_flags
 from serve.engines.engine import Activity, EngineSettings, take_delivered
@@ -34,6 +35,7 @@ class NativeEngine(ABC):
         # One manifest runs everywhere, so flags for vLLM are expected here.
         unknown = [f"--{f.name}" for f in split_flags(settings.args) if f.name not in self.flags]
         self.notes = [f"the {self.name} engine ignores {', '.join(unknown)}"] if unknown else []
+        self.adapters = tuple(adapter_paths(settings.args)) if ADAPTERS_FLAG in self.flags else ()
         self._metrics = TokenMetrics()
         self._thread = ThreadPoolExecutor(1, "model")
         self._loop: asyncio.Task[None] | None = None
@@ -64,9 +66,9 @@ class NativeEngine(ABC):
         fields = exchange.json()
         delivered = take_delivered(exchange, fields)
         request = read_request(fields, chat=exchange.path == CHAT)
-        served_name = self.settings.served_name
-        if request.model and request.model != served_name:
-            raise model_not_found(request.model)
+        served_name = request.model or self.settings.served_name
+        if served_name not in (self.settings.served_name, *self.adapters):
+            raise model_not_found(served_name)
         sequences = await asyncio.to_thread(build_sequences, request, self._model)
         answer = Answer(request, sequences, self._model, served_name, f"headrace-{self.name}")
         headers = []

@@ -11,8 +11,10 @@ from pathlib import Path
 import aiohttp
 import orjson
 
+from manifests.adapters import adapter_paths
 from manifests.errors import BadInput, HeadraceError
 from manifests.flags import flag_value
+from manifests.vllm_flags import for_vllm
 from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.hardware import require_memory, visible_gpus
 from serve.engines.vllm.context import require_room
@@ -50,6 +52,7 @@ class VllmEngine:
             )
         self.notes: list[str] = []
         self.chat = True
+        self.adapters = tuple(adapter_paths(settings.args))
         given = flag_value(settings.args, "max-num-seqs") or ""
         self.capacity = int(given) if given.isdigit() else _DEFAULT_CAPACITY
         if not given and settings.max_concurrency:
@@ -75,6 +78,7 @@ class VllmEngine:
             )
 
     async def load(self, folder: Path) -> None:
+        _require_adapters(self._settings.args)
         given = flag_value(self._settings.args, "chat-template", "tokenizer", "tokenizer-mode")
         self.chat = given is not None or _has_chat_template(folder)
         await self._starter.serve(serve_arguments(folder, self._socket, self._settings))
@@ -162,7 +166,17 @@ def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list
             given = flag_value(settings.args, *names) or ""
             tensor_size //= max(1, int(given)) if given.isdigit() else 1
         args += ["--tensor-parallel-size", str(max(1, tensor_size))]
-    return [*args, *settings.args]
+    return [*args, *for_vllm(settings.args)]
+
+
+def _require_adapters(args: tuple[str, ...]) -> None:
+    """vLLM would find out only after it has loaded the model."""
+    for name, path in adapter_paths(args).items():
+        if path.startswith("/") and not Path(path, "adapter_config.json").exists():
+            raise BadInput(
+                f"the adapter {name} has no adapter_config.json; "
+                "--lora-modules must name the folder that PEFT saved"
+            )
 
 
 def _total(text: str, metric: str) -> float:

@@ -1,0 +1,86 @@
+"""What `up` takes from the Secrets, ConfigMaps and ServiceAccounts among its manifests."""
+
+import base64
+import json
+
+import pytest
+
+from autoscaler.local.environment import replica_environment
+from autoscaler.local.follow import ManifestFollower
+from tests.manifests.test_kube import account, secret
+from tests.testbed.product import manifest, write
+
+SHELL = {"AWS_ENDPOINT_URL": "http://shell", "AWS_SESSION_TOKEN": "shell", "TOKEN": "shell"}
+
+
+def holder(name, kind="Secret", **entries):
+    if kind == "Secret":
+        entries = {key: base64.b64encode(text.encode()).decode() for key, text in entries.items()}
+    return {"kind": kind, "metadata": {"name": name}, "data": entries}
+
+
+def from_secret(name, key="token"):
+    return {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
+
+
+@pytest.fixture
+def follow(tmp_path):
+    return lambda *objects: ManifestFollower([write(tmp_path / "m.yaml", *objects)]).services[0]
+
+
+def test_an_account_s_secret_overrules_the_shell(follow):
+    endpoint = {"serving.kserve.io/s3-endpoint": "store:9000"}
+    service = follow(manifest(), account(secrets=["s3"]), secret(endpoint))
+    assert replica_environment(service, SHELL) == {
+        "AWS_ACCESS_KEY_ID": "my-id",
+        "AWS_SECRET_ACCESS_KEY": "my-secret",
+        "S3_ENDPOINT": "store:9000",
+        "TOKEN": "shell",
+    }
+    assert "my-secret" not in repr(service)
+
+
+def test_variables_come_from_secrets_and_config_maps_in_kubernetes_s_order(follow):
+    model = {
+        "envFrom": [{"configMapRef": {"name": "c"}, "prefix": "C_"}, {"secretRef": {"name": "s"}}],
+        "env": [from_secret("s"), {"name": "token", "value": "$(TOKEN) $$(TOKEN) $(ABSENT)"}],
+    }
+    service = follow(
+        manifest(model=model), holder("s", token="a$$b"), holder("c", "ConfigMap", N=1)
+    )
+    expected = {"C_N": "1", "TOKEN": "a$$b", "token": "a$$b $(TOKEN) $(ABSENT)"}
+    assert (replica_environment(service, {}), service.warnings) == (expected, ())
+
+
+def test_a_storage_key_is_an_entry_of_storage_config_or_a_data_connection(follow):
+    keyed = manifest(uri="", model={"storage": {"key": "models", "path": "m"}})
+    entry = json.dumps({"type": "s3", "bucket": "b"})
+    assert follow(keyed, holder("storage-config", models=entry)).resolved_env == {
+        "STORAGE_CONFIG": entry
+    }
+    variables = follow(keyed, holder("models", AWS_S3_ENDPOINT="e", AWS_S3_BUCKET="b")).resolved_env
+    assert variables["S3_ENDPOINT"] == "e"
+    assert json.loads(variables["STORAGE_OVERRIDE_CONFIG"]) == {"bucket": "b"}
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ([], "the Secret s of default is not among the manifests"),
+        ([holder("s", other="hidden")], "no key token"),
+        ([holder("s") | {"data": {"token": "hidden!"}}], "base64"),
+        ([holder("s") | {"data": ["hidden"]}], "base64"),
+        ([holder("s", token="hidden\0")], "cannot be a variable"),
+    ],
+)
+def test_what_cannot_be_had_is_left_to_the_shell_with_a_warning(follow, others, cause):
+    service = follow(manifest(model={"env": [from_secret("s")]}), *others)
+    (warning,) = service.warnings
+    assert cause in warning and "hidden" not in warning
+    assert replica_environment(service, SHELL) == SHELL
+
+
+@pytest.mark.parametrize("others", [[], [account() | {"metadata": {"name": "a"}, "secrets": 1}]])
+def test_so_are_the_credentials_of_an_account_that_cannot_be_read(follow, others):
+    (warning,) = follow(manifest(serviceAccountName="a"), *others).warnings
+    assert warning.startswith("storage credentials are taken from this shell")

@@ -1,0 +1,123 @@
+"""What people write for Knative, KEDA and the HPA."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from manifests.errors import BadField
+from manifests.interpret import interpret
+from manifests.service import Scaling
+from tests.testbed.product import manifest
+
+
+def knative(predictor=None, **values):
+    annotations = {f"autoscaling.knative.dev/{k.replace('_', '-')}": v for k, v in values.items()}
+    return interpret(manifest(metadata={"annotations": annotations}, **predictor or {}))
+
+
+def keda(query, value="2", kind="external", **block):
+    metric = {kind: {"metric": {"query": query}, "target": {"type": "Value", "value": value}}}
+    return interpret(manifest(maxReplicas=5, autoScaling={"metrics": [metric], **block}))
+
+
+def test_both_spellings_of_knative_s_annotations_are_honoured():
+    dashed = knative(
+        min_scale="0",
+        max_scale=4,
+        target="10",
+        target_utilization_percentage="50",
+        window="2m",
+        scale_down_delay="1m30s",
+        scale_to_zero_pod_retention_period="0.5h",
+    )
+    camel = knative(
+        minScale=0,
+        maxScale="4",
+        target=10,
+        targetUtilizationPercentage=50,
+        window="120s",
+        scaleDownDelay="90s",
+        scaleToZeroPodRetentionPeriod="30m",
+    )
+    assert dashed == camel
+    assert (dashed.scaling, dashed.warnings) == (Scaling(0, 4, "concurrency", 5, 120, 90, 1800), ())
+    assert dashed.revision == interpret(manifest()).revision
+
+
+def test_a_field_wins_over_an_annotation_and_says_so():
+    service = knative({"minReplicas": 2, "maxReplicas": 3}, min_scale="0", max_scale="3")
+    assert service.scaling == Scaling(2, 3)
+    assert service.warnings == ("minReplicas is 2, so the 0 of Knative's annotation is ignored",)
+
+
+@pytest.mark.parametrize("name", ["initial-scale", "panicWindowPercentage", "windw"])
+def test_knative_s_other_annotations_are_warned_of(name):
+    (warning,) = knative(**{name: "2"}).warnings
+    assert warning.startswith(f"autoscaling.knative.dev/{name} is ignored")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("window", "60"), ("window", "1s"), ("scaleDownDelay", "2h"), ("maxScale", "-1")],
+)
+def test_a_wrong_annotation_is_named_as_it_was_written(name, value):
+    with pytest.raises(BadField, match=f"knative.dev/{name}: must be .*not '{value}'"):
+        knative(**{name: value})
+
+
+@given(st.text("0123456789.hms- ", max_size=8))
+def test_any_text_is_a_delay_within_bounds_or_is_refused(text):
+    with suppress(BadField):
+        assert 0 <= knative(scale_down_delay=text).scaling.scale_down_delay_s <= 3600
+
+
+@given(st.integers(0, 3600))
+def test_durations_add_up(seconds):
+    text = f"{seconds // 60}m{seconds % 60}s"
+    assert knative(scale_down_delay=text).scaling.scale_down_delay_s == seconds
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "vllm:num_requests_running",
+        'sum(vllm:num_requests_running{namespace="a", pod=~"b-.*"}) or vector(0)',
+        "avg by (model_name) (avg_over_time(vllm_num_requests_running[1m]))",
+        "sum(vllm:num_requests_running) + sum(vllm:num_requests_waiting)",
+    ],
+)
+@pytest.mark.parametrize("kind", ["external", "podmetric"])
+def test_a_query_of_running_requests_is_a_concurrency_target(query, kind):
+    service = keda(query, "2500m", kind)
+    assert (service.scaling, service.warnings) == (Scaling(1, 5, "concurrency", 2.5), ())
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["vllm:num_requests_waiting", "vllm:num_requests_running / 4", "rate(http_requests_total[1m])"],
+)
+def test_no_other_query_s_target_is_taken_for_requests(query):
+    service = keda(query)
+    assert service.scaling.target == 16
+    assert service.warnings[0].startswith(f"autoScaling on {query} is ignored")
+
+
+def test_of_the_hpa_s_behavior_the_scale_down_window_is_honoured():
+    behavior = {"scaleDown": {"stabilizationWindowSeconds": 300}}
+    service = keda("vllm:num_requests_running", behavior=behavior)
+    assert (service.scaling.scale_down_delay_s, service.warnings) == (300, ())
+    service = keda("vllm:num_requests_running", behavior=behavior | {"scaleUp": {"policies": []}})
+    assert "behavior is ignored" in service.warnings[0]
+
+
+def test_a_query_without_a_target_is_refused():
+    with pytest.raises(BadField, match=r"metrics\[0\].external.target.value: must be a number"):
+        keda("vllm:num_requests_running", value="many")
+
+
+def test_without_an_autoscaler_the_replicas_are_fixed():
+    annotations = {"serving.kserve.io/autoscalerClass": "none"}
+    service = interpret(manifest(annotations=annotations, minReplicas=2, maxReplicas=5))
+    assert service.scaling == Scaling(2, 2)
