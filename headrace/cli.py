@@ -7,13 +7,24 @@ from typing import Annotated
 
 import typer
 
-from headrace.commands import apply, check, client, install, load, servers, simulate, up, weights
+from headrace.commands import (
+    apply,
+    check,
+    client,
+    init,
+    install,
+    load,
+    servers,
+    simulate,
+    up,
+    weights,
+)
 from headrace.commands.examples import epilog
 from manifests.errors import HeadraceError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Services": [up.up, check.check, client.status, client.logs, client.chat],
+    "Services": [init.init, up.up, check.check, client.status, client.logs, client.chat],
     "Kubernetes": [install.install, install.uninstall, apply.apply, apply.render],
     "Load testing": [load.load, simulate.simulate, simulate.plan, simulate.report],
     "Weights": [weights.pull, weights.push],

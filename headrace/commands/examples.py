@@ -1,7 +1,7 @@
 """The examples at the end of each command's help."""
 
 EXAMPLES = {
-    "init": ["headrace init llama.yaml"],
+    "init": ["headrace init", "headrace init llama.yaml --weights s3://models/llama --gpus 1"],
     "up": ["headrace up", "headrace up llama.yaml --engine synthetic --port 9000"],
     "check": ["headrace check llama.yaml", "headrace check manifests/ --json"],
     "status": ["headrace status", "headrace status --context production --json"],
