@@ -9,34 +9,27 @@ import importlib
 import json
 import sys
 import time
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
 # These names are private to vLLM. One that has moved only costs the time that it would have saved.
-_MODULES = (
-    "vllm.entrypoints.cli.serve",
-    "vllm.entrypoints.cli.benchmark.main",
-    "vllm.entrypoints.cli.launch",
-    "vllm.entrypoints.cli.openai",
-    "vllm.entrypoints.cli.run_batch",
-    "vllm.v1.engine.async_llm",
-    "vllm.v1.engine.core",
-)
+_LATER_IMPORTS = ("vllm.v1.engine.async_llm", "vllm.v1.engine.core")
 _POLL_S = 0.05
 
 
 def main(order_file: Path) -> None:
     (entry,) = entry_points(group="console_scripts", name="vllm")
-    gc.disable()  # imports make a million objects that all stay
     command = entry.load()
-    for name in _MODULES:
+    sys.argv = ["vllm", "--version"]  # which imports every command, and builds every parser
+    with suppress(SystemExit):
+        command()
+    for name in _LATER_IMPORTS:
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-    gc.freeze()
-    gc.enable()
     while not order_file.exists():
         time.sleep(_POLL_S)
     sys.argv = json.loads(order_file.read_bytes())
@@ -44,5 +37,8 @@ def main(order_file: Path) -> None:
     sys.exit(command())
 
 
-if __name__ == "__main__":  # the processes that vLLM spawns import this file again
+# The processes that vLLM spawns import this file again, and so their imports gain as well: at the
+# default of 700, collecting among a million objects that all stay takes seconds.
+gc.set_threshold(50_000)
+if __name__ == "__main__":
     main(Path(sys.argv[1]))

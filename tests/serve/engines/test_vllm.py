@@ -109,7 +109,10 @@ def installed_vllm(folder, imports):
     (folder / "vllm/__init__.py").touch()
     (folder / "vllm/cli.py").write_text(
         f"import os, sys\n{imports}\n"
-        "def main(): print('ran', *sys.argv[1:3], os.environ['VLLM_CACHE_ROOT']); return 3"
+        "def main():\n"
+        "    if '--version' in sys.argv: sys.exit()\n"
+        "    print('ran', *sys.argv[1:3], os.environ['VLLM_CACHE_ROOT'])\n"
+        "    return 3"
     )
     command = folder / "command"
     command.write_text(f"#!{sys.executable}\nfrom vllm.cli import main\nraise SystemExit(main())")
@@ -164,7 +167,7 @@ def test_vllm_is_signalled_only_after_the_drain(tiny_model):
 @pytest.mark.heavy
 def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
     with real_vllm(tiny_model) as server:
-        (child,) = server.processes("launcher.py")
+        (child,) = (p for p in server.processes("launcher.py") if p.name() != "sh")
         with open_stream(server.http, max_tokens=1000, ignore_eos=True) as rest:
             child.send_signal(signal.SIGKILL)
             assert "vLLM stopped" in list(rest)[-1]["error"]["message"]
