@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 
 from autoscaler.fleet import Fleet, ServiceState
 from autoscaler.load import LoadReader
@@ -22,6 +23,7 @@ class Controller:
         self.states: list[ServiceState] = []
         self.sizers: dict[str, Sizer] = {}
         self._fleet, self._reader = fleet, reader
+        self._resized = asyncio.Event()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as loops:
@@ -36,7 +38,16 @@ class Controller:
                 for state in states:
                     if (sizer := self.sizers.get(state.service.key)) and sizer.sizing:
                         await self._fleet.apply(state, sizer.sizing)
-            await asyncio.sleep(_STEER_EVERY_S)
+            await self._pause()
+
+    async def _pause(self) -> None:
+        """Where a start takes a second or two, a whole pause before and after it would show."""
+        pause_s = _STEER_EVERY_S
+        if any(state.starting for state in self.states):
+            pause_s = min(pause_s, self._fleet.first_start_s / 100)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._resized.wait(), pause_s)
+        self._resized.clear()
 
     async def _keep_deciding(self) -> None:
         while True:
@@ -54,4 +65,5 @@ class Controller:
                 ).total
                 if replicas != before and state.steered:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
+                    self._resized.set()
             await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

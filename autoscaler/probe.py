@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from serve.wire import ReplicaStatus
 
+_WARM_START_S, _WARM_EVERY_S = 3, 0.05
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
 _SUSPECT_SILENCE_S = 10
@@ -52,7 +53,7 @@ class Prober:
         return probes
 
     async def _poll(self, probe: Probe) -> None:
-        last_s = time.monotonic()
+        began_s = last_s = time.monotonic()
         while True:
             try:
                 async with self._session.get(f"{probe.url}/status", timeout=_TIMEOUT) as response:
@@ -65,4 +66,5 @@ class Prober:
             last_s = time.monotonic()
             probe.tried.set()
             ready = probe.status and probe.status.phase == "ready"
-            await asyncio.sleep(_READY_EVERY_S if ready else _STARTING_EVERY_S)
+            starting_s = _WARM_EVERY_S if last_s - began_s < _WARM_START_S else _STARTING_EVERY_S
+            await asyncio.sleep(_READY_EVERY_S if ready else starting_s)
