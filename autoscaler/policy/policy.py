@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from autoscaler.policy.delay import Delay
 from autoscaler.policy.forecast import LONGEST_PERIOD_S, Forecast
 from autoscaler.policy.history import Extremes, Peak, Series
 from autoscaler.policy.lulls import Lulls
@@ -30,8 +31,8 @@ class _Spans(NamedTuple):
     most_lull_s: float
 
     @classmethod
-    def after(cls, start_s: float) -> "_Spans":
-        hold_s = min(max(2 * start_s, 10), _LONGEST_HOLD_S)
+    def after(cls, start_s: float, asked_hold_s: float | None) -> "_Spans":
+        hold_s = min(asked_hold_s or max(2 * start_s, 10), _LONGEST_HOLD_S)
         # However slow the start, a lull of two holds is cheaper to sit out than to recover from.
         most_lull_s = max(2 * hold_s, min(_MOST_HOLDS * hold_s, _LONGEST_HOLD_S))
         return cls(min(max(start_s / 8, 5), 30), hold_s, most_lull_s)
@@ -53,13 +54,18 @@ class Policy:
         self._running, self._concurrency = Series(_LONGEST_S), Extremes(_LONGEST_S)
         self._service_time = ServiceTime()
         self._most_arrivals, self._needed, self._busy = Peak(), Peak(), Peak()
-        self._lulls = Lulls()
+        self._lulls, self._delay = Lulls(), Delay()
         self._forecast, self._sizes, self._unforeseen = Forecast(), Peak(), Peak()
         self._ready = -1
         self._last_s = self._unsure_s = self._settled_s = math.nan
 
     def __call__(self, seen: Observation, now_s: float) -> Decision:
-        spans = _Spans.after(seen.start_s)
+        spans = _Spans.after(seen.start_s, seen.scaling.window_s)
+        beyond_hold_s = max(0, (seen.scaling.window_s or 0) - spans.hold_s)
+        delay_s = seen.scaling.scale_down_delay_s + beyond_hold_s
+        return self._delay(self._decide(seen, spans, now_s), seen, delay_s, now_s)
+
+    def _decide(self, seen: Observation, spans: _Spans, now_s: float) -> Decision:
         service_s = self._record(seen, now_s, spans)
         scaling = seen.scaling
         needs = [self._offered(seen, spans, service_s), self._standing(seen, spans, now_s)]
