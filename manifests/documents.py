@@ -82,7 +82,7 @@ def _decode(data: bytes, file: str) -> str:
     encoding = json.detect_encoding(data)  # YAML is told apart in the same way
     if encoding.startswith("utf-8"):  # a comment may be in any code page
         data = re.sub(
-            rb"(?m)^[ \t]*#.*|[ \t]#[^\"'\n]*$",
+            rb"(?m)^[ \t]*#.*|[ \t]#[^\"'#\n]*$",
             lambda m: m[0].decode(errors="replace").encode(),
             data,
         )

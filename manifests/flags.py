@@ -36,7 +36,7 @@ def flag_value(args: Sequence[str], *names: str) -> str | None:
 def expand(text: str, variables: Mapping[str, str]) -> str:
     """As Kubernetes does: `$(NAME)` if there is such a variable, and `$$` for one `$`."""
     return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text
+        r"\$\$|\$\(([^()]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text
     )
 
 

@@ -7,7 +7,7 @@ from manifests import annotations as known
 from manifests.adapters import adapter_paths, mount_adapters
 from manifests.arguments import Arguments, read_arguments
 from manifests.errors import BadField, FieldPath
-from manifests.flags import expand, flag_value
+from manifests.flags import expand, flag_value, split_flags
 from manifests.keys import read_key_sources, without_key_flags
 from manifests.kube.names import Object
 from manifests.model import FRAMEWORKS, ONLY_LLMS, find_model, screen_model
@@ -75,9 +75,12 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
             "without that one's image, flags and resources"
         )
     needs_weights = not custom
-    if custom and stand_in:
-        warnings.append(f"Headrace's own engine stands in for the image {model.image}")
+    if custom and stand_in and (image := model.image):
         model, custom = without_server(model), False
+        taken = ", ".join(f"--{flag.name}" for flag in split_flags(model.args)) or "nothing"
+        warnings.append(
+            f"Headrace's own engine stands in for {image}, and of its command takes {taken}"
+        )
     screen_model(model, at, custom, warnings)
     arguments = _read_arguments(model, at, custom)
     warnings += arguments.warnings

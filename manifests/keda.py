@@ -10,7 +10,7 @@ from manifests.quantity import parse_quantity
 _AT: FieldPath = ("spec", "predictor", "autoScaling")
 # What leaves a query a count of requests: labels, ranges, and sums or means over them.
 _WRAPPING = re.compile(
-    r"\{[^}]*\}|\[[^]]*\]|\b(by|without)\s*\([^)]*\)|\bor\s+vector\(0\)"
+    r"\{[^{}]*\}|\[[^][]*\]|\b(by|without)\s*\([^()]*\)|\bor\s+vector\(0\)"
     r"|\b(sum|avg|max|last)(_over_time)?\b|[\s()]|vllm[:_]num_requests_"
 )
 _CONCURRENCY = ("running", "running+waiting", "waiting+running")

@@ -14,6 +14,7 @@ from manifests.service import Service
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
 KIND = "InferenceService"
+_SCALERS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 
 def read_services(paths: Sequence[Path], stand_in: bool = False) -> list[Service]:
@@ -40,6 +41,7 @@ def services_in(
 ) -> list[Service]:
     services = []
     first_seen: dict[str, str] = {}
+    scalers = [d for d in documents if d.body.get("kind") in _SCALERS]
     for document in filter(is_service, documents):
         try:
             service = interpret(document.body, find_runtime(documents, document), stand_in)
@@ -54,7 +56,7 @@ def services_in(
                 f"{first_seen[service.key]}; rename one"
             )
         first_seen[service.key] = here
-        warnings = (*service.warnings, *_other_scalers(documents, service))
+        warnings = (*service.warnings, *_other_scalers(scalers, service))
         services.append(replace(service, warnings=warnings))
     return services
 
@@ -70,12 +72,11 @@ def find_runtime(documents: Sequence[Document], service: Document) -> Object | N
     )
 
 
-def _other_scalers(documents: Sequence[Document], service: Service) -> list[str]:
+def _other_scalers(scalers: Sequence[Document], service: Service) -> list[str]:
     return [
         f"the {d.body['kind']} at {d.locate()} has no effect; use scaleTarget and the bounds"
-        for d in documents
-        if d.body.get("kind") in ("ScaledObject", "HorizontalPodAutoscaler")
-        and dig(d.body, "spec", "scaleTargetRef", "name") == predictor_name(service.name)
+        for d in scalers
+        if dig(d.body, "spec", "scaleTargetRef", "name") == predictor_name(service.name)
     ]
 
 

@@ -23,7 +23,7 @@ _REFUSED = {
     "multiModel": "a ModelMesh runtime cannot serve one model; use another",
     "workerSpec": "a replica runs on one node; use a runtime without workers",
 }
-_PLACEHOLDER = re.compile(r"\{\{-?\s*((?:\.|index\s).*?)\s*-?\}\}")
+_PLACEHOLDER = re.compile(r"\{\{-?\s*((?:\.|index\s)[^{}]*)\}\}")
 
 
 def runtime_name(manifest: Object) -> str:
@@ -55,7 +55,8 @@ def lay_over(
     server = next((c for c in spec.containers if c.name == MODEL_CONTAINER), spec.containers[0])
     merged = _merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
     if model.runtime_version and not model.image and server.image:
-        repository = re.sub(r"(:[^/@]*)?(@.*)?$", "", server.image, count=1)
+        registry, slash, name = server.image.partition("@")[0].rpartition("/")
+        repository = registry + slash + name.partition(":")[0]
         merged |= {"image": f"{repository}:{model.runtime_version}", "runtimeVersion": None}
     pod = spec.written(Pod) | {
         "labels": spec.labels,
@@ -83,9 +84,9 @@ def _read(runtime: Object, metadata: Metadata) -> RuntimeSpec:
 
 def _filled(value: Any, values: dict[str, str], at: FieldPath) -> Any:
     def fill(placeholder: re.Match[str]) -> str:
-        if placeholder[1] not in values:
+        if (name := placeholder[1].removesuffix("-").strip()) not in values:
             raise BadField(at, f"{placeholder[0]} cannot be filled in; write its value")
-        return values[placeholder[1]]
+        return values[name]
 
     if isinstance(value, dict):
         return {name: _filled(item, values, (*at, name)) for name, item in value.items()}

@@ -32,12 +32,17 @@ def server_flags(server: Container) -> list[str]:
     if len(words) > 2 and re.fullmatch(r"(.*/)?(ba)?sh", words[0]) and words[1].endswith("c"):
         words = [*_in_script(words[2]), *words[4:]]  # the word after a script is its $0
     words = [word for word in words if word != "--"]
-    before = list(takewhile(lambda word: not word.startswith("--"), words))
-    flags = [f"--model={before[-1]}"] if before[-2:-1] == ["serve"] else []
+    before = list(takewhile(lambda word: word[:1] != "-" or word in ("-m", "-u"), words))
+    takes_ours = speaks_openai(server)
+    # vLLM's image has `vllm serve` as its entry point.
+    positional = before[-2:-1] == ["serve"] or (
+        takes_ours and not server.command and len(before) == 1
+    )
+    flags = [f"--model={before[-1]}"] if positional else []
     for flag in split_flags(words[len(before) :]):
         # What a shell would have filled in cannot be known here.
         known = not re.search(r"\$[{\w]", " ".join(flag.values)) and " " not in flag.name
-        if known and (speaks_openai(server) or flag.name in _NAMING):
+        if known and (takes_ours or flag.name in _NAMING):
             flags += flag.written
     return flags
 

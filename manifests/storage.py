@@ -13,6 +13,7 @@ from manifests.service import Mount
 from manifests.uri import checked_uri
 
 _URIS: FieldPath = ("spec", "predictor", "storageUris")
+_MOST_ENTRIES = 100
 _TAKEN = re.compile(r"/(tmp|dev|proc|sys|etc|usr|var|var/cache|var/cache/headrace)")
 
 
@@ -119,6 +120,10 @@ def _single_uri(model: Model, at: FieldPath, warnings: list[str]) -> str | None:
 
 
 def _mounts(entries: list[StorageUri]) -> list[Mount]:
+    if len(entries) > _MOST_ENTRIES:
+        raise BadField(
+            _URIS, f"has more than the limit of {_MOST_ENTRIES}; mount their parent folder"
+        )
     mounts: list[Mount] = []
     for index, entry in enumerate(entries):
         path, at = (

@@ -49,7 +49,7 @@ def parse_uri(text: str) -> S3Uri | HubUri | ClaimUri | FolderUri:
     scheme, separator, rest = text.partition("://")
     if not text:
         raise BadInput("the weights' address is empty; write s3://BUCKET/PATH, hf://OWNER/MODEL")
-    if blank := re.search(r"\$\{\w+\}|\{\{.*?\}\}", text):
+    if blank := re.search(r"\$\{\w+\}|\{\{[^{}]*\}\}", text):
         raise BadInput(f"{blank[0]} was never filled in; put its value here, or use envsubst")
     if not separator:
         if typo := re.match(r"(s3|hf):/?", text, re.IGNORECASE):

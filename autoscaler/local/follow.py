@@ -100,7 +100,8 @@ class ManifestFollower:
         try:
             self._attempted[file] = read_all([file])
             candidate = self._good | {file: self._attempted[file]}
-            _services(candidate)
+            if candidate != self._good:
+                _services(candidate)
         except BadInput as error:
             return error
         self._good = candidate

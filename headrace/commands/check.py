@@ -1,12 +1,15 @@
 """`headrace check`."""
 
 import json
+import re
 from typing import TYPE_CHECKING
 
 from headrace.commands.options import Files, Json
 
 if TYPE_CHECKING:
     from manifests.service import Service
+
+_SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 
 
 def check(files: Files, as_json: Json = False) -> None:
@@ -58,7 +61,7 @@ def check(files: Files, as_json: Json = False) -> None:
         out.print(service.key, style="bold")
         for label, fact in facts.items():
             if fact:
-                out.print(plain(f"  {label:9} {fact}"))
+                out.print(plain(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {fact}")))
         for warning in service.warnings:
             out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
 

@@ -1,4 +1,4 @@
-"""`headrace init`, and manifests through a pipe."""
+"""`headrace init` and `check`, and manifests through a pipe."""
 
 import json
 import subprocess
@@ -9,9 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.commands.check import check
 from manifests.errors import BadInput
 from manifests.first import first_manifest, name_for
-from tests.testbed.product import HEADRACE, headrace
+from tests.testbed.product import HEADRACE, headrace, manifest, write
 
 
 @pytest.mark.heavy
@@ -32,6 +33,12 @@ def test_a_pipe_serves_a_command_that_reads_twice(path):
     piped = first_manifest("piped", "s3://b/m", 0, 1, 1, 2).encode("utf-16")
     done = subprocess.run([*HEADRACE, "render", path], input=piped, capture_output=True, check=True)
     assert b"name: piped-predictor" in done.stdout
+
+
+def test_check_shows_no_token_that_stands_in_a_flag(tmp_path, capsys):
+    args = ["--hf_token", "hidden", "--max-num-batched-tokens=64"]
+    check([write(tmp_path / "m.yaml", manifest(model={"args": args}))])
+    assert "auto --hf_token ... --max-num-batched-tokens=64" in capsys.readouterr().out
 
 
 @given(st.text("a1 :#{}'\"\n/-é\x85", max_size=12))

@@ -124,6 +124,7 @@ def test_a_runtime_that_cannot_run_is_refused(broken, message):
     ("command", "args", "flags"),
     [
         (["vllm", "serve", "org/m"], ["--seed", "1"], ["--model=org/m", "--seed", "1"]),
+        ([], ["org/m", "-tp", "2"], ["--model=org/m", "-tp", "2"]),
         ([], ["--model", "org/m"], ["--model", "org/m"]),
         (
             ["/bin/bash", "-c", 'cd /\nexec vllm serve /m \\\n --a "b c" --n $N "$@" | cat', "--"],
