@@ -43,6 +43,7 @@ _INERT = re.compile(
 )
 # Most labels only sort objects. These make a webhook or a scheduler act on a pod.
 _ACTIVE_LABEL = re.compile(r".*(istio\.io|kueue\.x-k8s\.io|workload\.identity|kai\.scheduler)/.*")
+_MEANT_FOR_KEYS = re.compile(r"headrace.*api.?key", re.IGNORECASE)
 _VISIBILITY = ("networking.kserve.io/visibility", "networking.knative.dev/visibility")
 
 
@@ -55,6 +56,16 @@ def for_pods(annotations: dict[str, str]) -> dict[str, str]:
 
 
 def screen_annotations(metadata: Metadata, predictor: Predictor, warnings: list[str]) -> None:
+    for place, part in ((("metadata",), metadata), (("spec", "predictor"), predictor)):
+        for kind, names in (
+            ("labels", part.labels),
+            ("annotations", part.annotations.keys() - {*_OURS}),
+        ):
+            for name in filter(_MEANT_FOR_KEYS.match, names):
+                problem = (
+                    f"would leave the service open; write {SECRET_ANNOTATION} under annotations"
+                )
+                raise BadField((*place, kind, name), problem)
     stranded = [
         n for n in metadata.labels if _ACTIVE_LABEL.fullmatch(n) and n not in predictor.labels
     ]

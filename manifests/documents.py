@@ -162,6 +162,8 @@ class _Builder:
             else:
                 self._lines[(*path, key.value)] = key.start_mark.line + 1
                 own[key.value] = self._value(child, (*path, key.value), depth)
+        if path[-1:] == ("annotations",):  # one of ours may be an unset variable for the API keys
+            own |= {k: "" for k, v in own.items() if v is None and k.startswith("headrace.dev/")}
         # To Kubernetes, a field left empty is a field left out.
         return {key: value for key, value in (merged | own).items() if value is not None}
 

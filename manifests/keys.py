@@ -131,6 +131,10 @@ def _from_flags(model: Container, at: FieldPath) -> tuple[list[str], set[str]]:
         path = (*at, "args", flag.index)
         if flag.name != KEY_FLAG and flag.name.split()[:1] == [KEY_FLAG]:
             raise BadField(path, f"a flag and its value share one item; write --{KEY_FLAG}=KEY")
+        if flag.name != KEY_FLAG and re.fullmatch("api-?keys?(-file)?", flag.name, re.IGNORECASE):
+            raise BadField(
+                path, f"is unknown, and would leave the service open; write --{KEY_FLAG}"
+            )
         for value in (flag.values or ("",)) if flag.name == KEY_FLAG else ():
             if name := next((v.name for v in model.env if value == f"$({v.name})"), None):
                 variables.add(name)

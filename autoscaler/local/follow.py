@@ -58,7 +58,9 @@ class ManifestFollower:
                     return closed_by_refusal(str(refusal))
 
         def secret(name: str) -> Object:
-            if found := find_object(_documents(self._good), "Secret", service.namespace, name):
+            # A key is revoked even by an edit that is refused for something else.
+            latest = _documents(self._attempted)
+            if found := find_object(latest, "Secret", service.namespace, name):
                 return found
             raise BadKeys(f"the Secret {name} of {service.namespace} is not among the manifests")
 
@@ -97,6 +99,8 @@ class ManifestFollower:
         return True
 
     def _take(self, file: Path) -> BadInput | None:
+        if not (stamp := _stamp(file)) or not stamp[1]:  # gone, or empty
+            self._attempted[file] = []
         try:
             self._attempted[file] = read_all([file])
             candidate = self._good | {file: self._attempted[file]}

@@ -143,3 +143,16 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(mon
     assert (await after(secret(a="two"))).keys == keys("two")
     assert "does not exist in default" in (await after(None)).problem
     assert await ring.follow([]) == {}
+
+
+def test_a_key_is_revoked_by_a_refused_edit_and_by_emptying_its_file(tmp_path):
+    def holding(key):
+        return {"kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"all": key}}
+
+    service = manifest(metadata={"annotations": {SECRET_ANNOTATION: "keys"}})
+    files = [write(tmp_path / "a.yaml", service), write(tmp_path / "b.yaml", holding("old"))]
+    follower = ManifestFollower(files)
+    write(files[1], holding("newer"), manifest("other", minReplica=2))
+    assert settled(follower).keys == keys("newer")
+    files[1].write_text("")
+    assert settled(follower).keys == ()

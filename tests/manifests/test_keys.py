@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.errors import BadField
+from manifests.errors import BadField, BadInput
 from manifests.interpret import interpret
 from manifests.keys import FILE_ANNOTATION, SECRET_ANNOTATION, asks_for_other_keys
 from manifests.kube.children import Record
+from manifests.read import read_services
 from manifests.service import KeySources
 from serve.wire import token_digest
 from tests.testbed.product import headrace, manifest, write
@@ -57,7 +58,7 @@ def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, so
         (annotated(AUTH), "would be open"),
         (annotated({SECRET_ANNOTATION: f"other/{KEY}"}), "own namespace"),
         (annotated({FILE_ANNOTATION: ""}), "path of a file"),
-        (annotated({"headrace.dev/api-key-secret": "keys"}), f"did you mean {SECRET_ANNOTATION}"),
+        (annotated({"headrace.dev/api-key-secret": "keys"}), f"write {SECRET_ANNOTATION}"),
         (manifest(model={"args": ["--api-key"]}), "is empty"),
         (manifest(model={"args": [f"--api-key {KEY}"]}), "write --api-key=KEY"),
         (manifest(model={"args": [f"--api-key={KEY} é"]}), "without spaces"),
@@ -109,3 +110,17 @@ def test_check_names_the_sources_and_a_cluster_refuses_a_file(tmp_path):
     assert row["key_sources"] == ["the manifest", "the file keys.txt"]
     for command in ("render", "apply"):
         assert "is for `headrace up` alone" in headrace(command, file).stderr
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        annotated({SECRET_ANNOTATION: None}),
+        annotated({"headrace.io/api-keys-secret": "keys"}),
+        manifest(metadata={"labels": {SECRET_ANNOTATION: "keys"}}),
+        manifest(model={"args": [f"--api-keys={KEY}"]}),
+    ],
+)
+def test_a_slip_in_asking_for_keys_is_refused(tmp_path, body):
+    with pytest.raises(BadInput, match="api-key"):
+        read_services([write(tmp_path / "demo.yaml", body)])
