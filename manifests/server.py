@@ -9,7 +9,7 @@ from manifests.schema import Container, Model
 
 _KNOWN = re.compile("vllm|huggingfaceserver", re.IGNORECASE)
 # Other servers' flags would stop our engines. These only say what is served.
-_NAMING = ("model", "model-id", "model-name", "served-model-name")
+_NAMING = ("model", "model-id", "model-name", "served-model-name", "lora-modules")
 _ITS_OWN = (
     "image",
     "command",

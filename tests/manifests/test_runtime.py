@@ -137,6 +137,11 @@ def test_a_server_s_flags_are_found_in_its_command(command, args, flags):
     assert server_flags(Container(image="vllm", command=command, args=args)) == flags
 
 
+def test_adapters_are_routed_whatever_the_runtime_s_image_is_called():
+    unknown = runtime(server={"image": "mine", "command": []})
+    assert read(on_runtime({"args": ["--lora-modules=sql=s3://b/a"]}), unknown).adapters == ("sql",)
+
+
 def test_another_server_s_flags_only_name_the_model():
     server = Container(image="other", args=["--model-id=org/m", "--max-batch=4"])
     assert server_flags(server) == ["--model-id=org/m"]
