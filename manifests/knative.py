@@ -28,7 +28,7 @@ class Annotations:
         }
 
     def text(self, name: str) -> str | None:
-        return self._found.pop(name)[1] if name in self._found else None
+        return self._found.pop(name)[1].lower() if name in self._found else None
 
     def number(self, name: str, most: float = math.inf) -> float | None:
         if name not in self._found:

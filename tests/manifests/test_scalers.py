@@ -37,6 +37,7 @@ def test_both_spellings_of_knative_s_annotations_are_honoured():
         maxScale="4",
         target=10,
         targetUtilizationPercentage=50,
+        metric="Concurrency",
         window="120s",
         scaleDownDelay="90s",
         scaleToZeroPodRetentionPeriod="30m",
