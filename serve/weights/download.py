@@ -5,9 +5,11 @@ import itertools
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
+
+import psutil
 
 from manifests.errors import HeadraceError
 from manifests.quantity import show_bytes
@@ -16,7 +18,11 @@ from serve.weights.durable import sync_to_disk
 from serve.weights.source import File, Source, Unreachable, total_bytes
 
 RANGE_BYTES = 32 << 20
-THREADS = 64  # S3 limits the speed of each connection, not of all together
+# S3 limits the speed of each connection, so more are opened while the cores have time to spare.
+# Once they have none, more only get in each other's way.
+_FIRST_THREADS, THREADS = 8, 64
+_BUSY_PERCENT = 75
+_GROW_EVERY_S = 0.1
 ATTEMPTS = 4
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
@@ -51,7 +57,12 @@ def download(source: Source, files: Sequence[File], folder: Path, progress: Prog
     job = _Download(source, files, folder, progress)
     with ThreadPoolExecutor(THREADS, "download") as pool:
         try:
-            for worker in [pool.submit(job.work) for _ in range(THREADS)]:
+            workers = [pool.submit(job.work) for _ in range(_FIRST_THREADS)]
+            psutil.cpu_percent()  # each call measures from the one before
+            while len(workers) < THREADS and not wait(workers, _GROW_EVERY_S).done:
+                if psutil.cpu_percent() < _BUSY_PERCENT:
+                    workers += [pool.submit(job.work) for _ in workers]
+            for worker in workers:
                 worker.result()
         finally:
             job.stop.set()
