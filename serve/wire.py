@@ -139,7 +139,8 @@ _SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(Lo
 _METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
 _CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
 _UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
-_SAMPLE = re.compile(r'^(\w+)\{namespace="([^"]*)",service="([^"]*)"\} (\S+)$', re.M)
+_LABELS = re.compile(r'\{namespace="([^"]*)",service="([^"]*)"\}')
+_VALUE = re.compile(r"\} (\S+)")
 
 
 class LoadReport(NamedTuple):
@@ -164,14 +165,19 @@ class LoadReport(NamedTuple):
     def from_text(cls, text: str) -> "LoadReport":
         if not (uptime := _UPTIME.search(text)):
             raise ValueError("not a gateway's load report")
-        values: dict[str, dict[str, float]] = {}
-        for metric, namespace, name, value in _SAMPLE.findall(text):
-            values.setdefault(f"{namespace}/{name}", {})[metric] = float(value)
-        services, canaries = (
-            {k: Load(*(v.get(m, 0.0) for m in names)) for k, v in values.items() if names[0] in v}
-            for names in (_METRICS, _CANARY_METRICS)
-        )
+        families = {part[: part.find(" ")]: part for part in text.split("# TYPE ")}
+        services, canaries = _loads(_METRICS, families), _loads(_CANARY_METRICS, families)
         return cls(uptime[1], float(uptime[2]), services, canaries)
+
+
+def _loads(metrics: list[str], families: dict[str, str]) -> dict[str, Load]:
+    """Every family lists the same services in the same order, so only one's labels are read."""
+    keys = list(map("/".join, _LABELS.findall(families.get(metrics[0], ""))))
+    columns = [
+        map(float, _VALUE.findall(families[metric])) if metric in families else [0.0] * len(keys)
+        for metric in metrics
+    ]
+    return dict(zip(keys, map(Load._make, zip(*columns, strict=True)), strict=True))
 
 
 def _samples(metrics: list[str], loads: dict[str, Load]) -> Iterator[str]:
