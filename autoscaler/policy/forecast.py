@@ -68,7 +68,10 @@ class Forecast:
 
     def _candidates(self) -> Iterator[tuple[Bins, int]]:
         for bins, lengths in self._scales.items():
-            yield from ((bins, length) for length in lengths if 2 * length <= len(bins.means))
+            for length in lengths:
+                if 2 * length > len(bins.means):
+                    break
+                yield bins, length
 
     def _expect(self, period: _Period, service_s: float) -> None:
         """The mean of the last two periods, smoothed over a request's stay."""

@@ -55,6 +55,10 @@ class Peak:
             self._falling.popleft()
         return self._falling[0][1]
 
+    @property
+    def highest(self) -> float:
+        return self._falling[0][1]
+
     def within(self, span_s: float) -> float:
         """Of a shorter span than the one that is kept."""
         falling = self._falling

@@ -57,6 +57,7 @@ class Policy:
         self._lulls, self._delay = Lulls(), Delay()
         self._forecast, self._sizes, self._unforeseen = Forecast(), Peak(), Peak()
         self._ready = -1
+        self._at_rest: tuple[Observation, Decision] | None = None
         self._last_s = self._unsure_s = self._settled_s = math.nan
 
     def __call__(self, seen: Observation, now_s: float) -> Decision:
@@ -67,6 +68,21 @@ class Policy:
 
     def _decide(self, seen: Observation, spans: _Spans, now_s: float) -> Decision:
         service_s = self._record(seen, now_s, spans)
+        # Most services of a large cluster are idle, and only a forecast can change that unseen.
+        if self._at_rest and self._at_rest[0] == seen and not self._forecast.period_s:
+            return self._at_rest[1]
+        decision = self._weigh(seen, spans, service_s, now_s)
+        lowest = decision.replicas == seen.size == seen.scaling.min_replicas
+        idle = lowest and not self._busy.highest and not self._remembers_load(spans)
+        self._at_rest = (seen, decision) if idle and not self._forecast.period_s else None
+        return decision
+
+    def _remembers_load(self, spans: _Spans) -> bool:
+        """A manifest may ask for a hold that is shorter than the windows."""
+        arrivals = self._most_arrivals.within(2 * spans.window_s)
+        return bool(self._needed.highest or arrivals or self._concurrency.within(spans.window_s)[1])
+
+    def _weigh(self, seen: Observation, spans: _Spans, service_s: float, now_s: float) -> Decision:
         scaling = seen.scaling
         needs = [self._offered(seen, spans, service_s), self._standing(seen, spans, now_s)]
         need = max(needs, key=lambda need: (need.surely > seen.size, need.best))
