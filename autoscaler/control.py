@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Set
 from contextlib import suppress
 
 from autoscaler.fleet import Fleet, ServiceState
 from autoscaler.load import LoadReader
 from autoscaler.policy.observation import Traffic
-from autoscaler.routes import RouteBoard, build_routes
+from autoscaler.routes import RouteBoard, RouteCache
 from autoscaler.sizer import Sizer
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,10 @@ class Controller:
         self.states: list[ServiceState] = []
         self.sizers: dict[str, Sizer] = {}
         self._fleet, self._reader = fleet, reader
+        self._routes = RouteCache(fleet.token)
         self._resized = asyncio.Event()
+        self._idle: Set[str] = frozenset()
+        self._decided = False  # since the fleet was last steered
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as loops:
@@ -32,19 +36,23 @@ class Controller:
 
     async def _keep_steering(self) -> None:
         while True:
-            if (states := await self._fleet.survey()) is not None:
-                self.states = states
-                self.board.publish(build_routes(states, self.token))
-                for state in states:
-                    if (sizer := self.sizers.get(state.service.key)) and sizer.sizing:
-                        await self._fleet.apply(state, sizer.sizing)
+            if (states := await self._fleet.survey(self._idle)) is not None:
+                await self._steer(states)
             await self._pause()
+
+    async def _steer(self, states: list[ServiceState]) -> None:
+        unchanged = set() if self._decided else set(map(id, self.states))
+        self.states, self._decided = states, False
+        self.board.publish(self._routes.build(states))
+        for state in [state for state in states if id(state) not in unchanged]:
+            if (sizer := self.sizers.get(state.service.key)) and sizer.sizing:
+                await self._fleet.apply(state, sizer.sizing)
 
     async def _pause(self) -> None:
         """Where a start takes a second or two, a whole pause before and after it would show."""
-        pause_s = _STEER_EVERY_S
-        if any(state.starting for state in self.states):
-            pause_s = min(pause_s, self._fleet.first_start_s / 100)
+        pause_s = self._fleet.first_start_s / 100
+        if pause_s > _STEER_EVERY_S or not any(state.starting for state in self.states):
+            pause_s = _STEER_EVERY_S
         with suppress(TimeoutError):
             await asyncio.wait_for(self._resized.wait(), pause_s)
         self._resized.clear()
@@ -66,4 +74,6 @@ class Controller:
                 if replicas != before and state.steered:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
                     self._resized.set()
+            self._idle = self.sizers.keys() - reading.traffic.keys()
+            self._decided = True
             await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

@@ -1,5 +1,6 @@
 """What the control loop needs from the place where replicas run."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -43,8 +44,12 @@ class Fleet(Protocol):
     def gateways(self) -> list[str]:
         """The admin URL of every gateway, those that are shutting down included."""
 
-    async def survey(self) -> list[ServiceState] | None:
-        """Every service, oldest first; None until all are known."""
+    async def survey(self, idle: Set[str]) -> list[ServiceState] | None:
+        """Every service, oldest first; None until all are known.
+
+        `idle` has the keys of those for which no gateway shows traffic, which need less watching.
+        A service that needs nothing done may come as the same object as last time.
+        """
 
     async def apply(self, state: ServiceState, sizing: Sizing) -> None:
-        """Moves one service towards its sizes. It is called again and again."""
+        """Moves one service towards its sizes. Called for each new state and each decision."""

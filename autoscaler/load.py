@@ -13,7 +13,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gatewa
 
 
 class Reading(NamedTuple):
-    traffic: dict[str, Traffic]
+    traffic: dict[str, Traffic]  # of the services that have any
     canaries: dict[str, Traffic]  # the part of it that was meant for a canary
     whole: bool
 
@@ -32,10 +32,9 @@ class LoadReader:
             if latest := report or before:
                 self._previous[url] = latest
             if report:
-                _add(reading.traffic, traffic_between(before, report))
+                _add(reading.traffic, _busy_between(before, report))
                 _add(
-                    reading.canaries,
-                    traffic_between(before and _canaries(before), _canaries(report)),
+                    reading.canaries, _busy_between(before and _canaries(before), _canaries(report))
                 )
         return reading
 
@@ -49,6 +48,17 @@ class LoadReader:
 
 def _canaries(report: LoadReport) -> LoadReport:
     return report._replace(services=report.canaries)
+
+
+def _busy_between(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:
+    known = before.services if before else {}
+    moved = {
+        key: load
+        for key, load in after.services.items()
+        if load.running or load.waiting or load != known.get(key)
+    }
+    traffic = traffic_between(before, after._replace(services=moved))
+    return {key: its for key, its in traffic.items() if any(its)}
 
 
 def _add(totals: dict[str, Traffic], more: dict[str, Traffic]) -> None:

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import aiohttp
 from pydantic import ValidationError
+from yarl import URL
 
+from autoscaler.turns import next_turn_s
 from serve.wire import ReplicaStatus
 
 _WARM_START_S, _WARM_EVERY_S = 3, 0.05
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
+RESTING_EVERY_S = 20
 _SUSPECT_SILENCE_S = 10
 _TIMEOUT_S = 2
 _TIMEOUT = aiohttp.ClientTimeout(total=_TIMEOUT_S)
@@ -25,6 +29,11 @@ class Probe:
     silent_s: float = 0
     tried: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def sound_and_empty(self) -> bool:
+        status = self.status
+        return bool(status and status.phase == "ready" and not status.running and not self.silent_s)
+
     def latest(self) -> ReplicaStatus | None:
         if self.status and self.silent_s > _SUSPECT_SILENCE_S:
             return self.status.model_copy(update={"stalled": True})
@@ -32,13 +41,19 @@ class Probe:
 
 
 class Prober:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
+    """`on_change` is called whenever a replica's latest status differs from the one before."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self._session, self._on_change = session, on_change
         self._running: dict[str, tuple[Probe, asyncio.Task[None]]] = {}
         self._first = True
+        self._alert = asyncio.Event()
+        self._alert.set()
 
-    async def follow(self, urls: Mapping[str, str]) -> dict[str, Probe]:
-        """Probes exactly these replicas, by id, from now on. Only the first call waits."""
+    def follow(self, urls: Mapping[str, str]) -> dict[str, Probe]:
+        """Probes exactly these replicas, by id, from now on."""
         for id, (probe, task) in list(self._running.items()):
             if urls.get(id) != probe.url:
                 task.cancel()
@@ -46,17 +61,26 @@ class Prober:
         for id in urls.keys() - self._running.keys():
             probe = Probe(urls[id])
             self._running[id] = probe, asyncio.create_task(self._poll(probe))
-        probes = {id: probe for id, (probe, _) in self._running.items()}
+        return {id: probe for id, (probe, _) in self._running.items()}
+
+    async def first_round(self) -> None:
+        """Waits until every replica has been tried. Only the first call does."""
         if self._first:
             self._first = False
-            await asyncio.gather(*(probe.tried.wait() for probe in probes.values()))
-        return probes
+            for probe, _ in self._running.values():
+                await probe.tried.wait()
+
+    def rest(self, resting: bool) -> None:
+        """While resting, it seldom asks a replica that is sound and empty. Waking asks at once."""
+        (self._alert.clear if resting else self._alert.set)()
 
     async def _poll(self, probe: Probe) -> None:
         began_s = last_s = time.monotonic()
+        url = URL(f"{probe.url}/status")
         while True:
+            before = probe.latest()
             try:
-                async with self._session.get(f"{probe.url}/status", timeout=_TIMEOUT) as response:
+                async with self._session.get(url, timeout=_TIMEOUT) as response:
                     response.raise_for_status()
                     probe.status = ReplicaStatus.model_validate_json(await response.read())
                     probe.silent_s = 0
@@ -65,6 +89,14 @@ class Prober:
                 probe.silent_s += min(time.monotonic() - last_s, _TIMEOUT_S + _READY_EVERY_S)
             last_s = time.monotonic()
             probe.tried.set()
+            if probe.latest() != before:
+                self._on_change()
             ready = probe.status and probe.status.phase == "ready"
             starting_s = _WARM_EVERY_S if last_s - began_s < _WARM_START_S else _STARTING_EVERY_S
             await asyncio.sleep(_READY_EVERY_S if ready else starting_s)
+            if probe.sound_and_empty and not self._alert.is_set():
+                now_s = time.monotonic()
+                rest_s = next_turn_s(probe.url, RESTING_EVERY_S, now_s) - now_s
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(rest_s):
+                        await self._alert.wait()

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from autoscaler.fleet import ServiceState
@@ -19,50 +19,57 @@ def replica_token(install_token: str, service_key: str) -> str:
 
 def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Route, ...]:
     """`states` are oldest first, which decides who owns a name that several claim."""
-    owners: dict[str, str] = {}
-    routes = []
-    for state in states:
-        service, lineup = state.service, state.lineup
-        served_name = _served_name(state)
-        if state.bare_name_allowed:
-            owners.setdefault(served_name, service.key)
-        endpoints = tuple(
-            Endpoint(
-                id=r.id,
-                url=r.url,
-                revision=r.revision,
-                capacity=r.status.capacity,
-                weights_digest=r.status.weights_digest,
-            )
-            for r in _usable(state)
+    return _settle_names(_route(state, install_token) for state in states)
+
+
+def _settle_names(routes: Iterable[Route]) -> tuple[Route, ...]:
+    """Of those that claim one bare name, the first keeps it."""
+    owners: dict[str, Route] = {}
+    return tuple(
+        route.model_copy(update={"owns_bare_name": False})
+        if route.owns_bare_name and owners.setdefault(route.served_name, route) is not route
+        else route
+        for route in routes
+    )
+
+
+def _route(state: ServiceState, install_token: str) -> Route:
+    service, lineup = state.service, state.lineup
+    endpoints = tuple(
+        Endpoint(
+            id=r.id,
+            url=r.url,
+            revision=r.revision,
+            capacity=r.status.capacity,
+            weights_digest=r.status.weights_digest,
         )
-        failure = state.problem if state.hopeless and not endpoints else ""
-        if service.stopped:
-            endpoints, failure = (), "it is stopped"
-        route = Route(
-            namespace=service.namespace,
-            name=service.name,
-            served_name=served_name,
-            host=predictor_name(service.name),
-            owns_bare_name=owners.get(served_name) == service.key,
-            token=replica_token(install_token, service.key),
-            timeout_s=service.timeout_s,
-            target=service.scaling.target,
-            hard_limit=service.container_concurrency,
-            endpoints=endpoints,
-            starting=len(state.starting),
-            failure=failure,
-            revisions=() if service.stopped else lineup.revisions,
-            keys=state.access.keys,
-            canary_revision=lineup.canary,
-            canary_percent=_canary_percent(state),
-            by_prefix=service.by_prefix,
-            cache_per_key=service.cache_per_key,
-            adapters=_adapters(state),
-            claims_adapter_names=state.bare_name_allowed,
-        )
-        routes.append(route)
-    return tuple(routes)
+        for r in _usable(state)
+    )
+    failure = state.problem if state.hopeless and not endpoints else ""
+    if service.stopped:
+        endpoints, failure = (), "it is stopped"
+    return Route(
+        namespace=service.namespace,
+        name=service.name,
+        served_name=_served_name(state),
+        host=predictor_name(service.name),
+        owns_bare_name=state.bare_name_allowed,
+        token=replica_token(install_token, service.key),
+        timeout_s=service.timeout_s,
+        target=service.scaling.target,
+        hard_limit=service.container_concurrency,
+        endpoints=endpoints,
+        starting=len(state.starting),
+        failure=failure,
+        revisions=() if service.stopped else lineup.revisions,
+        keys=state.access.keys,
+        canary_revision=lineup.canary,
+        canary_percent=_canary_percent(state),
+        by_prefix=service.by_prefix,
+        cache_per_key=service.cache_per_key,
+        adapters=_adapters(state),
+        claims_adapter_names=state.bare_name_allowed,
+    )
 
 
 def traffic_shares(state: ServiceState) -> dict[str, int]:
@@ -110,6 +117,26 @@ def _canary_percent(state: ServiceState) -> int:
     if any(replica.revision == lineup.canary for replica in state.ready):
         return lineup.percent * any(r.revision == lineup.canary for r in _usable(state))
     return lineup.percent * (state.service.scaling.min_replicas == 0)
+
+
+class RouteCache:
+    """`build_routes`, at next to no cost for a state that is the same object as last time."""
+
+    def __init__(self, install_token: str) -> None:
+        self._token = install_token
+        self._states: Sequence[ServiceState] = ()
+        self._alone: list[Route] = []  # the route of each, were it the only service
+        self._routes: tuple[Route, ...] = ()
+
+    def build(self, states: Sequence[ServiceState]) -> tuple[Route, ...]:
+        known = dict(zip(map(id, self._states), self._alone, strict=True))
+        alone = [
+            known[id(s)] if id(s) in known else build_routes([s], self._token)[0] for s in states
+        ]
+        self._states = states
+        if alone != self._alone:
+            self._alone, self._routes = alone, _settle_names(alone)
+        return self._routes
 
 
 class RouteBoard:

@@ -1,6 +1,7 @@
 """Puts an autoscaler process together from a fleet, the control loop and a server."""
 
 import asyncio
+import gc
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -17,7 +18,7 @@ from autoscaler.local.fleet import LocalFleet
 from autoscaler.local.machine import Machine
 from autoscaler.local.process import Launcher
 from autoscaler.local.rundir import RunDir
-from autoscaler.probe import Prober
+from autoscaler.probe import RESTING_EVERY_S, Prober
 from autoscaler.watch.recorder import Recorder
 from headrace.lifeline import COMMAND
 from manifests.kube.names import Group
@@ -28,7 +29,9 @@ from serve.server import serving
 
 
 def _session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2 * RESTING_EVERY_S)
+    )
 
 
 @asynccontextmanager
@@ -50,10 +53,13 @@ async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
     from autoscaler.kube.api import connect
     from autoscaler.kube.fleet import running_fleet
 
+    # A full collection walks every mirrored object. At the default of 700, the short-lived
+    # readings of each tick bring one on every few seconds.
+    gc.set_threshold(50_000)
     async with (
         _session() as session,
         connect(context) as api,
-        running_fleet(api, group, Prober(session)) as fleet,
+        running_fleet(api, group, session) as fleet,
     ):
         yield fleet
 

@@ -74,7 +74,7 @@ class Service:
     resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
     warnings: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
 

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
@@ -191,5 +193,9 @@ async def connect(context: str | None) -> AsyncIterator[Api]:
             raise BadInput(f"no cluster is configured: {_kubeconfig()} is not a kubeconfig")
     except config.ConfigException as error:
         raise BadInput(f"the kubeconfig cannot be used: {error}") from None
+    # Trusting the environment costs every request a thread that searches it, so only a proxy does.
+    host = urlsplit(settings.host)
+    proxied = host.scheme in getproxies() and not proxy_bypass(host.hostname or "")
+    settings.client_session_kwargs = {"trust_env": proxied}
     async with client.ApiClient(settings) as library:
         yield Api(library, namespace, context or "this cluster")

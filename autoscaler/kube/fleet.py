@@ -1,13 +1,20 @@
-"""The Kubernetes fleet. Every autoscaler surveys and serves routes; only the leader writes."""
+"""The Kubernetes fleet. Every autoscaler surveys and serves routes; only the leader writes.
+
+Events only say where to look: a service is read afresh when something of its own has changed or
+its timer has run out, and otherwise keeps the state that it had.
+"""
 
 import asyncio
 import base64
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Set
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import aiohttp
 
 from autoscaler.fleet import ServiceState
 from autoscaler.keys import Access
@@ -15,42 +22,61 @@ from autoscaler.kube import pods
 from autoscaler.kube.api import SECRETS, Api, KubeError
 from autoscaler.kube.election import Election
 from autoscaler.kube.keyring import Keyring
-from autoscaler.kube.reconcile import Reconciler
-from autoscaler.kube.revisions import read_lineup, rollout_problem
-from autoscaler.kube.status import blocking_problem
-from autoscaler.kube.view import Entry, View
+from autoscaler.kube.reconcile import CREDENTIALS_EVERY_S, Reconciler
+from autoscaler.kube.state import read_state
+from autoscaler.kube.view import Entry, View, owner_key
+from autoscaler.kube.worker import Worker
 from autoscaler.kube.writer import Writer
 from autoscaler.lineup import Sizing
 from autoscaler.policy.observation import Decision
 from autoscaler.probe import Probe, Prober
+from autoscaler.turns import next_turn_s
 from manifests.kube.names import SYSTEM_NAMESPACE, TOKEN_SECRET
-from manifests.service import Service
 
 log = logging.getLogger(__name__)
-_RETRY_S = 2
+_UNSETTLED_EVERY_S = 1  # starts grow longer, and waits for nodes and retries run out, unannounced
+# A first pass applies every child. A new leader's thousands of requests must leave some of the
+# client's 100 connections free, or the renewal of its Lease waits behind them.
+_MOST_FIRST_PASSES = 32
+_REFUSED = Sizing(Decision(0, "its manifest is refused"))
 
 
 @dataclass
-class _Worker:
-    """Each service is reconciled by a task of its own, so a slow one holds up no other."""
+class _Tracked:
+    entry: Entry
+    look_again: Callable[[], None]
+    prober: Prober
+    writer: Writer  # outlives the worker, so that to lead again it need not apply everything again
+    probes: dict[str, Probe] = field(default_factory=dict)
+    state: ServiceState | None = None
+    worker: Worker | None = None
+    timer_s: float = 0
 
-    reconciler: Reconciler
-    task: asyncio.Task[None] | None = None
-    size: int | None = None
-    complaint: str = ""
+    @property
+    def settled(self) -> bool:
+        state = self.state
+        return bool(state and not state.problem and all(r.ready for r in state.replicas))
+
+    def dismiss_worker(self) -> None:
+        if self.worker:
+            self.worker.stop()
+        self.worker = None
 
 
 class KubeFleet:
     first_start_s = 60.0
 
     def __init__(
-        self, api: Api, view: View, election: Election, prober: Prober, token: str
+        self, api: Api, view: View, election: Election, session: aiohttp.ClientSession, token: str
     ) -> None:
         self.token = token
-        self._api, self._view, self._election, self._prober = api, view, election, prober
-        self._keyring = Keyring(api)
-        self._entries: dict[str, Entry] = {}
-        self._workers: dict[str, _Worker] = {}  # by uid, and only while leading
+        self._api, self._view, self._election, self._session = api, view, election, session
+        self._keyring = Keyring(api, view.touched.add)
+        self._first_passes = asyncio.Semaphore(_MOST_FIRST_PASSES)
+        self._tracked: dict[str, _Tracked] = {}  # by owner key, the oldest first
+        self._stale: set[str] = set()  # to be read afresh, which alone calls for no pass
+        self._idle: Set[str] = frozenset()
+        self._leading = self._begun = False
 
     @property
     def leading(self) -> bool:
@@ -59,101 +85,120 @@ class KubeFleet:
     def gateways(self) -> list[str]:
         return self._view.gateway_urls()
 
-    async def survey(self) -> list[ServiceState] | None:
+    async def survey(self, idle: Set[str]) -> list[ServiceState] | None:
         if not all(mirror.listed for mirror in self._view.mirrors):
             return None
-        self._entries = {entry.key: entry for entry in self._view.entries()}
-        entries = self._entries.values()
-        if (access := await self._keyring.follow(list(entries))) is None:
+        self._follow_election()
+        touched = self._take_touched(time.monotonic())
+        entries = {owner: self._view.entry(owner) for owner in touched | self._stale}
+        self._stale.clear()
+        if (access := await self._keyring.follow(entries)) is None:
+            self._view.touched.update(touched)
             return None
-        live = {_uid(entry) for entry in entries if self._election.leading}
-        self._workers = {uid: worker for uid, worker in self._workers.items() if uid in live}
-        urls = {
-            p["metadata"]["uid"]: url for e in entries for p in e.pods if (url := pods.address(p))
-        }
-        probes = await self._prober.follow(urls)
-        states = []
-        for entry in entries:
-            if not entry.service:
-                self._reconcile(entry, None, Sizing(Decision(0, "its manifest is refused")))
-                continue
-            try:
-                states.append(self._state(entry, entry.service, probes, access[entry.key]))
-            except Exception:  # whatever one service's objects hold, the others must go on
-                log.exception("%s: its pods cannot be read", entry.key)
-        return states
+        self._track(entries)
+        if not self._begun:  # or the first route table would lack replicas that serve
+            await asyncio.gather(*(one.prober.first_round() for one in self._tracked.values()))
+            self._begun = True
+        for owner, its in access.items():
+            self._read(self._tracked[owner], its, touched=owner in touched)
+        self._pace_probes(idle, access.keys())
+        for tracked in self._tracked.values():
+            if not tracked.entry.service:
+                self._steer(tracked, _REFUSED)
+        return [tracked.state for tracked in self._tracked.values() if tracked.state]
 
     async def apply(self, state: ServiceState, sizing: Sizing) -> None:
-        self._reconcile(self._entries[state.service.key], state, sizing)
+        owner = owner_key(state.service.namespace, state.service.name)
+        self._steer(self._tracked[owner], sizing)
+        if self._leading and state.size != sizing.whole.replicas:
+            self._stale.add(owner)
 
-    def _state(
-        self, entry: Entry, service: Service, probes: dict[str, Probe], access: Access
-    ) -> ServiceState:
-        replicas, crashed = [], False
-        for pod in entry.pods:
-            probe = probes.get(pod["metadata"]["uid"])
-            reported = probe.latest() if probe else None
-            replicas.append(replica := pods.as_replica(pod, reported, time.time()))
-            # Its last word was that it served, so a restart will mend it.
-            crashed |= bool(reported and reported.phase == "ready" and not replica.draining)
-        lineup = read_lineup(entry, entry.latest, replicas, time.time())
-        problem = blocking_problem(entry.manifest) or rollout_problem(entry, lineup)
+    def _follow_election(self) -> None:
+        if self._leading != self._election.leading:
+            self._leading = not self._leading
+            self._view.touch_all()
+            for tracked in self._tracked.values():
+                tracked.dismiss_worker()
+
+    def _take_touched(self, now_s: float) -> set[str]:
+        touched = {owner for owner, one in self._tracked.items() if one.timer_s <= now_s}
+        touched |= self._view.touched
+        self._view.touched.clear()
+        return touched
+
+    def _track(self, entries: dict[str, Entry | None]) -> None:
+        for owner, entry in entries.items():
+            if (old := self._tracked.get(owner)) and (not entry or entry.uid != old.entry.uid):
+                del self._tracked[owner]
+                old.prober.follow({})
+                old.dismiss_worker()
+        count = len(self._tracked)
+        for owner, entry in entries.items():
+            if entry:
+                tracked = self._tracked.get(owner) or self._begin_tracking(owner, entry)
+                urls = {p["metadata"]["uid"]: url for p in entry.pods if (url := pods.address(p))}
+                tracked.entry, tracked.probes = entry, tracked.prober.follow(urls)
+        if len(self._tracked) > count:
+            self._tracked = dict(
+                sorted(self._tracked.items(), key=lambda pair: pair[1].entry.birth)
+            )
+
+    def _begin_tracking(self, owner: str, entry: Entry) -> _Tracked:
+        look_again = partial(self._stale.add, owner)
+        prober = Prober(self._session, look_again)
+        writer = Writer(self._api, self._view, self._election)
+        tracked = self._tracked[owner] = _Tracked(entry, look_again, prober, writer)
+        return tracked
+
+    def _read(self, tracked: _Tracked, access: Access, touched: bool) -> None:
+        before, tracked.state = tracked.state, self._state(tracked, access)
+        if touched or _health(tracked.state) != _health(before):
+            now_s = time.monotonic()
+            turn_s = next_turn_s(tracked.entry.key, CREDENTIALS_EVERY_S, now_s)
+            tracked.timer_s = turn_s if tracked.settled else now_s + _UNSETTLED_EVERY_S
+            if tracked.worker:
+                tracked.worker.due = True
+
+    def _state(self, tracked: _Tracked, access: Access) -> ServiceState | None:
+        entry, worker, settings = tracked.entry, tracked.worker, self._view.settings
+        if not entry.service:
+            return None
+        try:
+            state = read_state(entry, entry.service, tracked.probes, access, settings, time.time())
+        except Exception:  # whatever one service's objects hold, the others must go on
+            log.exception("%s: its pods cannot be read", entry.key)
+            return None
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
-        worker = self._workers.get(_uid(entry))
-        counts = [d["spec"]["replicas"] for d in entry.deployments]
-        asked = sum(counts) if lineup.canary else max(counts, default=0)
-        namespaces = self._view.settings.bare_name_namespaces
-        # A bad edit leaves a revision before it, which can still wake.
-        can_wake = crashed or any(
-            d and not entry.problem_of(d)
-            for d in (entry.latest, entry.deployment(lineup.history.rolled_out))
-        )
-        return ServiceState(
-            service=service,
-            replicas=tuple(sorted(replicas, key=lambda replica: replica.id)),
-            size=asked if not worker or worker.size is None else worker.size,
-            problem=problem.message if problem else "",
-            hopeless=bool(problem and not can_wake and not any(r.starting for r in replicas)),
-            bare_name_allowed=not namespaces or service.namespace in namespaces,
-            steered=self._election.leading,
-            notes=service.warnings,
-            lineup=lineup,
-            access=access,
-        )
+        size = worker.size if worker and worker.size is not None else state.size
+        return replace(state, size=size, steered=self._leading)
 
-    def _reconcile(self, entry: Entry, state: ServiceState | None, sizing: Sizing) -> None:
-        if not self._election.leading:
+    def _pace_probes(self, idle: Set[str], read: Set[str]) -> None:
+        flipped = {owner_key(*key.split("/")) for key in idle ^ self._idle}
+        self._idle = idle
+        for owner in flipped | read:
+            if tracked := self._tracked.get(owner):
+                tracked.prober.rest(tracked.settled and tracked.entry.key in idle)
+
+    def _steer(self, tracked: _Tracked, sizing: Sizing) -> None:
+        if not self._leading:
             return
-        if not (worker := self._workers.get(_uid(entry))):
-            writer = Writer(self._api, self._view, self._election)
-            worker = _Worker(Reconciler(self._api, self._view, writer, self.token))
-            self._workers[_uid(entry)] = worker
-        worker.size = sizing.whole.replicas
-        if not worker.task or worker.task.done():
-            worker.task = asyncio.create_task(_attempt(worker, entry, state, sizing))
+        if not tracked.worker:
+            reconciler = Reconciler(self._api, self._view, tracked.writer, self.token)
+            tracked.worker = Worker(reconciler, self._first_passes, tracked.look_again)
+        tracked.worker.steer(tracked.entry, tracked.state, sizing)
 
 
-async def _attempt(
-    worker: _Worker, entry: Entry, state: ServiceState | None, sizing: Sizing
-) -> None:
-    try:
-        await worker.reconciler.run(entry, state, sizing)
-        worker.complaint = ""
-    except Exception as error:
-        if str(error) != worker.complaint:
-            worker.complaint = str(error)
-            log.warning("%s: %s", entry.key, error, exc_info=not isinstance(error, KubeError))
-        await asyncio.sleep(_RETRY_S)
-
-
-def _uid(entry: Entry) -> str:
-    return str(entry.manifest["metadata"]["uid"])
+def _health(state: ServiceState | None) -> list[tuple[str, bool]]:
+    """What a replica can report that calls for a pass. Its load changes all the time."""
+    return [(r.status.phase, r.status.stalled) for r in state.replicas] if state else []
 
 
 @asynccontextmanager
-async def running_fleet(api: Api, group: str, prober: Prober) -> AsyncIterator[KubeFleet]:
+async def running_fleet(
+    api: Api, group: str, session: aiohttp.ClientSession
+) -> AsyncIterator[KubeFleet]:
     view, election = View(api, group), Election(api)
-    fleet = KubeFleet(api, view, election, prober, await _install_token(api))
+    fleet = KubeFleet(api, view, election, session, await _install_token(api))
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(part.run()) for part in view.mirrors]
         running.append(tasks.create_task(election.run()))

@@ -13,20 +13,24 @@ _ABSENT_RETRY_S = 10
 
 
 class Mirror:
-    """Objects are grouped by `owner`. While the API server is away, the copy stands."""
+    """Objects are grouped by `owner`, and `touch` is told of each group that changes.
+
+    While the API server is away, the copy stands.
+    """
 
     def __init__(
         self,
         api: Api,
         kind: Kind,
         owner: Callable[[Object], str],
+        touch: Callable[[str], None],
         namespace: str | None = None,
         **selectors: str,
     ) -> None:
         self.kind = kind
         self.listed = False
         self.groups: dict[str, dict[str, Object]] = {}
-        self._api, self._owner, self._selectors = api, owner, selectors
+        self._api, self._owner, self._touch, self._selectors = api, owner, touch, selectors
         self._path = kind.path(namespace)
         self._owners: dict[str, str] = {}  # by uid
 
@@ -37,15 +41,18 @@ class Mirror:
         """Also for the result of our own write, so that we never act on the state before it."""
         uid = item["metadata"]["uid"]
         known = self.groups.get(self._owners.get(uid, ""), {}).get(uid)
-        if known and _version(known) > _version(item):
+        if known and _version(known) >= _version(item):
             return
+        item["metadata"].pop("managedFields", None)  # half of most objects, and never read here
         self.forget(item)
         owner = self._owners[uid] = self._owner(item)
         self.groups.setdefault(owner, {})[uid] = item
+        self._touch(owner)
 
     def forget(self, item: Object) -> None:
         uid = item["metadata"]["uid"]
         if (owner := self._owners.pop(uid, None)) is not None:
+            self._touch(owner)
             del self.groups[owner][uid]
             if not self.groups[owner]:
                 del self.groups[owner]
@@ -66,6 +73,8 @@ class Mirror:
 
     async def _list(self) -> str:
         listing = await self._api.request("GET", self._path, None, "json", **self._selectors)
+        for owner in self.groups:
+            self._touch(owner)
         self.groups, self._owners = {}, {}
         for item in listing["items"]:
             self.remember(item)

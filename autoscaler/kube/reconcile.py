@@ -14,6 +14,7 @@ from autoscaler.kube.writer import NameTaken, Writer, timestamp
 from autoscaler.lineup import Lineup, Sizing
 from autoscaler.rollout import Replica, plan_replicas, plan_revisions
 from autoscaler.routes import replica_token, traffic_shares
+from autoscaler.turns import next_turn_s
 from manifests.kube import children
 from manifests.kube.children import Record
 from manifests.kube.credentials import Credentials, MissingSecret, resolve_credentials
@@ -24,7 +25,7 @@ from serve.wire import token_digest
 
 _LOOKED_UP = {"Secret": SECRETS, "ServiceAccount": Kind("v1", "serviceaccounts")}
 # Secrets are read by name and not watched, so that the autoscaler needs no right to list them.
-_CREDENTIALS_TTL_S = 60
+CREDENTIALS_EVERY_S = 60
 _RETRY_S = 3
 
 
@@ -123,9 +124,12 @@ class Reconciler:
             )
 
         failing = dig(entry.manifest, "status", "modelStatus", "lastFailureInfo")
-        ttl_s, now_s = _RETRY_S if failing else _CREDENTIALS_TTL_S, time.monotonic()
-        cached = self._credentials
-        if not cached or cached[0] != service or now_s - cached[1] > ttl_s:
+        cached, now_s = self._credentials, time.monotonic()
+        read_s = cached[1] if cached else now_s
+        due_s = (
+            read_s + _RETRY_S if failing else next_turn_s(entry.key, CREDENTIALS_EVERY_S, read_s)
+        )
+        if not cached or cached[0] != service or now_s >= due_s:
             resolved = await resolve_credentials(service, self._view.settings, lookup)
             cached = self._credentials = service, now_s, resolved
         return cached[2]

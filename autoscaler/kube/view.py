@@ -44,6 +44,15 @@ class Entry:
         return "{namespace}/{name}".format_map(self.manifest["metadata"])
 
     @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
+    def birth(self) -> tuple[str, str]:
+        """Sorts the oldest first, and alike on every autoscaler."""
+        return self.manifest["metadata"]["creationTimestamp"], self.key
+
+    @property
     def latest(self) -> Object | None:
         return next(reversed(self.deployments), None)
 
@@ -67,16 +76,27 @@ class _Read(NamedTuple):
 class View:
     def __init__(self, api: Api, group: str) -> None:
         ours = {"labelSelector": f"{names.MANAGED_BY}=headrace"}
-        self.services = Mirror(api, services_kind(group), _own_name)
-        self.pods = Mirror(api, PODS, _labelled_owner, None, **ours)
+        self.touched: set[str] = set()  # the owners to look at again; whoever does so empties it
+        touch, touch_all = self.touched.add, lambda _: self.touch_all()
+        self.services = Mirror(api, services_kind(group), _own_name, touch)
+        self.pods = Mirror(api, PODS, _labelled_owner, touch, None, **ours)
         self.children = {
-            name: Mirror(api, kind, _labelled_owner, None, **ours)
+            name: Mirror(api, kind, _labelled_owner, touch, None, **ours)
             for name, kind in CHILD_KINDS.items()
         }
         named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
-        self._settings_map = Mirror(api, CONFIG_MAPS, lambda _: "", names.SYSTEM_NAMESPACE, **named)
+        self._settings_map = Mirror(
+            api,
+            CONFIG_MAPS,
+            lambda _: "",
+            touch_all,
+            names.SYSTEM_NAMESPACE,
+            **named,
+        )
         self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
-        self._runtimes = [OptionalMirror(api, kind, _full_name) for kind in RUNTIMES.values()]
+        self._runtimes = [
+            OptionalMirror(api, kind, _full_name, touch_all) for kind in RUNTIMES.values()
+        ]
         self.mirrors += self._runtimes
         self._settings: tuple[list[Object], Settings] = [], Settings()
         self._read: dict[str, _Read] = {}
@@ -99,17 +119,13 @@ class View:
         )
         return [url for pod in gateways if (url := pod_facts.address(pod, "admin"))]
 
-    def entries(self) -> list[Entry]:
-        """Oldest first."""
-        entries = [entry for owner in self.services.groups if (entry := self.entry(owner))]
-        self._read = {
-            owner: self._read[owner] for owner in self._read.keys() & self.services.groups
-        }
-        return sorted(entries, key=lambda e: (e.manifest["metadata"]["creationTimestamp"], e.key))
+    def touch_all(self) -> None:
+        self.touched.update(self.services.groups)
 
     def entry(self, owner: str) -> Entry | None:
         live = [m for m in self.services.of(owner) if "deletionTimestamp" not in m["metadata"]]
         if not live:
+            self._read.pop(owner, None)
             return None
         manifest = live[0]
         latest = dig(manifest, "status", "components", "predictor", "latestCreatedRevision")

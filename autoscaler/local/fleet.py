@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import time
+from collections.abc import Set
 from dataclasses import dataclass
 
 from autoscaler.fleet import ServiceState
@@ -61,14 +62,15 @@ class LocalFleet:
     def gateways(self) -> list[str]:
         return self._run_dir.gateways()
 
-    async def survey(self) -> list[ServiceState]:
+    async def survey(self, idle: Set[str]) -> list[ServiceState]:
         served = self._run_dir.services()
         keys = {service.key for service, _ in served}
         for record in self._records.values():
             if record.service_key not in keys:
                 self._drain(record)
         self._reap()
-        self._probes = await self._prober.follow({r.id: r.url for r in self._records.values()})
+        self._probes = self._prober.follow({r.id: r.url for r in self._records.values()})
+        await self._prober.first_round()
         replicas: dict[str, list[Replica]] = {}
         for record in self._records.values():
             replicas.setdefault(record.service_key, []).append(self._observe(record))

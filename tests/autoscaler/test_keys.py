@@ -128,7 +128,8 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(mon
 
     monkeypatch.setattr(keyring, "_READ_EVERY_S", 0)
     body = manifest(metadata=FROM_SECRET | {"namespace": "default"})
-    ring, entries = keyring.Keyring(Api()), [Entry(body, interpret(body), None, False, [], [])]
+    entries = {"default/demo": Entry(body, interpret(body), None, False, [], [])}
+    ring = keyring.Keyring(Api(), lambda owner: None)
 
     async def after(*given):
         for answer in given:
@@ -142,7 +143,7 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(mon
     assert "cannot be read" in (await after(*[403] * 5)).problem
     assert (await after(secret(a="two"))).keys == keys("two")
     assert "does not exist in default" in (await after(None)).problem
-    assert await ring.follow([]) == {}
+    assert await ring.follow({"default/demo": None}) == {}
 
 
 def test_a_key_is_revoked_by_a_refused_edit_and_by_emptying_its_file(tmp_path):

@@ -42,6 +42,23 @@ async def test_gateways_add_up_and_one_that_hangs_does_not_hide_the_rest():
     assert (reading.traffic["n/s"].running, reading.whole) == (6, False)
 
 
+async def test_a_reading_has_only_the_services_with_traffic():
+    reports = [
+        LoadReport("a", 1, {"n/idle": Load(7), "n/brief": Load(7)}),
+        LoadReport("a", 2, {"n/idle": Load(7), "n/brief": Load(9), "n/new": Load()}),
+    ]
+
+    async def metrics(request):
+        return web.Response(text=reports.pop(0).to_text())
+
+    app = web.Application()
+    app.router.add_get("/metrics", metrics)
+    async with Server(app) as server, aiohttp.ClientSession() as session:
+        reader, urls = LoadReader(session), [str(server.make_url(""))]
+        assert (await reader.read(urls)).traffic == {}
+        assert (await reader.read(urls)).traffic == {"n/brief": Traffic(arrivals_per_s=2)}
+
+
 def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
     states = [ServiceState(Service(name, "default", "llama", ""), (), 0) for name in "ab"]
     first, second = build_routes(states, "secret")
