@@ -26,6 +26,7 @@ ROWS = [
     "streams",
     "relay",
     "prefixes",
+    "services",
     "commands",
 ]
 

@@ -217,7 +217,7 @@ boot() {
   await apiserver api /readyz
   spawn kube-controller-manager --kubeconfig controllers.conf --leader-elect=false --secure-port 0 \
     --use-service-account-credentials --service-account-private-key-file pki/sa.key --root-ca-file pki/ca.crt \
-    --flex-volume-plugin-dir volume-plugins
+    --flex-volume-plugin-dir volume-plugins --kube-api-qps 200 --kube-api-burst 300
   spawn kube-scheduler --kubeconfig scheduler.conf --leader-elect=false --secure-port 0
   spawn kubelet --config kubelet.yaml --kubeconfig kubelet.conf --node-ip "$NODE_IP"
   spawn coredns -conf Corefile

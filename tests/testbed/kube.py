@@ -20,14 +20,19 @@ from tests.testbed.waiting import wait_until
 BIN = TESTBED / "kubernetes" / "bin"
 NODE_IP = "10.244.0.1"
 SYSTEM = "headrace-system"
+NEEDS = "needs root and a cluster: tests/testbed/install.sh cluster"
 _SCRIPTS = PROJECT / "tests" / "testbed"
 _CLONE_NEWNET = 0x40000000
 
 
-def require_tools():
+def has_tools():
     tools = [BIN / "kubelet", "buildah", "containerd", "mmdebstrap"]
-    if not all(map(shutil.which, tools)) or os.geteuid():
-        pytest.skip("needs root and a cluster: tests/testbed/install.sh cluster")
+    return all(map(shutil.which, tools)) and not os.geteuid()
+
+
+def require_tools():
+    if not has_tools():
+        pytest.skip(NEEDS)
 
 
 def build_images(folder, *targets):

@@ -1,0 +1,141 @@
+"""Many services in the test cluster, with a real autoscaler and two real gateways as processes.
+
+No pod is scheduled. This plays the kubelet, and gives each an address of the stand-in replicas.
+"""
+
+import asyncio
+import base64
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from autoscaler.kube.api import PODS, SECRETS, Api, connect, services_kind
+from autoscaler.kube.install import apply_all
+from autoscaler.kube.writer import timestamp
+from benchmarks.speed.extras import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
+from manifests.keys import SECRET_ANNOTATION
+from manifests.kube import names
+from manifests.kube.installation import installation
+from manifests.kube.names import KSERVE_GROUP, Object
+from manifests.kube.settings import Settings
+from serve.wire import TOKEN_VARIABLE
+from tests.testbed.kube import SYSTEM, Cluster
+from tests.testbed.product import HEADRACE, Running, manifest, metric
+from tests.testbed.waiting import free_port
+
+_EXTRAS = (sys.executable, "-m", "benchmarks.speed.extras")
+_NAMESPACE, _SCHEDULER = "default", "nobody"
+_BATCH, _MOST_GROWING_S = 100, 1200
+
+
+@dataclass
+class Crowd:
+    cluster: Cluster
+    autoscaler: Running
+    gateways: list[Running]
+    count: int = 0
+
+    async def grow(self, count: int) -> None:
+        """Returns when the autoscaler has a ready replica for each of `count` services."""
+        async with connect(None) as api, asyncio.timeout(_MOST_GROWING_S):
+            while self.count < count:
+                first, self.count = self.count, min(count, self.count + _BATCH)
+                for number in range(first, self.count):
+                    await _create(api, number)
+                while sum(service["ready"] for service in self._status()) < self.count:
+                    await asyncio.sleep(1)
+                    await _start_pods(api)
+
+    @contextmanager
+    def traffic(self) -> Iterator[None]:
+        command = [*_EXTRAS, "clients", self.count, *(gateway.url for gateway in self.gateways)]
+        with closing(Running(command, 0, {})) as clients:
+            clients.wait_until(self._sees_traffic, "the autoscaler to see the traffic")
+            yield
+            assert clients.process.poll() is None, f"a request failed:\n{clients.output}"
+
+    def check(self) -> None:
+        """An autoscaler that had stopped doing its job would cost little."""
+        assert self._sees_traffic(), "the autoscaler has lost sight of some traffic"
+        assert all(service["ready"] == service["desired"] == 1 for service in self._status())
+        assert metric(self.autoscaler.url, "headrace_autoscaler_leader"), "it does not lead"
+
+    def _sees_traffic(self) -> bool:
+        busy = {service["name"] for service in self._status() if service["running"]}
+        return busy == set(map(name_of, range(0, self.count, BUSY_EVERY)))
+
+    def _status(self) -> list[Object]:
+        return list(self.autoscaler.http.get("/status").raise_for_status().json())
+
+
+@contextmanager
+def crowd(cluster: Cluster) -> Iterator[Crowd]:
+    with ExitStack() as stack:
+
+        def start(command: list[object], port: int) -> Running:
+            server = stack.enter_context(closing(Running(command, port, {})))
+            server.wait_until(lambda: server.http.get("/ready").is_success, str(command))
+            return server
+
+        stack.enter_context(patch.dict(os.environ, cluster.env))
+        admin_ports = [free_port(), free_port()]
+        asyncio.run(_install(admin_ports))
+        start([*_EXTRAS, "replicas"], REPLICA_PORT)
+        port = free_port()
+        autoscaler = start([*HEADRACE, "autoscaler", f"--port={port}"], port)
+        token = cluster.get(SYSTEM, "secret", names.TOKEN_SECRET)["data"]["token"]
+        os.environ[TOKEN_VARIABLE] = base64.b64decode(token).decode()
+        gateways = []
+        for admin_port in admin_ports:
+            port = free_port()
+            ports = [f"--port={port}", f"--admin-port={admin_port}"]
+            command = [*HEADRACE, "gateway", *ports, f"--autoscaler-url={autoscaler.url}"]
+            gateways.append(start([*command], port))
+        yield Crowd(cluster, autoscaler, gateways)
+
+
+async def _install(admin_ports: list[int]) -> None:
+    """With a pod for each gateway process, which is how an autoscaler finds them."""
+    objects = installation(Settings(), KSERVE_GROUP)
+    deployments = {o["metadata"]["name"]: o for o in objects if o["kind"] == "Deployment"}
+    pod = deployments[names.GATEWAY]["spec"]["template"]
+    # The namespace's default account may not exist yet.
+    pod["spec"] |= {"schedulerName": _SCHEDULER, "serviceAccountName": names.AUTOSCALER}
+    async with connect(None) as api:
+        await apply_all(api, [item for item in objects if item not in deployments.values()])
+        for port in admin_ports:
+            pod["metadata"]["name"] = f"gateway-{port}"
+            pod["spec"]["containers"][0]["ports"] = [{"name": "admin", "containerPort": port}]
+            await _mark_ready(api, await api.request("POST", PODS.path(SYSTEM), pod), "127.0.0.1")
+
+
+async def _create(api: Api, number: int) -> None:
+    name, annotations = name_of(number), {}
+    if number % BUSY_EVERY == 0:
+        secret = {"apiVersion": "v1", "kind": "Secret", "stringData": {"keys": API_KEY}}
+        await api.apply(SECRETS.path(_NAMESPACE, name), secret | {"metadata": {"name": name}})
+        annotations[SECRET_ANNOTATION] = name
+    metadata = {"annotations": annotations}
+    body = manifest(name, metadata=metadata, maxReplicas=4, schedulerName=_SCHEDULER)
+    await api.apply(services_kind(KSERVE_GROUP).path(_NAMESPACE, name), body)
+
+
+async def _start_pods(api: Api) -> None:
+    listing = await api.request("GET", PODS.path(_NAMESPACE), fieldSelector="status.phase=Pending")
+    for pod in listing["items"]:
+        await _mark_ready(api, pod, address_of(pod["metadata"]["labels"][names.SERVICE_LABEL]))
+
+
+async def _mark_ready(api: Api, pod: Object, ip: str) -> None:
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": timestamp()}
+    running = {"ready": True, "restartCount": 0, "state": {"running": {"startedAt": timestamp()}}}
+    containers = [
+        running | {"name": container["name"], "image": container["image"], "imageID": ""}
+        for container in pod["spec"]["containers"]
+    ]
+    status = {"phase": "Running", "podIP": ip, "conditions": [ready]}
+    change = {"status": status | {"containerStatuses": containers}}
+    await api.patch(f"{PODS.path_of(pod)}/status", change)
