@@ -14,6 +14,7 @@ _DATA = b"data: "
 _SERVER_FAULTS = ("server_error", "service_unavailable_error", "InternalServerError")
 _FAULT = re.compile(rb'^data: ?\{"error"|"finish_reason": ?"(?:abort|error)"', re.M)
 _ENDING = re.compile(rb'^data: ?\[DONE]|"finish_reason": ?"', re.M)
+_BATCH = 32
 _GAVE_UP = "The engine gave the request up."
 _TEXT_ONLY = {"role", "content"}
 
@@ -56,7 +57,7 @@ class Transcript:
 
     def __init__(self, client_wants_ids: bool) -> None:
         self.complete = False
-        self.resumable = True
+        self._resumable = True
         self.fault: ApiError | None = None
         self._client_wants_ids = client_wants_ids
         self._identity: dict[str, Any] = {}
@@ -68,9 +69,25 @@ class Transcript:
         self._ending = b""
         # And the first wait for some text, so a cut among them is one before the answer.
         self._opening = b""
+        self._unread: list[bytes] = []  # sent, and yet to be recorded
+        self._as_they_come = not client_wants_ids  # whether events need no change but their ids
+
+    @property
+    def resumable(self) -> bool:
+        self._catch_up()
+        return self._resumable
 
     def edit(self, events: bytes) -> bytes:
         """What the client gets for these events. Nothing after a fault is passed on."""
+        # Nearly every read is one token in mid-answer. Parsing those in batches costs far less.
+        if self._as_they_come and self._text and events.find(b"\n") == len(events) - 2:
+            head, _, tail = events.rpartition(b',"token_ids":[')
+            if b'"finish_reason":null' in head:
+                self._unread.append(events)
+                if len(self._unread) >= _BATCH:
+                    self._catch_up()
+                return head + tail.partition(b"]")[2]
+        self._catch_up()
         sent = b""
         for event in events.split(b"\n\n"):
             if event.startswith(b'data: {"error"'):
@@ -88,8 +105,9 @@ class Transcript:
 
     def cut(self) -> Delivered:
         """Forgets what the client did not get, and returns what it did."""
+        self._catch_up()
         self.rewind(self._settled)
-        self._ending, self.fault = b"", None
+        self._ending, self.fault, self._as_they_come = b"", None, False
         return Delivered(
             text=self._text.decode(),
             token_ids=self._ids.tolist(),
@@ -99,6 +117,12 @@ class Transcript:
     def rewind(self, tokens: int) -> None:
         del self._ids[tokens:]
         self._settled = len(self._ids)
+
+    def _catch_up(self) -> None:
+        for event in self._unread:
+            (choice,) = orjson.loads(event[len(_DATA) :])["choices"]
+            self._record(choice, choice["token_ids"])
+        self._unread.clear()
 
     def _edit_chunk(self, chunk: dict[str, Any]) -> bytes:
         if self._identity:
@@ -116,7 +140,7 @@ class Transcript:
             if not (finish_reason := choice.get("finish_reason")):
                 self._record(choice, ids)
                 self._opening += b"data: %b\n\n" % orjson.dumps(chunk)
-                if self.resumable and not self._text:
+                if self._resumable and not self._text:
                     return b""
                 events, self._opening = self._opening, b""
                 return events
@@ -132,7 +156,7 @@ class Transcript:
             text = delta.get("content")
             # Reasoning and tool calls come from a parser, whose state dies with its replica.
             if not delta.keys() <= _TEXT_ONLY and any(delta[k] for k in delta.keys() - _TEXT_ONLY):
-                self.resumable = False
+                self._resumable = False
         if ids:
             self._ids.extend(ids)
         if text:

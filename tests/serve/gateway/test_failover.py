@@ -91,7 +91,8 @@ def speller(words=None, then=None, text="abcde", name="id", padding=0):
     async def handler(request):
         done = len((await request.json()).get(DELIVERED_FIELD, {}).get("token_ids", []))
         chunks = [
-            {"text": word, "token_ids": [id], "_": "." * padding} for id, word in enumerate(text)
+            {"text": word, "finish_reason": None, "token_ids": [id], "_": "." * padding}
+            for id, word in enumerate(text)
         ]
         chunks[-1]["finish_reason"] = "length"
         data = [json.dumps({"id": name, "created": 1, "choices": [c]}) for c in chunks[done:]]
