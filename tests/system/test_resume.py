@@ -82,6 +82,8 @@ async def cut(rig, engine, monkeypatch):
         return list(events(response))
 
     monkeypatch.setattr("serve.gateway.delivery.SAME_REPLICA_AFTER_S", 0)
+    # The pipe passes whole lines, and the answer to a probe ends in none.
+    monkeypatch.setattr("serve.gateway.lookout.PROBE_EVERY_S", 3600)
     server = await asyncio.start_server(connect, "127.0.0.1")
     rig.stack.callback(server.close)
     await rig.route_to(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
