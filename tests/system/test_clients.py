@@ -45,7 +45,9 @@ def system(real_model, tmp_path_factory):
         manifest(uri=real_model, model={"args": flags + tools}),
         manifest("embedder", real_model, model={"args": [*flags, "--runner=pooling"]}),
     )
-    with up(file, "--engine=vllm", env=vllm.environment()) as running:
+    # A named call is then bare JSON. This small model was not taught the tags around one.
+    env = vllm.environment() | {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "false"}
+    with up(file, "--engine=vllm", env=env) as running:
         for name in ("demo", "embedder"):
             running.wait_for(name, ready=1)
         yield running
