@@ -64,9 +64,9 @@ class Run:
     duration_s: float = 0.0
     target: float | None = None  # the concurrency that the service aims at, where known
     interrupted: bool = False
-    prefix_hit_rate: float | None = None  # simulated, for a trace that has blocks
     outcomes: list[Outcome] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    prefix_hit_rate: float | None = None  # simulated, for a trace that has blocks
 
 
 def save_run(run: Run, path: Path) -> None:

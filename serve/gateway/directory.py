@@ -22,7 +22,7 @@ class Directory:
     def update(self, table: RouteTable, now_s: float) -> None:
         previous, self.queues = self.queues, {}
         for route in table.routes:
-            if queue := previous.pop(route.key, None):
+            if (queue := previous.pop(route.key, None)) and queue.route != route:
                 queue.update(route, now_s)
             self.queues[route.key] = queue or ServiceQueue(route, now_s, self._max_waiting)
         for queue in previous.values():
