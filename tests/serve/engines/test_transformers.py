@@ -20,6 +20,7 @@ from serve.engines.transformers.load import Options, load_model
 from serve.engines.transformers.sample import sample
 from serve.errors import ApiError
 from tests.testbed.models import save_tiny
+from tests.testbed.product import replica
 
 pytestmark = pytest.mark.heavy
 PROMPTS = [
@@ -33,17 +34,15 @@ OPTIONS = Options(dtype="float32", device="cpu")
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-def test_a_model_s_own_code_runs_only_when_asked_for(tmp_path, trusted, monkeypatch):
-    monkeypatch.setattr(
-        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
-    )
+def test_a_model_s_own_code_runs_only_when_asked_for(tmp_path, trusted):
     folder = save_tiny(tmp_path / "model", auto_map={"AutoModelForCausalLM": "own.Own"})
     (folder / "own.py").write_text(
         f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "from transformers import LlamaForCausalLM as Own\n"
     )
-    load_model(folder, replace(OPTIONS, trust_remote_code=trusted))
-    assert (tmp_path / "ran").exists() == trusted
+    flags = ["--engine=transformers", "--", *["--trust-remote-code"] * trusted]
+    with replica(folder, *flags, env={"HF_MODULES_CACHE": str(tmp_path / "code")}):
+        assert (tmp_path / "ran").exists() == trusted
 
 
 @asynccontextmanager
