@@ -184,7 +184,7 @@ def test_keys_in_a_secret_rotate_without_a_restart_and_faults_close_the_service(
     pods = names(cluster.pods(namespace))
     cluster.apply(namespace, synthetic(annotations={"headrace.dev/api-keys-file": "/etc/passwd"}))
     wait_until_admitted()
-    assert "is for `headrace up` alone" in cluster.status(namespace)["problem"]
+    wait_until(lambda: "is for `headrace up` alone" in cluster.status(namespace)["problem"])
 
     cluster.apply(namespace, keyed())
     describe = ["describe", "-n", namespace, "isvc"]

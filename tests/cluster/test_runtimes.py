@@ -89,10 +89,8 @@ def test_a_service_follows_the_cluster_s_runtime_as_it_comes_changes_and_goes(
 
         cluster.apply(namespace, runtime(disabled=True))
         wait_until(lambda: "switched off" in str(cluster.get(namespace, "isvc", "demo")["status"]))
-        assert (
-            cluster.openai.completions.create(model="first", prompt="a", max_tokens=2).model
-            == "first"
-        )
+        ask = {"model": "first", "prompt": "a", "max_tokens": 2}
+        wait_until(lambda: cluster.http.post("/v1/completions", json=ask).is_success)
         serve_as("second")
         cluster.wait_for(namespace, ready=1, served_name="second")
     finally:

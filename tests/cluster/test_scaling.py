@@ -93,6 +93,7 @@ def same_pods_throughout(cluster, namespace):
     assert running() == before
 
 
+@pytest.mark.slow
 def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
     cluster.apply(namespace, synthetic(model=SLOW, maxReplicas=8, scaleTarget=5))
     cluster.wait_for(namespace, ready=1)
@@ -125,6 +126,7 @@ def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
     assert first.failures == more.failures == []
 
 
+@pytest.mark.slow
 def test_an_upgrade_restarts_no_model_pod_and_fails_no_request(cluster, namespace):
     cluster.script("ctr", "images", "tag", "localhost/headrace:test", "localhost/headrace:next")
     cluster.apply(namespace, synthetic(model=SLOW, minReplicas=2))

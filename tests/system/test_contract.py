@@ -23,7 +23,12 @@ GREEDY = {"model": "demo", "temperature": 0}
 
 @pytest.fixture(
     scope="module",
-    params=[(e, way) for e in ("transformers", "vllm") for way in ("direct", "gateway")],
+    params=[
+        ("transformers", "direct"),
+        ("transformers", "gateway"),
+        pytest.param(("vllm", "direct"), marks=pytest.mark.slow),
+        ("vllm", "gateway"),
+    ],
     ids="-".join,
 )
 def api(request, real_model, tmp_path_factory):

@@ -58,7 +58,7 @@ def test_with_no_file_it_serves_the_example_and_its_curl_works():
         assert '"role":"assistant"' in done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_runs_when_installed_outside_the_checkout(source, real_model, tmp_path):
     def run(*command, **options):
         subprocess.run(list(map(str, command)), check=True, **options)

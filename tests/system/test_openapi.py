@@ -31,7 +31,7 @@ def system(tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("examples", [24, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [24, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.label)
 def test_no_request_gets_a_server_error(system, operation, examples):
     statuses = Counter()

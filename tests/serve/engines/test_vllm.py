@@ -176,14 +176,14 @@ def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
         assert "APIServer" in lines
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_flag_that_vllm_rejects_is_reported(tiny_model):
     with real_vllm(tiny_model, "--no-such-flag", wait=False) as server:
         assert server.process.wait() == 1
         assert "unrecognized arguments: --no-such-flag" in server.output.partition("last lines")[2]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_vllm_does_not_outlive_a_killed_replica(tiny_model):
     with real_vllm(tiny_model, wait=False) as server:
         server.wait_until(lambda: server.processes("launcher.py"))
