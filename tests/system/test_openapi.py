@@ -19,6 +19,10 @@ _PARTS = SCHEMA.raw_schema["components"]["schemas"]
 FIELDS = {*_PARTS["Sampling"]["properties"]}.union(
     *(_PARTS[name]["allOf"][1]["properties"] for name in ("ChatRequest", "CompletionRequest"))
 )
+GOOD = {
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
+}
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 
 
@@ -35,7 +39,7 @@ def system(tmp_path_factory):
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.label)
 def test_no_request_gets_a_server_error(system, operation, examples):
     statuses = Counter()
-    generates = operation.path.endswith("completions")
+    generates = operation.path in GOOD
     cases = operation.as_strategy()
     if operation.method == "post":
         cases |= operation.as_strategy(generation_mode=GenerationMode.NEGATIVE)
@@ -47,10 +51,13 @@ def test_no_request_gets_a_server_error(system, operation, examples):
         suppress_health_check=list(HealthCheck),
     )
     def check(case):
-        # Chance would never name the model, and its unknown fields would end most requests early.
-        if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-            known = {name: v for name, v in case.body.items() if name in FIELDS}
-            case.body = (known if statuses.total() % 4 else case.body) | {"model": "demo"}
+        # Chance would never name the model, and would seldom get every other field right at once.
+        if isinstance(case.body, dict):
+            turn = statuses.total()
+            if generates and turn % 2 == 0:
+                few = [item for item in case.body.items() if item[0] in FIELDS][: turn % 6]
+                case.body = GOOD[operation.path] | dict(few)
+            case.body = case.body | {"model": "demo"}
         response = case.call_and_validate(base_url=system.url, checks=CHECKS)
         assert b'"type":"server_error"' not in response.content
         statuses[response.status_code] += 1
