@@ -165,3 +165,17 @@ def test_a_stopped_service_keeps_its_object_and_can_start_again(cluster, namespa
     assert cluster.http.post("/v1/completions", json=ask).status_code == 200
     cluster.apply(namespace, synthetic(annotations={"serving.kserve.io/stop": "true"}))
     wait_until(lambda: not cluster.get(namespace, "pods"), "the pod to go")
+
+
+def test_logs_shows_a_pod_s_json_lines_with_the_id_of_a_request(cluster, namespace):
+    cluster.apply(namespace, synthetic())
+    (replica,) = cluster.wait_for(namespace, ready=1)["replicas"]
+    ask = {"model": f"{namespace}/demo", "prompt": "a", "max_tokens": 1}
+    id = cluster.http.post("/v1/completions", json=ask).headers["x-request-id"]
+
+    def lines():
+        shown = cluster.headrace("logs", f"{namespace}/demo").stdout
+        return [line for line in shown.splitlines() if id in line]
+
+    prefix, _, line = wait_until(lines)[0].partition(" ")
+    assert (prefix, json.loads(line)["status"]) == (f"[{replica['id']}]", 200)
