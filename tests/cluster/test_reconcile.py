@@ -104,6 +104,7 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
     wait_until(lambda: "an edit that asks for keys" in cluster.status(namespace)["problem"])
 
 
+@pytest.mark.slow
 def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, namespace, store):
     from_secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}
     tiny, gpus = store.uri("tiny"), {"resources": {"limits": {"nvidia.com/gpu": 9}}}

@@ -119,6 +119,7 @@ def test_weights_on_a_claim(cluster, namespace, real_model):
     assert cluster.openai.completions.create(model=f"{namespace}/demo", prompt="a").choices
 
 
+@pytest.mark.slow
 def test_a_custom_container_gets_its_weights_first_and_is_drained_before_it_stops(
     cluster, namespace, store
 ):

@@ -164,7 +164,7 @@ def test_vllm_is_signalled_only_after_the_drain(tiny_model):
         wait_until(lambda: not server.processes(), "every process to end")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
     with real_vllm(tiny_model) as server:
         (child,) = (p for p in server.processes("launcher.py") if p.name() != "sh")
