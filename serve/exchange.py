@@ -181,6 +181,13 @@ def _too_deep(fields: dict[str, Any]) -> bool:
     return bool(level)
 
 
+def prompts_of(fields: dict[str, Any]) -> list[Any]:
+    """A completion's prompt is a text, a list of token ids, or a list of either."""
+    prompt: Any = fields.get("prompt")
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    return prompt if several else [prompt]
+
+
 def openai_app(title: str) -> FastAPI:
     """A FastAPI application all of whose errors have OpenAI's shape."""
     app = FastAPI(title=title, openapi_url=None, redirect_slashes=False)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from serve.errors import ApiError
+from serve.exchange import prompts_of
 from serve.gateway.line import RANKS
 from serve.wire import Key, Route, token_digest
 
@@ -57,7 +58,5 @@ def require_few_choices(fields: dict[str, Any]) -> None:
         count = fields.get(param)
         if count is not None and (type(count) not in (int, float) or not 1 <= count <= MAX_N):
             raise ApiError(400, f"{param} must be a number from 1 to {MAX_N}.", param=param)
-    prompt = fields.get("prompt")
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    if several and len(fields["prompt"]) * (fields.get("n") or 1) > MAX_CHOICES:
+    if len(prompts_of(fields)) * (fields.get("n") or 1) > MAX_CHOICES:
         raise ApiError(400, f"n times the prompts is over {MAX_CHOICES}.", param="prompt")

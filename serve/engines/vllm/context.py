@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from serve.errors import context_exceeded
-from serve.exchange import CHAT, COMPLETIONS, Exchange
+from serve.exchange import CHAT, COMPLETIONS, Exchange, prompts_of
 
 # A prompt has fewer tokens than its request has bytes, but for what a chat template adds.
 _TEMPLATE_TOKENS = 2048
@@ -41,7 +41,7 @@ async def require_room(
     if len(exchange.body) + _TEMPLATE_TOKENS + asked <= context_tokens:
         return
     shared = {name: fields[name] for name in _PROMPT_FIELDS if name in fields}
-    for prompt in [None] if exchange.path == CHAT else _prompts(fields.get("prompt")):
+    for prompt in [None] if exchange.path == CHAT else prompts_of(fields):
         if isinstance(prompt, list):
             length = len(prompt)
         else:
@@ -49,11 +49,6 @@ async def require_room(
         if length and length + asked > context_tokens:
             detail = f"the prompt has {length} and {param} asks for {asked} more"
             raise context_exceeded(context_tokens, detail, param)
-
-
-def _prompts(prompt: Any) -> list[Any]:
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return prompt if several else [prompt]
 
 
 async def _count(session: aiohttp.ClientSession, url: str, request: dict[str, Any]) -> int:

@@ -11,7 +11,7 @@ import orjson
 
 from serve.engines.native.text import StopFilter
 from serve.errors import ApiError
-from serve.exchange import CHAT, COMPLETIONS, DONE, EVENT_STREAM, Exchange
+from serve.exchange import CHAT, COMPLETIONS, DONE, EVENT_STREAM, Exchange, prompts_of
 from serve.relay import forward, whole_events
 from serve.wire import Delivered, resumable_after
 
@@ -61,12 +61,12 @@ _CONTEXT_TOKENS = 8  # of the prompt, which decide the space before the answer
 def can_resume(path: str, fields: Json) -> bool:
     if path not in (CHAT, COMPLETIONS) or fields.get("stream") is not True:
         return False
-    prompt, logprobs = fields.get("prompt"), fields.get("logprobs")
+    logprobs = fields.get("logprobs")
     return not (
         any(fields.get(name) for name in _NOT_RESUMABLE)
         or any(name.startswith("guided_") for name in fields)
         or fields.get("n") not in (None, 1)
-        or (isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int))
+        or len(prompts_of(fields)) > 1
         or (fields.get("tools") and fields.get("tool_choice") != "none")
         or fields.get("response_format") not in (None, {"type": "text"})
         or fields.get("include_reasoning") is False
