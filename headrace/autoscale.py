@@ -1,7 +1,6 @@
 """Puts an autoscaler process together from a fleet, the control loop and a server."""
 
 import asyncio
-import gc
 import os
 import socket
 from collections.abc import AsyncIterator
@@ -53,9 +52,6 @@ async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
     from autoscaler.kube.api import connect
     from autoscaler.kube.fleet import running_fleet
 
-    # A full collection walks every mirrored object. At the default of 700, the short-lived
-    # readings of each tick bring one on every few seconds.
-    gc.set_threshold(50_000)
     async with (
         _session() as session,
         connect(context) as api,

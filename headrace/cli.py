@@ -54,7 +54,8 @@ def root(
 
 
 def main() -> None:
-    # At the default of 700, collecting among objects that all stay takes a fifth of a start.
+    # At the default of 700, collecting among objects that all stay takes a fifth of a start,
+    # and an autoscaler walks every object that it mirrors every few seconds.
     gc.set_threshold(50_000)
     try:
         app(prog_name="headrace")
