@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 import time
 from collections.abc import Set
 from contextlib import suppress
@@ -15,6 +16,7 @@ from autoscaler.sizer import Sizer
 log = logging.getLogger(__name__)
 DECIDE_EVERY_S = 1.0
 _STEER_EVERY_S = 0.2
+_NO_TRAFFIC = Traffic()
 
 
 class Controller:
@@ -41,6 +43,9 @@ class Controller:
             await self._pause()
 
     async def _steer(self, states: list[ServiceState]) -> None:
+        same = len(states) == len(self.states) and all(map(operator.is_, states, self.states))
+        if same and not self._decided and self.board.table:
+            return
         unchanged = set() if self._decided else set(map(id, self.states))
         self.states, self._decided = states, False
         self.board.publish(self._routes.build(states))
@@ -66,8 +71,8 @@ class Controller:
                 key = state.service.key
                 sizer = self.sizers[key] = known.get(key) or Sizer(self._fleet.first_start_s)
                 before = sizer.sizing.total.replicas if sizer.sizing else state.size
-                traffic = reading.traffic.get(key, Traffic())
-                canary = reading.canaries.get(key, Traffic())
+                traffic = reading.traffic.get(key, _NO_TRAFFIC)
+                canary = reading.canaries.get(key, _NO_TRAFFIC)
                 replicas, reason = sizer.decide(
                     state, traffic, canary, reading.whole, began_s
                 ).total

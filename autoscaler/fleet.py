@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from autoscaler.keys import Access
@@ -24,11 +25,11 @@ class ServiceState:
     lineup: Lineup = field(default_factory=Lineup)
     access: Access = field(default_factory=Access)
 
-    @property
+    @cached_property
     def ready(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.ready]
 
-    @property
+    @cached_property
     def starting(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.starting]
 

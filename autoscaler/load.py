@@ -7,7 +7,7 @@ from typing import NamedTuple
 import aiohttp
 
 from autoscaler.policy.observation import Traffic
-from serve.wire import LOAD_COUNTERS, Load, LoadReport
+from serve.wire import LOAD_COUNTERS, KnownLoads, Load, LoadReport
 
 _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gateway delays nothing
 
@@ -22,8 +22,10 @@ class LoadReader:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._previous: dict[str, LoadReport] = {}
+        self._known: dict[str, KnownLoads] = {}
 
     async def read(self, urls: Sequence[str]) -> Reading:
+        self._known = {url: self._known.get(url, {}) for url in urls}
         reports = await asyncio.gather(*map(self._fetch, urls))
         previous, self._previous = self._previous, {}
         reading = Reading({}, {}, whole=bool(reports) and all(reports))
@@ -41,7 +43,7 @@ class LoadReader:
     async def _fetch(self, url: str) -> LoadReport | None:
         try:
             async with self._session.get(f"{url}/metrics?only=load", timeout=_TIMEOUT) as response:
-                return LoadReport.from_text(await response.text())
+                return LoadReport.from_text(await response.text(), self._known[url])
         except (aiohttp.ClientError, TimeoutError, ValueError):
             return None
 

@@ -3,23 +3,21 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
-import aiohttp
 from pydantic import ValidationError
-from yarl import URL
 
-from autoscaler.turns import next_turn_s
+from autoscaler.asker import Asker
+from autoscaler.turns import pause_s
 from serve.wire import ReplicaStatus
 
 _WARM_START_S, _WARM_EVERY_S = 3, 0.05
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
-RESTING_EVERY_S = 20
+_RESTING_EVERY_S = 20
 _SUSPECT_SILENCE_S = 10
 _TIMEOUT_S = 2
-_TIMEOUT = aiohttp.ClientTimeout(total=_TIMEOUT_S)
 
 
 @dataclass
@@ -43,10 +41,8 @@ class Probe:
 class Prober:
     """`on_change` is called whenever a replica's latest status differs from the one before."""
 
-    def __init__(
-        self, session: aiohttp.ClientSession, on_change: Callable[[], None] = lambda: None
-    ) -> None:
-        self._session, self._on_change = session, on_change
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self._on_change = on_change
         self._running: dict[str, tuple[Probe, asyncio.Task[None]]] = {}
         self._first = True
         self._alert = asyncio.Event()
@@ -60,7 +56,7 @@ class Prober:
                 del self._running[id]
         for id in urls.keys() - self._running.keys():
             probe = Probe(urls[id])
-            self._running[id] = probe, asyncio.create_task(self._poll(probe))
+            self._running[id] = probe, asyncio.create_task(self._follow(probe))
         return {id: probe for id, (probe, _) in self._running.items()}
 
     async def first_round(self) -> None:
@@ -74,29 +70,33 @@ class Prober:
         """While resting, it seldom asks a replica that is sound and empty. Waking asks at once."""
         (self._alert.clear if resting else self._alert.set)()
 
-    async def _poll(self, probe: Probe) -> None:
+    async def _follow(self, probe: Probe) -> None:
+        with closing(Asker(f"{probe.url}/status")) as asker:
+            await self._poll(probe, asker)
+
+    async def _poll(self, probe: Probe, asker: Asker) -> None:
         began_s = last_s = time.monotonic()
-        url = URL(f"{probe.url}/status")
+        known = None
         while True:
             before = probe.latest()
             try:
-                async with self._session.get(url, timeout=_TIMEOUT) as response:
-                    response.raise_for_status()
-                    probe.status = ReplicaStatus.model_validate_json(await response.read())
-                    probe.silent_s = 0
-            except (aiohttp.ClientError, TimeoutError, ValidationError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    body = await asker.get()
+                if body != known:
+                    probe.status, known = ReplicaStatus.model_validate_json(body), body
+                probe.silent_s = 0
+            except (OSError, ValidationError):
                 # The fleet judges how long a silence may last. A pause of this process is none.
                 probe.silent_s += min(time.monotonic() - last_s, _TIMEOUT_S + _READY_EVERY_S)
             last_s = time.monotonic()
             probe.tried.set()
-            if probe.latest() != before:
+            if (latest := probe.latest()) is not before and latest != before:
                 self._on_change()
             ready = probe.status and probe.status.phase == "ready"
             starting_s = _WARM_EVERY_S if last_s - began_s < _WARM_START_S else _STARTING_EVERY_S
-            await asyncio.sleep(_READY_EVERY_S if ready else starting_s)
+            await asyncio.sleep(pause_s(probe.url, _READY_EVERY_S, last_s) if ready else starting_s)
             if probe.sound_and_empty and not self._alert.is_set():
-                now_s = time.monotonic()
-                rest_s = next_turn_s(probe.url, RESTING_EVERY_S, now_s) - now_s
+                rest_s = pause_s(probe.url, _RESTING_EVERY_S, time.monotonic())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(rest_s):
                         await self._alert.wait()

@@ -19,8 +19,23 @@ class Scaler:
         self._start_s = first_start_s
         self._timed: set[str] | None = None  # the ready replicas whose start has been counted
         self._silent_since_s: float | None = None
+        self._last: tuple[ServiceState, Observation] | None = None  # if all its load was read
 
     def decide(self, state: ServiceState, traffic: Traffic, whole: bool, now_s: float) -> Decision:
+        # Most services of a large cluster are as they were a second ago.
+        if whole and self._last and self._last[0] is state and self._last[1].traffic == traffic:
+            seen = self._last[1]
+        else:
+            seen = self._observe(state, traffic, whole, now_s)
+            self._last = (state, seen) if whole else None
+        self.decision = self._policy(seen, now_s)
+        if state.service.stopped:
+            self.decision = Decision(0, "the service is stopped")
+        return self.decision
+
+    def _observe(
+        self, state: ServiceState, traffic: Traffic, whole: bool, now_s: float
+    ) -> Observation:
         scaling = state.service.scaling
         if state.ceiling is not None:
             low, high = (
@@ -39,7 +54,7 @@ class Scaler:
                 scaling = replace(scaling, min_replicas=low)
         self.traffic = traffic
         ready = state.ready
-        seen = Observation(
+        return Observation(
             scaling=scaling,
             traffic=traffic,
             size=state.size,
@@ -48,10 +63,6 @@ class Scaler:
             whole=whole,
             stalled=sum(replica.status.stalled for replica in ready),
         )
-        self.decision = self._policy(seen, now_s)
-        if state.service.stopped:
-            self.decision = Decision(0, "the service is stopped")
-        return self.decision
 
     def _learn_start_s(self, state: ServiceState) -> float:
         ready = state.ready

@@ -17,7 +17,7 @@ from autoscaler.local.fleet import LocalFleet
 from autoscaler.local.machine import Machine
 from autoscaler.local.process import Launcher
 from autoscaler.local.rundir import RunDir
-from autoscaler.probe import RESTING_EVERY_S, Prober
+from autoscaler.probe import Prober
 from autoscaler.watch.recorder import Recorder
 from headrace.lifeline import COMMAND
 from manifests.kube.names import Group
@@ -25,12 +25,6 @@ from manifests.service import EngineName
 from serve.engines.choose import find_vllm
 from serve.engines.hardware import visible_gpus
 from serve.server import serving
-
-
-def _session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2 * RESTING_EVERY_S)
-    )
 
 
 @asynccontextmanager
@@ -41,10 +35,9 @@ async def local_fleet(
     machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1, spares)
     run_dir = RunDir(folder)
     launcher = Launcher(COMMAND, run_dir, machine, token)
-    async with _session() as session:
-        fleet = LocalFleet(run_dir, machine, launcher, Prober(session), token)
-        yield fleet
-        await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
+    fleet = LocalFleet(run_dir, machine, launcher, Prober(), token)
+    yield fleet
+    await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
 
 
 @asynccontextmanager
@@ -52,11 +45,7 @@ async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
     from autoscaler.kube.api import connect
     from autoscaler.kube.fleet import running_fleet
 
-    async with (
-        _session() as session,
-        connect(context) as api,
-        running_fleet(api, group, session) as fleet,
-    ):
+    async with connect(context) as api, running_fleet(api, group) as fleet:
         yield fleet
 
 
@@ -66,7 +55,8 @@ async def run_autoscaler(
     stop: asyncio.Event,
     log_folder: Path | None,
 ) -> None:
-    async with _session() as session, opening as fleet:
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector) as session, opening as fleet:
         controller = Controller(fleet, LoadReader(session))
         recorder = Recorder(controller, fleet, session)
         async with (

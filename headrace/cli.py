@@ -56,7 +56,8 @@ def root(
 def main() -> None:
     # At the default of 700, collecting among objects that all stay takes a fifth of a start,
     # and an autoscaler walks every object that it mirrors every few seconds.
-    gc.set_threshold(50_000)
+    # The second generation is kept small, or to collect it would be a pause of a quarter second.
+    gc.set_threshold(50_000, 1, 50)
     try:
         app(prog_name="headrace")
     except HeadraceError as error:

@@ -140,7 +140,9 @@ _METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
 _CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
 _UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
 _LABELS = re.compile(r'\{namespace="([^"]*)",service="([^"]*)"\}')
-_VALUE = re.compile(r"\} (\S+)")
+
+
+KnownLoads = dict[tuple[str, ...], tuple[str, Load]]  # a service's lines, and what they say
 
 
 class LoadReport(NamedTuple):
@@ -162,22 +164,38 @@ class LoadReport(NamedTuple):
         return "\n".join(lines) + "\n"
 
     @classmethod
-    def from_text(cls, text: str) -> "LoadReport":
+    def from_text(cls, text: str, known: KnownLoads | None = None) -> "LoadReport":
+        """`known` is kept from one report of a gateway to the next, so only changes are parsed."""
         if not (uptime := _UPTIME.search(text)):
             raise ValueError("not a gateway's load report")
         families = {part[: part.find(" ")]: part for part in text.split("# TYPE ")}
-        services, canaries = _loads(_METRICS, families), _loads(_CANARY_METRICS, families)
+        services = _loads(_METRICS, families, {} if known is None else known)
+        canaries = _loads(_CANARY_METRICS, families, {})
         return cls(uptime[1], float(uptime[2]), services, canaries)
 
 
-def _loads(metrics: list[str], families: dict[str, str]) -> dict[str, Load]:
+def _loads(metrics: list[str], families: dict[str, str], known: KnownLoads) -> dict[str, Load]:
     """Every family lists the same services in the same order, so only one's labels are read."""
-    keys = list(map("/".join, _LABELS.findall(families.get(metrics[0], ""))))
+    first = _sample_lines(families.get(metrics[0], ""))
     columns = [
-        map(float, _VALUE.findall(families[metric])) if metric in families else [0.0] * len(keys)
-        for metric in metrics
+        _sample_lines(families[metric]) if metric in families else ["0"] * len(first)
+        for metric in metrics[1:]
     ]
-    return dict(zip(keys, map(Load._make, zip(*columns, strict=True)), strict=True))
+    rows = {row: known.get(row) or _load(row) for row in zip(first, *columns, strict=True)}
+    known.clear()
+    known.update(rows)
+    return dict(rows.values())
+
+
+def _sample_lines(family: str) -> list[str]:
+    """What follows its TYPE line, up to the next comment."""
+    return family.partition("\n#")[0].splitlines()[1:]
+
+
+def _load(lines: tuple[str, ...]) -> tuple[str, Load]:
+    if not (labels := _LABELS.search(lines[0])):
+        raise ValueError(f"not a service's load: {lines[0]}")
+    return "/".join(labels.groups()), Load._make([float(s.rpartition(" ")[2]) for s in lines])
 
 
 def _samples(metrics: list[str], loads: dict[str, Load]) -> Iterator[str]:

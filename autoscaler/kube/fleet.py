@@ -14,8 +14,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import aiohttp
-
 from autoscaler.fleet import ServiceState
 from autoscaler.keys import Access
 from autoscaler.kube import pods
@@ -66,11 +64,9 @@ class _Tracked:
 class KubeFleet:
     first_start_s = 60.0
 
-    def __init__(
-        self, api: Api, view: View, election: Election, session: aiohttp.ClientSession, token: str
-    ) -> None:
+    def __init__(self, api: Api, view: View, election: Election, token: str) -> None:
         self.token = token
-        self._api, self._view, self._election, self._session = api, view, election, session
+        self._api, self._view, self._election = api, view, election
         self._keyring = Keyring(api, view.touched.add)
         self._first_passes = asyncio.Semaphore(_MOST_FIRST_PASSES)
         self._tracked: dict[str, _Tracked] = {}  # by owner key, the oldest first
@@ -145,7 +141,7 @@ class KubeFleet:
 
     def _begin_tracking(self, owner: str, entry: Entry) -> _Tracked:
         look_again = partial(self._stale.add, owner)
-        prober = Prober(self._session, look_again)
+        prober = Prober(look_again)
         writer = Writer(self._api, self._view, self._election)
         tracked = self._tracked[owner] = _Tracked(entry, look_again, prober, writer)
         return tracked
@@ -194,11 +190,9 @@ def _health(state: ServiceState | None) -> list[tuple[str, bool]]:
 
 
 @asynccontextmanager
-async def running_fleet(
-    api: Api, group: str, session: aiohttp.ClientSession
-) -> AsyncIterator[KubeFleet]:
+async def running_fleet(api: Api, group: str) -> AsyncIterator[KubeFleet]:
     view, election = View(api, group), Election(api)
-    fleet = KubeFleet(api, view, election, session, await _install_token(api))
+    fleet = KubeFleet(api, view, election, await _install_token(api))
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(part.run()) for part in view.mirrors]
         running.append(tasks.create_task(election.run()))

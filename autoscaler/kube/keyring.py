@@ -1,7 +1,7 @@
 """Each service's API keys. Secrets are read by name again and again, since none may be watched."""
 
 import asyncio
-import random
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from autoscaler.keys import Access, BadKeys, closed_by_refusal, read_access
 from autoscaler.kube.api import SECRETS, Api, KubeError
 from autoscaler.kube.view import Entry
+from autoscaler.turns import pause_s
 from manifests.kube.names import Object
 
 _READ_EVERY_S = 2
@@ -87,7 +88,7 @@ class Keyring:
         return (sources, found), read_access(sources, secret)
 
     async def _keep_reading(self, place: _Place, secret: _Secret) -> None:
-        refusals, pause_s = 0, random.uniform(0, _READ_EVERY_S)  # or all would be read together
+        refusals = 0
         while True:
             before = secret.found
             try:
@@ -102,8 +103,7 @@ class Keyring:
             if secret.found != before:
                 for owner in secret.users:
                     self._touch(owner)
-            await asyncio.sleep(pause_s)
-            pause_s = _READ_EVERY_S
+            await asyncio.sleep(pause_s("/".join(place), _READ_EVERY_S, time.monotonic()))
 
 
 def _places(entry: Entry) -> set[_Place]:

@@ -1,5 +1,7 @@
 """Every write that the operator makes. Each is skipped when it would change nothing."""
 
+import hashlib
+import json
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +14,7 @@ from manifests.kube.names import AUTOSCALER, Object, dig
 
 _EVENTS = Kind("v1", "events")
 _COST = "controller.kubernetes.io/pod-deletion-cost"
+_DIGEST = "headrace.dev/applied"  # of what was applied, by which a new leader knows it again
 
 
 class NameTaken(HeadraceError):
@@ -49,14 +52,17 @@ class Writer:
         if live and not orphan and not is_child(live, owner):
             raise NameTaken(f"the {child['kind']} {name} exists and belongs to something else")
         # Apply only sets our own fields, so what a hand added is removed by replacing the spec.
-        if live and _edited_by_hand(live):
+        edited = live and _edited_by_hand(live)
+        if live and edited:
             extra = live["spec"].keys() - child["spec"].keys() - {"replicas"}
             changes = [{"op": "remove", "path": f"/spec/{field}"} for field in extra]
             changes += [
                 {"op": "add", "path": f"/spec/{k}", "value": v} for k, v in child["spec"].items()
             ]
             await self._api.patch(path, changes)
-        live = await self._api.apply(path, child)
+        stamped = _stamped(child)
+        if not live or edited or not _holds(live, stamped):
+            live = await self._api.apply(path, stamped)
         mirror.remember(live)
         self._applied[path] = child, _substance(live, child)
         return live
@@ -117,6 +123,22 @@ def _substance(live: Object, child: Object) -> list[Any]:
     ]
     spec = {name: value for name, value in live["spec"].items() if name != "replicas"}
     return [spec, ours, metadata.get("ownerReferences")]
+
+
+def _stamped(child: Object) -> Object:
+    """Without the digest, a field that is no longer wanted could not be told from a default."""
+    digest = hashlib.sha256(json.dumps(child, sort_keys=True).encode()).hexdigest()[:16]
+    annotations = child["metadata"].get("annotations", {}) | {_DIGEST: digest}
+    return child | {"metadata": child["metadata"] | {"annotations": annotations}}
+
+
+def _holds(live: Any, wanted: Any) -> bool:
+    """The API server adds defaults, and leaves out what is empty."""
+    if isinstance(wanted, dict) and isinstance(live, dict):
+        return all(_holds(live.get(name), value) for name, value in wanted.items())
+    if isinstance(wanted, list) and isinstance(live, list):
+        return len(live) == len(wanted) and all(map(_holds, live, wanted))
+    return bool(live == wanted) or (live is None and wanted in ("", [], ()))
 
 
 def _is_orphan(live: Object, child: Object) -> bool:

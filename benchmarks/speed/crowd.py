@@ -16,6 +16,7 @@ from autoscaler.kube.api import PODS, SECRETS, Api, connect, services_kind
 from autoscaler.kube.install import apply_all
 from autoscaler.kube.writer import timestamp
 from benchmarks.speed.extras import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
+from benchmarks.speed.writes import FLOW_SCHEMAS, autoscaler_kubeconfig, flow_schemas
 from manifests.keys import SECRET_ANNOTATION
 from manifests.kube import names
 from manifests.kube.installation import installation
@@ -75,8 +76,8 @@ class Crowd:
 def crowd(cluster: Cluster) -> Iterator[Crowd]:
     with ExitStack() as stack:
 
-        def start(command: list[object], port: int) -> Running:
-            server = stack.enter_context(closing(Running(command, port, {})))
+        def start(command: list[object], port: int, **env: str) -> Running:
+            server = stack.enter_context(closing(Running(command, port, env)))
             server.wait_until(lambda: server.http.get("/ready").is_success, str(command))
             return server
 
@@ -85,7 +86,8 @@ def crowd(cluster: Cluster) -> Iterator[Crowd]:
         asyncio.run(_install(admin_ports))
         start([*_EXTRAS, "replicas"], REPLICA_PORT)
         port = free_port()
-        autoscaler = start([*HEADRACE, "autoscaler", f"--port={port}"], port)
+        account = str(autoscaler_kubeconfig(cluster))
+        autoscaler = start([*HEADRACE, "autoscaler", f"--port={port}"], port, KUBECONFIG=account)
         token = cluster.get(SYSTEM, "secret", names.TOKEN_SECRET)["data"]["token"]
         os.environ[TOKEN_VARIABLE] = base64.b64decode(token).decode()
         gateways = []
@@ -106,6 +108,8 @@ async def _install(admin_ports: list[int]) -> None:
     pod["spec"] |= {"schedulerName": _SCHEDULER, "serviceAccountName": names.AUTOSCALER}
     async with connect(None) as api:
         await apply_all(api, [item for item in objects if item not in deployments.values()])
+        for schema in flow_schemas():
+            await api.apply(FLOW_SCHEMAS.path_of(schema), schema)
         for port in admin_ports:
             pod["metadata"]["name"] = f"gateway-{port}"
             pod["spec"]["containers"][0]["ports"] = [{"name": "admin", "containerPort": port}]

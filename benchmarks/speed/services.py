@@ -13,18 +13,14 @@ import psutil
 
 from benchmarks.speed.crowd import Crowd, crowd
 from benchmarks.speed.row import CannotRun, Figure, Target
+from benchmarks.speed.writes import autoscaler_writes
 from tests.testbed import kube
 
 FEW, MANY = 100, 1000
 RUN_S = 60  # every service is looked at once in this time, however quiet it is
 _QUIET_S, _MOST_SETTLING_S = 5, 300
-# All that an autoscaler may write but its Lease. The API server does not say who wrote.
-_RESOURCES = (
-    "inferenceservices|deployments|services|poddisruptionbudgets|networkpolicies|"
-    "pods|events|secrets"
-)
-_WRITES = re.compile(
-    rf'^apiserver_request_total{{.*,resource="(?:{_RESOURCES})".*'
+_ANY_WRITES = re.compile(
+    r'^apiserver_request_total{.*,resource="(?!leases")\w+".*'
     r'verb="(?:APPLY|DELETE|PATCH|POST|PUT)".* (\S+)$',
     re.M,
 )
@@ -48,7 +44,7 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
     linear = Target("at most", MANY / FEW)
     yield Figure("CPU each second", "s", cpu_s, f"at {FEW}", [run.cpu_s for run in few], linear)
     writes = sum(run.writes for run in few + many)
-    yield Figure("API writes, the Lease apart", "", [writes], target=Target("at most", 0))
+    yield Figure("its API writes, the Lease apart", "", [writes], target=Target("at most", 0))
     yield Figure("resident", "MB", [run.resident_mb for run in many])
 
 
@@ -61,12 +57,12 @@ def _runs_at(count: int, runs: int, services: Crowd) -> list[Run]:
 
 def _run(services: Crowd) -> Run:
     process = psutil.Process(services.autoscaler.process.pid)
-    writes, readings = _writes(services.cluster), []
+    writes, readings = autoscaler_writes(services.cluster), []
     for _ in range(RUN_S + 1):
         readings.append((time.monotonic(), sum(process.cpu_times()[:2])))
         time.sleep(1)
     cpu_s = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(readings)]
-    writes = _writes(services.cluster) - writes
+    writes = autoscaler_writes(services.cluster) - writes
     services.check()
     return Run(mean(cpu_s), max(cpu_s), writes, process.memory_info().rss / 1e6)
 
@@ -74,12 +70,10 @@ def _run(services: Crowd) -> Run:
 def _let_writes_end(cluster: kube.Cluster) -> None:
     """Kubernetes' own controllers take a while over new objects. Writes that go on are counted."""
     deadline_s, before = time.monotonic() + _MOST_SETTLING_S, 0.0
-    while (now := _writes(cluster)) != before and time.monotonic() < deadline_s:
+    while (now := _any_writes(cluster)) != before and time.monotonic() < deadline_s:
         before = now
         time.sleep(_QUIET_S)
 
 
-def _writes(cluster: kube.Cluster) -> float:
-    counts = _WRITES.findall(cluster.kubectl("get", "--raw", "/metrics").stdout)
-    assert counts, "the API server's metrics show none of the writes that made the services"
-    return sum(map(float, counts))
+def _any_writes(cluster: kube.Cluster) -> float:
+    return sum(map(float, _ANY_WRITES.findall(cluster.kubectl("get", "--raw", "/metrics").stdout)))

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from types import SimpleNamespace
 
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
@@ -91,15 +90,15 @@ async def scene(monkeypatch):
     monkeypatch.setattr(kube_fleet, "Reconciler", lambda *_: scene)
     monkeypatch.setattr(kube_fleet, "CREDENTIALS_EVERY_S", NEVER_S)
     monkeypatch.setattr(kube_fleet, "_UNSETTLED_EVERY_S", 0)
-    monkeypatch.setattr(probe, "RESTING_EVERY_S", NEVER_S)
+    monkeypatch.setattr(probe, "_RESTING_EVERY_S", NEVER_S)
     monkeypatch.setattr(probe, "_READY_EVERY_S", 0)
     monkeypatch.setattr(keyring, "_READ_EVERY_S", 0)
     monkeypatch.setattr(worker, "_RETRY_S", 0)
     app = web.Application()
     app.router.add_get("/status", scene.answer)
-    async with Server(app) as server, aiohttp.ClientSession() as session:
+    async with Server(app) as server:
         scene.port = server.port
-        scene.fleet = kube_fleet.KubeFleet(scene, scene.view, scene.election, session, "token")
+        scene.fleet = kube_fleet.KubeFleet(scene, scene.view, scene.election, "token")
         scene.controller = Controller(scene.fleet, None)
         scene.board = scene.controller.board
         keyed = {"annotations": {SECRET_ANNOTATION: "keys"}}

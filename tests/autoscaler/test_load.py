@@ -72,3 +72,14 @@ def test_routing_annotations_reach_the_route_and_restart_nothing():
     routes = build_routes([ServiceState(service, (), 0) for service in services], "")
     assert [(r.by_prefix, r.cache_per_key) for r in routes] == [(True, False), (False, True)]
     assert services[0].revision == services[1].revision
+
+
+def test_a_report_read_with_the_one_before_it_has_every_change_and_forgets_the_rest():
+    known = {}
+    for services in (
+        {"n/a": Load(1), "n/b": Load(2), "n/c": Load()},
+        {"n/b": Load(2), "n/a": Load(1, waiting=3)},
+    ):
+        report = LoadReport("boot", 1.0, services, {"n/a": Load(1)})
+        assert LoadReport.from_text(report.to_text(), known) == report
+        assert len(known) == len(services)

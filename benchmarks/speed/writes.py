@@ -1,0 +1,61 @@
+"""Counts the autoscaler's own writes, as the API server sees them.
+
+Its metrics name no user, but they do count the requests of each FlowSchema, which can select one.
+"""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from autoscaler.kube.api import Kind
+from manifests.kube.names import AUTOSCALER, Object
+from tests.testbed.kube import SYSTEM, Cluster
+
+FLOW_SCHEMAS = Kind("flowcontrol.apiserver.k8s.io/v1", "flowschemas")
+_WRITES = re.compile(
+    r'^apiserver_flowcontrol_dispatched_requests_total{flow_schema="autoscaler-writes".* (\S+)$',
+    re.M,
+)
+
+
+def flow_schemas() -> list[Object]:
+    """The first that matches has a request, so the Lease's renewals are not counted."""
+    return [_schema("autoscaler-lease", 500, "leases"), _schema("autoscaler-writes", 501, "*")]
+
+
+def _schema(name: str, precedence: int, resource: str) -> Object:
+    account = {"name": AUTOSCALER, "namespace": SYSTEM}
+    requests = {
+        "verbs": ["create", "update", "patch", "delete", "deletecollection"],
+        "apiGroups": ["*"],
+        "resources": [resource],
+        "namespaces": ["*"],
+        "clusterScope": True,
+    }
+    subjects = [{"kind": "ServiceAccount", "serviceAccount": account}]
+    spec = {
+        "priorityLevelConfiguration": {"name": "workload-low"},  # any service account's
+        "matchingPrecedence": precedence,
+        "rules": [{"subjects": subjects, "resourceRules": [requests]}],
+    }
+    kind = {"apiVersion": FLOW_SCHEMAS.api_version, "kind": "FlowSchema"}
+    return kind | {"metadata": {"name": name}, "spec": spec}
+
+
+def autoscaler_kubeconfig(cluster: Cluster) -> Path:
+    """With the account and the rights that it has in a pod."""
+    admin = Path(cluster.env["KUBECONFIG"])
+    config = yaml.safe_load(admin.read_text())
+    token = cluster.kubectl("create", "token", AUTOSCALER, "-n", SYSTEM, "--duration=24h").stdout
+    config["users"][0]["user"] = {"token": token.strip()}
+    own = admin.with_name("autoscaler.conf")
+    own.write_text(json.dumps(config))
+    return own
+
+
+def autoscaler_writes(cluster: Cluster) -> float:
+    counts = _WRITES.findall(cluster.kubectl("get", "--raw", "/metrics").stdout)
+    assert counts, "the API server's metrics show none of the writes that made the services"
+    return sum(map(float, counts))
