@@ -7,6 +7,7 @@ removing it says that the launcher has taken over. If it ends before that, `vllm
 import gc
 import importlib
 import json
+import runpy
 import sys
 import time
 from contextlib import suppress
@@ -19,6 +20,7 @@ _POLL_S = 0.05
 
 
 def main(order_file: Path) -> None:
+    runpy.run_path(str(Path(__file__).with_name("spare.py")))["offer_spare"]()
     (entry,) = entry_points(group="console_scripts", name="vllm")
     command = entry.load()
     sys.argv = ["vllm", "--version"]  # which imports every command, and builds every parser
