@@ -1,5 +1,6 @@
 """Fetches files by parallel ranges, written straight into place, so memory stays flat."""
 
+import ctypes
 import errno
 import itertools
 import shutil
@@ -16,6 +17,7 @@ from manifests.quantity import show_bytes
 from serve.memory import free_memory_bytes
 from serve.weights.durable import sync_to_disk
 from serve.weights.source import File, Source, Unreachable, total_bytes
+from serve.weights.splice import write_at
 
 RANGE_BYTES = 32 << 20
 # S3 limits the speed of each connection, so more are opened while the cores have time to spare.
@@ -24,6 +26,7 @@ _FIRST_THREADS, THREADS = 8, 64
 _BUSY_PERCENT = 75
 _GROW_EVERY_S = 0.1
 ATTEMPTS = 4
+_FALLOCATE = getattr(ctypes.CDLL(None), "fallocate", None)  # Linux alone has it
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
@@ -75,6 +78,15 @@ def _ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]:
         for file in files
     ]
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_file)))
+
+
+def _reserve(descriptor: int, start: int, end: int) -> None:
+    """Writes cost less into blocks that exist. If this fails, the writes tell whether it matters.
+
+    `os.posix_fallocate` would write to every block on a file system that cannot reserve.
+    """
+    if _FALLOCATE:
+        _FALLOCATE(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))
 
 
 class _Backlog:
@@ -135,8 +147,8 @@ class _Download:
 
     def _fetch(self, file: File, position: int, end: int) -> None:
         path = self._folder / file.path
-        with path.open("r+b") as target:
-            target.seek(position)
+        with path.open("r+b", buffering=0) as target:
+            _reserve(target.fileno(), position, end)
             for attempt in range(1, ATTEMPTS + 1):
                 try:
                     for chunk in self._source.read(file, position, end):
@@ -144,7 +156,8 @@ class _Download:
                             return
                         if position + len(chunk) > end:
                             raise HeadraceError(f"{file.path} is longer than it was listed")
-                        position += target.write(chunk)
+                        write_at(target.fileno(), chunk, position)
+                        position += len(chunk)
                         self._count(len(chunk))
                         self._backlog.add(path, len(chunk))
                     if position < end:

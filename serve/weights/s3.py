@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from manifests.errors import BadInput, HeadraceError
 from manifests.uri import S3Uri
+from serve.weights import splice
 from serve.weights.s3_client import Bucket
-from serve.weights.source import CHUNK_BYTES, Changed, File
+from serve.weights.source import CHUNK_BYTES, Changed, File, Unreachable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
@@ -62,7 +63,7 @@ class S3Source:
         # Some servers make ETags up, and those say nothing about content elsewhere.
         return f"{self.identity} {etag} {item['LastModified'].isoformat()}"
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Iterator[bytes | splice.Piped]:
         item = self._objects[file.path]
         where = f"s3://{self._uri.bucket}/{item['Key']}"
         with self._bucket.explained(f"read {where}"):
@@ -81,4 +82,20 @@ class S3Source:
                         f"cannot read {where}: asked for {end - start} bytes "
                         f"and was sent {response['ContentLength']}"
                     )
-                yield from body.iter_chunks(CHUNK_BYTES)
+                yield from self._chunks(body, where)
+
+    def _chunks(self, body: Any, where: str) -> Iterator[bytes | splice.Piped]:
+        # These names are private to botocore and urllib3. Without them a pull is only slower.
+        pooled: Any = getattr(body, "_raw_stream", None)
+        response: Any = getattr(pooled, "_fp", None)
+        if not splice.can_pipe(response):
+            yield from body.iter_chunks(CHUNK_BYTES)
+            return
+        try:
+            yield from splice.piped_body(response, self._bucket.read_timeout_s)
+        except OSError as error:
+            cause = f"{self._bucket.endpoint} did not answer: {error}"
+            raise Unreachable(f"cannot read {where}: {cause}") from None
+        if not response.length:
+            response.close()
+            pooled.release_conn()

@@ -97,10 +97,11 @@ class Bucket:
                 region_name=stored.get("region") or env.get("AWS_REGION"),
             )
             self.anonymous = _switch(env, "awsAnonymousCredential") or not session.get_credentials()
+            self.read_timeout_s = float(env.get("S3_READ_TIMEOUT", 30))
             config = Config(
                 signature_version=UNSIGNED if self.anonymous else None,
                 connect_timeout=float(env.get("S3_CONNECT_TIMEOUT", 15)),
-                read_timeout=float(env.get("S3_READ_TIMEOUT", 30)),
+                read_timeout=self.read_timeout_s,
                 retries={"mode": "standard", "total_max_attempts": 3},
                 max_pool_connections=THREADS,
                 # Many S3-compatible servers refuse the checksums that boto3 adds by default.

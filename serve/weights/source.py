@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from manifests.errors import HeadraceError
+from serve.weights.splice import Piped
 
 CHUNK_BYTES = 1 << 20
 
@@ -37,7 +38,7 @@ class Source(Protocol):
 
     def list_files(self) -> list[File]: ...
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Iterator[bytes | Piped]:
         """Bytes `start` up to `end` of exactly the listed version."""
 
 

@@ -1,3 +1,5 @@
+import errno
+import os
 import random
 import ssl
 import tracemalloc
@@ -114,6 +116,29 @@ def test_ranges_are_put_together_in_flat_memory(bucket, tmp_path, monkeypatch):
     assert (tmp_path / "out" / "big").read_bytes() == body
     assert seen == sorted(seen) and seen[-1] == (len(body), len(body))
     assert peak_bytes < len(body) / 3
+
+
+@pytest.mark.skipif(not hasattr(os, "splice"), reason="only Linux splices")
+@pytest.mark.parametrize("file_system_can", [True, False])
+def test_plain_http_is_spliced_on_connections_that_are_used_again(
+    bucket, pulled, monkeypatch, file_system_can
+):
+    splice, sockets = os.splice, []
+
+    def noting(source, target, count, offset_dst=None):
+        if offset_dst is None:
+            sockets.append(os.fstat(source).st_ino)
+        elif not file_system_can:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return splice(source, target, count, offset_dst=offset_dst)
+
+    monkeypatch.setattr(os, "splice", noting)
+    monkeypatch.setattr(download, "RANGE_BYTES", 3_000_001)
+    monkeypatch.setattr(download, "THREADS", 1)
+    bucket.put({"m/big": BIG * 3})
+    assert pulled(bucket.uri("m")) == {"big": BIG * 3}
+    assert sockets
+    assert len(set(sockets)) == 1 or not bucket.server.strict  # moto closes each one
 
 
 @pytest.mark.parametrize("fault", ["stall", "close"])
