@@ -70,7 +70,7 @@ async def show_cluster_logs(context: str | None, asked: Asked) -> None:
             and (status["restartCount"] or not (asked.previous or "waiting" in status["state"]))
         }
 
-    async with connect(context) as api:
+    async with connect(context, streams=True) as api:
         await _show(find, asked)
 
 

@@ -1,8 +1,8 @@
 """The one adapter to Kubernetes. Objects are plain dictionaries."""
 
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -17,6 +17,7 @@ from manifests.kube.names import KSERVE_GROUP, Object
 from manifests.runtime import RUNTIME_KINDS
 
 _MANAGER = "headrace"
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
 _WATCH_S = 240
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_S + 15, sock_connect=3)
@@ -28,6 +29,16 @@ class KubeError(HeadraceError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextmanager
+def unless_status(status: int) -> Iterator[None]:
+    """Like `suppress`, for one answer of the API server."""
+    try:
+        yield
+    except KubeError as error:
+        if error.status != status:
+            raise
 
 
 class Kind(NamedTuple):
@@ -49,6 +60,9 @@ class Kind(NamedTuple):
 
 
 PODS = Kind("v1", "pods")
+NODES = Kind("v1", "nodes")
+EVENTS = Kind("v1", "events")
+SERVICES = Kind("v1", "services")
 SECRETS = Kind("v1", "secrets")
 CONFIG_MAPS = Kind("v1", "configmaps")
 DEPLOYMENTS = Kind("apps/v1", "deployments")
@@ -60,9 +74,12 @@ def services_kind(group: str) -> Kind:
     return Kind(f"{group}/v1beta1", "inferenceservices")
 
 
+_LogIn = Callable[[], Awaitable[None]]
+
+
 class Api:
-    def __init__(self, library: Any, namespace: str, context: str) -> None:
-        self._library = library
+    def __init__(self, library: Any, namespace: str, context: str, log_in: _LogIn | None) -> None:
+        self._library, self._log_in = library, log_in
         self.namespace, self.context = namespace, context  # as the kubeconfig has them
 
     async def request(
@@ -73,19 +90,13 @@ class Api:
             return result
 
     async def get(self, path: str) -> Object | None:
-        try:
+        with unless_status(404):
             return await self.request("GET", path)
-        except KubeError as error:
-            if error.status != 404:
-                raise
-            return None
+        return None
 
     async def delete(self, path: str) -> None:
-        try:
+        with unless_status(404):
             await self.request("DELETE", path, propagationPolicy="Background")
-        except KubeError as error:
-            if error.status != 404:
-                raise
 
     async def apply(self, path: str, body: Object) -> Object:
         options = {"fieldManager": _MANAGER, "force": "true"}
@@ -116,6 +127,8 @@ class Api:
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 for line in lines:
                     yield line
+            if unfinished:
+                yield unfinished
 
     @asynccontextmanager
     async def websocket(self, path: str, **query: str) -> AsyncIterator[Any]:
@@ -147,12 +160,19 @@ class Api:
         query: dict[str, str],
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url, headers = await self._address(method, path, query)
-        headers["Content-Type"] = f"application/{media}"
+        async def send() -> Any:
+            url, headers = await self._address(method, path, query)
+            headers["Content-Type"] = f"application/{media}"
+            rest = self._library.rest_client
+            return await rest.request(method, url, headers, body, None, timeout)
+
         try:
-            sent = await self._library.rest_client.request(
-                method, url, headers, body, None, timeout
-            )
+            sent = await send()
+            # A cloud's token lasts minutes, a job days, and the library asks for one only once.
+            if sent.response.status == 401 and self._log_in:
+                sent.response.release()
+                await self._log_in()
+                sent = await send()
             async with sent.response as response:
                 if not response.ok:
                     raise KubeError(response.status, _message(await response.read()))
@@ -178,17 +198,28 @@ def has_kubeconfig() -> bool:
 
 
 @asynccontextmanager
-async def connect(context: str | None) -> AsyncIterator[Api]:
-    """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account."""
+async def connect(context: str | None, streams: bool = False) -> AsyncIterator[Api]:
+    """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account.
+
+    `streams` lifts the limit on connections, for a caller that follows the logs of many pods.
+    """
     settings = client.Configuration()
-    namespace = "default"
+    if streams:
+        settings.connection_pool_maxsize = 0
+    namespace, log_in = "default", None
+
+    async def log_in_again() -> None:
+        with suppress(config.ConfigException):  # the refusal that follows says enough
+            await config.load_kube_config(_kubeconfig(), context, settings)
+
     try:
         if has_kubeconfig():
             loader = await config.load_kube_config(_kubeconfig(), context, settings)
-            context = loader.current_context["name"]
+            context, log_in = loader.current_context["name"], log_in_again
             namespace = loader.current_context["context"].get("namespace") or namespace
         elif "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(settings)
+            namespace = _OWN_NAMESPACE.read_text() if _OWN_NAMESPACE.exists() else namespace
         else:
             raise BadInput(f"no cluster is configured: {_kubeconfig()} is not a kubeconfig")
     except config.ConfigException as error:
@@ -198,4 +229,4 @@ async def connect(context: str | None) -> AsyncIterator[Api]:
     proxied = host.scheme in getproxies() and not proxy_bypass(host.hostname or "")
     settings.client_session_kwargs = {"trust_env": proxied}
     async with client.ApiClient(settings) as library:
-        yield Api(library, namespace, context or "this cluster")
+        yield Api(library, namespace, context or "this cluster", log_in)
