@@ -1,11 +1,13 @@
 """Headrace's own annotations, and a word on each of the others that would have had an effect."""
 
 import re
+from collections.abc import Collection
 from typing import get_args
 
-from manifests.errors import BadField, closest
+from manifests.errors import BadField, FieldPath, closest
 from manifests.keys import FILE_ANNOTATION, KEY_ANNOTATIONS, SECRET_ANNOTATION
 from manifests.knative import KNATIVE
+from manifests.kube.hardware import NETWORK_TIER, TIERS
 from manifests.runtime import RUNTIME_ANNOTATION
 from manifests.scaling import CLASS_ANNOTATION
 from manifests.schema import Metadata, Predictor
@@ -22,6 +24,7 @@ _CHOICES = {
     ENGINE: get_args(EngineName),
     ROUTING: ("prefix", "least-loaded"),
     CACHE_PER_KEY: ("true", "false"),
+    NETWORK_TIER: TIERS,
 }
 _OURS = (*_CHOICES, NODE_WAIT, SECRET_ANNOTATION, FILE_ANNOTATION, RUNTIME_ANNOTATION)
 READ = (*_OURS, *KEY_ANNOTATIONS, STOP, STORAGE_SECRET, CLASS_ANNOTATION, _MODE)
@@ -55,6 +58,16 @@ def for_pods(annotations: dict[str, str]) -> dict[str, str]:
     }
 
 
+def check_own(name: str, value: str, allowed: Collection[str], at: FieldPath) -> None:
+    if name.startswith("headrace.dev/") and name not in allowed:
+        meant = closest(name, allowed)
+        raise BadField(at, f"unknown annotation; did you mean {meant}?" if meant else "unknown")
+    if name == NODE_WAIT and not re.fullmatch("[0-9]{1,9}", value):
+        raise BadField(at, f"must be a whole number of seconds, not {value!r}")
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise BadField(at, f"must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+
+
 def screen_annotations(metadata: Metadata, predictor: Predictor, warnings: list[str]) -> None:
     for place, part in ((("metadata",), metadata), (("spec", "predictor"), predictor)):
         for kind, names in (
@@ -72,13 +85,7 @@ def screen_annotations(metadata: Metadata, predictor: Predictor, warnings: list[
     for name, value in (metadata.annotations | predictor.annotations).items():
         on_pods = name in predictor.annotations
         at = (*(("spec", "predictor") if on_pods else ("metadata",)), "annotations", name)
-        if name == NODE_WAIT and not re.fullmatch("[0-9]{1,9}", value):
-            raise BadField(at, f"must be a whole number of seconds, not {value!r}")
-        if name in _CHOICES and value not in _CHOICES[name]:
-            raise BadField(at, f"must be one of {', '.join(_CHOICES[name])}, not {value!r}")
-        if name.startswith("headrace.dev/") and name not in _OURS:
-            meant = closest(name, _OURS)
-            raise BadField(at, f"unknown annotation; did you mean {meant}?" if meant else "unknown")
+        check_own(name, value, _OURS, at)
         if (name, value) == (_MODE, "ModelMesh"):
             warnings.append(f"{name} ModelMesh is ignored: the service gets replicas of its own")
         if name in READ or name.startswith(KNATIVE):

@@ -9,23 +9,24 @@ from manifests.arguments import Arguments, read_arguments
 from manifests.errors import BadField, FieldPath
 from manifests.flags import expand, flag_value, split_flags
 from manifests.keys import read_key_sources, without_key_flags
+from manifests.kube.hardware import NETWORK_TIER
 from manifests.kube.names import Object
 from manifests.model import FRAMEWORKS, ONLY_LLMS, find_model, screen_model
 from manifests.runtime import carried_runtime, lay_over
 from manifests.scaling import read_scaling
-from manifests.schema import Container, InferenceService, Model, Pod, Predictor
+from manifests.schema import Container, Metadata, Model, Pod, Predictor
 from manifests.server import server_flags, speaks_openai, without_server
 from manifests.service import EngineName, Service
 from manifests.storage import read_layout
 from manifests.validate import validate
 from manifests.vllm_flags import TASKS
+from manifests.workers import read_workers, without_sizes
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
 REFUSED = {
     "transformer": "Headrace runs the predictor alone; move this step into your client",
     "explainer": "Headrace runs the predictor alone; remove it",
     "canary": "use predictor.canaryTrafficPercent, or make the canary a service of its own",
-    "workerSpec": "a replica runs on one node; remove it and ask for that node's GPUs",
     "activeDeadlineSeconds": "replicas run until they are scaled away; remove it",
     "confidential": "encrypted weights cannot be read; store them decrypted",
     **dict.fromkeys(FRAMEWORKS, ONLY_LLMS),
@@ -47,7 +48,7 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
     """
     manifest = validate(body)
     metadata, predictor = manifest.metadata, manifest.spec.predictor
-    _check_names(manifest)
+    check_names(manifest.metadata)
     warnings: list[str] = []
     _screen(manifest.spec.written(), ("spec",), warnings)
     _screen(predictor.written(), _PREDICTOR, warnings)
@@ -59,7 +60,11 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
     keyed = read_key_sources(annotations, model, at, custom)
     args, adapter_mounts = mount_adapters(model.args, (*at, "args"))
     model = model.model_copy(update={"args": args})
-    if model.runtime and (runtime := runtime or carried_runtime(metadata, model.runtime)):
+    if model.runtime and predictor.worker_spec is not None:
+        warnings.append(
+            f"the runtime {model.runtime} is ignored: with workerSpec, Headrace's own vLLM serves"
+        )
+    elif model.runtime and (runtime := runtime or carried_runtime(metadata, model.runtime)):
         model = model.model_copy(update={"args": without_key_flags(args)})
         predictor, model = lay_over(runtime, metadata, predictor, model, at)
         spec = manifest.spec.model_copy(update={"predictor": predictor})
@@ -82,6 +87,7 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
             f"Headrace's own engine stands in for {image}, and of its command takes {taken}"
         )
     screen_model(model, at, custom, warnings)
+    predictor, model, parallelism = read_workers(predictor, model, at, warnings)
     arguments = _read_arguments(model, at, custom)
     warnings += arguments.warnings
     layout = read_layout(model, predictor.storage_uris, arguments, at, warnings)
@@ -96,6 +102,11 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
         raise BadField(
             (*at, "args"), f"an adapter has the model's own name, {served_name}; rename it"
         )
+    if parallelism and (custom or engine == "transformers"):
+        problem = (
+            "only Headrace's vllm engine spans pods, with workerSpec or a TPU slice of several"
+        )
+        raise BadField(at, f"{problem}; use that, or give the model one pod")
     if engine == "transformers" and (adapters or TASKS.get(flag_value(model.args, "task") or "")):
         warnings.append(
             "adapters and embeddings need the vllm engine, and this asks for transformers"
@@ -113,7 +124,7 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
         container_concurrency=predictor.container_concurrency or None,
         timeout_s=predictor.timeout or Service.timeout_s,
         engine=engine,
-        engine_args=tuple(arguments.engine_args),
+        engine_args=(without_sizes if parallelism else tuple)(arguments.engine_args),
         container={k: v for k, v in container.items() if v and k not in unused},
         custom=custom,
         pod=_pod_fields(predictor, at, custom),
@@ -130,6 +141,8 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
         subfolder=layout.subfolder,
         mounts=(*layout.mounts, *adapter_mounts),
         adapters=tuple(adapters),
+        parallelism=parallelism,
+        wants_fabric=annotations.get(NETWORK_TIER) == "best",
         warnings=tuple(warnings),
     )
 
@@ -164,8 +177,8 @@ def _pod_fields(predictor: Predictor, model_at: FieldPath, custom: bool) -> dict
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
-def _check_names(manifest: InferenceService) -> None:
-    name, namespace = manifest.metadata.name, manifest.metadata.namespace
+def check_names(metadata: Metadata) -> None:
+    name, namespace = metadata.name, metadata.namespace
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,251}[a-z0-9])?", name):
         raise BadField(
             ("metadata", "name"),

@@ -2,11 +2,10 @@
 
 import re
 
-from manifests.errors import BadField, FieldPath, closest
+from manifests.accelerators import check_resources, is_accelerator
+from manifests.errors import BadField, FieldPath
 from manifests.kube.names import MODEL_CONTAINER
-from manifests.quantity import parse_quantity
 from manifests.schema import Model, Predictor
-from manifests.service import is_gpu
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
 _LLM_FORMATS = ("huggingface", "vllm", "pytorch")
@@ -22,7 +21,6 @@ _UNREAD_VARIABLES = {
     "STORAGE_(ALLOW|IGNORE)_PATTERNS": "every file is pulled but redundant weights",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "name the adapters in --lora-modules",
 }
-_PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
 def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
@@ -52,14 +50,7 @@ def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str])
         warnings.append(
             "protocolVersion is ignored: the API is OpenAI's, without :predict, /infer or gRPC"
         )
-    for kind in ("limits", "requests"):
-        for name, amount in getattr(model.resources, kind).items():
-            path = (*at, "resources", kind, name)
-            if is_gpu(name) and parse_quantity(amount) % 1:
-                raise BadField(path, f"must be a whole number of GPUs, not {amount}")
-            if name not in _PLAIN_RESOURCES and not re.search("/|^hugepages-", name):
-                meant = closest(name, _PLAIN_RESOURCES) or "nvidia.com/gpu"
-                raise BadField(path, f"unknown resource; did you mean {meant}?")
+    check_resources(model.resources.written(), (*at, "resources"))
 
 
 def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
@@ -75,7 +66,9 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
     if model.runtime_version:
         warnings.append("runtimeVersion chooses no image; a change of it only makes a new revision")
     asked = model.resources.requests | model.resources.limits
-    if (devices := [name for name in asked if "/" in name]) and not any(map(is_gpu, devices)):
+    if (devices := [name for name in asked if "/" in name]) and not any(
+        map(is_accelerator, devices)
+    ):
         warnings.append(
             f"{devices[0]} is not a GPU that Headrace knows, so the model runs on the CPU"
         )

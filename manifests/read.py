@@ -8,6 +8,7 @@ from manifests.documents import Document, manifest_files, read_documents
 from manifests.errors import BadField, BadInput, closest
 from manifests.interpret import interpret
 from manifests.keys import refuse_key_file
+from manifests.kube.hardware import offered
 from manifests.kube.names import Object, dig, predictor_name
 from manifests.runtime import RUNTIME_KINDS, runtime_name
 from manifests.service import Service
@@ -19,9 +20,11 @@ _SCALERS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 def read_services(paths: Sequence[Path], stand_in: bool = False) -> list[Service]:
     """Every service in some files and folders. Each file that is named must hold an object."""
-    services = services_in(read_all(paths), stand_in=stand_in)
+    services = services_in(documents := read_all(paths), stand_in=stand_in)
     if not services:
-        raise BadInput(f"{', '.join(map(str, paths))}: no {KIND} found")
+        has_job = any(str(d.body["kind"]).endswith("Job") for d in documents)
+        hint = "; a training job is for `headrace job`" * has_job
+        raise BadInput(f"{', '.join(map(str, paths))}: no {KIND} found{hint}")
     return services
 
 
@@ -87,6 +90,21 @@ def find_object(
         (d.body for d in documents if d.body.get("kind") == kind and is_named(d, namespace, name)),
         None,
     )
+
+
+def nodes_in(documents: Iterable[Document]) -> list[Object]:
+    """As `kubectl get nodes -o yaml` writes them."""
+    nodes = []
+    for document in documents:
+        if document.body.get("kind") == "Node":
+            try:
+                offered(document.body)
+                dict(dig(document.body, "metadata", "labels") or {})
+            except (AttributeError, TypeError, ValueError):
+                problem = "a Node needs mappings of labels and of allocatable quantities"
+                raise BadInput(f"{document.locate()}: {problem}") from None
+            nodes.append(document.body)
+    return nodes
 
 
 def is_named(document: Document, namespace: str, name: str) -> bool:

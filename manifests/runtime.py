@@ -7,21 +7,17 @@ from typing import Any
 from manifests.errors import BadField, FieldPath
 from manifests.keys import KEY_MENTION, USE_A_SECRET, model_field
 from manifests.kube.names import MODEL_CONTAINER, Object, dig
+from manifests.merge import merge
 from manifests.schema import Metadata, Model, Pod, Predictor, RuntimeSpec
 from manifests.validate import validate_as
 
 RUNTIME_KINDS = ("ServingRuntime", "ClusterServingRuntime")  # in the order of the search
 # The runtime itself, which `headrace apply` leaves on a service where the cluster has no such kind.
 RUNTIME_ANNOTATION = "headrace.dev/runtime"
-_MERGE_KEYS = {
-    **dict.fromkeys(("env", "volumes", "imagePullSecrets", "containers"), "name"),
-    "volumeMounts": "mountPath",
-    "ports": "containerPort",
-}
 _REFUSED = {
     "disabled": "the runtime is switched off; switch it on",
     "multiModel": "a ModelMesh runtime cannot serve one model; use another",
-    "workerSpec": "a replica runs on one node; use a runtime without workers",
+    "workerSpec": "its workers cannot be run; give the service a workerSpec, and Headrace runs it",
 }
 _PLACEHOLDER = re.compile(r"\{\{-?\s*((?:\.|index\s)[^{}]*)\}\}")
 
@@ -53,7 +49,7 @@ def lay_over(
         inside = BadField(("spec", *error.path), error.problem)
         raise BadField((*at, "runtime"), f"in the runtime {model.runtime}, {inside}") from None
     server = next((c for c in spec.containers if c.name == MODEL_CONTAINER), spec.containers[0])
-    merged = _merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
+    merged = merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
     if model.runtime_version and not model.image and server.image:
         registry, slash, name = server.image.partition("@")[0].rpartition("/")
         repository = registry + slash + name.partition(":")[0]
@@ -63,7 +59,7 @@ def lay_over(
         "annotations": {k: v for k, v in spec.annotations.items() if k not in metadata.annotations},
         "containers": [other.written() for other in spec.containers if other is not server],
     }
-    return Predictor.model_validate(_merge(pod, predictor.written())), Model.model_validate(merged)
+    return Predictor.model_validate(merge(pod, predictor.written())), Model.model_validate(merged)
 
 
 def _read(runtime: Object, metadata: Metadata) -> RuntimeSpec:
@@ -93,18 +89,3 @@ def _filled(value: Any, values: dict[str, str], at: FieldPath) -> Any:
     if isinstance(value, list):
         return [_filled(item, values, (*at, index)) for index, item in enumerate(value)]
     return _PLACEHOLDER.sub(fill, value) if isinstance(value, str) else value
-
-
-def _merge(under: Object, over: Object) -> Object:
-    """Kubernetes' strategic merge, but an item of a list replaces its namesake whole."""
-    merged = dict(under)
-    for name, value in over.items():
-        before = under.get(name)
-        if isinstance(before, dict) and isinstance(value, dict):
-            merged[name] = _merge(before, value)
-        elif name in _MERGE_KEYS and isinstance(before, list) and isinstance(value, list):
-            items = {str(dig(item, _MERGE_KEYS[name])): item for item in [*before, *value]}
-            merged[name] = list(items.values())
-        elif value not in (None, "", []) or before is None:
-            merged[name] = value
-    return merged

@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_camel
 from manifests.quantity import parse_quantity
 
 MAX_REPLICAS = 10_000
+MAX_RANKS = 512  # every rank has all their addresses in one variable, which holds 128 KiB
 _INT32_MAX = 2**31 - 1
 
 
@@ -159,6 +160,12 @@ class Pod(Fields):
     tolerations: list[Opaque] = []
     topology_spread_constraints: list[Opaque] = []
     volumes: list[Opaque] = []
+
+
+class WorkerSpec(Pod):
+    pipeline_parallel_size: Positive | None = None
+    tensor_parallel_size: Positive | None = None
+    containers: list[Container] = []
 
 
 class Predictor(Pod):

@@ -6,17 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from manifests.accelerators import count_accelerators
 from manifests.kube.names import MODELS_PATH
 from manifests.quantity import parse_quantity
 
 EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
-
-
-def is_gpu(resource: str) -> bool:
-    """Whole GPUs, shared ones and MIG slices."""
-    return resource.startswith(("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu")) and not (
-        resource.endswith(("mem", "cores", "percentage"))  # shares of one, as HAMi counts them
-    )
 
 
 @dataclass(frozen=True)
@@ -33,6 +27,12 @@ class Scaling:
 class Mount(NamedTuple):
     path: str  # as the engine's flags know it
     uri: str
+
+
+class Parallelism(NamedTuple):
+    pods: int
+    tensor: int
+    pipeline: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Service:
     subfolder: str = ""  # of that, with the model in it
     mounts: tuple[Mount, ...] = ()  # what is pulled besides
     adapters: tuple[str, ...] = ()  # further names in requests
+    parallelism: Parallelism | None = None  # None leaves it to the engine's flags
+    wants_fabric: bool = False
     # Outside a cluster: its variables, with those from Secrets and ConfigMaps among the manifests.
     resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
     warnings: tuple[str, ...] = ()
@@ -95,9 +97,13 @@ class Service:
 
     @property
     def gpus(self) -> int:
-        resources = self.container.get("resources", {})
-        asked = resources.get("requests", {}) | resources.get("limits", {})
-        return sum(int(parse_quantity(amount)) for name, amount in asked.items() if is_gpu(name))
+        """Or TPU chips, of each pod."""
+        return count_accelerators(self.container)
+
+    @property
+    def pods(self) -> int:
+        """Of each replica. More than one make a gang."""
+        return self.parallelism.pods if self.parallelism else 1
 
     @property
     def memory_limit_bytes(self) -> int | None:
@@ -123,6 +129,8 @@ class Service:
             "weights_path": self.weights_path != MODELS_PATH and self.weights_path,
             "subfolder": self.subfolder,
             "mounts": self.mounts,
+            "parallelism": self.parallelism,
+            "wants_fabric": self.wants_fabric,
         }
         text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -30,12 +30,12 @@ def validate(body: dict[str, Any]) -> InferenceService:
     return validate_as(InferenceService, body)
 
 
-def validate_as(schema: type[_Schema], body: Any) -> _Schema:
+def validate_as(schema: type[_Schema], body: Any, at: FieldPath = ()) -> _Schema:
     try:
         return schema.model_validate(body)
     except ValidationError as error:
         fault = min(error.errors(), key=_rank)
-        raise BadField(fault["loc"], _describe(fault, schema)) from None
+        raise BadField((*at, *fault["loc"]), _describe(fault, schema)) from None
 
 
 def _rank(fault: ErrorDetails) -> int:

@@ -6,11 +6,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from autoscaler.kube import pods
-from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, SECRETS, Api, Kind, services_kind
+from autoscaler.kube.api import (
+    CONFIG_MAPS,
+    DEPLOYMENTS,
+    PODS,
+    SECRETS,
+    Api,
+    Kind,
+    services_kind,
+    unless_status,
+)
 from autoscaler.kube.view import CHILD_KINDS
 from manifests.errors import BadInput, HeadraceError
 from manifests.kube import names
-from manifests.kube.installation import installation, is_ours
+from manifests.kube.installation import controller_objects, installation, is_ours
 from manifests.kube.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group, Object, dig
 from manifests.kube.settings import Settings, read_settings
 
@@ -24,6 +33,7 @@ class Found(NamedTuple):
     group: Group | None = None  # of our CRD
     taken: tuple[Group, ...] = ()  # groups whose CRD is somebody else's
     settings: Settings = Settings()
+    job_controller: bool = False
 
     def choose_group(self, asked: Group | None) -> Group:
         group = asked or self.group or (OWN_GROUP if KSERVE_GROUP in self.taken else KSERVE_GROUP)
@@ -47,7 +57,14 @@ async def inspect(api: Api) -> Found:
         group=next((group for group, crd in crds.items() if is_ours(crd)), None),
         taken=tuple(group for group, crd in crds.items() if not is_ours(crd)),
         settings=read_settings(stored or {}),
+        job_controller=await has_job_controller(api),
     )
+
+
+async def has_job_controller(api: Api) -> bool:
+    with unless_status(403):
+        return bool(await api.get(DEPLOYMENTS.path(SYSTEM_NAMESPACE, names.JOB_CONTROLLER)))
+    return True  # for all that this user can tell
 
 
 async def locate(api: Api, item: Object) -> str:
@@ -73,8 +90,12 @@ async def install(api: Api, objects: Sequence[Object], timeout_s: float | None) 
         if timeout_s and (item["kind"], item["metadata"]["name"]) == ("Deployment", names.GATEWAY):
             await _wait(api, lambda: _has_token(api), timeout_s)
         await apply_all(api, [item])
+    deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
+    if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
+        for item in reversed(controller_objects()):
+            await api.delete(await locate(api, item))
     if timeout_s:
-        await _wait(api, lambda: _rolled_out(api), timeout_s)
+        await _wait(api, lambda: _rolled_out(api, deployments), timeout_s)
 
 
 async def list_services(api: Api, group: Group | None) -> list[Object]:
@@ -97,9 +118,10 @@ async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
     children = [kind.path() for kind in CHILD_KINDS.values()] if services else []
     await remove(services, children, names.SERVICE_LABEL)
     # And pods before their namespace, which would otherwise sit out half their grace period.
-    parts = [DEPLOYMENTS.path(SYSTEM_NAMESPACE, name) for name in (names.GATEWAY, names.AUTOSCALER)]
+    own = (names.GATEWAY, names.AUTOSCALER, names.JOB_CONTROLLER)
+    parts = [DEPLOYMENTS.path(SYSTEM_NAMESPACE, name) for name in own]
     await remove(parts, [PODS.path(SYSTEM_NAMESPACE)], f"{names.PART_OF}=headrace")
-    objects = installation(Settings(), group or KSERVE_GROUP)
+    objects = installation(Settings(), group or KSERVE_GROUP, job_controller=True)
     paths = [await locate(api, item) for item in objects if "namespace" not in item["metadata"]]
     await remove([path for path in paths if is_ours(await api.get(path) or {})], [], "")
 
@@ -114,8 +136,8 @@ async def _has_token(api: Api) -> bool:
     return bool(await api.get(SECRETS.path(SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
 
 
-async def _rolled_out(api: Api) -> bool:
-    for name in (names.AUTOSCALER, names.GATEWAY):
+async def _rolled_out(api: Api, deployments: Sequence[str]) -> bool:
+    for name in deployments:
         deployment = await api.request("GET", DEPLOYMENTS.path(SYSTEM_NAMESPACE, name))
         counts = {
             dig(deployment, "status", n) for n in ("replicas", "updatedReplicas", "readyReplicas")

@@ -6,8 +6,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from autoscaler.rollout import Replica
-from manifests.kube.names import REPLICA_PORT_NAME, REVISION_LABEL, Object, dig
-from manifests.service import is_gpu
+from manifests.accelerators import accelerators
+from manifests.kube.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL, Object, dig
 from serve.wire import Phase, ReplicaStatus
 
 _LONGEST_START_S = 1800
@@ -65,8 +65,8 @@ def as_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Rep
         dig(c, "state", "running", "startedAt") for c in _containers(pod) if c["restartCount"]
     ]
     since = ready.get("lastTransitionTime")
-    ended_s = _seconds(since) if phase == "ready" and since else now_s
-    start_s = min(max(0.0, ended_s - _seconds(max(filter(None, began)))), _LONGEST_START_S)
+    ended_s = seconds(since) if phase == "ready" and since else now_s
+    start_s = min(max(0.0, ended_s - seconds(max(filter(None, began)))), _LONGEST_START_S)
     status = status.model_copy(update={"phase": phase})
     return Replica(pod["metadata"]["name"], revision(pod), address(pod), status, start_s)
 
@@ -81,33 +81,53 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
     problem = pod_problem(pod)
     if not problem or problem.reason != "NoFreeGPUs" or "deletionTimestamp" in pod["metadata"]:
         return None
-    return max(0.0, now_s - _seconds(pod["metadata"]["creationTimestamp"]))
+    return max(0.0, now_s - seconds(pod["metadata"]["creationTimestamp"]))
 
 
 def holds_gpus(pod: Object) -> bool:
-    limits = (
-        dig(container, "resources", "limits") or {} for container in pod["spec"]["containers"]
-    )
-    return any(is_gpu(name) for limit in limits for name in limit)
+    return any(map(accelerators, pod["spec"]["containers"]))
+
+
+def replica_id(pod: Object) -> str:
+    return str(dig(pod, "metadata", "labels", GANG_LABEL) or pod["metadata"]["name"])
+
+
+def age_s(item: Object, now_s: float) -> float:
+    return min(max(0.0, now_s - seconds(item["metadata"]["creationTimestamp"])), _LONGEST_START_S)
+
+
+def overstay_s(item: Object, now_s: float) -> float:
+    """How long past its grace period it is still there, as a pod is whose node has died."""
+    deadline = item["metadata"].get("deletionTimestamp")
+    return max(0.0, now_s - seconds(deadline)) if deadline else 0
+
+
+def moved_s(pod: Object) -> float:
+    """When it was bound to its node, or else when it began to wait for one."""
+    bound = pod["spec"].get("nodeName") and condition(pod, "PodScheduled").get("lastTransitionTime")
+    return seconds(bound or pod["metadata"]["creationTimestamp"])
 
 
 def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | None:
     """The first thing that keeps a revision's pods from being ready; a hard one if any."""
     problems = [pod_problem(pod) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-    refusal = condition(deployment or {}, "ReplicaFailure")
-    if refusal.get("status") == "True":
-        message = refusal.get("message", "").partition(" is forbidden: ")[2] or refusal["message"]
-        if "PodSecurity" in message:
-            problems.append(
-                Problem("RefusedByPodSecurity", f"Pod Security refused the pod: {message}")
-            )
-        else:
-            problems.append(Problem("PodRefused", f"the cluster refused the pod: {message}"))
+    failure = condition(deployment or {}, "ReplicaFailure")
+    if failure.get("status") == "True":
+        problems.append(refusal(failure.get("message", "")))
     return min(
         filter(None, problems),
         key=lambda p: (p.passing, p.waits_for_node, p.reason, p.message),
         default=None,
     )
+
+
+def refusal(message: str) -> Problem:
+    """From a controller's words on a pod that it could not make."""
+    message = message.partition(" is forbidden: ")[2] or message
+    if "PodSecurity" not in message:
+        return Problem("PodRefused", f"the cluster refused the pod: {message}")
+    fix = '; the fabric needs a namespace at the level "privileged"' * ("IPC_LOCK" in message)
+    return Problem("RefusedByPodSecurity", f"Pod Security refused the pod: {message}{fix}")
 
 
 def pod_problem(pod: Object) -> Problem | None:
@@ -136,7 +156,7 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
     if not end or not end["exitCode"] or container["ready"]:
         return None
     # The first restart is immediate. Only from the second on is there a back-off to sit out.
-    times = [_seconds(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
+    times = [seconds(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
     ran_s = times[-1] - times[0] if times else 0  # a container that the kubelet lost has neither
     looping = reason == "CrashLoopBackOff" or (
         container["restartCount"] and ran_s < _CRASH_LOOP_RUN_S
@@ -161,5 +181,5 @@ def _containers(pod: Object) -> Iterator[Object]:
         yield from dig(pod, "status", field) or []
 
 
-def _seconds(timestamp: str) -> float:
+def seconds(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()

@@ -5,11 +5,18 @@ from dataclasses import replace
 
 from autoscaler.fleet import ServiceState
 from autoscaler.kube import pods
-from autoscaler.kube.api import SECRETS, Api, Kind, KubeError
+from autoscaler.kube.api import NODES, SECRETS, Api, Kind, KubeError
+from autoscaler.kube.placement import scale_gangs
 from autoscaler.kube.pods import Problem
-from autoscaler.kube.revisions import read_lineup, revision_status, rollout_problem, starved_pods
+from autoscaler.kube.revisions import (
+    read_lineup,
+    revision_status,
+    rollout_problem,
+    starved_replicas,
+    warnings_of,
+)
 from autoscaler.kube.status import Facts, status_of
-from autoscaler.kube.view import Entry, View
+from autoscaler.kube.view import Entry, View, holds_gangs
 from autoscaler.kube.writer import NameTaken, Writer, timestamp
 from autoscaler.lineup import Lineup, Sizing
 from autoscaler.rollout import Replica, plan_replicas, plan_revisions
@@ -26,6 +33,7 @@ from serve.wire import token_digest
 _LOOKED_UP = {"Secret": SECRETS, "ServiceAccount": Kind("v1", "serviceaccounts")}
 # Secrets are read by name and not watched, so that the autoscaler needs no right to list them.
 CREDENTIALS_EVERY_S = 60
+_NODES_EVERY_S = 30
 _RETRY_S = 3
 
 
@@ -36,6 +44,7 @@ class Reconciler:
         self._api, self._view, self._writer, self._token = api, view, writer, token
         self._credentials: tuple[Service, float, Credentials] | None = None
         self._blocked: tuple[Service, float, Problem] | None = None
+        self._nodes: tuple[float, list[Object]] | None = None  # with the time to list them again
         self._announced: int | None = None
         # The revision that an old replica last gave its GPUs up for, and how many it had ready.
         self._gave_way: tuple[str, int] | None = None
@@ -59,7 +68,7 @@ class Reconciler:
             problem=blocker or rollout_problem(entry, lineup),
             blocked=blocker is not None,
             closed=state.access.problem if state else "",
-            warnings=entry.service.warnings if entry.service else (),
+            warnings=warnings_of(entry.service, latest) if entry.service else (),
         )
         # The status comes first: it holds the history, which must outlive any step that follows.
         await self._report(entry.manifest, facts)
@@ -84,7 +93,7 @@ class Reconciler:
         try:
             for child in children.companions(manifest, self._view.settings):
                 await self._writer.ensure(child, manifest)
-            return await self._ensure_deployment(entry, service, wanted), None
+            return await self._ensure_revision(entry, service, wanted), None
         except MissingSecret as error:
             problem = Problem("MissingSecret", str(error))
         except NameTaken as error:
@@ -97,22 +106,40 @@ class Reconciler:
         self._blocked = service, time.monotonic() + _RETRY_S, problem
         return None, problem
 
-    async def _ensure_deployment(self, entry: Entry, service: Service, wanted: int) -> Object:
+    async def _ensure_revision(self, entry: Entry, service: Service, wanted: int) -> Object:
         digest = token_digest(replica_token(self._token, service.key))
         context = Context(self._view.settings, await self._resolve(entry, service), digest)
         revision = children.revision_of(service, context)
-        live = entry.deployment(revision)
+        live = entry.holder(revision)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
         record = Record.of(live) if live and any(map(pods.has_begun, entry.pods_of(live))) else None
-        template = (
-            record.template if record else children.pod_template(entry.manifest, service, context)
-        )
+        if record:
+            template = record.template
+        else:
+            context = replace(
+                context, nodes=await self._list_nodes() if service.wants_fabric else ()
+            )
+            template = children.pod_template(entry.manifest, service, context)
         record = Record.new(entry.manifest, service, template)
-        child = children.deployment(entry.manifest, revision, record)
-        if not live and not wanted:  # a new Deployment has one replica, which must not start
+        child = children.revision_object(entry.manifest, revision, record)
+        # A new Deployment has one replica, which must not start.
+        if not live and not wanted and not holds_gangs(child):
             paused = child | {"spec": child["spec"] | {"paused": True}}
             await self._writer.scale(await self._writer.ensure(paused, entry.manifest), 0)
         return await self._writer.ensure(child, entry.manifest)
+
+    async def _list_nodes(self) -> list[Object]:
+        if not self._nodes or time.monotonic() >= self._nodes[0]:
+            listing = await self._api.request("GET", NODES.path(), resourceVersion="0")
+            nodes = [
+                {
+                    "metadata": {"labels": dig(n, "metadata", "labels")},
+                    "status": {"allocatable": dig(n, "status", "allocatable")},
+                }
+                for n in listing["items"]
+            ]
+            self._nodes = time.monotonic() + _NODES_EVERY_S, nodes
+        return self._nodes[1]
 
     async def _resolve(self, entry: Entry, service: Service) -> Credentials:
         async def lookup(kind: str, name: str) -> Object | None:
@@ -147,46 +174,49 @@ class Reconciler:
         drain = {replica.id for plan in plans for replica in plan.drain}
         if not drain and lineup.stable == lineup.latest:
             drain = await self._give_way(entry, latest, replicas, sizes[lineup.latest])
-        older = [d for d in entry.deployments if pods.revision(d) != lineup.latest]
+        older = [holder for holder in entry.revisions if pods.revision(holder) != lineup.latest]
         counts = [(latest, sizes[lineup.latest])]
-        for deployment in older:
-            own = (r for r in replicas if r.revision == pods.revision(deployment))
-            kept = min(
-                sum(not r.draining and r.id not in drain for r in own),
-                deployment["spec"]["replicas"],
-            )
-            counts.append((deployment, sizes.get(pods.revision(deployment), kept)))
+        for holder in older:
+            own = (r for r in replicas if r.revision == pods.revision(holder))
+            kept = min(sum(not r.draining and r.id not in drain for r in own), entry.count(holder))
+            counts.append((holder, sizes.get(pods.revision(holder), kept)))
         before = self._announced
         if before is None:
-            before = max((d["spec"]["replicas"] for d in entry.deployments), default=0)
-        for deployment, count in counts:
-            if count < deployment["spec"]["replicas"]:
-                for pod in entry.pods_of(deployment):
-                    cost = -1 if pod["metadata"]["name"] in drain else 0
-                    await self._writer.set_deletion_cost(pod, cost)
-            await self._writer.scale(deployment, count)
+            before = max(map(entry.count, entry.revisions), default=0)
+        for holder, count in counts:
+            await self._set_count(entry, holder, count, drain)
         history = lineup.history
-        for deployment in older:
-            empty = not deployment["spec"]["replicas"] and not entry.pods_of(deployment)
-            if empty and pods.revision(deployment) not in (history.rolled_out, history.canary):
-                await self._writer.delete(deployment)
+        for holder in older:
+            empty = not entry.count(holder) and not entry.pods_of(holder)
+            if empty and pods.revision(holder) not in (history.rolled_out, history.canary):
+                await self._writer.delete(
+                    "Service" if holds_gangs(holder) else "Deployment", holder
+                )
         self._announced = wanted
         if wanted != before:
             reason = "ScaledUp" if wanted > before else "ScaledDown"
             message = f"{before} -> {wanted} replicas: {why}"
             await self._writer.record_event(entry.manifest, "Normal", reason, message)
 
+    async def _set_count(self, entry: Entry, holder: Object, count: int, drain: set[str]) -> None:
+        if holds_gangs(holder):
+            return await scale_gangs(self._api, self._writer, entry, holder, count, drain)
+        if count < entry.count(holder):
+            for pod in entry.pods_of(holder):
+                await self._writer.set_deletion_cost(pod, -(pod["metadata"]["name"] in drain))
+        return await self._writer.scale(holder, count)
+
     async def _give_way(
         self, entry: Entry, latest: Object, replicas: tuple[Replica, ...], wanted: int
     ) -> set[str]:
         """The old replica, if any, that is to give its GPUs to a pod that no node has come for."""
-        revision, starved = pods.revision(latest), starved_pods(entry, latest, time.time())
+        revision, starved = pods.revision(latest), starved_replicas(entry, latest, time.time())
         progress = revision, sum(r.ready and r.revision == revision for r in replicas)
         # What the last one gave up may have gone to somebody else, and so would the next one's.
         if not starved or progress == self._gave_way:
             return set()
         placed = [replica for replica in replicas if replica.id not in starved]
-        holders = {pod["metadata"]["name"] for pod in entry.pods if pods.holds_gpus(pod)}
+        holders = {pods.replica_id(pod) for pod in entry.pods if pods.holds_gpus(pod)}
         given = {r.id for r in plan_replicas(placed, revision, wanted, room=0).drain} & holders
         for name in given:
             self._gave_way = progress

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from autoscaler.kube import pods
+from autoscaler.kube.gangs import Rest
 from autoscaler.kube.pods import Problem
 from autoscaler.kube.view import Entry
 from autoscaler.lineup import History, Lineup, line_up
 from autoscaler.rollout import Replica
-from manifests.kube.children import Record, deployment_name
+from manifests.kube.children import Record, fabric_warnings, revision_name
 from manifests.kube.names import Object, dig
+from manifests.service import Service
 
 
 def read_lineup(
@@ -21,9 +23,9 @@ def read_lineup(
     record = Record.of(latest)
     percent = dig(record and record.manifest, "spec", "predictor", "canaryTrafficPercent")
     faulty = [
-        pods.revision(deployment)
-        for deployment in entry.deployments
-        if (problem := entry.problem_of(deployment)) and not problem.waits_for_node
+        pods.revision(holder)
+        for holder in entry.revisions
+        if (problem := entry.problem_of(holder)) and not problem.waits_for_node
     ]
     return line_up(
         _read_history(entry),
@@ -31,33 +33,41 @@ def read_lineup(
         None if percent == 100 else percent,
         replicas,
         faulty,
-        starved=bool(starved_pods(entry, latest, now_s)),
+        starved=bool(starved_replicas(entry, latest, now_s)),
     )
 
 
-def starved_pods(entry: Entry, deployment: Object | None, now_s: float) -> set[str]:
+def starved_replicas(entry: Entry, holder: Object | None, now_s: float) -> set[str]:
     """Those that wait for GPUs, once one of them has given new nodes their time to come."""
     waits_s = {
-        pod["metadata"]["name"]: wait_s
-        for pod in entry.pods_of(deployment)
+        pods.replica_id(pod): wait_s
+        for pod in entry.pods_of(holder)
         if (wait_s := pods.gpu_wait_s(pod, now_s)) is not None
     }
+    rests = {g["metadata"]["name"]: rest for g in entry.gangs_of(holder) if (rest := Rest.of(g))}
     overdue = entry.service and waits_s and max(waits_s.values()) >= entry.service.node_wait_s
-    return set(waits_s) if overdue else set()
+    gave_up = any(rest.problem and rest.problem.reason == "NoFreeGPUs" for rest in rests.values())
+    return {*waits_s, *rests} if overdue or gave_up else set()
+
+
+def warnings_of(service: Service, latest: Object | None) -> tuple[str, ...]:
+    record = Record.of(latest) if latest and service.wants_fabric else None
+    return service.warnings + (fabric_warnings(service, record.template) if record else ())
 
 
 def rollout_problem(entry: Entry, lineup: Lineup) -> Problem | None:
     """The latest revision's fault, or else that of another which is meant to serve."""
-    problems = (entry.problem_of(entry.deployment(r)) for r in reversed(lineup.revisions))
+    problems = (entry.problem_of(entry.holder(r)) for r in reversed(lineup.revisions))
     problem = next(filter(None, problems), None)
     if not problem or problem.reason != "NoFreeGPUs" or not entry.service:
         return problem
     old = [pod for pod in entry.pods if pods.revision(pod) != lineup.latest]
+    waiting = {pods.replica_id(pod) for pod in entry.pods if not pods.has_begun(pod)}
     if lineup.canary:
         outlook = "during a split, no revision gives up its GPUs for another"
     elif not old:
         return problem
-    elif sum(map(pods.has_begun, entry.pods)) > 1:
+    elif len(set(map(pods.replica_id, entry.pods)) - waiting) > 1:
         outlook = f"after {entry.service.node_wait_s} s, old replicas give way one at a time"
     else:
         outlook = "a service's last replica does not give up its own"
@@ -68,7 +78,7 @@ def revision_status(manifest: Object, lineup: Lineup, shares: dict[str, int]) ->
     """Under `components.predictor`. As in KServe, revisions go by their objects' names."""
 
     def named(revision: str) -> str:
-        return revision and deployment_name(manifest["metadata"]["name"], revision)
+        return revision and revision_name(manifest["metadata"]["name"], revision)
 
     history = lineup.history
     traffic = [
@@ -87,7 +97,7 @@ def revision_status(manifest: Object, lineup: Lineup, shares: dict[str, int]) ->
 
 def _read_history(entry: Entry) -> History:
     stored = dig(entry.manifest, "status", "components", "predictor") or {}
-    revisions = {d["metadata"]["name"]: pods.revision(d) for d in entry.deployments}
+    revisions = {d["metadata"]["name"]: pods.revision(d) for d in entry.revisions}
     ready = stored.get("latestReadyRevision", "")
     rolled_out = stored.get("latestRolledoutRevision", ready)  # absent from an earlier release's
     return History(

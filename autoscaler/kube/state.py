@@ -2,11 +2,13 @@
 
 from autoscaler.fleet import ServiceState
 from autoscaler.keys import Access
-from autoscaler.kube import pods
-from autoscaler.kube.revisions import read_lineup, rollout_problem
+from autoscaler.kube import gangs, pods
+from autoscaler.kube.revisions import read_lineup, rollout_problem, warnings_of
 from autoscaler.kube.status import blocking_problem
 from autoscaler.kube.view import Entry
 from autoscaler.probe import Probe
+from autoscaler.rollout import Replica
+from manifests.kube.names import GANG_LABEL, Object
 from manifests.kube.settings import Settings
 from manifests.service import Service
 
@@ -21,20 +23,29 @@ def read_state(
 ) -> ServiceState:
     """As a standby sees it. `probes` go by their pods' uids."""
     replicas, crashed = [], False
+    ranks: dict[str, list[tuple[Object, Replica]]] = {
+        g["metadata"]["name"]: [] for g in entry.gangs
+    }
     for pod in entry.pods:
         probe = probes.get(pod["metadata"]["uid"])
         reported = probe.latest() if probe else None
-        replicas.append(replica := pods.as_replica(pod, reported, now_s))
+        replica = pods.as_replica(pod, reported, now_s)
+        if GANG_LABEL in pod["metadata"]["labels"]:
+            ranks.setdefault(pods.replica_id(pod), []).append((pod, replica))
+        else:
+            replicas.append(replica)
         # Its last word was that it served, so a restart will mend it.
         crashed |= bool(reported and reported.phase == "ready" and not replica.draining)
+    sets = {gang["metadata"]["name"]: gang for gang in entry.gangs}
+    replicas += [gangs.as_replica(name, sets.get(name), own, now_s) for name, own in ranks.items()]
     lineup = read_lineup(entry, entry.latest, replicas, now_s)
     problem = blocking_problem(entry.manifest) or rollout_problem(entry, lineup)
-    counts = [d["spec"]["replicas"] for d in entry.deployments]
+    counts = [entry.count(holder) for holder in entry.revisions]
     namespaces = settings.bare_name_namespaces
     # A bad edit leaves a revision before it, which can still wake.
     can_wake = crashed or any(
-        d and not entry.problem_of(d)
-        for d in (entry.latest, entry.deployment(lineup.history.rolled_out))
+        holder and not entry.problem_of(holder)
+        for holder in (entry.latest, entry.holder(lineup.history.rolled_out))
     )
     return ServiceState(
         service=service,
@@ -44,7 +55,7 @@ def read_state(
         hopeless=bool(problem and not can_wake and not any(r.starting for r in replicas)),
         bare_name_allowed=not namespaces or service.namespace in namespaces,
         steered=False,
-        notes=service.warnings,
+        notes=warnings_of(service, entry.latest),
         lineup=lineup,
         access=access,
     )

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autoscaler.kube import pods as pod_facts
-from autoscaler.kube.api import CONFIG_MAPS, DEPLOYMENTS, PODS, RUNTIMES, Api, Kind, services_kind
+from autoscaler.kube.api import (
+    CONFIG_MAPS,
+    DEPLOYMENTS,
+    PODS,
+    RUNTIMES,
+    SERVICES,
+    Api,
+    Kind,
+    services_kind,
+)
+from autoscaler.kube.gangs import Rest
 from autoscaler.kube.mirror import Mirror, OptionalMirror
 from autoscaler.kube.pods import Problem
 from manifests.errors import BadInput
@@ -22,7 +32,8 @@ from manifests.service import Service
 log = logging.getLogger(__name__)
 CHILD_KINDS = {
     "Deployment": DEPLOYMENTS,
-    "Service": Kind("v1", "services"),
+    "StatefulSet": Kind("apps/v1", "statefulsets"),
+    "Service": SERVICES,
     "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
     "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
 }
@@ -36,7 +47,8 @@ class Entry:
     service: Service | None  # for a refused manifest, the last one that was accepted
     refusal: Problem | None
     asks_for_other_keys: bool  # the refused manifest does
-    deployments: list[Object]  # the latest last
+    revisions: list[Object]  # Deployments, or for gangs their Services; the latest last
+    gangs: list[Object]  # StatefulSets
     pods: list[Object]
 
     @property
@@ -53,18 +65,41 @@ class Entry:
         return self.manifest["metadata"]["creationTimestamp"], self.key
 
     @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
     def latest(self) -> Object | None:
-        return next(reversed(self.deployments), None)
+        return next(reversed(self.revisions), None)
 
-    def deployment(self, revision: str) -> Object | None:
-        return next((d for d in self.deployments if pod_facts.revision(d) == revision), None)
+    def holder(self, revision: str) -> Object | None:
+        return next((h for h in self.revisions if pod_facts.revision(h) == revision), None)
 
-    def problem_of(self, deployment: Object | None) -> Problem | None:
-        return pod_facts.diagnose(deployment, self.pods_of(deployment))
+    def count(self, holder: Object) -> int:
+        """The replicas that it is set to."""
+        return (
+            len(self.gangs_of(holder)) if holds_gangs(holder) else int(holder["spec"]["replicas"])
+        )
 
-    def pods_of(self, deployment: Object | None) -> list[Object]:
-        wanted = deployment and pod_facts.revision(deployment)
-        return [pod for pod in self.pods if pod_facts.revision(pod) == wanted]
+    def problem_of(self, holder: Object | None) -> Problem | None:
+        rests = filter(None, map(Rest.of, self.gangs_of(holder)))
+        resting = next((rest.problem for rest in rests if rest.problem), None)
+        return resting or pod_facts.diagnose(holder, self.pods_of(holder))
+
+    def pods_of(self, holder: Object | None) -> list[Object]:
+        return _of_revision(self.pods, holder)
+
+    def gangs_of(self, holder: Object | None) -> list[Object]:
+        return _of_revision(self.gangs, holder)
+
+
+def holds_gangs(holder: Object) -> bool:
+    return "template" not in holder["spec"]
+
+
+def _of_revision(items: list[Object], holder: Object | None) -> list[Object]:
+    wanted = holder and pod_facts.revision(holder)
+    return [item for item in items if pod_facts.revision(item) == wanted]
 
 
 class _Read(NamedTuple):
@@ -81,7 +116,9 @@ class View:
         self.services = Mirror(api, services_kind(group), _own_name, touch)
         self.pods = Mirror(api, PODS, _labelled_owner, touch, None, **ours)
         self.children = {
-            name: Mirror(api, kind, _labelled_owner, touch, None, **ours)
+            name: (OptionalMirror if name == "StatefulSet" else Mirror)(
+                api, kind, _labelled_owner, touch, None, **ours
+            )
             for name, kind in CHILD_KINDS.items()
         }
         named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
@@ -129,16 +166,20 @@ class View:
             return None
         manifest = live[0]
         latest = dig(manifest, "status", "components", "predictor", "latestCreatedRevision")
-        deployments = sorted(
-            (d for d in self.children["Deployment"].of(owner) if is_child(d, manifest)),
-            key=lambda d: (d["metadata"]["name"] == latest, d["metadata"]["creationTimestamp"]),
+        deployments, services, gangs = (
+            [item for item in self.children[kind].of(owner) if is_child(item, manifest)]
+            for kind in ("Deployment", "Service", "StatefulSet")
+        )
+        revisions = sorted(
+            deployments + [s for s in services if names.REVISION_LABEL in s["metadata"]["labels"]],
+            key=lambda h: (h["metadata"]["name"] == latest, h["metadata"]["creationTimestamp"]),
         )
         runtime, read = self._runtime(manifest), self._read.get(owner)
         if not read or read.manifest is not manifest or read.runtime is not runtime:
-            meaning = _interpret(manifest, runtime, deployments)
+            meaning = _interpret(manifest, runtime, revisions)
             read = self._read[owner] = _Read(manifest, runtime, meaning)
         pods = [pod for pod in self.pods.of(owner) if not pod_facts.has_ended(pod)]
-        return Entry(manifest, *read.meaning, deployments, pods)
+        return Entry(manifest, *read.meaning, revisions, gangs, pods)
 
     def _runtime(self, manifest: Object) -> Object | None:
         own, shared = self._runtimes
@@ -157,7 +198,7 @@ def is_child(item: Object, manifest: Object) -> bool:
 
 
 def _interpret(
-    manifest: Object, runtime: Object | None, deployments: list[Object]
+    manifest: Object, runtime: Object | None, revisions: list[Object]
 ) -> tuple[Service | None, Problem | None, bool]:
     try:
         service = interpret(essence(manifest), runtime)
@@ -165,7 +206,7 @@ def _interpret(
         return service, None, False
     except Exception as error:  # whatever one object holds, the others must go on
         refusal = Problem("InvalidPredictorSpec", str(error))
-    for record in filter(None, map(Record.of, reversed(deployments))):
+    for record in filter(None, map(Record.of, reversed(revisions))):
         with suppress(Exception):
             service = replace(_last_good(record, runtime), key_sources=record.key_sources)
             if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):

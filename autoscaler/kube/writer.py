@@ -6,13 +6,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from autoscaler.kube.api import DEPLOYMENTS, PODS, Api, Kind, KubeError
+from autoscaler.kube.api import DEPLOYMENTS, EVENTS, PODS, Api, KubeError
 from autoscaler.kube.election import Election
 from autoscaler.kube.view import View, is_child, owner_key
 from manifests.errors import HeadraceError
 from manifests.kube.names import AUTOSCALER, Object, dig
 
-_EVENTS = Kind("v1", "events")
 _COST = "controller.kubernetes.io/pod-deletion-cost"
 _DIGEST = "headrace.dev/applied"  # of what was applied, by which a new leader knows it again
 
@@ -80,10 +79,10 @@ class Writer:
                     PODS.path_of(pod), {"metadata": {"annotations": {_COST: str(cost)}}}
                 )
 
-    async def delete(self, deployment: Object) -> None:
-        path = DEPLOYMENTS.path_of(deployment)
-        await self._api.delete(path)
-        self._view.children["Deployment"].forget(deployment)
+    async def delete(self, kind: str, child: Object) -> None:
+        mirror = self._view.children[kind]
+        await self._api.delete(path := mirror.kind.path_of(child))
+        mirror.forget(child)
         self._applied.pop(path, None)
 
     async def set_status(self, manifest: Object, status: Object) -> None:
@@ -111,7 +110,7 @@ class Writer:
             "count": 1,
         }
         with suppress(KubeError):  # the status and the log say the same
-            await self._api.request("POST", _EVENTS.path(metadata["namespace"]), event)
+            await self._api.request("POST", EVENTS.path(metadata["namespace"]), event)
 
 
 def _substance(live: Object, child: Object) -> list[Any]:
@@ -121,7 +120,11 @@ def _substance(live: Object, child: Object) -> list[Any]:
         for field in ("labels", "annotations")
         for name in child["metadata"].get(field, {})
     ]
-    spec = {name: value for name, value in live["spec"].items() if name != "replicas"}
+    spec = {
+        name: value
+        for name, value in live["spec"].items()
+        if name != "replicas" or name in child["spec"]
+    }
     return [spec, ours, metadata.get("ownerReferences")]
 
 

@@ -1,19 +1,17 @@
-"""What Kubernetes would put in a replica's environment, from objects among the manifests."""
+"""A replica's environment outside a cluster, its storage credentials included."""
 
 import asyncio
-import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from manifests.documents import Document
-from manifests.flags import expand
+from manifests.environment import container_variables
 from manifests.kube.credentials import Credentials, MissingSecret, resolve_credentials
-from manifests.kube.names import Object, dig
+from manifests.kube.names import Object
 from manifests.kube.settings import Settings
 from manifests.read import find_object
 from manifests.service import Service
 
-_SOURCES = {"secret": "Secret", "configMap": "ConfigMap"}
 # Where the manifests give the first, the shell's values of the others would spoil it.
 _OVERRULED = {
     "AWS_SECRET_ACCESS_KEY": ("AWS_SESSION_TOKEN", "AWS_PROFILE"),
@@ -22,33 +20,12 @@ _OVERRULED = {
 }
 
 
-class _Unusable(Exception):
-    """Its message names an object and never what stands in it."""
-
-
 def with_secrets(service: Service, documents: Sequence[Document]) -> Service:
     """What cannot be found is left to the shell, with a warning."""
-    values: dict[str, str] = {}
     warnings: list[str] = []
-    for source in service.container.get("envFrom", []):
-        try:
-            entries = _entries(service, documents, source, "Ref")
-            values |= {f"{source.get('prefix', '')}{name}": text for name, text in entries.items()}
-        except _Unusable as error:
-            warnings.append(f"envFrom is left to this shell: {error}")
-    credentials = _credentials(service, documents, warnings)
-    for variable in [*credentials.env, *service.container.get("env", [])]:
-        name, source = variable["name"], variable.get("valueFrom")
-        if not source:
-            values[name] = expand(variable.get("value", ""), values)
-            continue
-        key = str(next(filter(None, (dig(ref, "key") for ref in source.values())), ""))
-        try:
-            if key not in (entries := _entries(service, documents, source, "KeyRef")):
-                raise _Unusable(f"its source has no key {key}")
-            values[name] = entries[key]
-        except _Unusable as error:
-            warnings.append(f"{name} is taken from this shell: {error}")
+    env = [*_credentials(service, documents, warnings).env, *service.container.get("env", [])]
+    container = service.container | {"env": env}
+    values = container_variables(container, service.namespace, documents, warnings, {})
     return replace(service, resolved_env=values, warnings=(*service.warnings, *warnings))
 
 
@@ -79,33 +56,3 @@ def _credentials(
             f"the CA bundle {credentials.ca_config_map} is not mounted; set AWS_CA_BUNDLE"
         )
     return credentials
-
-
-def _entries(
-    service: Service, documents: Sequence[Document], source: Object, suffix: str
-) -> dict[str, str]:
-    field = next((field for field in _SOURCES if field + suffix in source), None)
-    if not field:
-        raise _Unusable("only Secrets and ConfigMaps can be read outside a cluster")
-    kind, name = _SOURCES[field], str(dig(source, field + suffix, "name"))
-    if not (holder := find_object(documents, kind, service.namespace, name)):
-        raise _Unusable(f"the {kind} {name} of {service.namespace} is not among the manifests")
-    try:
-        entries = {key: _text(value) for key, value in holder.get("data", {}).items()}
-        if kind == "Secret":
-            entries = {
-                key: base64.b64decode("".join(text.split()), validate=True).decode()
-                for key, text in entries.items()
-            }
-        entries |= {key: _text(value) for key, value in holder.get("stringData", {}).items()}
-    except (ValueError, AttributeError):
-        raise _Unusable(f"the {kind} {name} needs text, and base64 under a Secret's data") from None
-    if any("\0" in key + text or "=" in key for key, text in entries.items()):
-        raise _Unusable(f"the {kind} {name} has an entry that cannot be a variable")
-    return entries
-
-
-def _text(value: object) -> str:
-    if isinstance(value, dict | list):
-        raise ValueError
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -25,7 +25,7 @@ class Machine:
 
     def fit(self, service: Service) -> Fit:
         engine = service.engine if self.engine == "auto" else self.engine
-        asked, present = service.gpus, len(self.gpu_ids)
+        asked, present = service.gpus * service.pods, len(self.gpu_ids)
         # vLLM takes a GPU whether or not the manifest asks for one.
         wanted = asked or int(engine == "vllm" or (engine == "auto" and self.has_vllm))
         gpus = 0 if engine == "synthetic" else min(wanted, present)
@@ -39,6 +39,8 @@ class Machine:
             )
         if ceiling and ceiling < service.scaling.max_replicas:
             notes.append(f"this machine's {present} GPU(s) allow {ceiling} replica(s)")
+        if service.pods > 1:
+            notes.append(f"a replica is one process here, not {service.pods} pods")
         written = service.container | service.pod
         if unused := [name for name in _CLUSTER_ONLY if name in written]:
             notes.append(f"{', '.join(unused)}: ignored outside a cluster")

@@ -42,7 +42,8 @@ def render(files: Files) -> None:
     from manifests.kube.settings import Settings
     from manifests.read import read_all, read_services
 
-    for service in read_services(files):
-        for warning in service.warnings:
-            print_warning(f"{service.name}: {warning}")
-    print(to_yaml(asyncio.run(render_services(read_all(files), Settings()))), end="")
+    read_services(files)  # which refuses files without one
+    objects, warnings = asyncio.run(render_services(read_all(files), Settings()))
+    for warning in warnings:
+        print_warning(warning)
+    print(to_yaml(objects), end="")

@@ -38,6 +38,9 @@ def install(
     node_cache: Annotated[str | None, _setting("Keep weights on the nodes.", "PATH")] = None,
     bare_names: Annotated[list[str] | None, _setting("Limit bare names.", "NAMESPACE")] = None,
     cluster_domain: Annotated[str | None, _setting("Default: cluster.local.", "DOMAIN")] = None,
+    job_controller: Annotated[
+        bool | None, _setting("Steer jobs that nobody waits for.", "")
+    ] = None,
 ) -> None:
     """Install Headrace in a cluster, or upgrade it. An empty value clears a setting."""
     import asyncio
@@ -75,7 +78,8 @@ def install(
             elif tag:
                 fields[name] = re.sub(r"(:[^/@]*)?(@.*)?$", "", fields[name], count=1) + f":{tag}"
         chosen = found.choose_group(group.value if group else None)
-        return installation(check_settings(fields | given), chosen)
+        steered = found.job_controller if job_controller is None else job_controller
+        return installation(check_settings(fields | given), chosen, steered)
 
     async def show() -> None:
         found = cluster.Found()
@@ -115,7 +119,7 @@ def uninstall(
         async with connect(context) as api:
             group = (await cluster.inspect(api)).group
             services = await cluster.list_services(api, group)
-            doomed = ["the namespace headrace-system and Headrace's roles"]
+            doomed = ["the namespace headrace-system, and Headrace's roles and PriorityClass"]
             doomed += [f"the CRD inferenceservices.{group}"] if group else []
             doomed += ["the service {namespace}/{name}".format_map(s["metadata"]) for s in services]
             out.print(plain("\n  ".join([f"From {api.context}, this removes:", *doomed])))

@@ -42,16 +42,19 @@ def serve(
     memory_limit: Annotated[int | None, Option(hidden=True)] = None,
     cause_file: Annotated[Path | None, Option(hidden=True)] = None,
     hold_file: Annotated[Path | None, Option(hidden=True)] = None,
+    gang: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Run one replica."""
 
     async def main(stop: "asyncio.Event") -> None:
+        from manifests.kube.gang import HOSTS_VARIABLE, RANK_VARIABLE
         from manifests.service import Mount
         from manifests.uri import parse_uri
         from serve.engines.choose import build_engine
         from serve.engines.engine import EngineSettings
         from serve.engines.external import ExternalEngine
-        from serve.replica.replica import ReplicaSettings
+        from serve.replica.rank import Rank
+        from serve.replica.replica import Replica, ReplicaSettings
         from serve.replica.run import run_replica
         from serve.server import listen
         from serve.wire import DIGEST_VARIABLE
@@ -61,29 +64,33 @@ def serve(
         listener = listen(host, port)
         served_name = name or Path(uri).name.partition(":")[0] or "model"
         flags = tuple(engine_flags or ())
-        settings = EngineSettings(served_name, flags, gpus, memory_limit, max_concurrency)
-        digest = os.environ.get(DIGEST_VARIABLE, "")
-        await run_replica(
-            ExternalEngine(settings, upstream, bool(uri))
-            if upstream
-            else build_engine(engine.value, settings),
-            ReplicaSettings(
-                uri,
-                served_name,
-                max_concurrency,
-                drain_timeout,
-                hang_timeout,
-                digest,
-                link_dir,
-                hold_file,
-                subfolder=subfolder,
-                mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
-            ),
-            listener,
-            stop,
+        rank = int(os.environ[RANK_VARIABLE]) if gang else 0
+        hosts = tuple(os.environ[HOSTS_VARIABLE].split(",")) if gang else ()
+        tuning = EngineSettings(
+            served_name, flags, gpus, memory_limit, max_concurrency, rank, hosts
         )
+        built = (
+            ExternalEngine(tuning, upstream, bool(uri))
+            if upstream
+            else build_engine(engine.value, tuning)
+        )
+        settings = ReplicaSettings(
+            uri,
+            served_name,
+            max_concurrency,
+            drain_timeout,
+            hang_timeout,
+            os.environ.get(DIGEST_VARIABLE, ""),
+            link_dir,
+            hold_file,
+            subfolder=subfolder,
+            mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
+        )
+        urls = [f"http://{peer}:{port}" for peer in hosts]
+        replica = Rank(built, settings, rank, urls) if gang else Replica(built, settings)
+        await run_replica(replica, listener, stop)
 
-    _run(main, cause_file)
+    run_until_stopped(main, cause_file)
 
 
 def gateway(
@@ -114,7 +121,7 @@ def gateway(
             linger_s=linger,
         )
 
-    _run(main)
+    run_until_stopped(main)
 
 
 def autoscaler(
@@ -138,7 +145,7 @@ def autoscaler(
             fleet = kube_fleet(group.value, context)
         await run_autoscaler(fleet, listen(host, port), stop, run_dir)
 
-    _run(main)
+    run_until_stopped(main)
 
 
 def pre_stop(port: int, send: Annotated[bool, Option("--signal")] = False) -> None:
@@ -166,7 +173,7 @@ def _token() -> str:
     raise BadInput(f"{TOKEN_VARIABLE} is not set; gateways and autoscalers must share one secret")
 
 
-def _run(
+def run_until_stopped(
     main: Callable[["asyncio.Event"], Coroutine[Any, Any, None]], cause_file: Path | None = None
 ) -> NoReturn:
     import logging

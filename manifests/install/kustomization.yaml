@@ -5,6 +5,7 @@ resources:
   - namespace.yaml
   - crd.yaml
   - rbac.yaml
+  - priority.yaml
   - settings.yaml
   - autoscaler.yaml
   - gateway.yaml

@@ -20,7 +20,7 @@ rules:
     verbs: [patch]
   # Some clusters want delete on whatever is given an owner reference.
   - apiGroups: [apps]
-    resources: [deployments]
+    resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments/scale]
@@ -42,9 +42,14 @@ rules:
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]
+  # Only an event says why a StatefulSet has no pods.
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
+  # To find the fabric.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
   # Where the cluster has them. They are KServe's in whichever group Headrace serves.
   - apiGroups: [serving.kserve.io]
     resources: [servingruntimes, clusterservingruntimes]

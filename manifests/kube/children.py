@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from manifests.keys import without_keys
 from manifests.kube import names
+from manifests.kube.gang import Gang, headless, member
+from manifests.kube.hardware import NO_FABRIC, find_fabric, with_fabric
 from manifests.kube.names import Object, dig, predictor_name, selector, shorten
 from manifests.kube.pod import Context, pod_spec
 from manifests.kube.settings import Settings
@@ -14,7 +16,7 @@ from manifests.service import KeySources, Service
 
 
 class Record(NamedTuple):
-    """What a Deployment was made from, kept in an annotation on it.
+    """What a revision's object was made from, kept in an annotation on it.
 
     Hand edits are repaired from `template`, not from a fresh rendering, so an upgrade of Headrace
     changes no pod. `manifest` lets the revision serve on while a later edit is refused. It
@@ -24,20 +26,26 @@ class Record(NamedTuple):
     manifest: Object
     template: Object
     key_sources: KeySources | None = None
+    pods: int = 1  # of each replica
 
     @classmethod
     def new(cls, manifest: Object, service: Service, template: Object) -> "Record":
-        return cls(without_keys(essence(manifest)), template, service.key_sources)
+        return cls(without_keys(essence(manifest)), template, service.key_sources, service.pods)
 
     @classmethod
-    def of(cls, deployment: Object) -> "Record | None":
+    def of(cls, revision: Object) -> "Record | None":
         try:
-            stored = json.loads(dig(deployment, "metadata", "annotations", names.RECORD_ANNOTATION))
+            stored = json.loads(dig(revision, "metadata", "annotations", names.RECORD_ANNOTATION))
             sources = None
             if keys := dig(stored, "keys"):
                 secrets = tuple((name, entry) for name, entry in keys["secrets"])
                 sources = KeySources(tuple(keys["digests"]), secrets)
-            return cls(dict(stored["manifest"]), dict(stored["template"]), sources)
+            return cls(
+                dict(stored["manifest"]),
+                dict(stored["template"]),
+                sources,
+                int(stored.get("pods", 1)),
+            )
         except (TypeError, ValueError, KeyError):
             return None
 
@@ -45,6 +53,8 @@ class Record(NamedTuple):
         stored = {"version": 1, "manifest": self.manifest, "template": self.template}
         if self.key_sources:
             stored["keys"] = asdict(self.key_sources)
+        if self.pods > 1:
+            stored["pods"] = self.pods
         return json.dumps(stored, sort_keys=True, separators=(",", ":"))
 
 
@@ -72,20 +82,28 @@ def pod_template(manifest: Object, service: Service, context: Context) -> Object
     # Beside a real KServe, this label would bring its webhook down on our pods.
     if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
         labels["serving.kserve.io/inferenceservice"] = shorten(service.name)
-    annotations = {"kubectl.kubernetes.io/default-container": names.MODEL_CONTAINER}
+    annotations = {names.MAIN_ANNOTATION: names.MODEL_CONTAINER}
+    spec = pod_spec(service, context)
+    if service.wants_fabric and (fabric := find_fabric(context.nodes, spec)):
+        spec, annotations[names.FABRIC_ANNOTATION] = with_fabric(spec, fabric), fabric.name
     metadata = {
         "labels": service.pod.get("labels", {}) | labels,
         "annotations": annotations | service.pod.get("annotations", {}),
     }
-    return {"metadata": metadata, "spec": pod_spec(service, context)}
+    return {"metadata": metadata, "spec": spec}
 
 
-def deployment_name(name: str, revision: str) -> str:
+def fabric_warnings(service: Service, template: Object) -> tuple[str, ...]:
+    found = names.FABRIC_ANNOTATION in template["metadata"]["annotations"]
+    return (NO_FABRIC,) if service.wants_fabric and not found else ()
+
+
+def revision_name(name: str, revision: str) -> str:
     return shorten(name, f"-predictor-{revision}")
 
 
-def deployment(owner: Object, revision: str, record: Record) -> Object:
-    """It has no replica count: that is written through /scale alone."""
+def revision_object(owner: Object, revision: str, record: Record) -> Object:
+    """A Deployment, whose count is written through /scale alone; for gangs, their Service."""
     name = owner["metadata"]["name"]
     labels = selector(name) | {names.REVISION_LABEL: revision}
     spec = {
@@ -99,11 +117,38 @@ def deployment(owner: Object, revision: str, record: Record) -> Object:
             "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1},
         },
     }
-    child = _child(owner, "apps/v1", "Deployment", spec, deployment_name(name, revision))
+    if record.pods == 1:
+        child = _child(owner, "apps/v1", "Deployment", spec, revision_name(name, revision))
+    else:
+        child = _child(owner, "v1", "Service", headless(labels), revision_name(name, revision))
     child["metadata"] |= {
         "labels": labels,
         "annotations": {names.RECORD_ANNOTATION: record.to_text()},
     }
+    return child
+
+
+def gang_name(name: str, revision: str, number: int) -> str:
+    # A label of each pod holds the StatefulSet's name and a hash of ten characters.
+    return shorten(name, f"-{revision}-{number}", limit=52)
+
+
+def stateful_set(owner: Object, revision: str, record: Record, name: str) -> Object:
+    """One gang."""
+    service = owner["metadata"]["name"]
+    labels = selector(service) | {names.REVISION_LABEL: revision, names.GANG_LABEL: name}
+    hostnames = tuple(f"{name}-{rank}" for rank in range(record.pods))
+    gang = Gang(name, revision_name(service, revision), hostnames)
+    spec = {
+        "replicas": record.pods,
+        "serviceName": gang.domain,
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},  # gangs are replaced whole
+        "selector": {"matchLabels": labels},
+        "template": member(record.template, gang, rank=None),
+    }
+    child = _child(owner, "apps/v1", "StatefulSet", spec, name)
+    child["metadata"]["labels"] = labels
     return child
 
 
@@ -118,12 +163,13 @@ def companions(owner: Object, settings: Settings) -> list[Object]:
         "podSelector": {"matchLabels": {names.PART_OF: "headrace"}},
     }
     port = {"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}
+    ranks = pods | {"matchExpressions": [{"key": names.GANG_LABEL, "operator": "Exists"}]}
     alias = {"type": "ExternalName", "externalName": gateway}
     budget = {"selector": pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
     policy = {
         "podSelector": pods,
         "policyTypes": ["Ingress"],
-        "ingress": [{"from": [headrace], "ports": [port]}],
+        "ingress": [{"from": [headrace], "ports": [port]}, {"from": [{"podSelector": ranks}]}],
     }
     return [
         _child(owner, "v1", "Service", alias),

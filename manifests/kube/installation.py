@@ -4,24 +4,25 @@ from pathlib import Path
 
 import yaml
 
-from manifests.kube.names import KSERVE_GROUP, OWN_GROUP, PART_OF, Group, Object, dig
+from manifests.kube.names import AUTOSCALER, KSERVE_GROUP, OWN_GROUP, PART_OF, Group, Object, dig
 from manifests.kube.render import to_yaml
 from manifests.kube.settings import SETTINGS_KEY, Settings
 
 FOLDER = Path(__file__).parents[1] / "install"
 
 
-def installation(settings: Settings, group: Group) -> list[Object]:
+def installation(settings: Settings, group: Group, job_controller: bool = False) -> list[Object]:
     """In the order to apply them. The kustomizations give the same for the default settings."""
     files = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
     text = "\n---\n".join((FOLDER / file).read_text() for file in files)
     objects: list[Object] = list(yaml.safe_load_all(text.replace(KSERVE_GROUP, group)))
+    objects += controller_objects() if job_controller else []
     for item in objects:
         if item["kind"] == "ConfigMap" and settings != Settings():
             item["data"][SETTINGS_KEY] = to_yaml([settings.model_dump(by_alias=True)])
         elif item["kind"] == "CustomResourceDefinition" and group == OWN_GROUP:
             item["spec"]["names"]["shortNames"] = ["hisvc"]  # `isvc` stays KServe's
-        elif item["kind"] == "ClusterRole":
+        elif (item["kind"], item["metadata"]["name"]) == ("ClusterRole", AUTOSCALER):
             runtimes = next(
                 rule for rule in item["rules"] if "servingruntimes" in rule["resources"]
             )
@@ -32,6 +33,15 @@ def installation(settings: Settings, group: Group) -> list[Object]:
             if settings.pull_secrets:
                 pod["imagePullSecrets"] = [{"name": name} for name in settings.pull_secrets]
     return objects
+
+
+def controller_objects() -> list[Object]:
+    file = FOLDER.with_name("job-controller") / "controller.yaml"
+    return list(yaml.safe_load_all(file.read_text()))
+
+
+def priority_class() -> Object:
+    return dict(yaml.safe_load((FOLDER / "priority.yaml").read_text()))
 
 
 def is_ours(item: Object) -> bool:

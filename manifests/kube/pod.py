@@ -1,13 +1,16 @@
 """A service's pod: our replica, or the user's own server with our replica beside it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from manifests.accelerators import TPU, accelerators
 from manifests.kube import volumes as disks
 from manifests.kube.credentials import Credentials, service_account
+from manifests.kube.hardware import tpu_variables, with_accelerators
 from manifests.kube.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, Object, selector
 from manifests.kube.settings import Settings
-from manifests.service import Service, is_gpu
+from manifests.merge import last_wins, variables, with_variables
+from manifests.service import EngineName, Service
 
 _GRACE_PAST_TIMEOUT_S = 30
 _PORT = 8080
@@ -25,6 +28,7 @@ class Context:
     settings: Settings
     credentials: Credentials
     token_digest: str = ""
+    nodes: Sequence[Object] = ()  # for a service that wants their fabric
 
 
 def pod_spec(service: Service, context: Context) -> Object:
@@ -40,7 +44,8 @@ def pod_spec(service: Service, context: Context) -> Object:
         main = _users_server(service, [*weights.volumes, disks.SHARED_MEMORY])
     else:
         main = _replica(service, context, weights, [*own, disks.SHARED_MEMORY])
-    main["resources"] = _resources(service)
+    if TPU in accelerators(main) and service.pods == 1:
+        main = with_variables(main, variables(tpu_variables(service.name, 0, ["localhost"])))
 
     grace_s = service.timeout_s + _GRACE_PAST_TIMEOUT_S
     ours = (volume.in_pod() for volume in [*weights.volumes, *own, disks.SHARED_MEMORY])
@@ -49,12 +54,13 @@ def pod_spec(service: Service, context: Context) -> Object:
     spec |= {
         "containers": [main, *pod.get("containers", [])],
         "initContainers": before,
-        "tolerations": [*pod.get("tolerations", settings.tolerations), *_gpu_tolerations(service)],
-        "volumes": [*pod.get("volumes", []), *_last_wins(ours)],
-        "imagePullSecrets": _last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
+        "tolerations": pod.get("tolerations", settings.tolerations),
+        "volumes": [*pod.get("volumes", []), *last_wins(ours)],
+        "imagePullSecrets": last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
         "serviceAccountName": service_account(service, settings),
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
     }
+    spec = with_accelerators(spec)
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 
@@ -73,41 +79,36 @@ def _defaults(service: Service, settings: Settings) -> Object:
     }
 
 
-def _gpu_tolerations(service: Service) -> list[Object]:
-    """Clouds taint GPU nodes with the vendor's plain resource name."""
-    limits = _resources(service).get("limits", {}) if service.gpus else {}
-    vendors = sorted({name.partition("/")[0] for name in limits if is_gpu(name)})
-    return [{"key": f"{v}/gpu", "operator": "Exists", "effect": "NoSchedule"} for v in vendors]
-
-
-def _resources(service: Service) -> Object:
-    resources = dict(service.container.get("resources", {}))
-    # Kubernetes wants a limit for a GPU, and a request alone can mean nothing else.
-    if gpus := {k: v for k, v in resources.get("requests", {}).items() if is_gpu(k)}:
-        resources["limits"] = gpus | resources.get("limits", {})
-    return resources
-
-
 def _replica(
     service: Service, context: Context, weights: disks.WeightVolumes, own: list[disks.Volume]
 ) -> Object:
     settings = context.settings
+    on_vllm = service.gpus or _engine(service) == "vllm"
+    image = settings.vllm_image if on_vllm else settings.cpu_image
     if service.engine == "synthetic":
         image = settings.image
-    else:
-        image = (
-            settings.vllm_image if service.gpus or service.engine == "vllm" else settings.cpu_image
-        )
     written = {k: v for k, v in service.container.items() if k not in _REPLACED}
-    container = _serving(service, context, weights, own, written, _PORT, [])
+    container = _serving(
+        service, context, weights, own, written, _PORT, ["--gang"] * (service.pods > 1)
+    )
     # torch would start a thread for each core of the node, whatever the pod may use.
     cores = {"resourceFieldRef": {"resource": "limits.cpu"}}
     if not service.gpus:
-        container["env"] = _last_wins(
+        container["env"] = last_wins(
             [{"name": "OMP_NUM_THREADS", "valueFrom": cores}, *container["env"]]
         )
+    if (sizes := service.parallelism) and service.engine != "synthetic":
+        container["args"] += [f"--tensor-parallel-size={sizes.tensor}"]
+        container["args"] += [f"--pipeline-parallel-size={sizes.pipeline}"]
+    if service.pods > 1:  # other ranks reach its vLLM here, whatever the settings say
+        own_ip = {"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        container["env"] = last_wins([*container["env"], own_ip, *written.get("env", [])])
     container["lifecycle"] = _pre_stop(_PORT) | written.get("lifecycle", {})
     return {"image": image, **container, "name": MODEL_CONTAINER}
+
+
+def _engine(service: Service) -> EngineName:
+    return "vllm" if service.parallelism and service.engine == "auto" else service.engine
 
 
 def _sidecar(
@@ -171,18 +172,18 @@ def _serving(
     options = [*options, "--host=0.0.0.0", f"--port={port}", "--cause-file=/dev/termination-log"]
     options += weights.pulls
     gpus = 0 if service.custom or service.engine == "synthetic" else service.gpus
-    args = service.serve_args(*options, engine=service.engine, gpus=gpus, uri=weights.uri)
+    args = service.serve_args(*options, engine=_engine(service), gpus=gpus, uri=weights.uri)
     plain = {"HOME": "/tmp", "XDG_CACHE_HOME": disks.CACHE_PATH if weights.pulls else "/tmp/cache"}
     if context.credentials.ca_config_map:
         plain["AWS_CA_BUNDLE"] = f"{disks.CA_PATH}/cabundle.crt"
     if context.token_digest:
         plain["HEADRACE_TOKEN_DIGEST"] = context.token_digest
-    env = [*_variables(context.settings.env), *context.credentials.env, *_variables(plain)]
+    env = [*variables(context.settings.env), *context.credentials.env, *variables(plain)]
     return {"terminationMessagePolicy": "FallbackToLogsOnError", **written} | {
         "command": ["headrace"],
         # Kubernetes expands $(NAME). The engine's flags may rely on that, and names must not.
         "args": [arg.replace("$", "$$") for arg in args] + list(service.engine_args),
-        "env": _last_wins([*env, *written.get("env", [])]),
+        "env": last_wins([*env, *written.get("env", [])]),
         "ports": [{"name": REPLICA_PORT_NAME, "containerPort": port}],
         "volumeMounts": _mounts([*weights.volumes, *own], written),
         "securityContext": _restricted(service, written.get("securityContext", {})),
@@ -223,13 +224,4 @@ def _probe(path: str, period_s: int, failures: int) -> Object:
 
 def _mounts(volumes: list[disks.Volume], written: Object) -> list[Object]:
     ours = [volume.in_container() for volume in volumes]
-    return _last_wins([*ours, *written.get("volumeMounts", [])], key="mountPath")
-
-
-def _variables(values: dict[str, str]) -> list[Object]:
-    return [{"name": name, "value": value} for name, value in values.items()]
-
-
-def _last_wins(items: Iterable[Object], key: str = "name") -> list[Object]:
-    """Server-side apply refuses a list with two entries of one key."""
-    return list({str(item.get(key)): item for item in items}.values())
+    return last_wins([*ours, *written.get("volumeMounts", [])], key="mountPath")

@@ -5,38 +5,48 @@ from collections.abc import Sequence
 import yaml
 
 from manifests.documents import Document
-from manifests.kube.children import (
-    Record,
-    companions,
-    deployment,
-    essence,
-    pod_template,
-    revision_of,
-)
+from manifests.kube import children
 from manifests.kube.credentials import resolve_credentials
 from manifests.kube.names import Object
 from manifests.kube.pod import Context
 from manifests.kube.settings import Settings
-from manifests.read import find_object, is_service, services_in
+from manifests.read import find_object, is_service, nodes_in, services_in
+from manifests.service import Service
 
 
-async def render_services(documents: Sequence[Document], settings: Settings) -> list[Object]:
-    """Secrets and ServiceAccounts are looked for among the same documents."""
+async def render_services(
+    documents: Sequence[Document], settings: Settings
+) -> tuple[list[Object], list[str]]:
+    """The objects and the warnings. Secrets, ServiceAccounts and Nodes are among the documents."""
     bodies = [document.body for document in documents if is_service(document)]
-    objects = []
+    objects, warnings = [], []
     for body, service in zip(bodies, services_in(documents, for_cluster=True), strict=True):
 
         async def lookup(kind: str, name: str, namespace: str = service.namespace) -> Object | None:
             return find_object(documents, kind, namespace, name)
 
-        owner = essence(body)
-        context = Context(settings, await resolve_credentials(service, settings, lookup))
-        record = Record(owner, pod_template(owner, service, context))
-        workload = deployment(owner, revision_of(service, context), record)
-        del workload["metadata"]["annotations"]
-        workload["spec"] = {"replicas": service.scaling.min_replicas, **workload["spec"]}
-        objects += [workload, *companions(owner, settings)]
-    return objects
+        owner = children.essence(body)
+        credentials = await resolve_credentials(service, settings, lookup)
+        context = Context(settings, credentials, nodes=nodes_in(documents))
+        template = children.pod_template(owner, service, context)
+        objects += _revision(owner, service, children.revision_of(service, context), template)
+        objects += children.companions(owner, settings)
+        own = (*service.warnings, *children.fabric_warnings(service, template))
+        warnings += [f"{service.name}: {warning}" for warning in own]
+    return objects, warnings
+
+
+def _revision(owner: Object, service: Service, revision: str, template: Object) -> list[Object]:
+    record, count = children.Record.new(owner, service, template), service.scaling.min_replicas
+    holder = children.revision_object(owner, revision, record)
+    del holder["metadata"]["annotations"]
+    if service.pods == 1:
+        return [holder | {"spec": {"replicas": count, **holder["spec"]}}]
+    names = (children.gang_name(service.name, revision, n) for n in range(max(count, 1)))
+    gangs = [children.stateful_set(owner, revision, record, name) for name in names]
+    if not count:
+        gangs[0]["spec"]["replicas"] = 0
+    return [holder, *gangs]
 
 
 class _Dumper(yaml.SafeDumper):

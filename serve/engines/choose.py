@@ -50,10 +50,11 @@ def build_engine(asked: EngineName, settings: EngineSettings) -> Engine:
     from serve.engines.synthetic import SyntheticEngine
     from serve.engines.transformers.engine import TransformersEngine
     from serve.engines.vllm.engine import VllmEngine
+    from serve.engines.vllm.follower import VllmFollower
 
     match resolve_engine(asked, settings.gpus):
         case "vllm":
-            return VllmEngine(settings, find_vllm() or "vllm")
+            return (VllmFollower if settings.rank else VllmEngine)(settings, find_vllm() or "vllm")
         case "transformers":
             return TransformersEngine(settings)
         case _:

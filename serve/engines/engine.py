@@ -18,6 +18,8 @@ class EngineSettings:
     gpus: int = 0
     memory_limit_bytes: int | None = None
     max_concurrency: int | None = None
+    rank: int = 0
+    hosts: tuple[str, ...] = ()  # of its gang, by rank
 
 
 class Activity(NamedTuple):

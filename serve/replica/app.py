@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from serve.errors import ApiError, model_not_found
 from serve.exchange import Exchange, model_card, openai_app, with_inference
 from serve.replica.metrics import ReplicaMetrics
+from serve.replica.rank import Rank, RankState
 from serve.replica.replica import Replica
 from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
 
@@ -62,6 +63,12 @@ def replica_app(replica: Replica) -> ASGIApp:
     @app.get("/status")
     async def status() -> ReplicaStatus:
         return replica.status()
+
+    if isinstance(replica, Rank):
+
+        @app.get("/rank")
+        async def rank() -> RankState:
+            return replica.state()
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -119,8 +119,9 @@ class Replica:
         for note in self.engine.notes:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
-        await self.engine.load(folder)
-        self._enter("ready")
+        await self._load(folder)
+        if self.phase == "loading":
+            self._enter("ready")
         while True:
             activity = await self.engine.activity()
             self.waiting, self._saturated = activity.waiting, activity.saturated
@@ -130,6 +131,9 @@ class Replica:
                     f"the engine made no progress for {self._watchdog.timeout_s:g} s"
                 )
             await asyncio.sleep(_WATCH_S)
+
+    async def _load(self, folder: Path) -> None:
+        await self.engine.load(folder)
 
     async def _pull(self) -> Path:
         if not self.engine.needs_weights:

@@ -128,7 +128,7 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(mon
 
     monkeypatch.setattr(keyring, "_READ_EVERY_S", 0)
     body = manifest(metadata=FROM_SECRET | {"namespace": "default"})
-    entries = {"default/demo": Entry(body, interpret(body), None, False, [], [])}
+    entries = {"default/demo": Entry(body, interpret(body), None, False, [], [], [])}
     ring = keyring.Keyring(Api(), lambda owner: None)
 
     async def after(*given):

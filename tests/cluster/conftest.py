@@ -62,6 +62,11 @@ def namespace(cluster, request):
     cluster.kubectl("delete", "namespace", name, "--wait=false")
 
 
+def allow_anything(cluster, namespace):
+    level = "pod-security.kubernetes.io/enforce=privileged"
+    cluster.kubectl("label", "namespace", namespace, level, "--overwrite")
+
+
 def s3_account(store, name="s3", secret_key=s3.SECRET_KEY):
     """A ServiceAccount with an annotated Secret, as KServe has them."""
     annotations = {

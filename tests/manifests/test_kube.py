@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from manifests.documents import parse_documents
-from manifests.kube.children import Record, deployment_name
+from manifests.kube.children import Record, revision_name
 from manifests.kube.crd import crd_text
 from manifests.kube.credentials import MissingSecret
 from manifests.kube.installation import FOLDER
@@ -24,7 +24,7 @@ GPU = {"resources": {"requests": {"nvidia.com/gpu": 2}}}
 
 def render(*objects, settings=None):
     documents = parse_documents(json.dumps(objects).encode(), "f.json")
-    return asyncio.run(render_services(documents, settings or Settings()))
+    return asyncio.run(render_services(documents, settings or Settings()))[0]
 
 
 def pod(*objects, **options):
@@ -173,6 +173,6 @@ def test_a_version_1_record_is_read():
 
 @given(st.from_regex(r"[a-z][-a-z0-9]{40,120}", fullmatch=True))
 def test_long_names_give_valid_and_distinct_children(stem):
-    for child in (predictor_name, lambda name: deployment_name(name, "0123abcd")):
+    for child in (predictor_name, lambda name: revision_name(name, "0123abcd")):
         first, second = child(stem + "a"), child(stem + "b")
         assert first != second and len(first) <= 63

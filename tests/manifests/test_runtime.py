@@ -107,7 +107,10 @@ def test_a_service_s_key_is_checked_by_the_gateway_and_kept_from_the_runtime():
     [
         (runtime(disabled=True), "spec.disabled: .*switch it on"),
         (runtime(multiModel=True), "spec.multiModel: a ModelMesh"),
-        (runtime(workerSpec={"pipelineParallelSize": 2}), "spec.workerSpec: .*one node"),
+        (
+            runtime(workerSpec={"pipelineParallelSize": 2}),
+            "spec.workerSpec: .*give the service a workerSpec",
+        ),
         (runtime(containers=[]), "spec.containers: is empty"),
         (runtime(server={"arg": []}), r"spec.containers\[0\].arg: .*did you mean args"),
         (runtime(server={"args": ["{{.Labels.x}}"]}), r"spec.*args\[0\]: .*cannot be filled in"),

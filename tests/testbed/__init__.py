@@ -24,6 +24,7 @@ def isolate():
         MINIO_BROWSER="off",
         HF_HUB_DISABLE_TELEMETRY="1",
         HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
+        RAY_USAGE_STATS_ENABLED="0",
         GLOO_SOCKET_IFNAME="lo",
         CUDA_VISIBLE_DEVICES="",
     )

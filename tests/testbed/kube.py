@@ -119,7 +119,7 @@ class Cluster:
 
     def report(self):
         """What a failed test shows."""
-        pods = self.kubectl("get", "isvc,deploy,pods", "-A", check=False).stdout
+        pods = self.kubectl("get", "isvc,deploy,sts,jobs,pods", "-A", check=False).stdout
         selector = ["-n", SYSTEM, "-l", "app.kubernetes.io/part-of=headrace"]
         return pods + self.kubectl("logs", *selector, "--prefix", "--tail=25", check=False).stdout
 

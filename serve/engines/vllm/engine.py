@@ -73,9 +73,8 @@ class VllmEngine:
         if flag_value(self._settings.args, *shrinking) is None:
             # A checkpoint in float32 takes half its size once it is loaded in 16 bits.
             halved = flag_value(self._settings.args, "dtype") not in (None, "auto", "float32")
-            require_memory(
-                weight_bytes // (1 + halved), visible_gpus(), self._settings.memory_limit_bytes
-            )
+            share_bytes = weight_bytes // (1 + halved) // max(1, len(self._settings.hosts))
+            require_memory(share_bytes, visible_gpus(), self._settings.memory_limit_bytes)
 
     async def load(self, folder: Path) -> None:
         _require_adapters(self._settings.args)
@@ -166,6 +165,10 @@ def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list
             given = flag_value(settings.args, *names) or ""
             tensor_size //= max(1, int(given)) if given.isdigit() else 1
         args += ["--tensor-parallel-size", str(max(1, tensor_size))]
+    if settings.hosts:
+        args += ["--distributed-executor-backend=mp", f"--nnodes={len(settings.hosts)}"]
+        args += [f"--node-rank={settings.rank}", f"--master-addr={settings.hosts[0]}"]
+        args += ["--headless"] * bool(settings.rank)
     return [*args, *for_vllm(settings.args)]
 
 

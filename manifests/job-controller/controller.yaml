@@ -1,0 +1,75 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: headrace-jobs
+  namespace: headrace-system
+  labels: {app.kubernetes.io/part-of: headrace}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: headrace-jobs
+  labels: {app.kubernetes.io/part-of: headrace}
+rules:
+  # A job's record. It is deleted when its ttlSecondsAfterFinished is up.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, update, delete]
+  # It creates only copies of a job's own, for the next attempt.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # For a failed rank's last lines.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  # To count free GPUs, and to learn why a pod was refused.
+  - apiGroups: [""]
+    resources: [nodes, events]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: headrace-jobs
+  labels: {app.kubernetes.io/part-of: headrace}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: headrace-jobs}
+subjects:
+  - {kind: ServiceAccount, name: headrace-jobs, namespace: headrace-system}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: headrace-jobs
+  namespace: headrace-system
+  labels: {app.kubernetes.io/part-of: headrace}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: headrace-jobs}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: headrace-jobs
+        app.kubernetes.io/part-of: headrace
+    spec:
+      serviceAccountName: headrace-jobs
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          image: headrace:0.1.0
+          args: [job, controller]
+          resources:
+            requests: {cpu: 20m, memory: 128Mi}
+            limits: {memory: 2Gi}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

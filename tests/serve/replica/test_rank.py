@@ -1,0 +1,151 @@
+"""Gangs of real processes, each rank on a loopback address of its own."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import httpx
+import pytest
+
+from manifests.interpret import interpret
+from manifests.kube.credentials import Credentials
+from manifests.kube.pod import Context, pod_spec
+from manifests.kube.settings import Settings
+from serve.engines.engine import EngineSettings
+from serve.engines.vllm.engine import serve_arguments
+from tests.manifests.test_gangs import gang
+from tests.testbed import vllm
+from tests.testbed.jobs import loopback_only
+from tests.testbed.product import HEADRACE
+from tests.testbed.streams import assert_finished, open_stream
+from tests.testbed.waiting import free_port, wait_until
+
+pytestmark = pytest.mark.heavy
+
+
+class Gang:
+    def __init__(self, stack, size, *args, env=None):
+        self.hosts, self.port = [f"127.0.0.{rank + 1}" for rank in range(size)], free_port()
+        self.http = stack.enter_context(httpx.Client(base_url=self.url(0), timeout=180))
+        self._stack, self._args, self._env = stack, args, env or {}
+
+    def url(self, rank):
+        return f"http://{self.hosts[rank]}:{self.port}"
+
+    def start(self, rank, uri="s3://models/demo"):
+        place = {"HEADRACE_RANK": str(rank), "HEADRACE_HOSTS": ",".join(self.hosts)}
+        options = ["--gang", "--name=demo", f"--host={self.hosts[rank]}", f"--port={self.port}"]
+        command = [*HEADRACE, "serve", str(uri), *options, *self._args]
+        process = subprocess.Popen(command, env=os.environ | self._env | place)
+        self._stack.callback(process.wait)
+        self._stack.callback(process.kill)
+        return process
+
+    def status(self, rank=0):
+        return httpx.get(f"{self.url(rank)}/status").json()
+
+    def await_phase(self, phase, rank=0):
+        return wait_until(lambda: (s := self.status(rank))["phase"] == phase and s, phase, 500)
+
+    def ask(self, **fields):
+        return self.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2} | fields)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_a_gang_serves_only_when_whole_and_falls_with_any_rank(stack, capfd):
+    gang = Gang(stack, 3, "--engine=synthetic")
+    ranks = [gang.start(0), gang.start(1)]
+    for rank in (0, 1):
+        gang.await_phase("loading", rank)
+    assert gang.ask().status_code == 503
+    ranks.append(gang.start(2))
+    gang.await_phase("ready")
+    gang.await_phase("ready", 1)
+    assert gang.ask().status_code == 200
+
+    ranks[2].kill()
+    assert [rank.wait() for rank in ranks[:2]] == [1, 1]
+    assert "rank 0 failed: rank 2 was lost" in capfd.readouterr().err
+
+
+def test_a_follower_that_is_told_to_stop_stays_for_its_leader_s_requests(stack):
+    gang = Gang(stack, 2, "--engine=synthetic")
+    leader, follower = gang.start(0), gang.start(1)
+    gang.await_phase("ready", 1)
+    gang.await_phase("ready")
+    follower.send_signal(signal.SIGSTOP)
+    wait_until(lambda: gang.status()["stalled"], "the leader to be suspect")
+    follower.send_signal(signal.SIGCONT)
+    with open_stream(gang.http, "demo", max_tokens=150) as rest:
+        follower.terminate()
+        assert_finished(rest)
+    assert (leader.wait(), follower.wait()) == (0, 0)
+
+
+@pytest.mark.slow
+def test_ranks_with_different_weights_do_not_serve(stack, tiny_model, tmp_path, capfd):
+    from tests.testbed.models import save_tiny
+
+    gang = Gang(stack, 2, "--engine=transformers")
+    ranks = [gang.start(0, tiny_model), gang.start(1, save_tiny(tmp_path, num_hidden_layers=1))]
+    assert [rank.wait() for rank in ranks] == [1, 1]
+    assert "has other weights" in capfd.readouterr().err
+
+
+_PARSE = """
+import json, sys
+from vllm import AsyncEngineArgs
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser, serve = FlexibleArgumentParser(), ServeSubcommand()
+serve.subparser_init(parser.add_subparsers(dest="subparser"))
+for words in json.loads(sys.argv[1]):
+    serve.validate(args := parser.parse_args(words))
+    args.model = args.model_tag
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(headless=args.headless)
+    sizes = config.parallel_config
+    print("parsed", args.headless, sizes.node_rank, sizes.master_addr, sizes.local_world_size)
+"""
+
+
+@pytest.mark.slow
+def test_the_official_vllm_takes_the_flags_of_each_rank(tiny_model):
+    main = pod_spec(interpret(gang(2, 2, 2)), Context(Settings(), Credentials()))["containers"][0]
+    flags = tuple(main["args"][main["args"].index("--") + 2 :])
+    settings = [EngineSettings("demo", flags, 2, rank=n, hosts=("a.b", "c.b")) for n in (0, 1)]
+    commands = json.dumps([serve_arguments(tiny_model, "/tmp/s", one) for one in settings])
+    command = [vllm.COMMAND.with_name("python"), "-c", _PARSE, commands]
+    with loopback_only():
+        done = subprocess.run(
+            command, env=os.environ | vllm.environment(), capture_output=True, text=True
+        )
+    parsed = [line for line in done.stdout.splitlines() if line.startswith("parsed")]
+    assert parsed == ["parsed False 0 a.b 2", "parsed True 1 a.b 2"], done.stderr
+
+
+@pytest.mark.slow
+def test_two_real_vllm_ranks_answer_together_and_fall_together(stack, real_model):
+    env = vllm.cpu_build_environment()
+    stack.enter_context(loopback_only())
+    flags = [
+        "--pipeline-parallel-size=2",
+        "--enforce-eager",
+        "--max-model-len=512",
+        "--dtype=float32",
+    ]
+    worker = "--worker-cls=tests.testbed.vllm_pipeline_worker.Worker"
+    gang = Gang(stack, 2, "--engine=vllm", "--", *flags, worker, env=env)
+    leader, follower = gang.start(0, real_model), gang.start(1, real_model)
+    wait_until(lambda: leader.poll() or gang.status()["phase"] == "ready", "the gang", 500)
+    answer = gang.ask(model="demo", prompt="The capital of France is", temperature=0)
+    assert "Paris" in answer.json()["choices"][0]["text"]
+    follower.kill()
+    assert leader.wait() == 1
