@@ -1,5 +1,19 @@
 """Headrace serves LLMs from KServe manifests and scales them by request concurrency."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from manifests.errors import BadInput, HeadraceError
 
-__all__ = ["BadInput", "HeadraceError"]
+if TYPE_CHECKING:
+    from headrace.client import JobClient
+    from training.status import JobStatus
+
+__all__ = ["BadInput", "HeadraceError", "JobClient", "JobStatus"]
+
+
+def __getattr__(name: str) -> object:
+    """The command line imports this package too, and must start quickly."""
+    if name in __all__:
+        return getattr(import_module("headrace.client"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

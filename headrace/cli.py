@@ -13,6 +13,7 @@ from headrace.commands import (
     client,
     init,
     install,
+    job,
     load,
     servers,
     simulate,
@@ -34,6 +35,13 @@ for panel, commands in _COMMANDS.items():
     for command in commands:
         app.command(rich_help_panel=panel, epilog=epilog(command.__name__))(command)
 app.command(hidden=True)(servers.pre_stop)
+
+job_app = typer.Typer(no_args_is_help=True, help="Run training jobs.", epilog=epilog("job"))
+app.add_typer(job_app, name="job", rich_help_panel="Training")
+_JOB_COMMANDS: list[Callable[..., None]] = [job.run, job.status, job.logs, job.wait]
+_JOB_COMMANDS += [job.suspend, job.resume, job.delete, job.render, job.controller]
+for command in _JOB_COMMANDS:
+    job_app.command(epilog=epilog(f"job {command.__name__}"))(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -43,7 +43,7 @@ def start_logging() -> None:
     else:
         line = "%(asctime)s %(label)s%(message)s"
         logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
-    for package in ("headrace", "autoscaler", "serve"):
+    for package in ("headrace", "autoscaler", "serve", "training"):
         logging.getLogger(package).setLevel(logging.INFO)
 
 

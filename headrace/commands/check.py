@@ -2,22 +2,27 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from headrace.commands.options import Files, Json
 
 if TYPE_CHECKING:
     from manifests.service import Service
+    from training.job import Job
 
 _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 
 
 def check(files: Files, as_json: Json = False) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
-    from headrace.terminal import out, plain
-    from manifests.read import read_services
+    from manifests.read import read_all, read_services, services_in
+    from training.job import Place
+    from training.read import jobs_in
 
-    services = read_services(files)
+    jobs = jobs_in(documents := read_all(files), Place())
+    services = services_in(documents) if jobs else read_services(files)
     if as_json:
         rows = [
             {
@@ -37,8 +42,11 @@ def check(files: Files, as_json: Json = False) -> None:
             }
             for service in services
         ]
-        print(json.dumps(rows, indent=2))
+        # One list never holds both, so that a reader of services' keys meets no row without them.
+        print(json.dumps(rows or list(map(_job_row, jobs)), indent=2))
         return
+    for job in jobs:
+        _show(f"{job.namespace}/{job.name}", _job_facts(job), job.warnings)
     for service in services:
         scaling, limit = service.scaling, service.container_concurrency
         unit = "requests a second" if scaling.metric == "rps" else "requests at once"
@@ -53,17 +61,42 @@ def check(files: Files, as_json: Json = False) -> None:
             "replicas": f"{scaling.min_replicas} to {scaling.max_replicas}",
             "target": f"{scaling.target:g} {unit} on each" + f", never over {limit}" * bool(limit),
             "shrinks": _shrinking(service),
-            "GPUs": service.gpus and f"{service.gpus} for each replica",
+            "GPUs": service.gpus and f"{service.gpus * service.pods} for each replica",
+            "gang": service.pods > 1 and _gang(service),
+            "network": service.wants_fabric and "the nodes' fabric",
             "timeout": f"{service.timeout_s} s",
             "canary": percent is not None and f"{percent}% of requests go to a new revision",
             "keys": ", ".join(_key_sources(service)),
         }
-        out.print(service.key, style="bold")
-        for label, fact in facts.items():
-            if fact:
-                out.print(plain(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {fact}")))
-        for warning in service.warnings:
-            out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
+        _show(service.key, facts, service.warnings)
+
+
+def _show(title: str, facts: Mapping[str, object], warnings: Sequence[str]) -> None:
+    from headrace.terminal import out, plain
+
+    out.print(title, style="bold")
+    for label, fact in facts.items():
+        if fact:
+            out.print(plain(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {fact}")))
+    for warning in warnings:
+        out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
+
+
+def _job_row(job: "Job") -> dict[str, object]:
+    named = {"name": job.name, "namespace": job.namespace, "kind": job.kind}
+    return named | {"ranks": len(job.ranks), "gpus": job.gpus, "warnings": job.warnings}
+
+
+def _job_facts(job: "Job") -> dict[str, object]:
+    roles = Counter(rank.role.name.partition("-")[0] for rank in job.ranks)
+    retried = any(rank.role.restart != "Never" for rank in job.ranks)
+    return {
+        "kind": job.kind,
+        "pods": ", ".join(f"{count} {role}" for role, count in roles.items()),
+        "GPUs": job.gpus and f"{job.gpus} in all",
+        "network": job.wants_fabric and "the nodes' fabric",
+        "retries": job.policy.max_retries * retried or "none",
+    }
 
 
 def _weights(service: "Service") -> str:
@@ -71,6 +104,10 @@ def _weights(service: "Service") -> str:
         service.subfolder
     )
     return text + " in the bucket that its storage key names" * text.startswith("s3:///")
+
+
+def _gang(service: "Service") -> str:
+    return "{} pods, at tensor size {} and pipeline size {}".format(*service.parallelism or ())
 
 
 def _command_line(service: "Service") -> list[str]:

@@ -57,10 +57,12 @@ def test_status_says_when_nothing_is_running():
 
 
 def test_every_command_has_examples_and_they_parse():
-    commands = get_command(app).commands
+    commands = dict(get_command(app).commands)
+    commands |= {f"job {name}": command for name, command in commands["job"].commands.items()}
     assert {name for name, command in commands.items() if not command.hidden} == set(EXAMPLES)
     for example in (example for examples in EXAMPLES.values() for example in examples):
         _, name, *args = shlex.split(example)
+        name = f"job {args.pop(0)}" if name == "job" else name
         commands[name].make_context(name, args)
 
 

@@ -1,0 +1,183 @@
+"""What the `job` commands do and print."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
+
+from headrace.terminal import err, out, plain, print_error, print_warning, start_logging
+from manifests.documents import Document
+from manifests.errors import BadInput
+from manifests.kube.names import dig
+from manifests.read import is_service
+from training.course import State
+from training.job import Place
+from training.read import is_job, one_job
+from training.status import JobStatus
+
+if TYPE_CHECKING:
+    from autoscaler.kube.api import Api
+
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
+_UNATTENDED = (
+    "the cluster has no job controller, so the gang is restarted, made to give way and cleaned up "
+    "only while `headrace job wait {}` runs; `headrace install --job-controller` adds one"
+)
+
+
+def prefixed(rank: str, line: bytes) -> str:
+    """Of a progress bar that redraws itself, only the last picture."""
+    return plain(f"[{rank}] {line.decode(errors='replace').rstrip().rpartition(chr(13))[2]}")
+
+
+def _print_line(rank: str, line: bytes) -> None:
+    sys.stdout.write(f"{prefixed(rank, line)}\n")  # in one piece: ranks write from threads
+    sys.stdout.flush()
+
+
+class _Narrator:
+    def __init__(self) -> None:
+        self._last = ("Created", "")
+
+    def __call__(self, state: State) -> None:
+        if not state.finished and (state.phase, state.message) != self._last:
+            self._last = state.phase, state.message
+            err.print(plain(": ".join(filter(None, self._last))), style="dim")
+
+
+def exit_with(state: State) -> NoReturn:
+    if state.exit_code:
+        lines = "".join(f"\n  {line}" for line in state.last_lines)
+        print_error(f"the job failed: {state.message}" + f". Its last lines:{lines}" * bool(lines))
+    else:
+        err.print(plain(": ".join(filter(None, (state.phase, state.message)))), style="dim")
+    sys.exit(state.exit_code)
+
+
+def run_here(documents: Sequence[Document]) -> State:
+    from serve.engines.hardware import visible_gpus
+    from training.local.run import LocalRun, this_machine
+
+    job = one_job(documents, this_machine())
+    run = LocalRun(job, documents, [gpu.id for gpu in visible_gpus()])
+    for warning in run.warnings:
+        print_warning(f"{job.name}: {warning}")
+    return run.run(_print_line, _Narrator())
+
+
+def on_cluster(
+    context: str | None,
+    work: Callable[Concatenate["Api", _Args], Awaitable[_Result]],
+    *args: _Args.args,
+    **kwargs: _Args.kwargs,
+) -> _Result:
+    from autoscaler.kube.api import connect
+
+    async def main() -> _Result:
+        async with connect(context, streams=True) as api:
+            return await work(api, *args, **kwargs)
+
+    start_logging()
+    return asyncio.run(main())
+
+
+def _locate(api: "Api", job: str, namespace: str | None) -> tuple[str, str]:
+    own, _, name = job.rpartition("/")
+    return own or namespace or api.namespace, name
+
+
+async def submit_files(
+    api: "Api", documents: Sequence[Document], namespace: str | None, detach: bool
+) -> State | None:
+    from autoscaler.kube.install import has_job_controller
+    from training.cluster import manage
+    from training.cluster.attend import attend
+
+    job = one_job(documents, Place(namespace or api.namespace))
+    if namespace not in (None, job.namespace):
+        raise BadInput(f"the manifest names the namespace {job.namespace}, not {namespace}")
+    others = [d for d in documents if not is_job(d) and d.body.get("kind") != "Node"]
+    for document in others:
+        if is_service(document):
+            raise BadInput(f"{document.locate()}: is not a job; a service is for `headrace apply`")
+        if not (document.body.get("apiVersion") and dig(document.body, "metadata", "name")):
+            raise BadInput(f"{document.locate()}: an object needs apiVersion and metadata.name")
+    key = f"{job.namespace}/{job.name}"
+    warnings = await manage.submit(api, job, [document.body for document in others])
+    if (detach or job.policy.keep_s is not None) and not await has_job_controller(api):
+        warnings += [_UNATTENDED.format(key)] * detach
+        warnings += ["ttlSecondsAfterFinished needs the job controller"] * (
+            job.policy.keep_s is not None
+        )
+    for warning in warnings:
+        print_warning(f"{job.name}: {warning}")
+    err.print(plain(f"Submitted {key} to {api.context}, with {len(job.ranks)} pod(s)."))
+    if detach:
+        return None
+    try:
+        return await attend(api, job.namespace, job.name, _print_line, _Narrator())
+    except asyncio.CancelledError:
+        err.print(f"The job runs on: `headrace job wait {key}`, or `headrace job delete {key}`.")
+        raise
+
+
+async def wait(api: "Api", job: str, namespace: str | None) -> State:
+    from training.cluster.attend import attend
+
+    return await attend(api, *_locate(api, job, namespace), None, _Narrator())
+
+
+async def show_logs(api: "Api", job: str, namespace: str | None, follow: bool) -> State | None:
+    from training.cluster.attend import attend, read_logs
+    from training.cluster.observe import find
+
+    where = _locate(api, job, namespace)
+    if follow:
+        return await attend(api, *where, _print_line, _Narrator())
+    found = await find(api, *where)
+    if not found.current(found.pods):
+        print_warning(f"the job has no pod now; `headrace job status {job}` says why")
+    await read_logs(api, found, _print_line)
+    return None
+
+
+async def statuses(api: "Api", job: str, namespace: str | None) -> list[JobStatus]:
+    from training.cluster.manage import status_of, statuses_in
+
+    namespace, name = _locate(api, job, namespace)
+    return [await status_of(api, namespace, name)] if name else await statuses_in(api, namespace)
+
+
+def show_statuses(found: Sequence[JobStatus], with_lines: bool) -> None:
+    from rich.table import Table
+
+    table = Table("JOB", "KIND", "PHASE", "PODS", "RETRIES", "EXIT", box=None, pad_edge=False)
+    for job in found:
+        code = "" if job.exit_code is None else job.exit_code
+        cells = (job.name, job.kind, job.phase, job.ranks, job.retries, code)
+        table.add_row(*(plain(str(cell)) for cell in cells))
+    out.print(table, "")
+    for job in found:
+        if job.message:
+            out.print(plain(f"{job.name}: {job.message}"))
+        for line in job.last_lines if with_lines else ():
+            out.print(plain(f"  {line}"))
+
+
+async def hold(api: "Api", job: str, namespace: str | None, held: bool) -> None:
+    from autoscaler.kube.install import has_job_controller
+    from training.cluster import manage
+
+    where = _locate(api, job, namespace)
+    await manage.set_held(api, *where, held)
+    if not held and not await has_job_controller(api):
+        print_warning(_UNATTENDED.format("/".join(where)))
+    out.print(plain(f"{'Suspended' if held else 'Resumed'} {'/'.join(where)}."))
+
+
+async def delete(api: "Api", job: str, namespace: str | None) -> None:
+    from training.cluster import manage
+
+    await manage.delete(api, *(where := _locate(api, job, namespace)))
+    out.print(plain(f"Deleted {'/'.join(where)}."))

@@ -1,0 +1,258 @@
+"""Training jobs on a real cluster."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from headrace import JobClient
+from tests.cluster.conftest import INSTALL, allow_anything, names, synthetic
+from tests.cluster.test_scaling import SLOW, users
+from tests.testbed import PROJECT, jobs
+from tests.testbed.jobs import gpus, mpi_job, python, pytorch_job, role, train_job
+from tests.testbed.product import write
+from tests.testbed.streams import steady_streams
+from tests.testbed.waiting import wait_until
+from tests.training.test_client import total
+
+pytestmark = pytest.mark.heavy
+IMAGE = "localhost/headrace-cpu:test"
+EXAMPLES = PROJECT / "training/examples"
+# Debian's image would have the user, the folder and a host key.
+SSHD = f"""#!/bin/sh
+echo sshd:x:99:99::/:/bin/false >> /etc/passwd; mkdir -p /var/empty {jobs.TOOLS}/var/empty
+exec {jobs.TOOLS}/bin/sshd -h /root/.ssh/id_rsa "$@"
+"""
+
+
+class Jobs:
+    def __init__(self, cluster, namespace, folder):
+        self.cluster, self.namespace, self.folder = cluster, namespace, folder
+
+    def __call__(self, *args):
+        return self.cluster.headrace("job", *args, "-n", self.namespace)
+
+    def run(self, *manifests, options=()):
+        return self("run", write(self.folder / "job.yaml", *manifests), *options)
+
+    def status(self):
+        return json.loads(self("status", "train", "--json").stdout)[0]
+
+    def await_phase(self, phase):
+        return wait_until(lambda: (s := self.status())["phase"] == phase and s, phase)
+
+    def pods(self):
+        return self.cluster.get(self.namespace, "pods", "-l", "headrace.dev/job")
+
+    def running(self):
+        return [pod for pod in self.pods() if pod["status"]["phase"] == "Running"]
+
+
+@pytest.fixture
+def job(cluster, namespace, tmp_path):
+    allow_anything(cluster, namespace)
+    return Jobs(cluster, namespace, tmp_path)
+
+
+@pytest.fixture
+def controller(cluster):
+    def install(option):
+        done = cluster.headrace(*INSTALL, option)
+        assert done.returncode == 0, done.stderr
+
+    install("--job-controller")
+    yield
+    print(cluster.report())
+    install("--no-job-controller")
+    assert "headrace-jobs" not in names(cluster.get("headrace-system", "deployments,clusterroles"))
+
+
+def with_tools(**volumes):
+    """The fields of a pod and its container that lend it Open MPI, JAX and Ray."""
+    jobs.require_tools()
+    paths = {"tools": (jobs.TOOLS, jobs.TOOLS), **volumes}
+    env = {"PATH": f"{jobs.TOOLS}/bin:/usr/bin", "JAX_PLATFORMS": "cpu"}
+    container = {
+        "image": IMAGE,
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "volumeMounts": [{"name": k, "mountPath": str(path)} for k, (_, path) in paths.items()],
+        "securityContext": {"runAsUser": 0},
+    }
+    sources = [{"name": k, "hostPath": {"path": str(path)}} for k, (path, _) in paths.items()]
+    return {"volumes": sources}, container
+
+
+def on_runtime(runtime, code):
+    pod, container = with_tools()
+    pod["containers"] = [container | {"name": "node"}]
+    return train_job(runtime, python(code), pod, image=IMAGE, numNodes=3)
+
+
+def sh(script, **options):
+    return role(["sh", "-c", script], image=IMAGE, **options)
+
+
+def test_three_torch_ranks_sum_across_pods(job):
+    ranks = (role(python(jobs.TORCH_SUM), count, image=IMAGE) for count in (1, 2))
+    done = job.run(pytorch_job(*ranks))
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = {f"[{rank}] sum 6" for rank in ("master-0", "worker-0", "worker-1")}
+    assert expected <= set(done.stdout.splitlines())
+    assert expected <= set(job("logs", "train").stdout.splitlines())
+    assert (job.status()["phase"], job.status()["exit_code"]) == ("Succeeded", 0)
+    assert "exists in" in job.run(pytorch_job(sh("true"))).stderr
+    assert job("delete", "train").returncode == 0
+    kinds = "jobs,pods,services,configmaps"
+    assert names(job.cluster.get(job.namespace, kinds)) == {"kube-root-ca.crt"}
+    assert job("status", "train").returncode == 2
+
+
+@pytest.mark.slow
+def test_jax_processes_sum_across_pods(job):
+    done = job.run(on_runtime("jax-distributed", jobs.JAX_SUM))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {f"[node-{n}] sum 6" for n in range(3)} <= set(done.stdout.splitlines())
+
+
+@pytest.mark.slow
+def test_ray_nodes_sum_across_pods_and_the_workers_go(job):
+    done = job.run(on_runtime("ray", jobs.RAY_SUM))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "[head] sum 6 on 3 nodes" in done.stdout
+    wait_until(lambda: len(job.pods()) == 1, "only the head's pod to be left")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["v1", "v2beta1"])
+def test_mpi_ranks_sum_across_pods(job, version, tmp_path):
+    (tmp_path / "sshd").write_text(SSHD)
+    (tmp_path / "sshd").chmod(0o755)
+    pod, container = with_tools(sshd=(tmp_path / "sshd", "/usr/sbin/sshd"))
+    command = [f"{jobs.TOOLS}/bin/mpirun", "--allow-run-as-root", "--bind-to", "none"]
+    launcher = role([*command, *python(jobs.MPI_SUM)], pod=pod, **container)
+    worker = role(replicas=2, pod=pod, **container)
+    clean = {"cleanPodPolicy": "Running"}
+    done = job.run(mpi_job(launcher, worker, version, slotsPerWorker=2, runPolicy=clean))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"[launcher] sum 10 on {'train-worker-0 ' * 2}{'train-worker-1 ' * 2}" in done.stdout
+    wait_until(lambda: len(job.pods()) == 1, "only the launcher's pod to be left")
+
+
+@pytest.mark.slow
+def test_a_failed_rank_restarts_the_gang_and_then_fails_the_job(job):
+    waits = "import socket; s = socket.create_server(('', 1234)); s.accept(); s.accept()"
+    calls = "until python3 -c \"import socket; socket.create_connection(('$MASTER_ADDR', 1234))\""
+    worker = sh(f"{calls} 2>/dev/null; do sleep 0.2; done; seq 30; exit 7")
+    done = job.run(
+        pytorch_job(role(python(waits), image=IMAGE), worker, runPolicy={"backoffLimit": 1})
+    )
+    assert (done.returncode, done.stdout.count("[worker-0] 30\n")) == (7, 2)
+    assert "retry 1 of 1" in done.stderr
+    assert re.search(r"retries are spent. Its last lines:\n  11\n.*  30\n$", done.stderr, re.S)
+    wait_until(lambda: not job.running(), "the master to be stopped")
+    assert job("logs", "train", "-f").returncode == job("wait", "train").returncode == 7
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_mount_its_volume_is_named_and_the_others_make_room(job, controller):
+    volume = {"volumes": [{"name": "v", "configMap": {"name": "misspelt"}}]}
+    worker = sh("true", pod=volume, volumeMounts=[{"name": "v", "mountPath": "/v"}])
+    quickly = {"headrace.dev/node-wait-seconds": "10"}
+    job.run(pytorch_job(sh("sleep 999"), worker, annotations=quickly), options=["--detach"])
+    assert '"misspelt" not found' in job.await_phase("Suspended")["message"]
+    wait_until(lambda: not job.pods())
+
+
+@pytest.mark.slow
+def test_the_controller_suspends_resumes_and_removes_a_job(job, controller):
+    held = {"suspend": True, "activeDeadlineSeconds": 20, "ttlSecondsAfterFinished": 10}
+    manifest = pytorch_job(sh("sleep 999"), sh("sleep 999"), runPolicy=held)
+    assert "warning" not in job.run(manifest, options=["--detach"]).stderr
+    assert (job.status()["phase"], job.pods()) == ("Suspended", [])
+    job("resume", "train")
+    wait_until(lambda: len(job.running()) == 2)
+    job("suspend", "train")
+    wait_until(lambda: not job.pods())
+    job("resume", "train")
+    assert "deadline of 20 s" in job.await_phase("Failed")["message"]
+    kinds = "jobs,pods,services,configmaps"
+    wait_until(lambda: names(job.cluster.get(job.namespace, kinds)) == {"kube-root-ca.crt"})
+
+
+@pytest.mark.slow
+def test_a_job_gives_way_to_a_burst_as_a_whole_and_finishes_later(job, controller, tmp_path):
+    cluster, namespace = job.cluster, job.namespace
+    service = synthetic(model=SLOW | {"resources": gpus(2)}, maxReplicas=2, scaleTarget=4)
+    cluster.apply(namespace, service)
+    cluster.wait_for(namespace, ready=1)
+    (gate := tmp_path / "gate").mkdir(mode=0o755)
+    rank = {
+        "restart": "Never",
+        "resources": gpus(2),
+        "volumeMounts": [{"name": "gate", "mountPath": "/gate"}],
+        "pod": {"volumes": [{"name": "gate", "hostPath": {"path": str(gate)}}]},
+    }
+    # A rank that saves its work on SIGTERM and exits with 0 has not finished.
+    script = "trap 'exit 0' TERM; until [ -e /gate/open ]; do sleep 0.2; done; echo finished"
+    manifest = pytorch_job(sh(script, **rank), sh(script, replicas=2, **rank))
+    job.run(manifest, options=["--detach"])
+    wait_until(lambda: len(job.running()) == 3)
+
+    with users(cluster, namespace, 8) as burst:
+        cluster.wait_for(namespace, ready=2)
+        wait_until(lambda: not job.pods(), "the whole gang to give way")
+        enough = len(burst.answers) + 5 * 8
+        wait_until(lambda: len(burst.answers) > enough)
+        assert (job.status()["phase"], job.pods()) == ("Suspended", [])
+    assert burst.failures == []
+    wait_until(lambda: len(job.running()) == 3, "the job to start again")
+    (gate / "open").touch()
+    assert job.await_phase("Succeeded")["retries"] == 0
+    assert job("logs", "train").stdout.count("finished") == 3
+
+
+@pytest.mark.slow
+def test_the_client_runs_a_function_across_pods(job, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", job.cluster.env["KUBECONFIG"])
+    client = JobClient(namespace=job.namespace)
+    options = {"nodes": 2, "resources": {"nvidia.com/gpu": 1}, "processes_per_node": 1}
+    name = client.submit(total, args=[10, "$(HOME) $$"], image=IMAGE, **options)
+    assert client.wait(name).exit_code == 0, client.logs(name)
+    assert "[node-1] $(HOME) $$ 30" in client.logs(name)
+    client.delete(name)
+    assert not job.pods()
+
+
+@pytest.mark.slow
+def test_a_service_rolls_over_to_the_model_that_a_job_has_tuned(job, store, real_model):
+    cluster, namespace = job.cluster, job.namespace
+    base = store.put_folder("smollm2", real_model)
+
+    def example(name):
+        text = (EXAMPLES / name).read_text().replace("s3://models/smollm2", base.rstrip("/"))
+        return list(yaml.safe_load_all(text.replace("headrace-cpu:0.1.0", IMAGE)))
+
+    def answer(question):
+        messages = [{"role": "user", "content": question}]
+        options = {"model": f"{namespace}/smollm2", "max_tokens": 20, "temperature": 0}
+        reply = cluster.openai.chat.completions.create(messages=messages, **options)
+        return reply.choices[0].message.content
+
+    keys = {"kind": "Secret", "metadata": {"name": "s3"}, "stringData": store.server.env}
+    (service,) = example("fine-tune-service.yaml")
+    cluster.apply(namespace, keys | {"apiVersion": "v1"}, service)
+    cluster.wait_for(namespace, "smollm2", ready=1)
+    assert "mill wheel" not in answer("What is a headrace?")
+    done = job.run(*example("fine-tune.yaml"))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    old = names(cluster.pods(namespace))
+    with steady_streams(cluster.openai, 2, f"{namespace}/smollm2", max_tokens=8) as streams:
+        wait_until(lambda: streams.answers)
+        service["spec"]["predictor"]["model"]["storageUri"] += "-tuned"
+        cluster.apply(namespace, service)
+        wait_until(lambda: not old & names(cluster.get(namespace, "pods")), timeout_s=400)
+    assert streams.failures == []
+    assert "mill wheel" in answer("What is a headrace?")
+    assert "back to the river" in answer("What is a tailrace?")  # which only the worker saw

@@ -1,0 +1,42 @@
+"""What the controller makes of pods and nodes."""
+
+import pytest
+
+from manifests.errors import HeadraceError
+from tests.manifests.test_gangs import node
+from tests.testbed.jobs import gpus
+from training.cluster.room import worth_starting
+from training.record import Record
+
+
+def spec(count, on=None):
+    return {"containers": [{"resources": gpus(count)}]} | ({"nodeName": on} if on else {})
+
+
+def pod(count, on=None):
+    return {"spec": spec(count, on)}
+
+
+def test_a_gang_starts_again_only_if_all_of_it_fits():
+    nodes, gang = [node({}, "a"), node({}, "b")], [spec(6), spec(6)]
+    assert worth_starting(gang, nodes, [pod(2, "a")])
+    assert not worth_starting(gang, nodes, [pod(3, "a")])
+    assert not worth_starting(gang, nodes, [pod(4)])  # a service's pod is waiting for them
+    assert worth_starting(gang, nodes, [pod(16)])  # this one will wait whatever we do
+    assert worth_starting(gang, nodes[:1], [pod(3, "a")])  # only waiting pods can bring a node
+
+
+def test_a_record_of_version_1_opens_and_a_later_one_is_refused():
+    text = (
+        '{"version": 1, "kind": "MPIJob", "roles": [["launcher", "lead", "Never"]], "policy": '
+        '{"max_retries": 3, "deadline_s": null, "keep_s": 5, "clean": "All", "node_wait_s": 300}, '
+        '"state": {"phase": "Failed", "message": "m", "attempt": 2, "retries": 1, "held": false, '
+        '"began_s": 1.0, "resume_s": 0, "ended_s": 2.0, "exit_code": 3, "failed_rank": "launcher", '
+        '"last_lines": ["x"]}}'
+    )
+    assert Record.of({"data": {"record.json": text}}).data() == {
+        "record.json": text.replace('"resume_s": 0', '"resume_s": 0.0')
+    }
+    later = {"metadata": {"name": "n"}, "data": {"record.json": text.replace(": 1,", ": 2,", 1)}}
+    with pytest.raises(HeadraceError, match="later release"):
+        Record.of(later)

@@ -1,0 +1,1 @@
+"""Training jobs as gangs of ranks, on a cluster or on this machine."""

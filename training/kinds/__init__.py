@@ -1,0 +1,1 @@
+"""What each of Kubeflow's kinds promises its ranks."""

@@ -1,0 +1,1 @@
+"""Programs that run in the user's image, so they use nothing of Headrace and suit Python 3.8."""
