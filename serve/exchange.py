@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -35,10 +35,19 @@ _PLAIN_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 HUNG_UP = 499  # nginx's code for it
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
+OUTLET = "headrace.outlet"
 DONE = b"data: [DONE]\n\n"
 
 Header = tuple[bytes, bytes]
 Headers = Iterable[Header]
+
+
+class Outlet(Protocol):
+    """A server may put one in the scope, for a stream that has begun."""
+
+    def has_room(self) -> bool: ...
+
+    def write_chunk(self, data: bytes) -> None: ...
 
 
 class Exchange:
@@ -57,6 +66,7 @@ class Exchange:
         self.writes = self.writing = 0  # so far, and those that wait for the reader
         self._streaming = False
         self._receive, self._send = receive, send
+        self._outlet: Outlet | None = scope.get(OUTLET)
 
     @property
     def outcome(self) -> int:
@@ -92,6 +102,14 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
         finally:
             self.writing -= 1
+
+    def can_write_at_once(self) -> bool:
+        return not self.finished and self._outlet is not None and self._outlet.has_room()
+
+    def write_at_once(self, data: bytes) -> None:
+        assert self._outlet
+        self.writes += 1
+        self._outlet.write_chunk(data)
 
     async def end(self, data: bytes = b"") -> None:
         self.finished = True

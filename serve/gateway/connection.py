@@ -8,6 +8,8 @@ from contextlib import suppress
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from serve.exchange import OUTLET
+
 HEAD_TIMEOUT_S = 20.0
 MAX_HEAD_BYTES = 64 << 10
 STALLED_READER_S = 30.0
@@ -32,6 +34,8 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        if self.scope:  # or only the collector could free the two
+            self.scope.pop(OUTLET, None)  # type: ignore[misc]
         self._unset_keepalive_if_required()
         for timer in filter(None, (self._head_timer, self._reader_timer)):
             timer.cancel()
@@ -51,6 +55,13 @@ class ClientConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._head_bytes = 0
+        self.scope[OUTLET] = self  # type: ignore[literal-required]
+
+    def has_room(self) -> bool:
+        return not (self.flow.write_paused or self.transport.is_closing())
+
+    def write_chunk(self, data: bytes) -> None:
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()

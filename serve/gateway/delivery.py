@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import nullcontext
 
 import aiohttp
 import orjson
@@ -14,6 +15,7 @@ from serve.gateway.line import Ticket, Weights
 from serve.gateway.lookout import Lookout
 from serve.gateway.outcomes import Outcomes
 from serve.gateway.queue import QueueFull, ServiceQueue
+from serve.gateway.shortcut import Shortcut
 from serve.gateway.transcript import PlainStream, Transcript
 from serve.relay import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
 from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
@@ -142,22 +144,34 @@ class Delivery:
             self._transcript = self._transcript or Transcript(self._client_wants_ids)
             self._transcript.rewind(int(tokens))
         reader = self._transcript or PlainStream(exchange.path)
-        async for events in whole_events(response):
-            if exchange.finished:  # reading on to the end lets the connection be used again
-                continue
-            if events := reader.edit(events):
-                if not self.answering:
-                    await self._begin(response)
-                if reader.complete:
-                    await exchange.end(events)
-                else:
-                    await exchange.write(events)
-            if reader.fault:
-                raise _Faulted(reader.fault)
+        shortcut = Shortcut(response, self._pass_at_once)
+        with shortcut.opened() if tokens else nullcontext():
+            async for events in whole_events(response):
+                if not exchange.finished:  # reading on to the end lets the connection be used again
+                    await self._pass(reader, events, response)
+                shortcut.handled_bytes += len(events)
         if not exchange.finished:
             if not (self.answering and reader.may_end):
                 raise BrokeOff("the stream ended early")
             await exchange.end()
+
+    async def _pass(
+        self, reader: Transcript | PlainStream, events: bytes, response: aiohttp.ClientResponse
+    ) -> None:
+        if events := reader.edit(events):
+            if not self.answering:
+                await self._begin(response)
+            await (self._exchange.end if reader.complete else self._exchange.write)(events)
+        if reader.fault:
+            raise _Faulted(reader.fault)
+
+    def _pass_at_once(self, event: bytes) -> bool:
+        exchange, transcript = self._exchange, self._transcript
+        if not (transcript and self.answering and exchange.can_write_at_once()):
+            return False
+        if edited := transcript.edit_ordinary(event):
+            exchange.write_at_once(edited)
+        return bool(edited)
 
     async def _begin(self, response: aiohttp.ClientResponse) -> None:
         self._vouch()

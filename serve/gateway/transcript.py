@@ -79,14 +79,8 @@ class Transcript:
 
     def edit(self, events: bytes) -> bytes:
         """What the client gets for these events. Nothing after a fault is passed on."""
-        # Nearly every read is one token in mid-answer. Parsing those in batches costs far less.
-        if self._as_they_come and self._text and events.find(b"\n") == len(events) - 2:
-            head, _, tail = events.rpartition(b',"token_ids":[')
-            if b'"finish_reason":null' in head:
-                self._unread.append(events)
-                if len(self._unread) >= _BATCH:
-                    self._catch_up()
-                return head + tail.partition(b"]")[2]
+        if edited := self.edit_ordinary(events):
+            return edited
         self._catch_up()
         sent = b""
         for event in events.split(b"\n\n"):
@@ -102,6 +96,17 @@ class Transcript:
                 self.complete = True
                 return sent + self._opening + self._ending + DONE
         return sent
+
+    def edit_ordinary(self, events: bytes) -> bytes | None:
+        """Nearly every read is one token in mid-answer. Parsing those in batches costs far less."""
+        if self._as_they_come and self._text and events.find(b"\n") == len(events) - 2:
+            head, _, tail = events.rpartition(b',"token_ids":[')
+            if b'"finish_reason":null' in head:
+                self._unread.append(events)
+                if len(self._unread) >= _BATCH:
+                    self._catch_up()
+                return head + tail.partition(b"]")[2]
+        return None
 
     def cut(self) -> Delivered:
         """Forgets what the client did not get, and returns what it did."""
