@@ -1,7 +1,5 @@
 """The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
 
-import gc
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -21,7 +19,6 @@ from headrace.commands import (
     weights,
 )
 from headrace.commands.examples import epilog
-from manifests.errors import HeadraceError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
@@ -59,19 +56,3 @@ def root(
     ] = False,
 ) -> None:
     """Serves LLMs from KServe manifests and scales them by request concurrency."""
-
-
-def main() -> None:
-    # At the default of 700, collecting among objects that all stay takes a fifth of a start,
-    # and an autoscaler walks every object that it mirrors every few seconds.
-    # The second generation is kept small, or to collect it would be a pause of a quarter second.
-    gc.set_threshold(50_000, 1, 50)
-    try:
-        app(prog_name="headrace")
-    except HeadraceError as error:
-        from headrace.terminal import print_error
-
-        print_error(str(error))
-        sys.exit(error.exit_code)
-    finally:
-        gc.freeze()  # or the interpreter's exit collects them once more

@@ -3,8 +3,6 @@
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -45,26 +43,3 @@ def start_logging() -> None:
         logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
     for package in ("headrace", "autoscaler", "serve", "training"):
         logging.getLogger(package).setLevel(logging.INFO)
-
-
-@contextmanager
-def transfer_bars(*labels: str) -> Iterator[list[Callable[[int, int], None]]]:
-    """A progress callback for each label. A bar appears when it is first called."""
-    from rich.progress import (
-        BarColumn,
-        DownloadColumn,
-        Progress,
-        TextColumn,
-        TimeRemainingColumn,
-        TransferSpeedColumn,
-    )
-
-    columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
-    label = TextColumn("{task.description}", markup=False)
-    with Progress(label, *columns, TimeRemainingColumn(), console=err, transient=True) as bars:
-
-        def bar(label: str) -> Callable[[int, int], None]:
-            task = bars.add_task(label, visible=False)
-            return lambda done, total: bars.update(task, completed=done, total=total, visible=True)
-
-        yield [bar(label) for label in labels]
