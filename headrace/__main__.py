@@ -9,7 +9,8 @@ from manifests.errors import HeadraceError
 def main() -> None:
     # At the default of 700, collecting among objects that all stay takes a fifth of a start,
     # and an autoscaler walks every object that it mirrors every few seconds.
-    gc.set_threshold(50_000)
+    # The second generation is kept small, or to collect it would be a pause of a quarter second.
+    gc.set_threshold(50_000, 1, 50)
     try:
         _run(sys.argv[1:])
     except HeadraceError as error:
@@ -25,7 +26,7 @@ def main() -> None:
 
 def _run(args: list[str]) -> None:
     match args:
-        # A plain pull has nothing to parse, and typer's start would cost it 150 MiB at its speed.
+        # A plain pull has nothing to parse, and typer takes as long to start as 150 MiB to come.
         case ["pull", uri, folder] if "-" not in (uri[:1], folder[:1]):
             from headrace.transfers import pull
 
