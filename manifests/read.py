@@ -20,7 +20,13 @@ _SCALERS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 def read_services(paths: Sequence[Path], stand_in: bool = False) -> list[Service]:
     """Every service in some files and folders. Each file that is named must hold an object."""
-    services = services_in(documents := read_all(paths), stand_in=stand_in)
+    return require_services(read_all(paths), paths, stand_in)
+
+
+def require_services(
+    documents: Sequence[Document], paths: Sequence[Path], stand_in: bool = False
+) -> list[Service]:
+    services = services_in(documents, stand_in=stand_in)
     if not services:
         has_job = any(str(d.body["kind"]).endswith("Job") for d in documents)
         hint = "; a training job is for `headrace job`" * has_job

@@ -5,6 +5,7 @@ import re
 from manifests.accelerators import check_resources, count_accelerators, tpu_hosts
 from manifests.errors import BadField, FieldPath
 from manifests.flags import flag_value, split_flags
+from manifests.keys import KEY_MENTION, USE_A_SECRET
 from manifests.kube.names import Object
 from manifests.merge import merge
 from manifests.quantity import parse_quantity
@@ -28,6 +29,8 @@ def read_workers(
     """The predictor and its model as every rank runs them."""
     workers = WorkerSpec()
     if predictor.worker_spec is not None:
+        if KEY_MENTION.search(repr(predictor.worker_spec)):
+            raise BadField(_AT, f"must hold no API key; remove it, {USE_A_SECRET}")
         workers = validate_as(WorkerSpec, predictor.worker_spec, _AT)
         predictor, model = _one_pod(predictor, model, workers, warnings)
     hosts = tpu_hosts(model.written(), predictor.node_selector, (*_PREDICTOR, "nodeSelector"))

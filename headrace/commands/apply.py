@@ -40,10 +40,10 @@ def render(files: Files) -> None:
     from headrace.terminal import print_warning
     from manifests.kube.render import render_services, to_yaml
     from manifests.kube.settings import Settings
-    from manifests.read import read_all, read_services
+    from manifests.read import read_all, require_services
 
-    read_services(files)  # which refuses files without one
-    objects, warnings = asyncio.run(render_services(read_all(files), Settings()))
+    require_services(documents := read_all(files), files)
+    objects, warnings = asyncio.run(render_services(documents, Settings()))
     for warning in warnings:
         print_warning(warning)
     print(to_yaml(objects), end="")

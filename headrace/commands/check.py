@@ -17,12 +17,12 @@ _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S
 
 def check(files: Files, as_json: Json = False) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
-    from manifests.read import read_all, read_services, services_in
+    from manifests.read import read_all, require_services, services_in
     from training.job import Place
     from training.read import jobs_in
 
     jobs = jobs_in(documents := read_all(files), Place())
-    services = services_in(documents) if jobs else read_services(files)
+    services = services_in(documents) if jobs else require_services(documents, files)
     if as_json:
         rows = [
             {

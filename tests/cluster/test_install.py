@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from manifests.kube.installation import FOLDER, installation
+from manifests.kube.installation import FOLDER, controller_objects, installation
 from manifests.kube.names import KSERVE_GROUP, OWN_GROUP
 from manifests.kube.settings import Settings
 from tests.cluster.conftest import INSTALL, synthetic
@@ -29,6 +29,8 @@ def test_kustomize_installs_the_same_objects(bare):
     for folder, group in [(FOLDER, KSERVE_GROUP), (FOLDER.with_name("beside-kserve"), OWN_GROUP)]:
         built = in_order(yaml.safe_load_all(bare.kubectl("kustomize", folder).stdout))
         assert built == in_order(installation(Settings(), group))
+    built = yaml.safe_load_all(bare.kubectl("kustomize", FOLDER.with_name("job-controller")).stdout)
+    assert in_order(built) == in_order(controller_objects())
     printed = bare.headrace("install", "--dry-run").stdout
     assert list(yaml.safe_load_all(printed)) == installation(Settings(), KSERVE_GROUP)
     assert not bare.get("default", "crds")
@@ -61,6 +63,7 @@ def test_beside_kserve_it_takes_its_own_group_and_leaves_cleanly(bare, tmp_path)
     before = kserve()
     assert "is not Headrace's" in bare.headrace(*INSTALL, f"--group={KSERVE_GROUP}").stderr
     options = ["--external-url=https://llm.example.com", "--bare-names=elsewhere"]
+    options.append("--job-controller")
     assert f"serves {OWN_GROUP}" in bare.headrace(*INSTALL, *options).stdout
     assert (
         bare.headrace("apply", write(tmp_path / "m.yaml", synthetic(minReplicas="1"))).returncode
@@ -73,7 +76,7 @@ def test_beside_kserve_it_takes_its_own_group_and_leaves_cleanly(bare, tmp_path)
     assert [model.id for model in bare.openai.models.list()] == ["default/demo"]
 
     assert bare.headrace("uninstall", "--yes").returncode == 0
-    kinds = "crds,namespaces,clusterroles,clusterrolebindings"
+    kinds = "crds,namespaces,clusterroles,clusterrolebindings,priorityclasses"
     assert not bare.get("default", kinds, "-l", "app.kubernetes.io/part-of=headrace")
     wait_until(lambda: not bare.get("default", "deployments,pods"), "the service to go")
     assert kserve() == before

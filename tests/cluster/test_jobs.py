@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
@@ -152,6 +153,18 @@ def test_a_failed_rank_restarts_the_gang_and_then_fails_the_job(job):
     assert re.search(r"retries are spent. Its last lines:\n  11\n.*  30\n$", done.stderr, re.S)
     wait_until(lambda: not job.running(), "the master to be stopped")
     assert job("logs", "train", "-f").returncode == job("wait", "train").returncode == 7
+
+
+@pytest.mark.slow
+def test_no_line_is_lost_or_repeated_when_the_api_server_goes_away(job):
+    with ThreadPoolExecutor() as pool:
+        counting = pytorch_job(sh("for n in $(seq 200); do echo $n; sleep 0.2; done"))
+        running = pool.submit(job.run, counting)
+        wait_until(lambda: "[master-0] 20\n" in job("logs", "train").stdout)
+        job.cluster.script("bounce")
+    done = running.result()
+    assert (done.returncode, "trying again" in done.stderr) == (0, True), done.stderr
+    assert done.stdout.splitlines() == [f"[master-0] {n}" for n in range(1, 201)]
 
 
 @pytest.mark.slow

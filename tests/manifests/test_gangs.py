@@ -143,6 +143,7 @@ def test_a_tpu_slice_gives_the_hosts_and_their_variables(body, hosts):
         (gang(args=["--backend=huggingface"]), "only Headrace's vllm engine"),
         (gang(model={"image": "mine", "command": ["serve"]}), "only Headrace's vllm engine"),
         (manifest(workerSpec={"pipelineParalelSize": 2}), "did you mean pipelineParallelSize"),
+        (manifest(workerSpec={"containers": [{"args": ["--api-key=k"]}]}), "no API key"),
         (tpu(8, "4x4"), "set google.com/tpu to 4"),
         (tpu(4, "1x1"), "set google.com/tpu to 1"),
         (tpu(4, "3x3"), "there is no slice"),

@@ -20,7 +20,7 @@ from manifests.errors import BadInput, HeadraceError
 from manifests.kube.installation import priority_class
 from manifests.kube.names import JOB_PRIORITY, Object, dig
 from manifests.merge import merge
-from training.cluster.observe import JOBS, NoSuchJob, check_job_name, find
+from training.cluster.observe import JOBS, NoSuchJob, belonging_to, check_job_name, find
 from training.cluster.room import Census
 from training.cluster.steer import decide, save, steer
 from training.course import with_hold
@@ -50,9 +50,8 @@ async def submit(api: Api, job: Job, companions: Sequence[Object] = ()) -> list[
     # It owns the rest, so it comes first; but until it has its label, nobody steers half a job.
     unseen = record | {"metadata": record["metadata"] | {"labels": {JOB_LABEL: job.name}}}
     made = await _create(api, unseen)
-    owner = {"apiVersion": "v1", "kind": "ConfigMap"} | {
-        k: made["metadata"][k] for k in ("name", "uid")
-    }
+    name, uid = made["metadata"]["name"], made["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": uid}
     try:
         for item in objects:
             await _create(api, merge(item, {"metadata": {"ownerReferences": [owner]}}))
@@ -110,11 +109,9 @@ async def statuses_in(api: Api, namespace: str) -> list[JobStatus]:
     check_job_name(namespace, "any")
     listing = await api.request("GET", CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
     statuses = []
-    for item in listing["items"]:
+    for name in (dig(item, "metadata", "labels", JOB_LABEL) for item in listing["items"]):
         with suppress(NoSuchJob):
-            statuses.append(
-                await status_of(api, namespace, dig(item, "metadata", "labels", JOB_LABEL))
-            )
+            statuses.append(await status_of(api, namespace, name))
     return statuses
 
 
@@ -137,11 +134,10 @@ async def delete(api: Api, namespace: str, name: str) -> None:
 
     async def listed(kind: Kind) -> list[Object]:
         with unless_status(403):  # what we may not list goes with the record that owns it
-            listing = await api.request("GET", kind.path(namespace), labelSelector=label)
-            return list(listing["items"])
+            return await belonging_to(api, namespace, name, kind)
         return []
 
-    label, deleted = f"{JOB_LABEL}={name}", False
+    deleted = False
     for _ in range(int(_LONGEST_STOP_S / _POLL_S)):
         paths = [kind.path_of(item) for kind in _KINDS.values() for item in await listed(kind)]
         for path in paths:

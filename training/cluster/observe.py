@@ -30,10 +30,6 @@ class Found(NamedTuple):
     pods: list[Object]
 
     @property
-    def name(self) -> str:
-        return str(self.config_map["metadata"]["labels"][JOB_LABEL])
-
-    @property
     def namespace(self) -> str:
         return str(self.config_map["metadata"]["namespace"])
 
@@ -57,6 +53,11 @@ def check_job_name(namespace: str, name: str) -> None:
         raise NoSuchJob(f"{namespace}/{name} cannot be the name of a job")
 
 
+async def belonging_to(api: Api, namespace: str, name: str, kind: Kind) -> list[Object]:
+    listing = await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
+    return list(listing["items"])
+
+
 async def find(api: Api, namespace: str, name: str) -> Found:
     check_job_name(namespace, name)
     config_map = await api.get(CONFIG_MAPS.path(namespace, record_name(name)))
@@ -64,12 +65,8 @@ async def find(api: Api, namespace: str, name: str) -> Found:
     if not config_map or RECORD_LABEL not in labels or labels.get(JOB_LABEL) != name:
         raise NoSuchJob(f"there is no job {name} in {namespace}; `headrace job status` lists them")
     # Pods first: one that has gone is then sure to be counted in its Job's status.
-    pods, jobs = [
-        (await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}"))[
-            "items"
-        ]
-        for kind in (PODS, JOBS)
-    ]
+    pods = await belonging_to(api, namespace, name, PODS)
+    jobs = await belonging_to(api, namespace, name, JOBS)
     found = Found(config_map, Record.of(config_map), jobs, pods)
     lacking = len(found.current(jobs)) < len(found.record.roles)
     if lacking and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
@@ -94,18 +91,16 @@ async def see_ranks(api: Api, found: Found, now_s: float) -> list[Seen]:
 
 
 def see(role: Role, job: Object | None, pod: Object | None) -> Seen:
+    for_good = role._replace(restart="Never")
     if not job:
-        return Seen(
-            role._replace(restart="Never"), "ended", 0, 1, "lost its Job, which was deleted"
-        )
+        return Seen(for_good, "ended", 0, 1, "lost its Job, which was deleted")
     if pod_facts.condition(job, "FailureTarget").get("reason") == "DeadlineExceeded":
-        return Seen(role._replace(restart="Never"), "ended", 0, 1, "ran past the job's deadline")
+        return Seen(for_good, "ended", 0, 1, "ran past the job's deadline")
     began = dig(job, "status", "startTime") or job["metadata"]["creationTimestamp"]
     if not pod or "deletionTimestamp" in pod["metadata"]:
         if dig(job, "status", "succeeded"):
-            return Seen(
-                role, "ended", pod_facts.seconds(job["status"].get("completionTime", began))
-            )
+            ended = job["status"].get("completionTime", began)
+            return Seen(role, "ended", pod_facts.seconds(ended))
         counted = dig(job, "status", "failed") or dig(job, "status", "uncountedTerminatedPods")
         if pod or counted:
             return Seen(role, "taken", cause=_disruption(pod or {}) or "had its pod taken away")
@@ -113,7 +108,7 @@ def see(role: Role, job: Object | None, pod: Object | None) -> Seen:
 
     reason, moved_s = dig(pod, "status", "reason") or "", pod_facts.moved_s(pod)
     if reason == "Evicted" and role.part == "helper":  # as MPIJob has it
-        return Seen(role._replace(restart="Never"), "ended", moved_s, 137, "was evicted")
+        return Seen(for_good, "ended", moved_s, 137, "was evicted")
     if disruption := _disruption(pod):
         return Seen(role, "taken", cause=disruption)
     if end := dig(deciding_container(pod), "state", "terminated"):

@@ -60,10 +60,8 @@ def read_mpi(manifest: MpiJob, place: Place) -> Job:
         r._replace(template=parts.with_files(r.template, name, _FOLDER))
         for r in [launcher, *workers]
     )
-    policy = parts.read_policy(spec.run_policy, warnings)
-    policy = replace(
-        policy, clean=spec.run_policy.clean_pod_policy or spec.clean_pod_policy or "None"
-    )
+    clean = spec.run_policy.clean_pod_policy or spec.clean_pod_policy or "None"
+    policy = replace(parts.read_policy(spec.run_policy, warnings), clean=clean)
     if workers and policy.clean == "None":
         warnings.append(
             "cleanPodPolicy is None, so the workers keep their GPUs after a success, until the job "
