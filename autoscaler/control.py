@@ -29,7 +29,7 @@ class Controller:
         self._routes = RouteCache(fleet.token)
         self._resized = asyncio.Event()
         self._idle: Set[str] = frozenset()
-        self._decided = False  # since the fleet was last steered
+        self._redecided: set[str] = set()  # since the fleet was last steered
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as loops:
@@ -43,14 +43,19 @@ class Controller:
             await self._pause()
 
     async def _steer(self, states: list[ServiceState]) -> None:
-        same = len(states) == len(self.states) and all(map(operator.is_, states, self.states))
-        if same and not self._decided and self.board.table:
+        """Most services of a large cluster are as they were, and so is what was decided."""
+        before, self.states = self.states, states
+        redecided, self._redecided = self._redecided, set()
+        same = len(states) == len(before) and all(map(operator.is_, states, before))
+        if not same or not self.board.table:
+            self.board.publish(self._routes.build(states))
+        elif not redecided:
             return
-        unchanged = set() if self._decided else set(map(id, self.states))
-        self.states, self._decided = states, False
-        self.board.publish(self._routes.build(states))
-        for state in [state for state in states if id(state) not in unchanged]:
-            if (sizer := self.sizers.get(state.service.key)) and sizer.sizing:
+        unchanged = set(map(id, before))
+        for state in states:
+            key = state.service.key
+            due = key in redecided or id(state) not in unchanged
+            if due and (sizer := self.sizers.get(key)) and sizer.sizing:
                 await self._fleet.apply(state, sizer.sizing)
 
     async def _pause(self) -> None:
@@ -70,15 +75,17 @@ class Controller:
             for state in self.states:
                 key = state.service.key
                 sizer = self.sizers[key] = known.get(key) or Sizer(self._fleet.first_start_s)
-                before = sizer.sizing.total.replicas if sizer.sizing else state.size
+                last = sizer.sizing
+                before = last.total.replicas if last else state.size
                 traffic = reading.traffic.get(key, _NO_TRAFFIC)
                 canary = reading.canaries.get(key, _NO_TRAFFIC)
                 replicas, reason = sizer.decide(
                     state, traffic, canary, reading.whole, began_s
                 ).total
+                if sizer.sizing != last:
+                    self._redecided.add(key)
                 if replicas != before and state.steered:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
                     self._resized.set()
             self._idle = self.sizers.keys() - reading.traffic.keys()
-            self._decided = True
             await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

@@ -14,6 +14,7 @@ from autoscaler.watch.describe import decision_of
 from autoscaler.watch.history import SAMPLE_EVERY_S, History, Sample
 
 _TIMEOUT = aiohttp.ClientTimeout(total=1)
+_MOST_AT_ONCE = 250
 
 
 class Recorder:
@@ -28,20 +29,29 @@ class Recorder:
         while True:
             reports = await asyncio.gather(*map(self._first_tokens, self.fleet.gateways()))
             known, self.histories, now_s = self.histories, {}, time.time()
-            for state in self._controller.states:
+            states = self._controller.states
+            for state in states:
                 key = state.service.key
-                history = self.histories[key] = known.get(key) or History(now_s)
-                sizer = self._controller.sizers.get(key)
-                decision, traffic = (
-                    decision_of(state, sizer),
-                    sizer.whole.traffic if sizer else Traffic(),
-                )
-                took_s = sorted(took for report in reports for took in report.get(key, ()))
-                sample = _sample(state, traffic, decision.replicas, took_s)
-                if sizer and sizer.last_change.replicas == decision.replicas:
-                    decision = sizer.last_change
-                history.add(now_s, sample, decision, state.service.scaling.max_replicas)
-            await asyncio.sleep(SAMPLE_EVERY_S)
+                self.histories[key] = known.get(key) or History(now_s)
+            # In parts, so that a large cluster's cost falls evenly on the seconds.
+            parts = range(0, len(states), _MOST_AT_ONCE)
+            for start in parts or [0]:
+                for state in states[start : start + _MOST_AT_ONCE]:
+                    took_s = sorted(
+                        t for report in reports for t in report.get(state.service.key, ())
+                    )
+                    self._record(state, self.histories[state.service.key], took_s, now_s)
+                await asyncio.sleep(SAMPLE_EVERY_S / max(1, len(parts)))
+
+    def _record(
+        self, state: ServiceState, history: History, took_s: list[float], now_s: float
+    ) -> None:
+        sizer = self._controller.sizers.get(state.service.key)
+        decision, traffic = decision_of(state, sizer), sizer.whole.traffic if sizer else Traffic()
+        sample = _sample(state, traffic, decision.replicas, took_s)
+        if sizer and sizer.last_change.replicas == decision.replicas:
+            decision = sizer.last_change
+        history.add(now_s, sample, decision, state.service.scaling.max_replicas)
 
     async def _first_tokens(self, gateway: str) -> dict[str, list[float]]:
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
