@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from pathlib import Path
 
 from manifests.errors import HeadraceError
 
@@ -25,12 +26,21 @@ def main() -> None:
 
 
 def _run(args: list[str]) -> None:
+    """Starting typer takes up to half of an everyday command, so their plain forms do without."""
+    plain = not any(arg.startswith("-") for arg in args)
     match args:
-        # A plain pull has nothing to parse, and typer takes as long to start as 150 MiB to come.
-        case ["pull", uri, folder] if "-" not in (uri[:1], folder[:1]):
+        case ["pull", uri, folder] if plain:
             from headrace.transfers import pull
 
             pull(uri, folder)
+        case ["check", *files] if files and plain:
+            from headrace.check import check
+
+            check(list(map(Path, files)))
+        case ["status"] | ["status", "--url", _]:
+            from headrace.status import show_status
+
+            show_status(args[2] if args[1:] else None)
         case _:
             from headrace.cli import app
 

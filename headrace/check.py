@@ -1,26 +1,25 @@
-"""`headrace check`."""
+"""Says what manifests will run."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from headrace.commands.options import Files, Json
-
-if TYPE_CHECKING:
-    from manifests.service import Service
-    from training.job import Job
+from headrace.terminal import out, plain
+from manifests.read import read_all, require_services, services_in
+from manifests.service import Service
+from training.job import Job, Place
+from training.read import jobs_in
 
 _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 
 
-def check(files: Files, as_json: Json = False) -> None:
-    """Say what manifests will run, and what in them is ignored or refused."""
-    from manifests.read import read_all, require_services, services_in
-    from training.job import Place
-    from training.read import jobs_in
-
+def check(files: Sequence[Path], as_json: bool = False) -> None:
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = (
+        "__all__"  # looking for them reads every package's files
+    )
     jobs = jobs_in(documents := read_all(files), Place())
     services = services_in(documents) if jobs else require_services(documents, files)
     if as_json:
@@ -72,8 +71,6 @@ def check(files: Files, as_json: Json = False) -> None:
 
 
 def _show(title: str, facts: Mapping[str, object], warnings: Sequence[str]) -> None:
-    from headrace.terminal import out, plain
-
     out.print(title, style="bold")
     for label, fact in facts.items():
         if fact:
@@ -82,12 +79,12 @@ def _show(title: str, facts: Mapping[str, object], warnings: Sequence[str]) -> N
         out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
 
 
-def _job_row(job: "Job") -> dict[str, object]:
+def _job_row(job: Job) -> dict[str, object]:
     named = {"name": job.name, "namespace": job.namespace, "kind": job.kind}
     return named | {"ranks": len(job.ranks), "gpus": job.gpus, "warnings": job.warnings}
 
 
-def _job_facts(job: "Job") -> dict[str, object]:
+def _job_facts(job: Job) -> dict[str, object]:
     roles = Counter(rank.role.name.partition("-")[0] for rank in job.ranks)
     retried = any(rank.role.restart != "Never" for rank in job.ranks)
     return {
@@ -99,23 +96,23 @@ def _job_facts(job: "Job") -> dict[str, object]:
     }
 
 
-def _weights(service: "Service") -> str:
+def _weights(service: Service) -> str:
     text = (service.storage_uri or "") + f", its folder {service.subfolder}" * bool(
         service.subfolder
     )
     return text + " in the bucket that its storage key names" * text.startswith("s3:///")
 
 
-def _gang(service: "Service") -> str:
+def _gang(service: Service) -> str:
     return "{} pods, at tensor size {} and pipeline size {}".format(*service.parallelism or ())
 
 
-def _command_line(service: "Service") -> list[str]:
+def _command_line(service: Service) -> list[str]:
     server = service.container
     return [server["image"], *server.get("command", []), *server.get("args", [])]
 
 
-def _shrinking(service: "Service") -> str:
+def _shrinking(service: Service) -> str:
     scaling = service.scaling
     spans = {
         "by the load of the last {:g} s": scaling.window_s,
@@ -125,7 +122,7 @@ def _shrinking(service: "Service") -> str:
     return ", ".join(words.format(span_s) for words, span_s in spans.items() if span_s)
 
 
-def _key_sources(service: "Service") -> list[str]:
+def _key_sources(service: Service) -> list[str]:
     if not (sources := service.key_sources):
         return []
     places = ["the manifest"] * bool(sources.digests)

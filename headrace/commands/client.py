@@ -3,20 +3,19 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from headrace.commands.options import Context, Json
+from headrace.connection import connection, json_of
 from manifests.errors import BadInput, HeadraceError
-from manifests.kube.names import AUTOSCALER, GATEWAY
+from manifests.kube.names import GATEWAY
 
 if TYPE_CHECKING:
     import httpx
 
 _WHERE = "Default: this machine's if `up` is running, and else the cluster's."
-_COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
 
 
 def status(
@@ -25,32 +24,9 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show each service's replicas and load, and why it has that many."""
-    from rich.table import Table
-    from rich.text import Text
+    from headrace.status import show_status
 
-    from headrace.locate import located
-    from headrace.terminal import out, plain
-
-    with located(url, context, AUTOSCALER, 8081) as url, _connection(url) as http:
-        response = http.get("/status")
-    if response.status_code == 503:
-        raise HeadraceError(f"the autoscaler at {url} is still starting")
-    if not isinstance(services := _json(response), list):
-        raise HeadraceError(f"{url} is not Headrace's admin port, which is 8081 by default")
-    if as_json:
-        print(json.dumps(services, indent=2))
-        return
-    table = Table("SERVICE", *(count.upper() for count in _COUNTS), box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    for service in services:
-        name = f"{service['namespace']}/{service['name']}".removeprefix("default/")
-        table.add_row(Text(name), *(str(service[count]) for count in _COUNTS))
-    out.print(table, "")
-    for service in services:
-        out.print(plain(f"{service['name']}: {service['reason']}"))
-        if len(shares := service.get("traffic", [])) > 1:
-            split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)
-            out.print(plain(f"{service['name']}: {split}"))
+    show_status(url, context, as_json)
 
 
 def logs(
@@ -71,7 +47,7 @@ def logs(
     if means_cluster(url, context, 8081):
         asyncio.run(show_cluster_logs(context, asked))
     else:
-        with _connection(url or "http://127.0.0.1:8081") as admin:
+        with connection(url or "http://127.0.0.1:8081") as admin:
             asyncio.run(show_local_logs(admin, asked))
 
 
@@ -91,7 +67,7 @@ def chat(
     from headrace.terminal import plain
 
     messages = [{"role": "system", "content": system}] if system else []
-    with located(url, context, GATEWAY, 8080) as url, _connection(url) as http:
+    with located(url, context, GATEWAY, 8080) as url, connection(url) as http:
         if api_key:
             http.headers["authorization"] = f"Bearer {api_key}"
         request = {"model": model or _only_model(http), "stream": True, "max_tokens": max_tokens}
@@ -105,39 +81,13 @@ def chat(
             messages.append({"role": "assistant", "content": answer})
 
 
-@contextmanager
-def _connection(url: str) -> Iterator["httpx.Client"]:
-    # httpx does without its own command line, which takes longer to import than the rest of it.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    import httpx
-
-    try:
-        url = url.rstrip("/").removesuffix("/v1")
-        base = httpx.URL(url if "://" in url else f"http://{url}")
-        remote = base.host not in ("127.0.0.1", "localhost", "::1")  # else a proxy is no use
-        tls = base.scheme != "http"  # else reading the root certificates is time lost
-        with httpx.Client(base_url=base, trust_env=remote, verify=tls) as http:
-            yield http
-    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
-        raise BadInput(f"{url!r} is not an http:// or https:// address") from None
-    except httpx.HTTPError as error:
-        raise HeadraceError(f"no answer from {url} ({error}); is `headrace up` running?") from None
-
-
-def _json(response: "httpx.Response") -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        return None
-
-
 def _failure(body: Any, fallback: str) -> HeadraceError:
     error = body.get("error") if isinstance(body, dict) else None
     return HeadraceError(error.get("message", fallback) if isinstance(error, dict) else fallback)
 
 
 def _only_model(http: "httpx.Client") -> str:
-    listing = _json(http.get("/v1/models"))
+    listing = json_of(http.get("/v1/models"))
     if not isinstance(listing, dict) or "data" not in listing:
         raise _failure(listing, f"{http.base_url} does not serve the OpenAI API")
     names = [str(model["id"]) for model in listing["data"]]
@@ -160,7 +110,7 @@ def _stream(http: "httpx.Client", request: dict[str, Any]) -> Iterator[str]:
     with http.stream("POST", "/v1/chat/completions", json=request, timeout=None) as response:
         if response.is_error:
             response.read()
-            raise _failure(_json(response), f"the server answered {response.status_code}")
+            raise _failure(json_of(response), f"the server answered {response.status_code}")
         for line in response.iter_lines():
             if line == "data: [DONE]":
                 return
