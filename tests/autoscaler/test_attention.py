@@ -72,7 +72,8 @@ class Scene:
             decision = Decision(self.sizes.get(name, 1), f"a new reason: {next(self._numbers)}")
             self.controller.sizers[state.service.key] = SimpleNamespace(sizing=Sizing(decision))
         if self.sizes != self._sizes_before:
-            self._sizes_before, self.controller._decided = dict(self.sizes), True
+            self._sizes_before = dict(self.sizes)
+            self.controller._redecided = {f"n/{name}" for name in self.sizes}
         await self.controller._steer(states)
         await asyncio.sleep(0)
         return sorted(self.passes)
