@@ -105,11 +105,10 @@ async def submit_files(
             raise BadInput(f"{document.locate()}: an object needs apiVersion and metadata.name")
     key = f"{job.namespace}/{job.name}"
     warnings = await manage.submit(api, job, [document.body for document in others])
-    if (detach or job.policy.keep_s is not None) and not await has_job_controller(api):
+    expires = job.policy.keep_s is not None
+    if (detach or expires) and not await has_job_controller(api):
         warnings += [_UNATTENDED.format(key)] * detach
-        warnings += ["ttlSecondsAfterFinished needs the job controller"] * (
-            job.policy.keep_s is not None
-        )
+        warnings += ["ttlSecondsAfterFinished needs the job controller"] * expires
     for warning in warnings:
         print_warning(f"{job.name}: {warning}")
     err.print(plain(f"Submitted {key} to {api.context}, with {len(job.ranks)} pod(s)."))

@@ -100,11 +100,8 @@ class Rank(Replica):
             offered = self._seen[0].members if self._seen else ()
             return offered if self._boot in offered else ()
         free = {n: s.boot for n, s in self._seen.items() if s.phase == "loading" and not s.members}
-        return (
-            (self._boot, *map(free.__getitem__, self._peers))
-            if free.keys() == self._peers.keys()
-            else ()
-        )
+        whole = free.keys() == self._peers.keys()
+        return (self._boot, *(free[number] for number in self._peers)) if whole else ()
 
     async def _follow(self, session: aiohttp.ClientSession, number: int) -> None:
         """Returns when a follower that was told to stop has seen its leader out."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,8 +62,8 @@ def loopback_only():
     torch, JAX, Open MPI and Ray listen on every interface, and some look for an outward one.
     """
     libc = ctypes.CDLL(None)
-    if os.geteuid() or not hasattr(libc, "unshare"):
-        pytest.skip("needs a network namespace: run the tests as root, on Linux")
+    if os.geteuid() or not hasattr(libc, "unshare") or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2: tests/testbed/install.sh cluster")
     with Path("/proc/thread-self/ns/net").open() as home:
         assert libc.unshare(_CLONE_NEWNET) == 0
         try:

@@ -71,10 +71,8 @@ def _write_mounts(
     volumes = {str(v.get("name")): v for v in rank.template["spec"].get("volumes", [])}
     moved = {}
     for index, mount in enumerate(rank.main.get("volumeMounts", [])):
-        path, volume = (
-            str(mount.get("mountPath")).rstrip("/"),
-            volumes.get(str(mount.get("name")), {}),
-        )
+        path = str(mount.get("mountPath")).rstrip("/")
+        volume = volumes.get(str(mount.get("name")), {})
         try:
             files = _files(job, volume, documents)
         except Unusable as error:
