@@ -76,6 +76,10 @@ def _hand_over(channel: socket.socket, program: str, descriptors: list[int]) -> 
 def _wait_for_order(channel: socket.socket) -> str:
     """Returns the program to run, with everything in place for it."""
     at_start, kept = dict(os.environ), _keep_descriptors()
+    # vLLM names its processes, for ps and nvidia-smi. The library finds the place for a name by
+    # the environment, and could not once that has been replaced.
+    with suppress(ModuleNotFoundError):
+        importlib.import_module("setproctitle").getproctitle()
     # On a CPU vLLM always sets this, and torch reads it at import.
     if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
         os.environ["TORCHINDUCTOR_CPP_DYNAMIC_THREADS"] = "1"
