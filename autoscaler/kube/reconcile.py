@@ -203,7 +203,8 @@ class Reconciler:
             return await scale_gangs(self._api, self._writer, entry, holder, count, drain)
         if count < entry.count(holder):
             for pod in entry.pods_of(holder):
-                await self._writer.set_deletion_cost(pod, -(pod["metadata"]["name"] in drain))
+                cost = -1 if pod["metadata"]["name"] in drain else 0
+                await self._writer.set_deletion_cost(pod, cost)
         return await self._writer.scale(holder, count)
 
     async def _give_way(

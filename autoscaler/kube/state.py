@@ -23,9 +23,8 @@ def read_state(
 ) -> ServiceState:
     """As a standby sees it. `probes` go by their pods' uids."""
     replicas, crashed = [], False
-    ranks: dict[str, list[tuple[Object, Replica]]] = {
-        g["metadata"]["name"]: [] for g in entry.gangs
-    }
+    sets = {gang["metadata"]["name"]: gang for gang in entry.gangs}
+    ranks: dict[str, list[tuple[Object, Replica]]] = {name: [] for name in sets}
     for pod in entry.pods:
         probe = probes.get(pod["metadata"]["uid"])
         reported = probe.latest() if probe else None
@@ -36,7 +35,6 @@ def read_state(
             replicas.append(replica)
         # Its last word was that it served, so a restart will mend it.
         crashed |= bool(reported and reported.phase == "ready" and not replica.draining)
-    sets = {gang["metadata"]["name"]: gang for gang in entry.gangs}
     replicas += [gangs.as_replica(name, sets.get(name), own, now_s) for name, own in ranks.items()]
     lineup = read_lineup(entry, entry.latest, replicas, now_s)
     problem = blocking_problem(entry.manifest) or rollout_problem(entry, lineup)
