@@ -26,8 +26,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-crd: .venv/.dev  ## After a change to manifests/schema.py.
-	$(BIN)/python -c 'from manifests.kube.crd import crd_text; print(crd_text(), end="")' > manifests/install/crd.yaml
+crd: .venv/.dev  ## After a change to manifests/kinds/inference_service/schema.py.
+	$(BIN)/python -c 'from manifests.render.crd import crd_text; print(crd_text(), end="")' > manifests/install/crd.yaml
 
 lock:  ## Move every dependency to its newest version, except torch, which is moved by hand.
 	rm -rf build/lock && $(PYTHON) -m venv build/lock

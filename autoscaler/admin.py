@@ -10,14 +10,14 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
 
-from autoscaler.control import Controller
-from autoscaler.watch.describe import describe
-from autoscaler.watch.history import KEPT_S
-from autoscaler.watch.metrics import AutoscalerMetrics
-from autoscaler.watch.recorder import Recorder
+from autoscaler.loop import Controller
+from autoscaler.observability.history import KEPT_S
+from autoscaler.observability.metrics import AutoscalerMetrics
+from autoscaler.observability.recorder import Recorder
+from autoscaler.observability.status import describe
 
 _POLL_S = 5
-_PAGE = Path(__file__).parent / "watch" / "dashboard"
+_PAGE = Path(__file__).parent / "observability" / "dashboard"
 
 
 def admin_app(controller: Controller, recorder: Recorder, log_folder: Path | None) -> FastAPI:

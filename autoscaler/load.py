@@ -7,7 +7,7 @@ from typing import NamedTuple
 import aiohttp
 
 from autoscaler.policy.observation import Traffic
-from serve.wire import LOAD_COUNTERS, KnownLoads, Load, LoadReport
+from serve.protocol import LOAD_COUNTERS, KnownLoads, Load, LoadReport
 
 _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gateway delays nothing
 

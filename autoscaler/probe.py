@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from autoscaler.asker import Asker
-from autoscaler.turns import pause_s
-from serve.wire import ReplicaStatus
+from autoscaler.jitter import pause_s
+from serve.protocol import ReplicaStatus
 
 _WARM_START_S, _WARM_EVERY_S = 3, 0.05
 _STARTING_EVERY_S = 0.2

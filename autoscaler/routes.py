@@ -6,10 +6,10 @@ import hmac
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from autoscaler.fleet import ServiceState
-from autoscaler.rollout import Replica
-from manifests.kube.names import predictor_name
-from serve.wire import Endpoint, Route, RouteTable
+from autoscaler.fleets.interface import ServiceState
+from autoscaler.replica_plan import Replica
+from manifests.names import predictor_name
+from serve.protocol import Endpoint, Route, RouteTable
 
 
 def replica_token(install_token: str, service_key: str) -> str:

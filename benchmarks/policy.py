@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 from autoscaler.policy.observation import Decision
 from autoscaler.policy.policy import Policy
-from loadtest.peers import POLICIES
-from loadtest.peers.hpa import Behavior, Hpa
-from loadtest.peers.kpa import Kpa
+from loadtest.baselines import POLICIES
+from loadtest.baselines.hpa import Behavior, Hpa
+from loadtest.baselines.kpa import Kpa
 from loadtest.planner import smallest
 from loadtest.results import Objective
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import Lengths, Workload, from_steps, parse_steps
-from manifests.service import Scaling, Service
+from manifests.spec import Scaling, Service
 from serve.engines.profile import LatencyProfile
 
 # The rules of the comparison. They were fixed before any tuning against them.

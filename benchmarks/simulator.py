@@ -17,7 +17,7 @@ from pathlib import Path
 from autoscaler.policy.policy import Policy
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.workload import Lengths, from_steps, parse_steps
-from manifests.service import Scaling, Service
+from manifests.spec import Scaling, Service
 from serve.engines.profile import LatencyProfile
 from tests.testbed import TESTBED, isolate
 from tests.testbed.models import download_real

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from manifests.errors import BadInput, HeadraceError
+from headrace_core.errors import BadInput, HeadraceError
 
 if TYPE_CHECKING:
-    from headrace.client import JobClient
-    from training.status import JobStatus
+    from headrace.training.client import JobClient
+    from headrace.training.status import JobStatus
 
 __all__ = ["BadInput", "HeadraceError", "JobClient", "JobStatus"]
 
@@ -15,5 +15,5 @@ __all__ = ["BadInput", "HeadraceError", "JobClient", "JobStatus"]
 def __getattr__(name: str) -> object:
     """The command line imports this package too, and must start quickly."""
     if name in __all__:
-        return getattr(import_module("headrace.client"), name)
+        return getattr(import_module("headrace.training.client"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

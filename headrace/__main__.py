@@ -4,7 +4,7 @@ import gc
 import sys
 from pathlib import Path
 
-from manifests.errors import HeadraceError
+from headrace_core.errors import HeadraceError
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def _run(args: list[str]) -> None:
 
             show_status(args[2] if args[1:] else None)
         case _:
-            from headrace.cli import app
+            from headrace.cli.main import app
 
             app(prog_name="headrace")
 

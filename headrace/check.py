@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from headrace.terminal import out, plain
+from headrace.terminal import out
+from headrace.training.job import Job, Place
+from headrace.training.read import jobs_in
+from headrace_core.text import plain
 from manifests.read import read_all, require_services, services_in
-from manifests.service import Service
-from training.job import Job, Place
-from training.read import jobs_in
+from manifests.spec import Service
 
 _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from manifests.errors import BadInput, HeadraceError
+from headrace_core.errors import BadInput, HeadraceError
 
 if TYPE_CHECKING:
     import httpx

@@ -5,18 +5,20 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Concatenate, NoReturn, ParamSpec, TypeVar
 
-from headrace.terminal import err, out, plain, print_error, print_warning, start_logging
-from manifests.documents import Document
-from manifests.errors import BadInput
-from manifests.kube.names import dig
+from headrace.terminal import err, out, print_error, print_warning, start_logging
+from headrace.training.job import Place
+from headrace.training.lifecycle import State
+from headrace.training.output import prefixed
+from headrace.training.read import is_job, one_job
+from headrace.training.status import JobStatus
+from headrace_core.errors import BadInput
+from headrace_core.kube.objects import dig
+from headrace_core.text import plain
+from manifests.parse.documents import Document
 from manifests.read import is_service
-from training.course import State
-from training.job import Place
-from training.read import is_job, one_job
-from training.status import JobStatus
 
 if TYPE_CHECKING:
-    from autoscaler.kube.api import Api
+    from headrace_core.kube.client import Api
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -24,11 +26,6 @@ _UNATTENDED = (
     "the cluster has no job controller, so the gang is restarted, made to give way and cleaned up "
     "only while `headrace job wait {}` runs; `headrace install --job-controller` adds one"
 )
-
-
-def prefixed(rank: str, line: bytes) -> str:
-    """Of a progress bar that redraws itself, only the last picture."""
-    return plain(f"[{rank}] {line.decode(errors='replace').rstrip().rpartition(chr(13))[2]}")
 
 
 def _print_line(rank: str, line: bytes) -> None:
@@ -56,8 +53,8 @@ def exit_with(state: State) -> NoReturn:
 
 
 def run_here(documents: Sequence[Document]) -> State:
-    from serve.engines.hardware import visible_gpus
-    from training.local.run import LocalRun, this_machine
+    from headrace.training.local.run import LocalRun, this_machine
+    from headrace_core.gpus import visible_gpus
 
     job = one_job(documents, this_machine())
     run = LocalRun(job, documents, [gpu.id for gpu in visible_gpus()])
@@ -72,7 +69,7 @@ def on_cluster(
     *args: _Args.args,
     **kwargs: _Args.kwargs,
 ) -> _Result:
-    from autoscaler.kube.api import connect
+    from headrace_core.kube.client import connect
 
     async def main() -> _Result:
         async with connect(context, streams=True) as api:
@@ -90,9 +87,9 @@ def _locate(api: "Api", job: str, namespace: str | None) -> tuple[str, str]:
 async def submit_files(
     api: "Api", documents: Sequence[Document], namespace: str | None, detach: bool
 ) -> State | None:
-    from autoscaler.kube.install import has_job_controller
-    from training.cluster import manage
-    from training.cluster.attend import attend
+    from headrace.install import has_job_controller
+    from headrace.training.kubernetes import manage
+    from headrace.training.kubernetes.wait import attend
 
     job = one_job(documents, Place(namespace or api.namespace))
     if namespace not in (None, job.namespace):
@@ -122,14 +119,14 @@ async def submit_files(
 
 
 async def wait(api: "Api", job: str, namespace: str | None) -> State:
-    from training.cluster.attend import attend
+    from headrace.training.kubernetes.wait import attend
 
     return await attend(api, *_locate(api, job, namespace), None, _Narrator())
 
 
 async def show_logs(api: "Api", job: str, namespace: str | None, follow: bool) -> State | None:
-    from training.cluster.attend import attend, read_logs
-    from training.cluster.observe import find
+    from headrace.training.kubernetes.observe import find
+    from headrace.training.kubernetes.wait import attend, read_logs
 
     where = _locate(api, job, namespace)
     if follow:
@@ -142,7 +139,7 @@ async def show_logs(api: "Api", job: str, namespace: str | None, follow: bool) -
 
 
 async def statuses(api: "Api", job: str, namespace: str | None) -> list[JobStatus]:
-    from training.cluster.manage import status_of, statuses_in
+    from headrace.training.kubernetes.manage import status_of, statuses_in
 
     namespace, name = _locate(api, job, namespace)
     return [await status_of(api, namespace, name)] if name else await statuses_in(api, namespace)
@@ -165,8 +162,8 @@ def show_statuses(found: Sequence[JobStatus], with_lines: bool) -> None:
 
 
 async def hold(api: "Api", job: str, namespace: str | None, held: bool) -> None:
-    from autoscaler.kube.install import has_job_controller
-    from training.cluster import manage
+    from headrace.install import has_job_controller
+    from headrace.training.kubernetes import manage
 
     where = _locate(api, job, namespace)
     await manage.set_held(api, *where, held)
@@ -176,7 +173,7 @@ async def hold(api: "Api", job: str, namespace: str | None, held: bool) -> None:
 
 
 async def delete(api: "Api", job: str, namespace: str | None) -> None:
-    from training.cluster import manage
+    from headrace.training.kubernetes import manage
 
     await manage.delete(api, *(where := _locate(api, job, namespace)))
     out.print(plain(f"Deleted {'/'.join(where)}."))

@@ -11,14 +11,15 @@ import uvloop
 from rich.text import Text
 
 from headrace.results import print_table
-from headrace.terminal import err, out, plain
-from loadtest.live.client import Target
-from loadtest.live.generator import Generator, find_admin
-from loadtest.live.sweep import Level, concurrencies, fit_error, fit_profile, recommend
+from headrace.terminal import err, out
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.text import plain
+from loadtest.generator.client import Target
+from loadtest.generator.generator import Generator, find_admin
+from loadtest.generator.sweep import Level, concurrencies, fit_error, fit_profile, recommend
 from loadtest.report.figures import percent, seconds
 from loadtest.results import Objective, Run
 from loadtest.workload import Lengths
-from manifests.errors import BadInput, HeadraceError
 from serve.server import raise_file_limit
 
 Load = Callable[[Generator], Coroutine[Any, Any, None]]

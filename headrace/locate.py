@@ -4,7 +4,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 
-from headrace.terminal import err, plain
+from headrace.terminal import err
+from headrace_core.text import plain
 
 
 @contextmanager
@@ -16,14 +17,16 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
     import asyncio
     import threading
 
-    from autoscaler.kube.api import connect
-    from autoscaler.kube.tunnel import tunnel
+    from headrace.install import ready_system_pod
+    from headrace_core.kube.client import connect
+    from headrace_core.kube.port_forward import tunnel
 
     async def open_tunnel() -> str:
         api = await stack.enter_async_context(connect(context))
         if not context:
             err.print(plain(f"Using the cluster {api.context}."), style="dim")
-        return await stack.enter_async_context(tunnel(api, component, port))
+        pod = await ready_system_pod(api, component)
+        return await stack.enter_async_context(tunnel(api, pod, port))
 
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -36,7 +39,7 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
 def means_cluster(url: str | None, context: str | None, port: int) -> bool:
     if url or (not context and listens(port)):
         return False
-    from autoscaler.kube.api import has_kubeconfig
+    from headrace_core.kube.client import has_kubeconfig
 
     return bool(context) or has_kubeconfig()
 

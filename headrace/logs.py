@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import httpx
 
-from autoscaler.local.rundir import RunDir
-from headrace.terminal import plain, print_warning
-from manifests.errors import BadInput, HeadraceError
-from manifests.kube.names import MODEL_CONTAINER, SERVICE_LABEL, dig, shorten
+from autoscaler.fleets.local.run_dir import RunDir
+from headrace.terminal import print_warning
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.kube.objects import dig
+from headrace_core.text import plain
+from manifests.names import MODEL_CONTAINER, SERVICE_LABEL, shorten
 
 _POLL_S = 0.5
 Lines = AsyncIterator[bytes]
@@ -52,7 +54,7 @@ async def show_local_logs(admin: httpx.Client, asked: Asked) -> None:
 
 
 async def show_cluster_logs(context: str | None, asked: Asked) -> None:
-    from autoscaler.kube.api import PODS, connect
+    from headrace_core.kube.client import PODS, connect
 
     async def find() -> dict[str, Lines]:
         namespace = asked.service.rpartition("/")[0] or api.namespace

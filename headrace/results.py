@@ -7,7 +7,8 @@ from pathlib import Path
 from rich.table import Table
 from rich.text import Text
 
-from headrace.terminal import err, out, plain, print_warning
+from headrace.terminal import err, out, print_warning
+from headrace_core.text import plain
 from loadtest.report.figures import cautions, figure_rows, verdict
 from loadtest.report.page import html_report
 from loadtest.results import Objective, Run

@@ -7,9 +7,10 @@ from rich.text import Text
 
 from headrace.connection import connection, json_of
 from headrace.locate import located
-from headrace.terminal import out, plain
-from manifests.errors import HeadraceError
-from manifests.kube.names import AUTOSCALER
+from headrace.terminal import out
+from headrace_core.errors import HeadraceError
+from headrace_core.text import plain
+from manifests.names import AUTOSCALER
 
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
 

@@ -1,19 +1,14 @@
 """Output for people. Text from manifests and servers is shown as text, never as markup."""
 
 import logging
-import re
 import sys
 
 from rich.console import Console
 
+from headrace_core.text import plain
+
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def plain(text: str) -> str:
-    """Without the control characters by which text could drive a terminal."""
-    return _CONTROLS.sub("", text)
 
 
 def print_error(message: str) -> None:
@@ -33,7 +28,7 @@ class _Handler(logging.Handler):
 
 
 def start_logging() -> None:
-    from serve.logs import JsonHandler, wants_json
+    from headrace_core.logs import JsonHandler, wants_json
 
     if wants_json():
         logging.basicConfig(format="%(message)s", handlers=[JsonHandler()])
@@ -41,5 +36,5 @@ def start_logging() -> None:
     else:
         line = "%(asctime)s %(label)s%(message)s"
         logging.basicConfig(format=line, datefmt="%H:%M:%S", handlers=[_Handler()])
-    for package in ("headrace", "autoscaler", "serve", "training"):
+    for package in ("headrace", "headrace_core", "autoscaler", "serve"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from manifests.errors import BadInput
-from manifests.quantity import show_bytes
+from headrace_core.errors import BadInput
+from headrace_core.units import show_bytes
 from serve.weights import fetch
 from serve.weights.download import Progress
 from serve.weights.selection import require_model
@@ -50,7 +50,8 @@ def _bars(*labels: str) -> Iterator[list[Progress]]:
 
 
 def _report(verb: str, files: list[File], source: str, destination: str) -> None:
-    from headrace.terminal import plain, print_warning
+    from headrace.terminal import print_warning
+    from headrace_core.text import plain
 
     print(plain(f"{verb} {len(files)} files, {show_bytes(total_bytes(files))}, to {destination}"))
     try:

@@ -10,7 +10,7 @@ from loadtest.results import Objective
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.summary import replica_seconds
 from loadtest.workload import Workload
-from manifests.service import Scaling
+from manifests.spec import Scaling
 
 _TARGETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _MINIMUM_SHARES = (0.25, 0.5, 0.75)  # of the smallest fixed fleet that meets the objective

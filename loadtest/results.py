@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from manifests.errors import BadInput
+from headrace_core.errors import BadInput
 
 FORMAT_VERSION = 1
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from headrace_core.errors import BadInput
 from loadtest import cells
 from loadtest.workload import Lengths, Request, Step, Workload, from_requests, from_steps
-from manifests.errors import BadInput
 
 MAX_FILE_BYTES = 1 << 30
 _HEADER_WITHIN_LINES = 30

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from manifests.errors import BadInput
+from headrace_core.errors import BadInput
 
 BLOCK_TOKENS = 512  # in Mooncake's traces
 MAX_REQUESTS = 10_000_000

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from manifests.errors import BadField, FieldPath, closest
-from manifests.kube.names import Object
-from manifests.quantity import parse_quantity
+from headrace_core.errors import BadField, FieldPath, closest
+from headrace_core.kube.objects import Object
+from headrace_core.units import parse_quantity
 
 TPU = "google.com/tpu"
 TPU_KIND = "cloud.google.com/gke-tpu-accelerator"

@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from manifests.documents import Document, manifest_files, read_documents
-from manifests.errors import BadField, BadInput, closest
-from manifests.interpret import interpret
-from manifests.keys import refuse_key_file
-from manifests.kube.hardware import offered
-from manifests.kube.names import Object, dig, predictor_name
-from manifests.runtime import RUNTIME_KINDS, runtime_name
-from manifests.service import Service
+from headrace_core.errors import BadField, BadInput, closest
+from headrace_core.kube.objects import Object, dig
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.key_sources import refuse_key_file
+from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
+from manifests.names import predictor_name
+from manifests.parse.documents import Document, find_object, manifest_files, read_documents
+from manifests.render.hardware import offered
+from manifests.spec import Service
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
 KIND = "InferenceService"
@@ -89,15 +90,6 @@ def _other_scalers(scalers: Sequence[Document], service: Service) -> list[str]:
     ]
 
 
-def find_object(
-    documents: Iterable[Document], kind: str, namespace: str, name: str
-) -> Object | None:
-    return next(
-        (d.body for d in documents if d.body.get("kind") == kind and is_named(d, namespace, name)),
-        None,
-    )
-
-
 def nodes_in(documents: Iterable[Document]) -> list[Object]:
     """As `kubectl get nodes -o yaml` writes them."""
     nodes = []
@@ -111,11 +103,6 @@ def nodes_in(documents: Iterable[Document]) -> list[Object]:
                 raise BadInput(f"{document.locate()}: {problem}") from None
             nodes.append(document.body)
     return nodes
-
-
-def is_named(document: Document, namespace: str, name: str) -> bool:
-    metadata = document.body.get("metadata")
-    return (dig(metadata, "namespace") or "default", dig(metadata, "name")) == (namespace, name)
 
 
 def is_service(document: Document) -> bool:

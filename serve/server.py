@@ -13,8 +13,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from manifests.errors import BadInput, HeadraceError
-from serve.wire import SOCKETS_VARIABLE
+from headrace_core.errors import BadInput, HeadraceError
+from serve.protocol import SOCKETS_VARIABLE
 
 # Longer than the 60 s of cloud load balancers, which must be the side that closes.
 _KEEP_ALIVE_S = 75

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from manifests.service import Scaling
+from manifests.spec import Scaling
 
 
 class Traffic(NamedTuple):

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from autoscaler.policy.delay import Delay
+from autoscaler.policy.burst_gap import Lulls
 from autoscaler.policy.forecast import LONGEST_PERIOD_S, Forecast
 from autoscaler.policy.history import Extremes, Peak, Series
-from autoscaler.policy.lulls import Lulls
 from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.scale_down_delay import Delay
 from autoscaler.policy.service_time import ServiceTime
 
 # Standard errors by which the load must clear a boundary. Noise alone then moves nothing.

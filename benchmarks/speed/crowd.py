@@ -12,17 +12,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from autoscaler.kube.api import PODS, SECRETS, Api, connect, services_kind
-from autoscaler.kube.install import apply_all
-from autoscaler.kube.writer import timestamp
+from autoscaler.fleets.kubernetes.resources import services_kind
+from autoscaler.fleets.kubernetes.writer import timestamp
 from benchmarks.speed.extras import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
 from benchmarks.speed.writes import FLOW_SCHEMAS, autoscaler_kubeconfig, flow_schemas
-from manifests.keys import SECRET_ANNOTATION
-from manifests.kube import names
-from manifests.kube.installation import installation
-from manifests.kube.names import KSERVE_GROUP, Object
-from manifests.kube.settings import Settings
-from serve.wire import TOKEN_VARIABLE
+from headrace_core.kube.apply import apply_all
+from headrace_core.kube.client import PODS, SECRETS, Api, connect
+from headrace_core.kube.objects import Object
+from manifests import names
+from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
+from manifests.names import KSERVE_GROUP
+from manifests.render.installation import installation
+from manifests.render.settings import Settings
+from serve.protocol import TOKEN_VARIABLE
 from tests.testbed.kube import SYSTEM, Cluster
 from tests.testbed.product import HEADRACE, Running, manifest, metric
 from tests.testbed.waiting import free_port

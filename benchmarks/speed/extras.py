@@ -13,8 +13,8 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
+from serve.protocol import ReplicaStatus
 from serve.server import raise_file_limit
-from serve.wire import ReplicaStatus
 
 API_KEY = "benchmark-key"
 BUSY_EVERY = 10

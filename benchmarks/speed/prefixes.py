@@ -11,7 +11,7 @@ from loadtest.results import Run
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import BLOCK_TOKENS, Lengths
-from manifests.service import Scaling, Service
+from manifests.spec import Scaling, Service
 from serve.engines.profile import LatencyProfile
 
 

@@ -12,8 +12,8 @@ import httptools
 import orjson
 import uvloop
 
+from serve.protocol import RESUMABLE_HEADER, Endpoint, Key, Route, RouteTable, token_digest
 from serve.server import raise_file_limit
-from serve.wire import RESUMABLE_HEADER, Endpoint, Key, Route, RouteTable, token_digest
 
 API_KEY = "benchmark-key"
 _HEAD = {

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import yaml
 
-from autoscaler.kube.api import Kind
-from manifests.kube.names import AUTOSCALER, Object
+from headrace_core.kube.client import Kind
+from headrace_core.kube.objects import Object
+from manifests.names import AUTOSCALER
 from tests.testbed.kube import SYSTEM, Cluster
 
 FLOW_SCHEMAS = Kind("flowcontrol.apiserver.k8s.io/v1", "flowschemas")

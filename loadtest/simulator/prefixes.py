@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from loadtest.workload import BLOCK_TOKENS, Request
-from serve.gateway.affinity import affinities
+from serve.api.prefixes import affinities
 
 BYTES_PER_TOKEN = 4  # of English, roughly
 

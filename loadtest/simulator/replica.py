@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from loadtest.simulator.prefixes import PrefixCache
 from loadtest.workload import BLOCK_TOKENS, Request
 from serve.engines.profile import LatencyProfile
-from serve.gateway.line import Ticket
+from serve.gateway.fair_queue import Ticket
 
 
 @dataclass(slots=True, eq=False)

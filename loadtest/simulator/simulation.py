@@ -10,16 +10,16 @@ from functools import partial
 
 from autoscaler.load import traffic_between
 from autoscaler.policy.observation import Decision, Observation
-from autoscaler.rollout import Replica, plan_replicas
+from autoscaler.replica_plan import Replica, plan_replicas
 from loadtest.results import Outcome, Run, Sample
 from loadtest.simulator.prefixes import BYTES_PER_TOKEN, affinities_of
 from loadtest.simulator.replica import Job, ModelledReplica
 from loadtest.workload import Request, Workload
-from manifests.service import Service
+from manifests.spec import Service
 from serve.engines.profile import LatencyProfile
-from serve.gateway.line import Ticket
+from serve.gateway.fair_queue import Ticket
 from serve.gateway.queue import DEFAULT_MAX_WAITING, QueueFull, ServiceQueue
-from serve.wire import Endpoint, LoadReport, ReplicaStatus, Route
+from serve.protocol import Endpoint, LoadReport, ReplicaStatus, Route
 
 Decider = Callable[[Observation, float], Decision]
 

@@ -6,8 +6,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from manifests.errors import HeadraceError
-from manifests.service import EngineName
+from headrace_core.errors import HeadraceError
+from manifests.spec import EngineName
 from serve.engines.engine import Engine, EngineSettings
 from serve.engines.hardware import has_accelerator
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from pydantic import ValidationError
 
-from serve.errors import ApiError
-from serve.exchange import Exchange
-from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER, Delivered
+from serve.api.errors import ApiError
+from serve.api.request_context import Exchange
+from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, Delivered
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,12 @@ from pathlib import Path
 import aiohttp
 import orjson
 
+from serve.api.errors import ApiError
+from serve.api.paths import KSERVE_PREFIX
+from serve.api.request_context import Exchange
 from serve.engines.engine import Activity, EngineSettings
-from serve.errors import ApiError
-from serve.exchange import KSERVE_PREFIX, Exchange
-from serve.relay import BrokeOff, NotTaken, relay, relay_session
-from serve.wire import REFUSED_HEADER
+from serve.protocol import REFUSED_HEADER
+from serve.upstream import BrokeOff, NotTaken, relay, relay_session
 
 _QUICK = aiohttp.ClientTimeout(total=5)
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from manifests.errors import BadInput, dotted
+from headrace_core.errors import BadInput, dotted
 
 
 class LatencyProfile(BaseModel):

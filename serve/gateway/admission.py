@@ -4,10 +4,10 @@ import hmac
 from collections.abc import Mapping
 from typing import Any
 
-from serve.errors import ApiError
-from serve.exchange import prompts_of
-from serve.gateway.line import RANKS
-from serve.wire import Key, Route, token_digest
+from serve.api.errors import ApiError
+from serve.api.prompts import prompts_of
+from serve.gateway.fair_queue import RANKS
+from serve.protocol import Key, Route, token_digest
 
 PRIORITY_HEADER = "x-headrace-priority"
 MAX_N = 128  # OpenAI's

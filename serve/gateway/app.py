@@ -9,12 +9,12 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.types import ASGIApp
 
-from serve.exchange import model_card, openai_app, with_inference
+from serve.api.app import model_card, openai_app, with_inference
 from serve.gateway.admission import find_key, offered_digest, require_key
-from serve.gateway.directory import Directory
-from serve.gateway.outcomes import OutcomeMetrics
+from serve.gateway.metrics import OutcomeMetrics
 from serve.gateway.proxy import Proxy
-from serve.wire import LoadReport
+from serve.gateway.router import Directory
+from serve.protocol import LoadReport
 
 
 def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from serve.gateway.affinity import stable_hash
-from serve.wire import Endpoint, Route
+from serve.api.prefixes import stable_hash
+from serve.protocol import Endpoint, Route
 
 # Without containerConcurrency, a new replica's room starts small and doubles up to what its
 # engine can run. So siblings that are seconds behind still find a backlog to share, and no

@@ -8,7 +8,7 @@ from contextlib import suppress
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from serve.exchange import OUTLET
+from serve.api.request_context import OUTLET
 
 HEAD_TIMEOUT_S = 20.0
 MAX_HEAD_BYTES = 64 << 10

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from serve.wire import Load
+from serve.protocol import Load
 
 
 @dataclass(slots=True)

@@ -9,16 +9,17 @@ from typing import Any
 import aiohttp
 import orjson
 
-from serve.errors import ApiError
-from serve.exchange import EVENT_STREAM, GENERATING_PATHS, Exchange
+from serve.api.errors import ApiError
+from serve.api.paths import GENERATING_PATHS
+from serve.api.prefixes import affinities
+from serve.api.request_context import EVENT_STREAM, Exchange
 from serve.gateway.admission import cache_salt, rank_of, require_few_choices, require_key
-from serve.gateway.affinity import affinities
-from serve.gateway.delivery import Delivery
-from serve.gateway.directory import Directory
-from serve.gateway.line import Ticket
-from serve.gateway.lookout import Lookout
+from serve.gateway.failover import Delivery
+from serve.gateway.fair_queue import Ticket
+from serve.gateway.health_check import Lookout
 from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.wire import Route
+from serve.gateway.router import Directory
+from serve.protocol import Route
 
 # Proxies commonly close a connection that is silent for 60 s. The first sign of life must carry a
 # status, 200, so it comes as late as is safe: errors until then keep their own.

@@ -4,9 +4,9 @@ import itertools
 from operator import add
 
 from serve.gateway.balancer import Backend, choose
-from serve.gateway.line import Line, Ticket, Weights
+from serve.gateway.fair_queue import Line, Ticket, Weights
 from serve.gateway.meter import Meter
-from serve.wire import Load, Route
+from serve.protocol import Load, Route
 
 DEFAULT_MAX_WAITING = 1000
 DEFAULT_MAX_WAITING_BYTES = 256 << 20

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from serve.gateway.app import admin_app, public_app
 from serve.gateway.connection import ClientConnection
-from serve.gateway.directory import Directory
-from serve.gateway.lookout import Lookout
+from serve.gateway.health_check import Lookout
 from serve.gateway.proxy import Proxy
-from serve.relay import relay_session
+from serve.gateway.router import Directory
+from serve.protocol import RouteTable
 from serve.server import serving
-from serve.wire import RouteTable
+from serve.upstream import relay_session
 
 log = logging.getLogger(__name__)
 _DISPATCH_S = 0.1

@@ -8,12 +8,13 @@ from fastapi import Response
 from prometheus_client import generate_latest
 from starlette.types import ASGIApp
 
-from serve.errors import ApiError, model_not_found
-from serve.exchange import Exchange, model_card, openai_app, with_inference
+from serve.api.app import model_card, openai_app, with_inference
+from serve.api.errors import ApiError, model_not_found
+from serve.api.request_context import Exchange
+from serve.protocol import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
+from serve.replica.gang import Rank, RankState
 from serve.replica.metrics import ReplicaMetrics
-from serve.replica.rank import Rank, RankState
 from serve.replica.replica import Replica
-from serve.wire import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
 
 
 def replica_app(replica: Replica) -> ASGIApp:

@@ -6,8 +6,8 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from serve.protocol import Phase
 from serve.replica.replica import Replica
-from serve.wire import Phase
 
 _PREFIX = "headrace_replica_"
 

@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifests.errors import HeadraceError
-from manifests.service import Mount
+from headrace_core.errors import HeadraceError
+from manifests.spec import Mount
+from serve.api.errors import ApiError
+from serve.api.request_context import Exchange
 from serve.engines.engine import Engine
-from serve.errors import ApiError
-from serve.exchange import Exchange
+from serve.protocol import REFUSED_HEADER, Phase, ReplicaStatus
 from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
 from serve.weights.fetch import import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
-from serve.wire import REFUSED_HEADER, Phase, ReplicaStatus
 
 log = logging.getLogger(__name__)
 _WATCH_S = 0.5

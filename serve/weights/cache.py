@@ -21,9 +21,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 
-from manifests.errors import BadInput
-from manifests.quantity import parse_quantity
-from serve.paths import cache_folder
+from headrace_core.errors import BadInput
+from headrace_core.units import parse_quantity
+from serve.cache_folder import cache_folder
 from serve.weights.download import Progress, disk_errors, download, require_space
 from serve.weights.durable import mark_unsynced, may_be_torn, sync_in_background
 from serve.weights.source import File, Source, digest_of, total_bytes

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from manifests.errors import HeadraceError
-from manifests.quantity import show_bytes
+from headrace_core.errors import HeadraceError
+from headrace_core.units import show_bytes
 from serve.memory import free_memory_bytes
 from serve.weights.durable import sync_to_disk
 from serve.weights.source import File, Source, Unreachable, total_bytes

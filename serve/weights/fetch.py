@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from manifests.errors import BadInput
-from manifests.uri import ClaimUri, FolderUri, HubUri, S3Uri, parse_uri
+from headrace_core.errors import BadInput
+from manifests.parse.uri import ClaimUri, FolderUri, HubUri, S3Uri, parse_uri
 from serve.weights.cache import Cache
 from serve.weights.download import Progress, disk_errors, download, require_space
 from serve.weights.folder import FolderSource

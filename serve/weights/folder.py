@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from manifests.errors import BadInput
+from headrace_core.errors import BadInput
 from serve.weights.source import CHUNK_BYTES, File
 
 

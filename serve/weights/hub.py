@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import httpx
 from huggingface_hub import constants, get_token, hf_hub_url
 
-from manifests.errors import BadInput, HeadraceError
-from manifests.uri import HubUri
+from headrace_core.errors import BadInput, HeadraceError
+from manifests.parse.uri import HubUri
 from serve.weights.source import CHUNK_BYTES, File, Unreachable
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from boto3.s3.transfer import TransferConfig
 
-from manifests.errors import BadInput
-from manifests.uri import S3Uri, parse_uri
+from headrace_core.errors import BadInput
+from manifests.parse.uri import S3Uri, parse_uri
 from serve.weights.cache import Cache
 from serve.weights.download import RANGE_BYTES, Progress
 from serve.weights.fetch import open_source

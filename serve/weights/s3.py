@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from manifests.errors import BadInput, HeadraceError
-from manifests.uri import S3Uri
+from headrace_core.errors import BadInput, HeadraceError
+from manifests.parse.uri import S3Uri
 from serve.weights import splice
 from serve.weights.s3_client import Bucket
 from serve.weights.source import CHUNK_BYTES, Changed, File, Unreachable

@@ -13,8 +13,8 @@ import urllib3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from manifests.errors import BadInput, HeadraceError
-from manifests.uri import S3Uri
+from headrace_core.errors import BadInput, HeadraceError
+from manifests.parse.uri import S3Uri
 from serve.weights.download import THREADS
 from serve.weights.source import Changed, Unreachable
 

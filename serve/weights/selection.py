@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
-from manifests.errors import BadInput
+from headrace_core.errors import BadInput
 from serve.weights.source import File
 
 # Other encodings of weights that a folder also has as safetensors or as PyTorch files.

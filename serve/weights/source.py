@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from manifests.errors import HeadraceError
+from headrace_core.errors import HeadraceError
 from serve.weights.splice import Piped
 
 CHUNK_BYTES = 1 << 20

@@ -4,16 +4,16 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from autoscaler.fleet import ServiceState
+from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import traffic_between
 from autoscaler.policy.observation import Traffic
-from autoscaler.rollout import Replica, plan_replicas
+from autoscaler.replica_plan import Replica, plan_replicas
 from autoscaler.routes import build_routes
 from autoscaler.scaler import Scaler
-from manifests.service import Scaling, Service
-from serve.gateway.line import Ticket
+from manifests.spec import Scaling, Service
+from serve.gateway.fair_queue import Ticket
 from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.wire import LoadReport, ReplicaStatus
+from serve.protocol import LoadReport, ReplicaStatus
 
 STEP_S = 0.25
 

@@ -5,7 +5,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from autoscaler.kube.api import KubeError, connect
+from headrace_core.kube.client import KubeError, connect
 
 # A cloud's plugin, which gives whatever token is good now.
 PLUGIN = """

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 from autoscaler.asker import Asker
-from autoscaler.turns import next_turn_s, pause_s
+from autoscaler.jitter import next_turn_s, pause_s
 
 HANG_UP = None
 

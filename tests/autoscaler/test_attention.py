@@ -9,16 +9,17 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from autoscaler import probe
-from autoscaler.control import Controller
-from autoscaler.kube import fleet as kube_fleet
-from autoscaler.kube import keyring, worker
-from autoscaler.kube.api import KubeError
-from autoscaler.kube.view import View
-from autoscaler.lineup import Sizing
+from autoscaler.fleets.kubernetes import fleet as kube_fleet
+from autoscaler.fleets.kubernetes import key_secrets as keyring
+from autoscaler.fleets.kubernetes import worker
+from autoscaler.fleets.kubernetes.cache import View
+from autoscaler.loop import Controller
 from autoscaler.policy.observation import Decision
-from manifests.keys import SECRET_ANNOTATION
-from manifests.kube.names import KSERVE_GROUP, REPLICA_PORT_NAME, selector
-from serve.wire import ReplicaStatus, token_digest
+from autoscaler.revisions import Sizing
+from headrace_core.kube.client import KubeError
+from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
+from manifests.names import KSERVE_GROUP, REPLICA_PORT_NAME, selector
+from serve.protocol import ReplicaStatus, token_digest
 from tests.testbed.product import manifest
 
 NEVER_S = 1e9

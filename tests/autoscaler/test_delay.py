@@ -6,7 +6,7 @@ import pytest
 
 from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
-from manifests.service import Scaling
+from manifests.spec import Scaling
 
 SCALING = Scaling(0, 8, "concurrency", 5)
 BUSY = Traffic(arrivals_per_s=7, completions_per_s=7, mean_running=14, running=14)

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from autoscaler.local.environment import replica_environment
-from autoscaler.local.follow import ManifestFollower
+from autoscaler.fleets.local.environment import replica_environment
+from headrace.local.manifest_watcher import ManifestFollower
 from tests.manifests.test_kube import account, secret
 from tests.testbed.product import manifest, write
 

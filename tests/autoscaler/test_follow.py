@@ -1,4 +1,4 @@
-from autoscaler.local.follow import ManifestFollower
+from headrace.local.manifest_watcher import ManifestFollower
 from tests.testbed.product import manifest, write
 
 

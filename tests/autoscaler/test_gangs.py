@@ -1,6 +1,6 @@
 from datetime import UTC, datetime
 
-from autoscaler.kube.gangs import Gang, Rest, plan_placement
+from autoscaler.fleets.kubernetes.gangs import Gang, Rest, plan_placement
 
 WAIT_S = 300
 

@@ -1,7 +1,7 @@
 import pytest
 
+from autoscaler.observability.history import KEPT_S, History, Sample
 from autoscaler.policy.observation import Decision
-from autoscaler.watch.history import KEPT_S, History, Sample
 
 
 def test_a_history_keeps_an_hour_of_samples_and_counts_all_replica_hours():

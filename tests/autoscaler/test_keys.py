@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoscaler.keys import MAX_KEYS, parse_keys, read_access
-from autoscaler.kube import keyring
-from autoscaler.kube.api import KubeError
-from autoscaler.kube.view import Entry
-from autoscaler.local.follow import ManifestFollower
-from autoscaler.local.keyfiles import STILL_POLLS
-from manifests.interpret import interpret
-from manifests.keys import FILE_ANNOTATION, SECRET_ANNOTATION
-from manifests.service import KeySources
-from serve.wire import Key, token_digest
+from autoscaler.api_keys import MAX_KEYS, parse_keys, read_access
+from autoscaler.fleets.kubernetes import key_secrets as keyring
+from autoscaler.fleets.kubernetes.cache import Entry
+from headrace.local.key_files import STILL_POLLS
+from headrace.local.manifest_watcher import ManifestFollower
+from headrace_core.kube.client import KubeError
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.key_sources import FILE_ANNOTATION, SECRET_ANNOTATION
+from manifests.spec import KeySources
+from serve.protocol import Key, token_digest
 from tests.testbed.product import manifest, write
 
 FROM_FILE = KeySources(file="keys.txt")

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from autoscaler.fleet import ServiceState
-from autoscaler.lineup import History, Sizing, line_up
+from autoscaler.fleets.interface import ServiceState
 from autoscaler.policy.observation import Decision, Traffic
-from autoscaler.rollout import Replica, plan_revisions
+from autoscaler.replica_plan import Replica, plan_revisions
+from autoscaler.revisions import History, Sizing, line_up
 from autoscaler.routes import build_routes
-from autoscaler.sizer import Sizer
-from manifests.service import Scaling, Service
-from serve.wire import ReplicaStatus
+from autoscaler.scaler import Sizer
+from manifests.spec import Scaling, Service
+from serve.protocol import ReplicaStatus
 
 
 class Play:

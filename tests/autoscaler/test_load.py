@@ -4,13 +4,13 @@ import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from autoscaler.fleet import ServiceState
+from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import LoadReader, traffic_between
 from autoscaler.policy.observation import Traffic
 from autoscaler.routes import build_routes
-from manifests.interpret import interpret
-from manifests.service import Service
-from serve.wire import Load, LoadReport
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.spec import Service
+from serve.protocol import Load, LoadReport
 from tests.testbed.product import manifest
 
 

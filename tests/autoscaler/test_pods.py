@@ -1,6 +1,7 @@
 """Pod states that the test cluster cannot be made to show."""
 
-from autoscaler.kube.pods import as_replica, pod_problem
+from autoscaler.fleets.kubernetes.replicas import pod_replica
+from headrace_core.kube.pods import pod_problem
 
 
 def pod(status):
@@ -11,7 +12,7 @@ def pod(status):
 def test_a_pod_whose_node_is_booting_counts_as_starting():
     why = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu. preemption: none"
     pending = pod({"conditions": [{"type": "PodScheduled", "status": "False", "message": why}]})
-    replica = as_replica(pending, None, now_s=600)
+    replica = pod_replica(pending, None, now_s=600)
     assert (replica.starting, replica.start_s) == (True, 600)
     assert pod_problem(pending).message.endswith("3 Insufficient nvidia.com/gpu.")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from autoscaler.load import fill_in
 from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
-from manifests.service import Scaling
+from manifests.spec import Scaling
 from tests.autoscaler.rehearsal import Rehearsal
 
 pytestmark = pytest.mark.heavy

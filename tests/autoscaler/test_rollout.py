@@ -1,5 +1,5 @@
-from autoscaler.rollout import Replica, plan_replicas
-from serve.wire import ReplicaStatus
+from autoscaler.replica_plan import Replica, plan_replicas
+from serve.protocol import ReplicaStatus
 
 
 def replica(id, phase="ready", running=0, revision="new", start_s=1):

@@ -4,12 +4,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from autoscaler.fleet import ServiceState
-from autoscaler.local.machine import Machine
-from autoscaler.local.process import Launcher
-from autoscaler.local.rundir import RunDir
-from autoscaler.local.spares import Spares
-from manifests.service import Scaling, Service
+from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.local.machine import Machine
+from autoscaler.fleets.local.process import Launcher
+from autoscaler.fleets.local.run_dir import RunDir
+from autoscaler.fleets.local.spares import Spares
+from manifests.spec import Scaling, Service
 from tests.testbed.waiting import wait_until
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]

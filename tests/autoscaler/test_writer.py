@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscaler.kube.view import View
-from autoscaler.kube.writer import Writer
-from manifests.kube.names import KSERVE_GROUP, selector
+from autoscaler.fleets.kubernetes.cache import View
+from autoscaler.fleets.kubernetes.writer import Writer
+from manifests.names import KSERVE_GROUP, selector
 
 OWNER = {"metadata": {"name": "a", "uid": "owner"}}
 

@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from manifests.kube.installation import FOLDER, controller_objects, installation
-from manifests.kube.names import KSERVE_GROUP, OWN_GROUP
-from manifests.kube.settings import Settings
+from manifests.names import KSERVE_GROUP, OWN_GROUP
+from manifests.render.installation import FOLDER, controller_objects, installation
+from manifests.render.settings import Settings
 from tests.cluster.conftest import INSTALL, synthetic
 from tests.testbed import kube
 from tests.testbed.product import write

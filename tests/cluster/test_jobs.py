@@ -19,7 +19,7 @@ from tests.training.test_client import total
 
 pytestmark = pytest.mark.heavy
 IMAGE = "localhost/headrace-cpu:test"
-EXAMPLES = PROJECT / "training/examples"
+EXAMPLES = PROJECT / "manifests/examples/training"
 # Debian's image would have the user, the folder and a host key.
 SSHD = f"""#!/bin/sh
 echo sshd:x:99:99::/:/bin/false >> /etc/passwd; mkdir -p /var/empty {jobs.TOOLS}/var/empty

@@ -2,7 +2,7 @@
 
 import pytest
 
-from manifests.kube.crd import crd
+from manifests.render.crd import crd
 from tests.cluster.conftest import s3_account, synthetic
 from tests.manifests.test_runtime import runtime
 from tests.testbed.product import QUICK, manifest, write

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autoscaler.policy.policy import Policy
-from loadtest.peers import POLICIES
+from loadtest.baselines import POLICIES
 from loadtest.results import Objective, load_run
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.summary import summarize
 from loadtest.workload import Lengths, Request, Workload, from_steps, parse_steps
-from manifests.service import Scaling, Service
+from manifests.spec import Scaling, Service
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
 

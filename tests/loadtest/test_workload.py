@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loadtest.live.client import prompt_for
+from headrace_core.errors import BadInput
+from loadtest.generator.client import prompt_for
 from loadtest.traces import read_trace
 from loadtest.workload import Lengths, Request, from_requests, from_steps, parse_steps
-from manifests.errors import BadInput
 
 START = datetime(2023, 11, 16, 23, 59, 58)
 ROWS = [(0, 4808, 10), (0.5, 310, 1200), (3.25, 7, 44)]

@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.commands.check import check
-from manifests.errors import BadInput
-from manifests.first import first_manifest, name_for
+from headrace.cli.check import check
+from headrace_core.errors import BadInput
+from manifests.kinds.inference_service.scaffold import first_manifest, name_for
 from tests.testbed.product import HEADRACE, headrace, manifest, write
 
 

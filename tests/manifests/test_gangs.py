@@ -5,12 +5,12 @@ import asyncio
 import pytest
 import yaml
 
-from manifests.documents import parse_documents
-from manifests.errors import BadInput
-from manifests.interpret import interpret
-from manifests.kube.hardware import NO_FABRIC
-from manifests.kube.render import render_services
-from manifests.kube.settings import Settings
+from headrace_core.errors import BadInput
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.parse.documents import parse_documents
+from manifests.render.hardware import NO_FABRIC
+from manifests.render.services import render_services
+from manifests.render.settings import Settings
 from tests.testbed.jobs import gpus
 from tests.testbed.product import manifest
 

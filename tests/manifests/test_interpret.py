@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.errors import BadField
-from manifests.flags import flag_value, split_flags
-from manifests.interpret import interpret
-from manifests.quantity import parse_quantity
-from manifests.service import Scaling
-from manifests.uri import FolderUri, HubUri, S3Uri, parse_uri
+from headrace_core.errors import BadField
+from headrace_core.units import parse_quantity
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.parse.flags import flag_value, split_flags
+from manifests.parse.uri import FolderUri, HubUri, S3Uri, parse_uri
+from manifests.spec import Scaling
 from tests.testbed.product import manifest
 
 

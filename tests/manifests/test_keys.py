@@ -4,13 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.errors import BadField, BadInput
-from manifests.interpret import interpret
-from manifests.keys import FILE_ANNOTATION, SECRET_ANNOTATION, asks_for_other_keys
-from manifests.kube.children import Record
+from headrace_core.errors import BadField, BadInput
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.key_sources import (
+    FILE_ANNOTATION,
+    SECRET_ANNOTATION,
+    asks_for_other_keys,
+)
 from manifests.read import read_services
-from manifests.service import KeySources
-from serve.wire import token_digest
+from manifests.render.children import Record
+from manifests.spec import KeySources
+from serve.protocol import token_digest
 from tests.testbed.product import headrace, manifest, write
 
 KEY = "sk-hush"

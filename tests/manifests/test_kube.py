@@ -9,14 +9,14 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.documents import parse_documents
-from manifests.kube.children import Record, revision_name
-from manifests.kube.crd import crd_text
-from manifests.kube.credentials import MissingSecret
-from manifests.kube.installation import FOLDER
-from manifests.kube.names import predictor_name
-from manifests.kube.render import render_services
-from manifests.kube.settings import Settings, read_settings
+from manifests.names import predictor_name
+from manifests.parse.documents import parse_documents
+from manifests.render.children import Record, revision_name
+from manifests.render.crd import crd_text
+from manifests.render.credentials import MissingSecret
+from manifests.render.installation import FOLDER
+from manifests.render.services import render_services
+from manifests.render.settings import Settings, read_settings
 from tests.testbed.product import headrace, manifest, write
 
 GPU = {"resources": {"requests": {"nvidia.com/gpu": 2}}}

@@ -5,10 +5,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.documents import parse_documents
-from manifests.errors import BadInput
+from headrace_core.errors import BadInput
+from manifests.parse.documents import parse_documents
 from manifests.read import EXAMPLE, read_services, services_in
-from manifests.service import Scaling
+from manifests.spec import Scaling
 
 LLAMA = """\
 apiVersion: serving.kserve.io/v1beta1

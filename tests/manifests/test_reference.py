@@ -2,8 +2,8 @@
 
 import re
 
-from manifests import annotations, schema
-from manifests.interpret import IGNORED, REFUSED
+from manifests.kinds.inference_service import annotations, schema
+from manifests.kinds.inference_service.interpret import IGNORED, REFUSED
 from tests.testbed import PROJECT
 
 OWNERS = {

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.documents import parse_documents
-from manifests.errors import BadField, BadInput
-from manifests.interpret import interpret
+from headrace_core.errors import BadField, BadInput
+from manifests.kinds.inference_service.custom_container import server_flags
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, carry
+from manifests.kinds.inference_service.schema import Container
+from manifests.parse.documents import parse_documents
 from manifests.read import services_in
-from manifests.runtime import RUNTIME_ANNOTATION, carry
-from manifests.schema import Container
-from manifests.server import server_flags
 from tests.manifests.test_kube import pod
 from tests.testbed.product import manifest
 

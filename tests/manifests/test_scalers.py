@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.errors import BadField
-from manifests.interpret import interpret
-from manifests.service import Scaling
+from headrace_core.errors import BadField
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.spec import Scaling
 from tests.testbed.product import manifest
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.adapters import adapter_paths, mount_adapters
-from manifests.errors import BadField
-from manifests.interpret import interpret
-from manifests.vllm_flags import for_vllm
+from headrace_core.errors import BadField
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.parse.adapters import adapter_paths, mount_adapters
+from manifests.parse.vllm_flags import for_vllm
 from tests.manifests.test_kube import account, env, pod, secret
 from tests.testbed.product import manifest
 

@@ -3,8 +3,8 @@ import shlex
 
 from typer.main import get_command
 
-from headrace.cli import app
-from headrace.commands.examples import EXAMPLES
+from headrace.cli.examples import EXAMPLES
+from headrace.cli.main import app
 from tests.testbed.product import headrace, manifest, write
 
 

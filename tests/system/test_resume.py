@@ -81,9 +81,9 @@ async def cut(rig, engine, monkeypatch):
         ask.uncut = list(cuts)
         return list(events(response))
 
-    monkeypatch.setattr("serve.gateway.delivery.SAME_REPLICA_AFTER_S", 0)
+    monkeypatch.setattr("serve.gateway.failover.SAME_REPLICA_AFTER_S", 0)
     # The pipe passes whole lines, and the answer to a probe ends in none.
-    monkeypatch.setattr("serve.gateway.lookout.PROBE_EVERY_S", 3600)
+    monkeypatch.setattr("serve.gateway.health_check.PROBE_EVERY_S", 3600)
     server = await asyncio.start_server(connect, "127.0.0.1")
     rig.stack.callback(server.close)
     await rig.route_to(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")

@@ -8,8 +8,8 @@ from aiohttp.test_utils import TestServer as Server
 
 from autoscaler.routes import RouteBoard
 from serve.gateway.run import run_gateway
+from serve.protocol import Endpoint, LoadReport, Route
 from serve.server import listen, url_of
-from serve.wire import Endpoint, LoadReport, Route
 
 ASK = {"model": "demo", "prompt": "hello"}
 

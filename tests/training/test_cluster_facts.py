@@ -2,11 +2,11 @@
 
 import pytest
 
-from manifests.errors import HeadraceError
+from headrace.training.kubernetes.capacity import worth_starting
+from headrace.training.record import Record
+from headrace_core.errors import HeadraceError
 from tests.manifests.test_gangs import node
 from tests.testbed.jobs import gpus
-from training.cluster.room import worth_starting
-from training.record import Record
 
 
 def spec(count, on=None):

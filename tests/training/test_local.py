@@ -80,7 +80,7 @@ def test_ray_nodes_sum_and_none_is_left(run, tools):
 
 @pytest.mark.slow
 def test_the_all_reduce_example_reports_bus_bandwidth_by_size(sealed, tmp_path):
-    text = (PROJECT / "training/examples/all-reduce.yaml").read_text()
+    text = (PROJECT / "manifests/examples/training/all-reduce.yaml").read_text()
     (tmp_path / "job.yaml").write_text(
         text.replace("numNodes: 2", "numNodes: 2\n    numProcPerNode: 2")
     )

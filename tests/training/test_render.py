@@ -9,16 +9,16 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.documents import parse_documents
-from manifests.errors import BadInput
-from manifests.kube.hardware import NO_FABRIC
+from headrace.training.job import Place
+from headrace.training.read import one_job
+from headrace.training.render import render_job
+from headrace_core.errors import BadInput
+from manifests.parse.documents import parse_documents
+from manifests.render.hardware import NO_FABRIC
 from tests.manifests.test_gangs import BEST, COREWEAVE, TPU_SLICE, env_of, node
 from tests.testbed import PROJECT
 from tests.testbed.jobs import gpus, mpi_job, pytorch_job, role, train_job
 from tests.testbed.product import headrace, manifest, write
-from training.job import Place
-from training.read import one_job
-from training.render import render_job
 
 RUN = ["python", "train.py"]
 TPUS = {"limits": {"google.com/tpu": 4}}
@@ -189,7 +189,7 @@ def test_any_one_wrong_value_is_refused_or_rendered(data, value):
 
 @pytest.mark.heavy
 def test_check_and_render_read_jobs(tmp_path):
-    example = PROJECT / "training/examples/all-reduce.yaml"
+    example = PROJECT / "manifests/examples/training/all-reduce.yaml"
     (row,) = json.loads(headrace("check", "--json", example).stdout)
     assert (row["kind"], row["ranks"], row["gpus"]) == ("TrainJob", 2, 16)
     mixed = headrace("check", "--json", example, write(tmp_path / "m.yaml", manifest()))

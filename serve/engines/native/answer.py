@@ -9,7 +9,7 @@ import orjson
 from serve.engines.native.model import Model
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Piece, Sequence
-from serve.wire import Delivered
+from serve.protocol import Delivered
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

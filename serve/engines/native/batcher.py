@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from serve.api.errors import ApiError
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.model import Model
 from serve.engines.native.schedule import Step, best_lender, plan_step
 from serve.engines.native.sequence import Piece, Sampling, Sequence, Token, Work
 from serve.engines.native.text import Detokenizer, StopFilter
-from serve.errors import ApiError
 
 log = logging.getLogger(__name__)
 _LEAST_BORROWED = 8  # tokens; nearly all prompts begin with the same few

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from prometheus_client import generate_latest
 
-from manifests.adapters import ADAPTERS_FLAG, adapter_paths
-from manifests.errors import BadInput, HeadraceError
-from manifests.flags import flag_value, split_flags
+from headrace_core.errors import BadInput, HeadraceError
+from manifests.parse.adapters import ADAPTERS_FLAG, adapter_paths
+from manifests.parse.flags import flag_value, split_flags
+from serve.api.errors import ApiError, model_not_found
+from serve.api.paths import CHAT, COMPLETIONS
+from serve.api.request_context import EVENT_STREAM, Exchange
 from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.native.answer import Answer
 from serve.engines.native.batcher import Batcher
@@ -18,9 +21,7 @@ from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.model import Model
 from serve.engines.native.prompts import build_sequences, extend_sequence
 from serve.engines.native.request import needs_vllm, read_request
-from serve.errors import ApiError, model_not_found
-from serve.exchange import CHAT, COMPLETIONS, EVENT_STREAM, Exchange
-from serve.wire import RESUMABLE_HEADER, resumable_after
+from serve.protocol import RESUMABLE_HEADER, resumable_after
 
 
 class NativeEngine(ABC):

@@ -3,10 +3,10 @@
 import secrets
 from typing import Any
 
+from serve.api.errors import ApiError, context_exceeded, no_chat_template
 from serve.engines.native.model import Model
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Sampling, Sequence
-from serve.errors import ApiError, context_exceeded, no_chat_template
 
 _COMPLETION_DEFAULT_TOKENS = 16  # OpenAI's
 # No vocabulary has longer tokens, so text past this is refused without tokenizing it.

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from manifests.errors import dotted
-from serve.errors import ApiError
+from headrace_core.errors import dotted
+from serve.api.errors import ApiError
 
 MAX_CHOICES = 32
 MAX_STOPS = 16

@@ -4,10 +4,11 @@ import asyncio
 import threading
 from pathlib import Path
 
-from manifests.errors import BadInput, HeadraceError
-from manifests.flags import flag_value
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.gpus import visible_gpus
+from manifests.parse.flags import flag_value
 from serve.engines.engine import EngineSettings
-from serve.engines.hardware import require_memory, visible_gpus
+from serve.engines.hardware import require_memory
 from serve.engines.native.engine import NativeEngine
 from serve.engines.native.model import Model
 

@@ -15,8 +15,8 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from manifests.errors import BadInput, HeadraceError
-from manifests.quantity import show_bytes
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.units import show_bytes
 from serve.engines.native.schedule import Limits
 from serve.engines.native.sequence import Sampling, Sequence, Work
 from serve.engines.transformers import attention

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from serve.api.errors import ApiError
 from serve.engines.native.request import ChatRequest
 from serve.engines.native.schedule import Limits
 from serve.engines.native.sequence import Sequence, Token, Work
 from serve.engines.transformers.attention import Memory, PackedBatch
 from serve.engines.transformers.halves import halve
 from serve.engines.transformers.sample import sample
-from serve.errors import ApiError
 
 # Byte-level vocabularies write the printable bytes as themselves and the rest from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

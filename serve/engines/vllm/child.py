@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from serve.logs import wants_json, write_json
+from headrace_core.logs import wants_json, write_json
 
 # Our end of the child's standard input closes when we die, however we die. A watcher then kills
 # the whole process group. Unlike PR_SET_PDEATHSIG this reaches grandchildren and works on macOS.

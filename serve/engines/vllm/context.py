@@ -8,8 +8,10 @@ from typing import Any
 
 import aiohttp
 
-from serve.errors import context_exceeded
-from serve.exchange import CHAT, COMPLETIONS, Exchange, prompts_of
+from serve.api.errors import context_exceeded
+from serve.api.paths import CHAT, COMPLETIONS
+from serve.api.prompts import prompts_of
+from serve.api.request_context import Exchange
 
 # A prompt has fewer tokens than its request has bytes, but for what a chat template adds.
 _TEMPLATE_TOKENS = 2048

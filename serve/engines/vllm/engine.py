@@ -11,20 +11,22 @@ from pathlib import Path
 import aiohttp
 import orjson
 
-from manifests.adapters import adapter_paths
-from manifests.errors import BadInput, HeadraceError
-from manifests.flags import flag_value
-from manifests.vllm_flags import for_vllm
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.gpus import visible_gpus
+from manifests.parse.adapters import adapter_paths
+from manifests.parse.flags import flag_value
+from manifests.parse.vllm_flags import for_vllm
+from serve.api.errors import ApiError, no_chat_template
+from serve.api.paths import CHAT
+from serve.api.request_context import Exchange
 from serve.engines.engine import Activity, EngineSettings, take_delivered
-from serve.engines.hardware import require_memory, visible_gpus
+from serve.engines.hardware import require_memory
 from serve.engines.vllm.context import require_room
 from serve.engines.vllm.failure import explain
 from serve.engines.vllm.resume import can_resume, resume
 from serve.engines.vllm.start import Starter
-from serve.errors import ApiError, no_chat_template
-from serve.exchange import CHAT, Exchange
-from serve.relay import BrokeOff, NotTaken, relay, relay_session
-from serve.wire import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
+from serve.protocol import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
+from serve.upstream import BrokeOff, NotTaken, relay, relay_session
 
 _URL = "http://vllm"
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from serve.engines.hardware import nvidia_smi
+from headrace_core.gpus import nvidia_smi
 
 _LAST_LINES = 12
 

@@ -9,11 +9,13 @@ from typing import Any
 import aiohttp
 import orjson
 
+from serve.api.errors import ApiError
+from serve.api.paths import CHAT, COMPLETIONS
+from serve.api.prompts import prompts_of
+from serve.api.request_context import DONE, EVENT_STREAM, Exchange
 from serve.engines.native.text import StopFilter
-from serve.errors import ApiError
-from serve.exchange import CHAT, COMPLETIONS, DONE, EVENT_STREAM, Exchange, prompts_of
-from serve.relay import forward, whole_events
-from serve.wire import Delivered, resumable_after
+from serve.protocol import Delivered, resumable_after
+from serve.upstream import forward, whole_events
 
 Json = dict[str, Any]
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from serve.cache_folder import cache_folder
 from serve.engines.vllm.child import Child
-from serve.paths import cache_folder
 
 log = logging.getLogger(__name__)
 _LAUNCHER = Path(__file__).with_name("launcher.py")

@@ -11,14 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from manifests.errors import HeadraceError
+from headrace_core.errors import HeadraceError
+from serve.api.errors import ApiError
 from serve.engines.native.batcher import Batcher
 from serve.engines.native.metrics import TokenMetrics
 from serve.engines.native.sequence import Sampling, Sequence
 from serve.engines.transformers.halves import halvable_layers, halve
 from serve.engines.transformers.load import Options, load_model
 from serve.engines.transformers.sample import sample
-from serve.errors import ApiError
 from tests.testbed.models import save_tiny
 from tests.testbed.product import replica
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from serve import exchange
+from serve.api import request_context as exchange
 from serve.gateway import connection, proxy
-from serve.wire import Key, token_digest
+from serve.protocol import Key, token_digest
 from tests.testbed.product import events
 from tests.testbed.rig import ASK, begin_stream, echo
 

@@ -7,9 +7,9 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.gateway.affinity import affinities
+from serve.api.prefixes import affinities
 from serve.gateway.queue import ServiceQueue
-from serve.wire import Key, token_digest
+from serve.protocol import Key, token_digest
 from tests.serve.gateway.test_queue import arrive, places, route
 from tests.testbed.rig import echo
 

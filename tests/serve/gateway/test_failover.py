@@ -6,8 +6,9 @@ import json
 import pytest
 from aiohttp import web
 
-from serve.gateway import delivery, lookout
-from serve.wire import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
+from serve.gateway import failover as delivery
+from serve.gateway import health_check as lookout
+from serve.protocol import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
 from tests.testbed.product import events
 from tests.testbed.rig import ASK, begin_stream, die, echo
 

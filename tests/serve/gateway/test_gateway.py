@@ -6,7 +6,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from serve.exchange import MAX_BODY_BYTES
+from serve.api.request_context import MAX_BODY_BYTES
 from tests.testbed.rig import ASK, begin_stream, echo
 
 

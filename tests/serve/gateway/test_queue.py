@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.errors import ApiError
-from serve.gateway.directory import Directory
-from serve.gateway.line import RANKS, Ticket
+from serve.api.errors import ApiError
+from serve.gateway.fair_queue import RANKS, Ticket
 from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.wire import Endpoint, Load, LoadReport, Route, RouteTable
+from serve.gateway.router import Directory
+from serve.protocol import Endpoint, Load, LoadReport, Route, RouteTable
 
 
 def route(ids="", name="demo", **fields):

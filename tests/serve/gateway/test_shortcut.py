@@ -8,7 +8,7 @@ import orjson
 import pytest
 
 from serve.gateway.connection import ClientConnection
-from serve.wire import DELIVERED_FIELD, RESUMABLE_HEADER
+from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER
 from tests.testbed.rig import ASK
 
 WORDS = [f"w{number} " for number in range(60)]
@@ -83,7 +83,7 @@ async def test_the_short_way_and_the_long_give_one_answer_that_can_be_resumed(
     monkeypatch.setattr(
         ClientConnection, "write_chunk", lambda self, data: written.append(write(self, data))
     )
-    monkeypatch.setattr("serve.gateway.delivery.SAME_REPLICA_AFTER_S", 0)
+    monkeypatch.setattr("serve.gateway.failover.SAME_REPLICA_AFTER_S", 0)
     replica = Replica(seed, dies_at=45)
     server = await asyncio.start_server(replica, "127.0.0.1", 0)
     rig.stack.callback(server.close)

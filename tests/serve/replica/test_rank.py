@@ -9,10 +9,10 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from manifests.interpret import interpret
-from manifests.kube.credentials import Credentials
-from manifests.kube.pod import Context, pod_spec
-from manifests.kube.settings import Settings
+from manifests.kinds.inference_service.interpret import interpret
+from manifests.render.credentials import Credentials
+from manifests.render.pod import Context, pod_spec
+from manifests.render.settings import Settings
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
 from tests.manifests.test_gangs import gang

@@ -1,8 +1,8 @@
 import pytest
 
 from serve.engines.engine import Activity
+from serve.protocol import DIGEST_VARIABLE, token_digest
 from serve.replica.watchdog import Watchdog
-from serve.wire import DIGEST_VARIABLE, token_digest
 from tests.testbed.product import QUICK, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream

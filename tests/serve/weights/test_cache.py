@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.errors import BadInput, HeadraceError
+from headrace_core.errors import BadInput, HeadraceError
 from serve.engines.hardware import require_memory
 from serve.weights.durable import MARK
 from serve.weights.fetch import model_weights

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 import trustme
 
-from manifests.errors import BadInput, HeadraceError
+from headrace_core.errors import BadInput, HeadraceError
 from serve.weights import download
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push

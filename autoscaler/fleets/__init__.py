@@ -1,0 +1,1 @@
+"""Runs replicas: as processes on this machine, or as pods in a cluster."""

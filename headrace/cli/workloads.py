@@ -1,0 +1,84 @@
+"""The options that `load`, `simulate` and `plan` share, and what they mean."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from headrace_core.errors import BadInput
+
+if TYPE_CHECKING:
+    from loadtest.results import Objective
+    from loadtest.workload import Lengths, Workload
+
+
+def _load(help: str, **settings: Any) -> Any:
+    return Option(help=help, rich_help_panel="Load", **settings)
+
+
+def _aim(help: str, **settings: Any) -> Any:
+    return Option(help=help, rich_help_panel="Objective", **settings)
+
+
+Steps = Annotated[str | None, _load("Like 60s@2,120s@2-15,burst@100: requests a second.")]
+Repeat = Annotated[int, _load("How often to run the steps.", min=1, max=100_000)]
+Trace = Annotated[Path | None, _load("Azure CSV, Mooncake JSONL, or a CSV of rates.")]
+RateScale = Annotated[float, _load("Multiplies the rate.", min=0)]
+TimeScale = Annotated[float, _load("Multiplies the duration, at the same rate.", min=0)]
+PromptTokens = Annotated[int, _load("Unless the trace has lengths.", min=1, max=10_000_000)]
+OutputTokens = Annotated[int, _load("Unless the trace has lengths.", min=1, max=10_000_000)]
+Spread = Annotated[float, _load("The log-normal sigma of both lengths.", min=0, max=2)]
+Seed = Annotated[int, _load("Fixes the schedule.")]
+SloTtft = Annotated[str | None, _aim("To the first token. Default: 2s.", metavar="TIME")]
+SloTpot = Annotated[str | None, _aim("For each later token.", metavar="TIME")]
+SloE2e = Annotated[str | None, _aim("To the last token.", metavar="TIME")]
+SloPercent = Annotated[float | None, _aim("Of requests. Default: 99.", min=1, max=100)]
+Report = Annotated[Path | None, Option(help="Write an HTML report here.")]
+Records = Annotated[Path | None, Option(help="Write one JSON line for each request here.")]
+
+
+def build_workload(
+    steps: str | None,
+    repeat: int,
+    trace: Path | None,
+    lengths: "Lengths",
+    seed: int,
+    rate_scale: float,
+    time_scale: float,
+) -> "Workload":
+    from loadtest.traces import read_trace
+    from loadtest.workload import from_steps, parse_steps
+
+    if steps and not trace:
+        workload = from_steps(parse_steps(steps) * repeat, lengths, seed, rate_scale, time_scale)
+    elif trace and not steps and repeat == 1:
+        workload = read_trace(trace, lengths, seed, rate_scale, time_scale)
+    else:
+        raise BadInput(
+            "give either --steps, like 60s@2,120s@15, with any --repeat, or --trace FILE"
+        )
+    if not workload.requests:
+        raise BadInput("that load has no requests; raise its rate or its duration")
+    return workload
+
+
+def build_objective(
+    ttft: str | None, tpot: str | None, e2e: str | None, percent: float | None
+) -> "Objective":
+    from loadtest.results import Objective
+    from loadtest.workload import parse_duration
+
+    limits_s = [None if text is None else parse_duration(text) for text in (ttft, tpot, e2e)]
+    if 0 in limits_s:
+        raise BadInput("an objective of no time at all cannot be met")
+    first_s, each_s, whole_s = limits_s if any(limits_s) else Objective()[:3]
+    return Objective(first_s, each_s, whole_s, (percent or 99) / 100)
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Before a run, so that none is lost to a wrong path."""
+    import os
+
+    for path in filter(None, paths):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise BadInput(f"{path} cannot be written; name a file in a folder that exists")

@@ -1,0 +1,1 @@
+"""Runs `headrace up`: the supervisor and the manifest watcher."""

@@ -1,0 +1,212 @@
+"""Runs a Python function as a training job."""
+
+import asyncio
+import secrets
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from headrace.training.function import trainer_for
+from headrace.training.job import Job, Place
+from headrace.training.kubernetes import manage
+from headrace.training.kubernetes.observe import find
+from headrace.training.kubernetes.wait import attend, read_logs
+from headrace.training.local.run import LocalRun, this_machine
+from headrace.training.output import prefixed
+from headrace.training.read import MAX_NAME, interpret
+from headrace.training.status import JobStatus
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.gpus import visible_gpus
+from headrace_core.kube.client import Api, connect
+from headrace_core.kube.objects import Object
+from manifests.kinds.inference_service.interpret import valid_name
+from manifests.parse.merge import variables
+
+_Result = TypeVar("_Result")
+
+
+class JobClient:
+    """Jobs in one namespace of the kubeconfig's cluster or, with `local`, on this machine.
+
+    >>> client = JobClient()
+    >>> name = client.submit(train, args=[3], nodes=2, resources={"nvidia.com/gpu": 8})
+    >>> client.wait(name).exit_code
+    0
+
+    Methods raise `BadInput` for what the caller got wrong, and otherwise `HeadraceError`.
+    """
+
+    def __init__(
+        self, *, local: bool = False, namespace: str | None = None, context: str | None = None
+    ) -> None:
+        self._backend = _Here() if local else _Cluster(namespace, context)
+
+    def submit(
+        self,
+        function: Callable[..., object],
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        nodes: int | None = None,
+        resources: Mapping[str, str | float] | None = None,
+        runtime: str = "torch-distributed",
+        processes_per_node: int | None = None,
+        image: str | None = None,
+        env: Mapping[str, str] | None = None,
+        pod: Mapping[str, Any] | None = None,
+        annotations: Mapping[str, str] | None = None,
+        name: str | None = None,
+    ) -> str:
+        """Starts a TrainJob that calls `function`, and returns its name.
+
+        The function travels as source, so it must do its own imports. `resources` are each
+        node's, and `pod` is laid over each pod's spec.
+        """
+        trainer = trainer_for(function, args, kwargs or {}, runtime, self._backend.python)
+        trainer["env"] += variables({k: str(v).replace("$", "$$") for k, v in (env or {}).items()})
+        trainer["resourcesPerNode"] = {"limits": dict(resources or {})}
+        given = {"numNodes": nodes, "numProcPerNode": processes_per_node, "image": image}
+        trainer |= {field: value for field, value in given.items() if value is not None}
+        stem = valid_name(function.__name__)[: MAX_NAME - 7].rstrip("-")
+        name = name or f"{stem}-{secrets.token_hex(3)}"
+        overrides = [{"targetJobs": [{"name": "node"}], "spec": dict(pod or {})}]
+        spec = {
+            "runtimeRef": {"name": runtime},
+            "trainer": trainer,
+            "podTemplateOverrides": overrides,
+        }
+        manifest = {
+            "apiVersion": "trainer.kubeflow.org/v1alpha1",
+            "kind": "TrainJob",
+            "metadata": {"name": name, "annotations": dict(annotations or {})},
+            "spec": spec,
+        }
+        for warning in self._backend.submit(manifest):
+            warnings.warn(f"{name}: {warning}", stacklevel=2)
+        return name
+
+    def wait(self, name: str, timeout_s: float | None = None) -> JobStatus:
+        """Until it has succeeded or failed. After a `TimeoutError` the job runs on."""
+        self._backend.wait(name, timeout_s)
+        return self.status(name)
+
+    def status(self, name: str) -> JobStatus:
+        return self._backend.status(name)
+
+    def logs(self, name: str) -> list[str]:
+        """What its ranks have written so far, each line after its rank's name in brackets."""
+        return self._backend.logs(name)
+
+    def delete(self, name: str) -> None:
+        """Stops it if it runs, and removes it with its logs."""
+        self._backend.delete(name)
+
+
+class _Cluster:
+    python = "python3"
+
+    def __init__(self, namespace: str | None, context: str | None) -> None:
+        self._namespace, self._context = namespace, context
+
+    def submit(self, manifest: Object) -> list[str]:
+        return self._call(lambda api, at: manage.submit(api, interpret(manifest, Place(at))))
+
+    def wait(self, name: str, timeout_s: float | None) -> None:
+        self._call(lambda api, at: attend(api, at, name, None, lambda _: None), timeout_s)
+
+    def status(self, name: str) -> JobStatus:
+        return self._call(lambda api, at: manage.status_of(api, at, name))
+
+    def logs(self, name: str) -> list[str]:
+        async def read(api: Api, at: str) -> None:
+            found = await find(api, at, name)
+            await read_logs(api, found, lambda rank, line: lines.append(prefixed(rank, line)))
+
+        lines: list[str] = []
+        self._call(read)
+        return lines
+
+    def delete(self, name: str) -> None:
+        self._call(lambda api, at: manage.delete(api, at, name))
+
+    def _call(
+        self, work: Callable[[Api, str], Awaitable[_Result]], timeout_s: float | None = None
+    ) -> _Result:
+        """On a thread of its own, since a notebook's has an event loop already."""
+
+        async def main() -> _Result:
+            async with connect(self._context) as api, asyncio.timeout(timeout_s):
+                return await work(api, self._namespace or api.namespace)
+
+        def run() -> None:
+            with runner:  # which cancels the work, if it is the caller's Ctrl-C that stops it
+                runner.run(stop.wait())
+
+        runner, stop = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
+        loop = runner.get_loop()
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            return asyncio.run_coroutine_threadsafe(main(), loop).result()
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+
+
+class _Local:
+    """A job that runs on a thread, with its output in a file."""
+
+    def __init__(self, job: Job) -> None:
+        self.run = LocalRun(job, [], [gpu.id for gpu in visible_gpus()])
+        self.output = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115, as long as the job
+        self.ended: Future[None] = Future()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def _work(self) -> None:
+        def keep(rank: str, line: bytes) -> None:
+            self.output.write(f"{prefixed(rank, line)}\n".encode())
+
+        try:
+            self.run.run(keep, lambda _: None)
+            self.ended.set_result(None)
+        except Exception as error:
+            self.ended.set_exception(HeadraceError(f"the job could not be run: {error}"))
+
+
+class _Here:
+    python = sys.executable
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, _Local] = {}
+
+    def submit(self, manifest: Object) -> list[str]:
+        job = interpret(manifest, this_machine())
+        if job.name in self._jobs:
+            raise BadInput(f"the job {job.name} exists; delete it, or rename this one")
+        self._jobs[job.name] = _Local(job)
+        return self._jobs[job.name].run.warnings
+
+    def wait(self, name: str, timeout_s: float | None) -> None:
+        self._job(name).ended.result(timeout_s)
+
+    def status(self, name: str) -> JobStatus:
+        job, state = self._job(name).run.job, self._job(name).run.state
+        return JobStatus.of(name, job.namespace, job.kind, len(job.ranks), state)
+
+    def logs(self, name: str) -> list[str]:
+        return Path(self._job(name).output.name).read_text("utf-8", "replace").split("\n")[:-1]
+
+    def delete(self, name: str) -> None:
+        job = self._job(name)
+        job.run.stop.set()
+        job.ended.exception()
+        job.output.close()
+        del self._jobs[name]
+
+    def _job(self, name: str) -> _Local:
+        if name not in self._jobs:
+            raise BadInput(f"this client has no job {name}")
+        return self._jobs[name]

@@ -1,0 +1,86 @@
+"""Turns a function into a TrainJob's command. It travels as source, and its arguments as JSON."""
+
+import ast
+import builtins
+import dis
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+from headrace.training.kinds.trainjob import TORCH
+from headrace_core.errors import BadInput
+from headrace_core.kube.objects import Object
+
+MAX_PROGRAM_BYTES = 100_000  # Linux holds 128 KiB in one variable
+_VARIABLE = "HEADRACE_PROGRAM"
+# linecache gives tracebacks their lines, but the interpreter's own printer does not ask it.
+_LOADER = (
+    "import linecache, os, sys, traceback; sys.excepthook = traceback.print_exception; "
+    f"text = os.environ['{_VARIABLE}']; "
+    "linecache.cache['job.py'] = (len(text), None, text.splitlines(True), 'job.py'); "
+    "exec(compile(text, 'job.py', 'exec'))"
+)
+
+
+def trainer_for(
+    function: Callable[..., object],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    runtime: str,
+    python: str,
+) -> Object:
+    """The `command` and `env` of a TrainJob's trainer."""
+    try:
+        arguments = json.dumps([list(args), dict(kwargs)])
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"the arguments must be what JSON can hold: {error}") from None
+    source = _source(function)
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise BadInput(f"{function.__name__} cannot take these arguments: {error}") from None
+    program = (
+        f"{source}\n"
+        f"_args, _kwargs = __import__('json').loads({arguments!r})\n"
+        f"{function.__name__}(*_args, **_kwargs)\n"
+    )
+    if len(program.encode()) > MAX_PROGRAM_BYTES:
+        raise BadInput(
+            f"the function and its arguments are past the limit of {MAX_PROGRAM_BYTES:,} bytes"
+        )
+    launcher = [python, "-m", "torch.distributed.run", "--no-python"] if runtime == TORCH else []
+    variable = {"name": _VARIABLE, "value": program.replace("$", "$$")}
+    return {"command": [*launcher, python, "-c", _LOADER], "env": [variable]}
+
+
+def _source(function: Callable[..., object]) -> str:
+    try:
+        text = inspect.getsource(function)
+        # Dedenting the text would also dedent the strings in it.
+        nested = text[:1].isspace()
+        node = ast.parse(f"if True:\n{text}" if nested else text).body[0]
+        node = node.body[0] if isinstance(node, ast.If) else node
+    except (OSError, TypeError, SyntaxError):
+        node = ast.Pass()
+    plain = inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
+    if not plain or not isinstance(node, ast.FunctionDef) or node.name != function.__name__:
+        raise BadInput("the function must be a plain `def` whose source is in a file or a notebook")
+    source = f"from __future__ import annotations\n{ast.unparse(node)}"
+    used = set(_outside_names(compile(source, "job.py", "exec")))
+    if outside := sorted(used - {node.name, *vars(builtins)}):
+        raise BadInput(
+            f"{node.name} uses {', '.join(outside)} from outside, and only its own source travels; "
+            "import or define them inside it"
+        )
+    return source
+
+
+def _outside_names(code: CodeType, outermost: bool = True) -> Iterator[str]:
+    """Defaults and decorators are evaluated in the outermost code."""
+    loads = ("LOAD_GLOBAL", "LOAD_NAME") if outermost else ("LOAD_GLOBAL",)
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in loads)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _outside_names(constant, outermost=False)

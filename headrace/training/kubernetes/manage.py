@@ -1,0 +1,151 @@
+"""Submits, holds and deletes jobs, with the user's own credentials."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from headrace.training.job import Job
+from headrace.training.kubernetes.capacity import Census
+from headrace.training.kubernetes.observe import JOBS, NoSuchJob, belonging_to, check_job_name, find
+from headrace.training.kubernetes.reconcile import decide, save, steer
+from headrace.training.lifecycle import with_hold
+from headrace.training.record import JOB_LABEL, RECORD_LABEL, record_name
+from headrace.training.render import render_job
+from headrace.training.status import JobStatus
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.kube.apply import apply_all
+from headrace_core.kube.client import (
+    CONFIG_MAPS,
+    NODES,
+    PODS,
+    SECRETS,
+    SERVICES,
+    Api,
+    Kind,
+    KubeError,
+    unless_status,
+)
+from headrace_core.kube.objects import Object, dig
+from manifests.names import JOB_PRIORITY
+from manifests.parse.merge import merge
+from manifests.render.installation import priority_class
+
+_KINDS = {"ConfigMap": CONFIG_MAPS, "Job": JOBS, "Service": SERVICES, "Secret": SECRETS}
+_PRIORITIES = Kind("scheduling.k8s.io/v1", "priorityclasses")
+_POLL_S = 0.5
+_LONGEST_STOP_S = 300
+
+
+async def submit(api: Api, job: Job, companions: Sequence[Object] = ()) -> list[str]:
+    """Returns the warnings. `companions` are the user's other objects, such as a ConfigMap."""
+    if await api.get(CONFIG_MAPS.path(job.namespace, record_name(job.name))):
+        raise BadInput(
+            f"the job {job.name} exists in {job.namespace}; "
+            f"remove it with `headrace job delete {job.namespace}/{job.name}`, or rename this one"
+        )
+    warnings: list[str] = []
+    nodes = await _nodes(api, warnings) if job.wants_fabric else []
+    (*objects, record), own = render_job(job, nodes, await _ensure_priority(api, warnings))
+    await apply_all(api, [merge({"metadata": {"namespace": job.namespace}}, c) for c in companions])
+
+    # It owns the rest, so it comes first; but until it has its label, nobody steers half a job.
+    unseen = record | {"metadata": record["metadata"] | {"labels": {JOB_LABEL: job.name}}}
+    made = await _create(api, unseen)
+    name, uid = made["metadata"]["name"], made["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": uid}
+    try:
+        for item in objects:
+            await _create(api, merge(item, {"metadata": {"ownerReferences": [owner]}}))
+        await api.patch(CONFIG_MAPS.path_of(made), {"metadata": {"labels": {RECORD_LABEL: "true"}}})
+    except BaseException:
+        await delete(api, job.namespace, job.name)
+        raise
+    return own + warnings
+
+
+async def _create(api: Api, item: Object) -> Object:
+    kind, metadata = item["kind"], item["metadata"]
+    try:
+        path = _KINDS[kind].path(metadata["namespace"])
+        return await api.request("POST", path, item, fieldValidation="Strict")
+    except KubeError as error:
+        if error.status == 409:
+            raise BadInput(
+                f"the {kind} {metadata['name']} exists already; rename the job"
+            ) from None
+        if error.status in (400, 404, 422):
+            raise BadInput(f"the cluster refused the job: {error}") from None
+        raise
+
+
+async def _nodes(api: Api, warnings: list[str]) -> list[Object]:
+    with unless_status(403):
+        return list((await api.request("GET", NODES.path()))["items"])
+    warnings.append("you may not list the nodes, which is how a fabric is found")
+    return []
+
+
+async def _ensure_priority(api: Api, warnings: list[str]) -> str:
+    with unless_status(403):  # who may not look may still use it
+        if not await api.get(_PRIORITIES.path(None, JOB_PRIORITY)):
+            with unless_status(403):
+                await apply_all(api, [priority_class()])
+                return JOB_PRIORITY
+            warnings.append(
+                f"there is no PriorityClass {JOB_PRIORITY}, so this job will not give way to "
+                "services; `headrace install` makes it"
+            )
+            return ""
+    return JOB_PRIORITY
+
+
+async def status_of(api: Api, namespace: str, name: str) -> JobStatus:
+    """True also of a job that nobody steers."""
+    found = await find(api, namespace, name)
+    kind, roles = found.record.kind, found.record.roles
+    return JobStatus.of(name, namespace, kind, len(roles), await decide(api, found))
+
+
+async def statuses_in(api: Api, namespace: str) -> list[JobStatus]:
+    check_job_name(namespace, "any")
+    listing = await api.request("GET", CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
+    statuses = []
+    for name in (dig(item, "metadata", "labels", JOB_LABEL) for item in listing["items"]):
+        with suppress(NoSuchJob):
+            statuses.append(await status_of(api, namespace, name))
+    return statuses
+
+
+async def set_held(api: Api, namespace: str, name: str, held: bool) -> None:
+    """Returns once the gang has been told to stop or, if there is room for it, to start."""
+    while True:
+        found = await find(api, namespace, name)
+        if (state := found.record.state).finished:
+            raise BadInput(f"the job {name} has {state.phase.lower()} already")
+        if state.held != held:
+            with unless_status(409):
+                await save(api, found, with_hold(state, held))
+        elif (await steer(api, found, Census(api)))[0].stopped or not held:
+            return
+
+
+async def delete(api: Api, namespace: str, name: str) -> None:
+    """Returns once its pods have gone, and so its name and its GPUs are free."""
+    check_job_name(namespace, name)
+
+    async def listed(kind: Kind) -> list[Object]:
+        with unless_status(403):  # what we may not list goes with the record that owns it
+            return await belonging_to(api, namespace, name, kind)
+        return []
+
+    deleted = False
+    for _ in range(int(_LONGEST_STOP_S / _POLL_S)):
+        paths = [kind.path_of(item) for kind in _KINDS.values() for item in await listed(kind)]
+        for path in paths:
+            await api.delete(path)
+        if not (deleted := deleted or bool(paths)):
+            raise NoSuchJob(f"there is no job {name} in {namespace}")
+        if not paths and not await listed(PODS):
+            return
+        await asyncio.sleep(_POLL_S)
+    raise HeadraceError(f"the job {name} is deleted, but some of its pods have not stopped")

@@ -1,0 +1,157 @@
+"""Reads a job's record, Jobs and pods."""
+
+import re
+from typing import NamedTuple
+
+from headrace.training.job import Role
+from headrace.training.lifecycle import Seen
+from headrace.training.record import (
+    ATTEMPT_LABEL,
+    JOB_LABEL,
+    RANK_LABEL,
+    RECORD_LABEL,
+    Record,
+    record_name,
+)
+from headrace_core.errors import BadInput
+from headrace_core.kube import pods as pod_facts
+from headrace_core.kube.client import CONFIG_MAPS, PODS, Api, Kind
+from headrace_core.kube.events import refused_pods, set_up_fault
+from headrace_core.kube.objects import Object, dig
+from manifests.names import MAIN_ANNOTATION
+
+JOBS = Kind("batch/v1", "jobs")
+_NO_POD_AFTER_S = 2  # by which time a Job has made its pod, unless that was refused
+_NOT_SET_UP_AFTER_S = 5
+
+
+class NoSuchJob(BadInput):
+    pass
+
+
+class Found(NamedTuple):
+    """One job. Its Jobs and pods are of every attempt."""
+
+    config_map: Object
+    record: Record
+    jobs: list[Object]
+    pods: list[Object]
+
+    @property
+    def namespace(self) -> str:
+        return str(self.config_map["metadata"]["namespace"])
+
+    def current(self, items: list[Object]) -> dict[str, Object]:
+        """By rank."""
+        return {rank_of(i): i for i in items if attempt_of(i) == self.record.state.attempt}
+
+
+def rank_of(item: Object) -> str:
+    return str(dig(item, "metadata", "labels", RANK_LABEL))
+
+
+def attempt_of(item: Object) -> int:
+    text = str(dig(item, "metadata", "labels", ATTEMPT_LABEL))
+    return int(text) if text.isdecimal() else 0
+
+
+def check_job_name(namespace: str, name: str) -> None:
+    """They become parts of paths and selectors."""
+    if not re.fullmatch(r"[a-z0-9][-a-z0-9]*/[a-z][-a-z0-9]*", f"{namespace}/{name}"):
+        raise NoSuchJob(f"{namespace}/{name} cannot be the name of a job")
+
+
+async def belonging_to(api: Api, namespace: str, name: str, kind: Kind) -> list[Object]:
+    listing = await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
+    return list(listing["items"])
+
+
+async def find(api: Api, namespace: str, name: str) -> Found:
+    check_job_name(namespace, name)
+    config_map = await api.get(CONFIG_MAPS.path(namespace, record_name(name)))
+    labels = dig(config_map, "metadata", "labels") or {}
+    if not config_map or RECORD_LABEL not in labels or labels.get(JOB_LABEL) != name:
+        raise NoSuchJob(f"there is no job {name} in {namespace}; `headrace job status` lists them")
+    # Pods first: one that has gone is then sure to be counted in its Job's status.
+    pods = await belonging_to(api, namespace, name, PODS)
+    jobs = await belonging_to(api, namespace, name, JOBS)
+    found = Found(config_map, Record.of(config_map), jobs, pods)
+    lacking = len(found.current(jobs)) < len(found.record.roles)
+    if lacking and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
+        return await find(api, namespace, name)  # somebody has moved it on since we read it
+    return found
+
+
+async def see_ranks(api: Api, found: Found, now_s: float) -> list[Seen]:
+    jobs, pods = found.current(found.jobs), found.current(found.pods)
+    ranks = [see(role, jobs.get(role.name), pods.get(role.name)) for role in found.record.roles]
+    for index, rank in enumerate(ranks):
+        name, waited_s = rank.role.name, now_s - rank.since_s
+        if rank.stage == "unplaced" and name not in pods and waited_s > _NO_POD_AFTER_S:
+            problem = await refused_pods(api, jobs[name])
+        elif rank.stage == "starting" and not rank.cause and waited_s > _NOT_SET_UP_AFTER_S:
+            problem = await set_up_fault(api, pods[name], now_s)
+        else:
+            continue
+        ranks[index] = rank._replace(cause=problem.message if problem else "")
+        break  # one cause is enough, and each costs a request
+    return ranks
+
+
+def see(role: Role, job: Object | None, pod: Object | None) -> Seen:
+    for_good = role._replace(restart="Never")
+    if not job:
+        return Seen(for_good, "ended", 0, 1, "lost its Job, which was deleted")
+    if pod_facts.condition(job, "FailureTarget").get("reason") == "DeadlineExceeded":
+        return Seen(for_good, "ended", 0, 1, "ran past the job's deadline")
+    began = dig(job, "status", "startTime") or job["metadata"]["creationTimestamp"]
+    if not pod or "deletionTimestamp" in pod["metadata"]:
+        if dig(job, "status", "succeeded"):
+            ended = job["status"].get("completionTime", began)
+            return Seen(role, "ended", pod_facts.seconds(ended))
+        counted = dig(job, "status", "failed") or dig(job, "status", "uncountedTerminatedPods")
+        if pod or counted:
+            return Seen(role, "taken", cause=_disruption(pod or {}) or "had its pod taken away")
+        return Seen(role, "unplaced", pod_facts.seconds(began))
+
+    reason, moved_s = dig(pod, "status", "reason") or "", pod_facts.moved_s(pod)
+    if reason == "Evicted" and role.part == "helper":  # as MPIJob has it
+        return Seen(for_good, "ended", moved_s, 137, "was evicted")
+    if disruption := _disruption(pod):
+        return Seen(role, "taken", cause=disruption)
+    if end := dig(deciding_container(pod), "state", "terminated"):
+        cause = {"OOMKilled": "was killed for lack of memory"}.get(end.get("reason"), "")
+        if reason or end.get("reason") == "StartError":
+            cause = f"was stopped: {dig(pod, 'status', 'message') or end.get('message')}"
+        ended_s = pod_facts.seconds(end["finishedAt"]) if end.get("finishedAt") else moved_s
+        return Seen(role, "ended", ended_s, end["exitCode"], cause)
+    if pod_facts.has_ended(pod):
+        return Seen(role, "ended", moved_s, 1, f"was stopped: {dig(pod, 'status', 'message')}")
+    if dig(deciding_container(pod), "state", "running"):
+        return Seen(role, "running", moved_s)
+    problem = pod_facts.pod_problem(pod)
+    cause = problem.message if problem else ""
+    return Seen(role, "starting" if pod["spec"].get("nodeName") else "unplaced", moved_s, 0, cause)
+
+
+def deciding_container(pod: Object) -> Object | None:
+    """The status of the main container, or of an init container that has failed the pod."""
+    if dig(pod, "status", "phase") == "Failed":
+        sidecars = {
+            c["name"] for c in pod["spec"].get("initContainers", []) if c.get("restartPolicy")
+        }
+        for status in dig(pod, "status", "initContainerStatuses") or []:
+            if dig(status, "state", "terminated", "exitCode") and status["name"] not in sidecars:
+                return dict(status)
+    main = dig(pod, "metadata", "annotations", MAIN_ANNOTATION)
+    statuses = dig(pod, "status", "containerStatuses") or []
+    return next((status for status in statuses if status["name"] == main), None)
+
+
+def _disruption(pod: Object) -> str:
+    if str(dig(pod, "status", "reason")).startswith(("OutOf", "UnexpectedAdmissionError")):
+        return "was turned away by its node"
+    target = pod_facts.condition(pod, "DisruptionTarget")
+    if target.get("status") != "True":
+        return ""
+    return "was preempted" if target.get("reason") == "PreemptionByScheduler" else "was evicted"

@@ -1,0 +1,133 @@
+"""Stays with a job until it ends, passing on its ranks' output."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from headrace.training.kubernetes.capacity import Census
+from headrace.training.kubernetes.observe import Found, deciding_container, find, rank_of
+from headrace.training.kubernetes.reconcile import decide, steer
+from headrace.training.lifecycle import State
+from headrace_core.kube.client import PODS, Api, KubeError
+from headrace_core.kube.objects import Object, dig
+
+log = logging.getLogger(__name__)
+OnLine = Callable[[str, bytes], None]  # a rank's name, and a line of its
+_POLL_S = 1
+_SUSPENDED_POLL_S = 5  # each look counts the whole cluster's GPUs
+_LONGEST_OUTAGE_S = 600
+_LAST_WORDS_S = 10
+
+
+async def attend(
+    api: Api,
+    namespace: str,
+    name: str,
+    on_line: OnLine | None,
+    on_state: Callable[[State], None],
+) -> State:
+    """It does the controller's work too, so that a job needs none."""
+    copier = _Copier(api, on_line) if on_line else None
+    steerer, heard_s = _Steerer(api), time.monotonic()
+    try:
+        while True:
+            state = State()
+            try:
+                found = await find(api, namespace, name)
+                if copier:
+                    copier.follow(found)
+                state, settled = await steerer.step(found)
+                if state.finished and copier:
+                    await copier.finish(found)
+                on_state(state)
+                if state.finished and settled:
+                    return state
+                heard_s = time.monotonic()
+            except KubeError as error:
+                passing = error.status in (0, 429) or error.status >= 500
+                if not passing or time.monotonic() - heard_s > _LONGEST_OUTAGE_S:
+                    raise
+                log.warning("%s; trying again", error)
+            await asyncio.sleep(_SUSPENDED_POLL_S if state.phase == "Suspended" else _POLL_S)
+    finally:
+        if copier:
+            copier.cancel()
+
+
+class _Steerer:
+    def __init__(self, api: Api) -> None:
+        self._api, self._census, self._warned = api, Census(api), False
+
+    async def step(self, found: Found) -> tuple[State, bool]:
+        try:
+            return await steer(self._api, found, self._census)
+        except KubeError as error:
+            if error.status != 403:
+                raise
+            if not self._warned:
+                self._warned = True
+                log.warning("cannot steer the job, only watch it: %s", error)
+        return await decide(self._api, found), True
+
+
+async def read_logs(api: Api, found: Found, on_line: OnLine) -> None:
+    """What is there now, rank by rank."""
+    order = [role.name for role in found.record.roles]
+    pods = found.current(found.pods)
+    for pod in (pods[rank] for rank in order if rank in pods):
+        await _Copier(api, on_line).copy(pod, follow=False)
+
+
+class _Copier:
+    def __init__(self, api: Api, on_line: OnLine) -> None:
+        self._api, self._on_line = api, on_line
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # by the pod's uid, as are the next two
+        self._copied_until: dict[str, bytes] = {}
+        self._complete: set[str] = set()
+
+    def follow(self, found: Found) -> None:
+        """Also takes up again a stream that broke off, as any does in a job of days."""
+        for pod in found.pods:
+            uid = pod["metadata"]["uid"]
+            if (task := self._tasks.get(uid)) and not task.done():
+                continue
+            if task:
+                task.result()
+            if uid not in self._complete:
+                self._tasks[uid] = asyncio.create_task(self.copy(pod, follow=True))
+
+    async def finish(self, found: Found) -> None:
+        """Waits for the output of the ranks that have ended."""
+        self.follow(found)
+        uids = [pod["metadata"]["uid"] for pod in found.pods if _has(pod, "terminated")]
+        while tasks := [self._tasks[uid] for uid in uids if not self._tasks[uid].done()]:
+            before = dict(self._copied_until)
+            await asyncio.wait(tasks, timeout=_LAST_WORDS_S)
+            if all(self._copied_until.get(uid) == before.get(uid) for uid in uids):
+                return
+
+    def cancel(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def copy(self, pod: Object, follow: bool) -> None:
+        if not _has(pod, "running") and not _has(pod, "terminated"):
+            return
+        uid, container = pod["metadata"]["uid"], dig(deciding_container(pod), "name")
+        query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
+        if skip_until := self._copied_until.get(uid, b""):
+            query["sinceTime"] = skip_until.decode()
+        with suppress(KubeError):  # the pod may have gone, and the job's state says so
+            async for stamped in self._api.lines(f"{PODS.path_of(pod)}/log", **query):
+                stamp, _, line = stamped.partition(b" ")
+                if stamp > skip_until and stamp[:4].isdigit():
+                    self._copied_until[uid] = stamp
+                    self._on_line(rank_of(pod), line)
+            if _has(pod, "terminated"):
+                self._complete.add(uid)
+
+
+def _has(pod: Object, state: str) -> bool:
+    return bool(dig(deciding_container(pod), "state", state))

@@ -1,0 +1,104 @@
+"""What the kubelet would make of a rank's container, on this machine and without its image."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from headrace.training.job import Job, Rank
+from headrace_core.errors import BadInput
+from headrace_core.kube.objects import Object, dig
+from manifests.parse.documents import Document
+from manifests.parse.environment import Unusable, container_variables, object_entries
+from manifests.parse.flags import expand, paths_pattern
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_DEFAULTS = {
+    "PYTHONUNBUFFERED": "1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,  # or gloo listens on this machine's outward address
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",  # or Ray refuses a second node on macOS
+}
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    env: dict[str, str]
+    folder: str | None
+
+
+def plan_launch(
+    job: Job, rank: Rank, documents: Sequence[Document], scratch: Path, warnings: list[str]
+) -> Launch:
+    """Mounted ConfigMaps and Secrets are written under `scratch`, and their paths rewritten."""
+    main = rank.main
+    if not main.get("command"):
+        raise BadInput(
+            f"{rank.role.name} has no command, and here it has no image to take one from; add it"
+        )
+    moved = _write_mounts(job, rank, documents, scratch, warnings)
+
+    def here(text: str) -> str:
+        return paths_pattern(*moved).sub(lambda path: moved[path[0]], text) if moved else text
+
+    fields = {"metadata.name": rank.hostname, "metadata.namespace": job.namespace}
+    fields["status.podIP"] = "127.0.0.1"
+    given = container_variables(main, job.namespace, documents, warnings, fields)
+    command = [here(expand(word, given)) for word in [*main["command"], *main.get("args", [])]]
+    folder = here(main.get("workingDir", "")) or None
+    if folder and not Path(folder).is_dir():
+        warnings.append(f"workingDir {folder} is not on this machine, so the current one is used")
+        folder = None
+    if rank.template["spec"].get("initContainers") or rank.template["spec"]["containers"][1:]:
+        warnings.append("init containers and sidecars are not run outside a cluster")
+    threads = max(1, (os.cpu_count() or 1) // len(job.ranks))
+    env = _DEFAULTS | {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
+    env["PATH"] = _path(os.environ)
+    return Launch(command, env | {name: here(value) for name, value in given.items()}, folder)
+
+
+def _path(shell: Mapping[str, str]) -> str:
+    """`python` is that of an activated environment, and otherwise Headrace's own."""
+    folders = [str(Path(sys.executable).parent), shell.get("PATH", os.defpath)]
+    activated = shell.get("VIRTUAL_ENV") or shell.get("CONDA_PREFIX")
+    return os.pathsep.join(reversed(folders) if activated else folders)
+
+
+def _write_mounts(
+    job: Job, rank: Rank, documents: Sequence[Document], scratch: Path, warnings: list[str]
+) -> dict[str, str]:
+    volumes = {str(v.get("name")): v for v in rank.template["spec"].get("volumes", [])}
+    moved = {}
+    for index, mount in enumerate(rank.main.get("volumeMounts", [])):
+        path = str(mount.get("mountPath")).rstrip("/")
+        volume = volumes.get(str(mount.get("name")), {})
+        try:
+            files = _files(job, volume, documents)
+        except Unusable as error:
+            warnings.append(f"{path} is this machine's own: {error}")
+            continue
+        if not path or path in ("/dev/shm", "/tmp"):
+            continue
+        folder = scratch / rank.role.name / str(index)
+        folder.mkdir(parents=True)
+        for name, text in files.items():
+            (folder / name).write_text(text)
+            (folder / name).chmod(0o700)
+        moved[path] = str(folder / Path(str(mount.get("subPath", ""))).name)
+    return dict(sorted(moved.items(), key=lambda pair: -len(pair[0])))
+
+
+def _files(job: Job, volume: Object, documents: Sequence[Document]) -> dict[str, str]:
+    if "emptyDir" in volume:
+        return {}
+    if name := dig(volume, "configMap", "name"):
+        kind = "ConfigMap"
+    elif name := dig(volume, "secret", "secretName"):
+        kind = "Secret"
+    else:
+        raise Unusable("only ConfigMaps, Secrets and emptyDirs are mounted outside a cluster")
+    files = object_entries(documents, kind, job.namespace, name)
+    if not all(re.fullmatch(r"(?!\.\.?$)[\w.-]{1,253}", key) for key in files):
+        raise BadInput(f"the {kind} {name} has a key that cannot be a file's name")
+    return files

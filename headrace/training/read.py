@@ -1,0 +1,85 @@
+"""From documents to jobs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from headrace.training.job import Job, Place, Policy
+from headrace_core.errors import BadField, BadInput, closest
+from headrace_core.kube.objects import Object
+from manifests.kinds.inference_service.annotations import NODE_WAIT, check_own
+from manifests.kinds.inference_service.interpret import check_names
+from manifests.kinds.inference_service.validate import validate_as
+from manifests.parse.documents import Document
+from manifests.render.gang import LEAST_WAIT_S
+from manifests.render.hardware import NETWORK_TIER
+
+KINDS = ("PyTorchJob", "MPIJob", "TrainJob")
+MAX_NAME = 45  # leaves a label's 63 characters room for a rank and an attempt
+
+
+def is_job(document: Document) -> bool:
+    """Also true when the kind is misspelt, so that it is reported, not skipped."""
+    return closest(str(document.body.get("kind")), KINDS) is not None
+
+
+def jobs_in(documents: Sequence[Document], place: Place) -> list[Job]:
+    jobs = []
+    for document in filter(is_job, documents):
+        try:
+            jobs.append(interpret(document.body, place))
+        except BadField as error:
+            raise BadInput(f"{document.locate(error.path)}: {error}") from None
+    return jobs
+
+
+def one_job(documents: Sequence[Document], place: Place) -> Job:
+    if len(jobs := jobs_in(documents, place)) == 1:
+        return jobs[0]
+    files = ", ".join(dict.fromkeys(document.file for document in documents))
+    if not jobs:
+        others = ", ".join(dict.fromkeys(str(d.body.get("kind")) for d in documents))
+        raise BadInput(f"{files}: no {', '.join(KINDS[:-1])} or {KINDS[-1]} found, only {others}")
+    raise BadInput(f"{files}: holds {len(jobs)} jobs; give each a file of its own")
+
+
+def interpret(body: Object, place: Place) -> Job:
+    """Raises `BadField`."""
+    # Imported here, so that `check` pays nothing for them when it reads only services.
+    from headrace.training import schema
+    from headrace.training.kinds.mpi import read_mpi
+    from headrace.training.kinds.pytorch import read_pytorch
+    from headrace.training.kinds.trainjob import read_trainjob
+
+    kind = closest(str(body["kind"]), KINDS) or ""
+    shapes = dict(zip(KINDS, (schema.PyTorchJob, schema.MpiJob, schema.TrainJob), strict=True))
+    manifest = validate_as(shapes[kind], body)
+    metadata = manifest.metadata
+    check_names(metadata)
+    if len(metadata.name) > MAX_NAME:
+        raise BadField(("metadata", "name"), f"must have at most {MAX_NAME} characters")
+    for name, value in metadata.annotations.items():
+        check_own(name, value, (NETWORK_TIER, NODE_WAIT), ("metadata", "annotations", name))
+    place = place._replace(namespace=metadata.written().get("namespace") or place.namespace)
+    if isinstance(manifest, schema.PyTorchJob):
+        job = read_pytorch(manifest, place)
+    elif isinstance(manifest, schema.MpiJob):
+        job = read_mpi(manifest, place)
+    else:
+        assert isinstance(manifest, schema.TrainJob)
+        job = read_trainjob(manifest, place)
+
+    warnings = list(job.warnings)
+    if "kueue.x-k8s.io/queue-name" in metadata.labels:
+        warnings.append("Kueue's queue is ignored: Headrace suspends and resumes the gang itself")
+    for rank in job.ranks:
+        if own_class := rank.template["spec"].get("priorityClassName"):
+            warnings.append(f"with the priority {own_class}, the job may not give way to services")
+        if NETWORK_TIER in rank.template["metadata"]["annotations"]:
+            warnings.append(f"{NETWORK_TIER} has no effect on a pod; put it on the job's metadata")
+    wait_s = int(metadata.annotations.get(NODE_WAIT, Policy.node_wait_s))
+    return replace(
+        job,
+        policy=replace(job.policy, node_wait_s=max(wait_s, LEAST_WAIT_S)),
+        wants_fabric=metadata.annotations.get(NETWORK_TIER) == "best",
+        warnings=tuple(dict.fromkeys(warnings)),
+    )

@@ -1,0 +1,53 @@
+"""What a cluster keeps of a job, in a ConfigMap. It and the labels here are a stored format."""
+
+import json
+from dataclasses import asdict
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from headrace.training.job import Policy, Role
+from headrace.training.lifecycle import State
+from headrace_core.errors import HeadraceError
+from headrace_core.kube.objects import Object
+
+JOB_LABEL = "headrace.dev/job"
+RANK_LABEL = "headrace.dev/rank"
+ATTEMPT_LABEL = "headrace.dev/attempt"
+RECORD_LABEL = "headrace.dev/job-record"
+_KEY = "record.json"
+_VERSION = 1
+
+
+def record_name(job: str) -> str:
+    return f"{job}-record"
+
+
+class Record(NamedTuple):
+    """It holds no pod template, so the right to write a ConfigMap is no right to run a pod."""
+
+    kind: str
+    roles: tuple[Role, ...]
+    policy: Policy
+    state: State
+
+    @classmethod
+    def of(cls, config_map: Object) -> "Record":
+        try:
+            stored = json.loads(config_map["data"][_KEY])
+            if stored.pop("version") != _VERSION:
+                raise ValueError("it was written by a later release")
+            record = _ADAPTER.validate_python([stored[field] for field in cls._fields])
+            if not any(role.part == "lead" for role in record.roles):
+                raise ValueError("it has no leading rank")
+            return record
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            name, cause = config_map["metadata"]["name"], str(error).splitlines()[0]
+            raise HeadraceError(f"the ConfigMap {name} cannot be read as a job: {cause}") from None
+
+    def data(self) -> dict[str, str]:
+        parts = {"policy": asdict(self.policy), "state": asdict(self.state)}
+        return {_KEY: json.dumps({"version": _VERSION, **self._asdict(), **parts})}
+
+
+_ADAPTER = TypeAdapter(Record)

@@ -1,0 +1,126 @@
+"""The Kubernetes objects of a job: a plain Job for each rank, and a headless Service.
+
+One Indexed Job would not do: ranks may differ in image and resources, and a worker's RANK, which
+is its index plus one, could only be worked out by a shell in the user's image.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from headrace.training.job import Job, Rank
+from headrace.training.kinds import parts
+from headrace.training.kinds.mpi import SSHD
+from headrace.training.lifecycle import HELD, State
+from headrace.training.record import (
+    ATTEMPT_LABEL,
+    JOB_LABEL,
+    RANK_LABEL,
+    RECORD_LABEL,
+    Record,
+    record_name,
+)
+from headrace_core.kube.objects import Object
+from manifests.accelerators import accelerators
+from manifests.names import JOB_PRIORITY, MAIN_ANNOTATION
+from manifests.parse.merge import merge
+from manifests.render.gang import Gang, headless, member
+from manifests.render.hardware import NO_FABRIC, Fabric, find_fabric, with_accelerators, with_fabric
+from manifests.render.volumes import SHARED_MEMORY
+
+_DEADLINE_MARGIN_S = 30
+# A Job counts a pod as failed once it sees it stopping. Were a preempted rank to save its work
+# and exit with 0 before that, it would count as finished.
+_LINGER = {"preStop": {"exec": {"command": ["sleep", "2"]}}}
+
+
+class Rendered(NamedTuple):
+    objects: list[Object]  # in the order to make them; the record is the last
+    warnings: list[str]
+
+
+def render_job(job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY) -> Rendered:
+    gang = Gang(job.name, job.name, tuple(rank.hostname for rank in job.ranks))
+    wanting = [
+        r
+        for r in job.ranks
+        if job.wants_fabric and (r.role.name != "launcher" or accelerators(r.main))
+    ]
+    fabrics = {rank.role: find_fabric(nodes, rank.template["spec"]) for rank in wanting}
+    lacks_fabric = job.wants_fabric and not (fabrics and all(fabrics.values()))
+    ranks = []
+    for number, rank in enumerate(job.ranks):
+        template = _template(rank, fabrics.get(rank.role), priority_class)
+        ranks.append(_rank_job(job, rank, member(template, gang, number)))
+
+    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": job.name}}
+    service["spec"] = headless({JOB_LABEL: job.name})
+    state = State()
+    if job.suspended:
+        state = State("Suspended", HELD, held=True)
+    record = Record(job.kind, tuple(rank.role for rank in job.ranks), job.policy, state)
+    metadata = {"name": record_name(job.name), "labels": {RECORD_LABEL: "true"}}
+    kept = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": record.data()}
+    ours = {"metadata": {"namespace": job.namespace, "labels": {JOB_LABEL: job.name}}}
+    objects = [merge(item, ours) for item in [*job.objects, service, *ranks, kept]]
+    return Rendered(objects, [*job.warnings, *[NO_FABRIC] * lacks_fabric])
+
+
+def _template(rank: Rank, fabric: Fabric | None, priority_class: str) -> Object:
+    template = parts.with_env(rank.template, {"PYTHONUNBUFFERED": 1})
+    template = parts.with_volume(template, "shm", SHARED_MEMORY.source, "/dev/shm")
+    template = parts.with_fields(template, lifecycle=_LINGER | (rank.main.get("lifecycle") or {}))
+    if fabric and rank.main.get("command") == SSHD:  # which passes its own variables to nobody
+        settings = " ".join(f"{name}=$({name})" for name in fabric.env)
+        template = parts.with_fields(template, command=[*SSHD, "-o", f"SetEnv={settings}"])
+    spec = with_accelerators(with_fabric(template["spec"], fabric) if fabric else template["spec"])
+    defaults = {
+        "priorityClassName": priority_class,
+        "enableServiceLinks": False,
+        # As process 1, a program with no handler would ignore SIGTERM, and keep a service waiting.
+        "shareProcessNamespace": not spec.get("hostPID"),
+    }
+    spec = defaults | spec | {"restartPolicy": "Never"}  # ranks start again only together
+    return template | {
+        "spec": {name: value for name, value in spec.items() if value not in ("", [])}
+    }
+
+
+def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
+    labels = {JOB_LABEL: job.name, RANK_LABEL: rank.role.name, ATTEMPT_LABEL: "0"}
+    kubeflows = {"training.kubeflow.org/job-name": job.name}
+    main = {MAIN_ANNOTATION: rank.main["name"]}  # a webhook may put its own container first
+    spec = {
+        "completions": 1,
+        "parallelism": 1,
+        "backoffLimit": 0,
+        "suspend": job.suspended,
+        "template": merge(
+            template, {"metadata": {"labels": kubeflows | labels, "annotations": main}}
+        ),
+    }
+    if job.policy.deadline_s:  # for a job that nobody steers
+        spec["activeDeadlineSeconds"] = job.policy.deadline_s + _DEADLINE_MARGIN_S
+    metadata = {"name": rank.hostname, "labels": labels}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def next_attempt(rank_job: Object, attempt: int) -> Object:
+    """A suspended copy of a rank's Job. One that has ended cannot be run again."""
+    metadata, spec = rank_job["metadata"], rank_job["spec"]
+    template, number = spec["template"], {ATTEMPT_LABEL: str(attempt)}
+    generated = ("controller-uid", "job-name")
+    labels = {
+        name: value
+        for name, value in template["metadata"]["labels"].items()
+        if name.removeprefix("batch.kubernetes.io/") not in generated
+    }
+    template = template | {"metadata": template["metadata"] | {"labels": labels | number}}
+    copied = {name: value for name, value in spec.items() if name != "selector"}
+    return {
+        "metadata": {
+            "name": f"{template['spec']['hostname']}-r{attempt}",
+            "labels": metadata["labels"] | number,
+            "ownerReferences": metadata.get("ownerReferences", []),
+        },
+        "spec": copied | {"suspend": True, "template": template},
+    }

@@ -1,0 +1,195 @@
+"""The shapes of Kubeflow's PyTorchJob, MPIJob and TrainJob."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from headrace.training.job import Clean
+from manifests.kinds.inference_service.schema import (
+    MAX_RANKS,
+    Container,
+    Count,
+    EnvVar,
+    Fields,
+    Metadata,
+    Opaque,
+    Pod,
+    Positive,
+    Resources,
+    Text,
+)
+
+Ranks = Annotated[Count, Field(le=MAX_RANKS)]
+
+
+class PodMetadata(Fields):
+    labels: dict[str, Text] = {}
+    annotations: dict[str, Text] = {}
+    name: Any = None
+    namespace: Any = None
+    creation_timestamp: Any = None
+
+
+class PodSpec(Pod):
+    containers: list[Container] = []
+
+
+class PodTemplate(Fields):
+    metadata: PodMetadata = Field(default_factory=PodMetadata)
+    spec: PodSpec = Field(default_factory=PodSpec)
+
+
+class ReplicaSpec(Fields):
+    replicas: Ranks = 1
+    restart_policy: Literal["OnFailure", "Always", "Never", "ExitCode"] | None = None
+    template: PodTemplate
+
+
+class RunPolicy(Fields):
+    clean_pod_policy: Clean | None = None
+    backoff_limit: Count | None = None
+    active_deadline_seconds: Positive | None = None
+    ttl_seconds_after_finished: Count | None = None
+    suspend: bool = False
+    scheduling_policy: Opaque | None = None
+    managed_by: Text | None = None
+
+
+class Manifest(Fields):
+    metadata: Metadata
+    status: Any = None
+
+
+class ElasticPolicy(Fields):
+    min_replicas: Positive | None = None
+    max_replicas: Positive | None = None
+    rdzv_backend: Text = "c10d"
+    rdzv_host: Text | None = None
+    rdzv_port: Positive | None = None
+    rdzv_id: Text | None = None
+    rdzv_conf: list[dict[str, Text]] = []
+    standalone: bool = False
+    n_proc_per_node: Positive | None = None
+    max_restarts: Count | None = None
+    metrics: list[Opaque] = []
+
+
+class TorchRoles(Fields):
+    master: ReplicaSpec | None = Field(None, alias="Master")
+    worker: ReplicaSpec | None = Field(None, alias="Worker")
+
+
+class PyTorchSpec(Fields):
+    pytorch_replica_specs: TorchRoles
+    nproc_per_node: Text | None = None
+    elastic_policy: ElasticPolicy | None = None
+    run_policy: RunPolicy = Field(default_factory=RunPolicy)
+
+
+class PyTorchJob(Manifest):
+    api_version: Literal["kubeflow.org/v1"]
+    kind: Literal["PyTorchJob"]
+    spec: PyTorchSpec
+
+
+class MpiRoles(Fields):
+    launcher: ReplicaSpec = Field(alias="Launcher")
+    worker: ReplicaSpec | None = Field(None, alias="Worker")
+
+
+class MpiSpec(Fields):
+    mpi_replica_specs: MpiRoles
+    slots_per_worker: Positive = 1
+    run_policy: RunPolicy = Field(default_factory=RunPolicy)
+    clean_pod_policy: Clean | None = None
+    main_container: Text = ""
+    ssh_auth_mount_path: Text = "/root/.ssh"
+    mpi_implementation: Literal["OpenMPI", "Intel", "MPICH"] = "OpenMPI"
+    run_launcher_as_worker: bool = False
+    launcher_creation_policy: Literal["AtStartup", "WaitForWorkersReady"] | None = None
+
+
+class MpiJob(Manifest):
+    api_version: Literal["kubeflow.org/v1", "kubeflow.org/v2beta1"]
+    kind: Literal["MPIJob"]
+    spec: MpiSpec
+
+
+class RuntimeRef(Fields):
+    name: Text
+    api_group: Text | None = None
+    kind: Text | None = None
+
+
+class Trainer(Fields):
+    image: Text | None = None
+    command: list[Text] = []
+    args: list[Text] = []
+    env: list[EnvVar] = []
+    num_nodes: Annotated[Positive, Field(le=MAX_RANKS)] | None = None
+    num_proc_per_node: Text | None = None
+    resources_per_node: Resources = Field(default_factory=Resources)
+
+
+class TargetJob(Fields):
+    name: Text
+
+
+class TemplateOverride(PodTemplate):
+    target_jobs: list[TargetJob]
+
+
+class SpecOverride(PodSpec):
+    target_jobs: list[TargetJob]
+
+
+class JobSpecPatch(Fields):
+    template: PodTemplate
+
+
+class JobPatch(Fields):
+    metadata: Opaque | None = None
+    spec: JobSpecPatch | None = None
+
+
+class ReplicatedJobPatch(TargetJob):
+    template: JobPatch
+
+
+class JobSetSpecPatch(Fields):
+    replicated_jobs: list[ReplicatedJobPatch] = []
+
+
+class JobSetPatch(Fields):
+    metadata: Opaque | None = None
+    spec: JobSetSpecPatch = Field(default_factory=JobSetSpecPatch)
+
+
+class RuntimeSpecPatch(Fields):
+    template: JobSetPatch
+
+
+class RuntimePatch(Fields):
+    manager: Text = ""
+    time: Any = None
+    training_runtime_spec: RuntimeSpecPatch
+
+
+class TrainSpec(Fields):
+    runtime_ref: RuntimeRef
+    trainer: Trainer
+    runtime_patches: list[RuntimePatch] = []
+    pod_template_overrides: list[TemplateOverride] = []  # Trainer 2.1's form
+    pod_spec_overrides: list[SpecOverride] = []  # and 2.0's
+    labels: dict[str, Text] = {}
+    annotations: dict[str, Text] = {}
+    suspend: bool = False
+    active_deadline_seconds: Positive | None = None
+    managed_by: Text | None = None
+    initializer: Opaque | None = None
+
+
+class TrainJob(Manifest):
+    api_version: Literal["trainer.kubeflow.org/v1alpha1"]
+    kind: Literal["TrainJob"]
+    spec: TrainSpec

@@ -1,0 +1,1 @@
+"""Holds what every other package builds on, and imports none of them."""

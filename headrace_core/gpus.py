@@ -1,0 +1,33 @@
+"""Finds this machine's NVIDIA GPUs, without importing torch."""
+
+import os
+import subprocess
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # as CUDA_VISIBLE_DEVICES takes it
+    memory_bytes: int | None
+
+
+def nvidia_smi(*args: str) -> str:
+    try:
+        done = subprocess.run(["nvidia-smi", *args], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout if done.returncode == 0 else ""
+
+
+def visible_gpus() -> list[Gpu]:
+    listing = nvidia_smi("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
+    rows = [row for row in rows if len(row) == 3]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    ids = [row[0] for row in rows] if chosen is None else chosen.replace(" ", "").split(",")
+    gpus = []
+    for id in filter(None, ids):
+        mebibytes = next((m for index, uuid, m in rows if id == index or uuid[:12] == id[:12]), "")
+        if mebibytes or id.startswith("MIG-"):
+            gpus.append(Gpu(id, int(mebibytes) << 20 if mebibytes.isdigit() else None))
+    return gpus

@@ -1,0 +1,225 @@
+"""The one adapter to Kubernetes. Objects are plain dictionaries."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import orjson
+from kubernetes.aio import client, config
+
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.kube.objects import Object
+
+_MANAGER = "headrace"
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
+_WATCH_S = 240
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_S + 15, sock_connect=3)
+
+
+class KubeError(HeadraceError):
+    """`status` is the API server's, or 0 if it did not answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@contextmanager
+def unless_status(status: int) -> Iterator[None]:
+    """Like `suppress`, for one answer of the API server."""
+    try:
+        yield
+    except KubeError as error:
+        if error.status != status:
+            raise
+
+
+class Kind(NamedTuple):
+    api_version: str
+    plural: str
+
+    @property
+    def root(self) -> str:
+        return (
+            f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
+        )
+
+    def path(self, namespace: str | None = None, name: str = "") -> str:
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{self.root}{scope}/{self.plural}/{name}".rstrip("/")
+
+    def path_of(self, item: Object) -> str:
+        return self.path(item["metadata"].get("namespace"), item["metadata"]["name"])
+
+
+PODS = Kind("v1", "pods")
+NODES = Kind("v1", "nodes")
+EVENTS = Kind("v1", "events")
+SERVICES = Kind("v1", "services")
+SECRETS = Kind("v1", "secrets")
+CONFIG_MAPS = Kind("v1", "configmaps")
+DEPLOYMENTS = Kind("apps/v1", "deployments")
+
+
+_LogIn = Callable[[], Awaitable[None]]
+
+
+class Api:
+    def __init__(self, library: Any, namespace: str, context: str, log_in: _LogIn | None) -> None:
+        self._library, self._log_in = library, log_in
+        self.namespace, self.context = namespace, context  # as the kubeconfig has them
+
+    async def request(
+        self, method: str, path: str, body: Any = None, media: str = "json", **query: str
+    ) -> Object:
+        async with self._open(method, path, body, media, query, _TIMEOUT) as response:
+            result: Object = orjson.loads(await response.read())
+            return result
+
+    async def get(self, path: str) -> Object | None:
+        with unless_status(404):
+            return await self.request("GET", path)
+        return None
+
+    async def delete(self, path: str) -> None:
+        with unless_status(404):
+            await self.request("DELETE", path, propagationPolicy="Background")
+
+    async def apply(self, path: str, body: Object) -> Object:
+        options = {"fieldManager": _MANAGER, "force": "true"}
+        return await self.request("PATCH", path, body, "apply-patch+yaml", **options)
+
+    async def patch(self, path: str, change: Object | list[Object]) -> Object:
+        """A list is a JSON Patch, and a dictionary is merged."""
+        media = "json-patch+json" if isinstance(change, list) else "merge-patch+json"
+        return await self.request("PATCH", path, change, media, fieldManager=_MANAGER)
+
+    async def watch(self, path: str, **query: str) -> AsyncIterator[Object]:
+        query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_S)}
+        async with self._open("GET", path, None, "json", query, _WATCH_TIMEOUT) as response:
+            async for line in response.content:
+                event = orjson.loads(line)
+                if event["type"] == "ERROR":
+                    raise KubeError(
+                        event["object"].get("code", 0), event["object"].get("message", "")
+                    )
+                yield event
+
+    async def lines(self, path: str, **query: str) -> AsyncIterator[bytes]:
+        async with self._open(
+            "GET", path, None, "json", query, aiohttp.ClientTimeout()
+        ) as response:
+            unfinished = b""
+            async for data in response.content.iter_any():  # a log's lines may be of any length
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                for line in lines:
+                    yield line
+            if unfinished:
+                yield unfinished
+
+    @asynccontextmanager
+    async def websocket(self, path: str, **query: str) -> AsyncIterator[Any]:
+        """Needs one earlier request, which is what opens the library's session."""
+        url, headers = await self._address("GET", path, query)
+        session, settings = self._library.rest_client.pool_manager, self._library.configuration
+        async with session.ws_connect(
+            url,
+            headers=headers,
+            protocols=["v4.channel.k8s.io"],
+            proxy=settings.proxy,
+            server_hostname=settings.tls_server_name,
+        ) as socket:
+            yield socket
+
+    async def _address(self, method: str, path: str, query: dict[str, str]) -> tuple[str, Any]:
+        _, url, headers, _, _ = await self._library.param_serialize(
+            method, path, query_params=list(query.items()), auth_settings=["BearerToken"]
+        )
+        return url, headers
+
+    @asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        media: str,
+        query: dict[str, str],
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        async def send() -> Any:
+            url, headers = await self._address(method, path, query)
+            headers["Content-Type"] = f"application/{media}"
+            rest = self._library.rest_client
+            return await rest.request(method, url, headers, body, None, timeout)
+
+        try:
+            sent = await send()
+            # A cloud's token lasts minutes, a job days, and the library asks for one only once.
+            if sent.response.status == 401 and self._log_in:
+                sent.response.release()
+                await self._log_in()
+                sent = await send()
+            async with sent.response as response:
+                if not response.ok:
+                    raise KubeError(response.status, _message(await response.read()))
+                yield response
+        except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
+            host, cause = self._library.configuration.host, str(error) or "timed out"
+            raise KubeError(0, f"the cluster at {host} did not answer: {cause}") from None
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(orjson.loads(body)["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:300].decode(errors="replace")
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
+
+
+def has_kubeconfig() -> bool:
+    return any(Path(file).is_file() for file in _kubeconfig().split(os.pathsep))
+
+
+@asynccontextmanager
+async def connect(context: str | None, streams: bool = False) -> AsyncIterator[Api]:
+    """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account.
+
+    `streams` lifts the limit on connections, for a caller that follows the logs of many pods.
+    """
+    settings = client.Configuration()
+    if streams:
+        settings.connection_pool_maxsize = 0
+    namespace, log_in = "default", None
+
+    async def log_in_again() -> None:
+        with suppress(config.ConfigException):  # the refusal that follows says enough
+            await config.load_kube_config(_kubeconfig(), context, settings)
+
+    try:
+        if has_kubeconfig():
+            loader = await config.load_kube_config(_kubeconfig(), context, settings)
+            context, log_in = loader.current_context["name"], log_in_again
+            namespace = loader.current_context["context"].get("namespace") or namespace
+        elif "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(settings)
+            namespace = _OWN_NAMESPACE.read_text() if _OWN_NAMESPACE.exists() else namespace
+        else:
+            raise BadInput(f"no cluster is configured: {_kubeconfig()} is not a kubeconfig")
+    except config.ConfigException as error:
+        raise BadInput(f"the kubeconfig cannot be used: {error}") from None
+    # Trusting the environment costs every request a thread that searches it, so only a proxy does.
+    host = urlsplit(settings.host)
+    proxied = host.scheme in getproxies() and not proxy_bypass(host.hostname or "")
+    settings.client_session_kwargs = {"trust_env": proxied}
+    async with client.ApiClient(settings) as library:
+        yield Api(library, namespace, context or "this cluster", log_in)

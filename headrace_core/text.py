@@ -1,0 +1,10 @@
+"""Makes text from manifests and servers safe to print."""
+
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Without the control characters by which text could drive a terminal."""
+    return _CONTROLS.sub("", text)

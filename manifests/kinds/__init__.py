@@ -1,0 +1,1 @@
+"""Turns each kind of manifest into a `ServiceSpec`."""

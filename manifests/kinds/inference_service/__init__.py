@@ -1,0 +1,1 @@
+"""Reads KServe's InferenceService."""

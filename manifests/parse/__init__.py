@@ -1,0 +1,1 @@
+"""Parses the pieces that manifests of any kind are made of."""

@@ -1,0 +1,1 @@
+"""Defines the HTTP API that the gateway and the replicas share."""

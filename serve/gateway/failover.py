@@ -1,0 +1,193 @@
+"""Gets one request answered, by as many replicas as that takes and is safe."""
+
+import asyncio
+import logging
+import time
+from contextlib import nullcontext
+
+import aiohttp
+import orjson
+
+from serve.api.errors import ApiError
+from serve.api.request_context import EVENT_STREAM, Exchange
+from serve.gateway.balancer import Backend
+from serve.gateway.fair_queue import Ticket, Weights
+from serve.gateway.health_check import Lookout
+from serve.gateway.metrics import Outcomes
+from serve.gateway.queue import QueueFull, ServiceQueue
+from serve.gateway.shortcut import Shortcut
+from serve.gateway.stream_state import PlainStream, Transcript
+from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
+from serve.upstream import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
+
+log = logging.getLogger(__name__)
+
+# A request that is itself what kills replicas must not go on to kill them all. One that got more
+# of its answer each time is more likely a bystander, and is given one more chance.
+MAX_RETRIES = 2
+MAX_FRUITLESS_RETRIES = 1
+# Time for a replica to notice that its engine is dead, before a retry is spent on it.
+SAME_REPLICA_AFTER_S = 1.5
+
+
+class _Faulted(Exception):
+    """The replica is alive, and answered with an error of its own."""
+
+    def __init__(self, error: ApiError) -> None:
+        self.error = error
+
+
+class Delivery:
+    def __init__(
+        self,
+        exchange: Exchange,
+        queue: ServiceQueue,
+        ticket: Ticket,
+        session: aiohttp.ClientSession,
+        lookout: Lookout,
+        outcomes: Outcomes,
+        client_wants_ids: bool,
+    ) -> None:
+        self.answering = False  # the current attempt has given the client some of a good answer
+        self._exchange, self._queue, self._ticket = exchange, queue, ticket
+        self._session, self._lookout = session, lookout
+        self._outcomes, self._client_wants_ids = outcomes, client_wants_ids
+        self._arrived_s = time.monotonic()
+        self._transcript: Transcript | None = None
+        self._retries = self._fruitless_retries = 0
+        self._suspects: list[Backend] = []
+
+    async def run(self, turn: asyncio.Event) -> None:
+        """`turn` is set whenever the ticket is woken."""
+        queue, ticket = self._queue, self._ticket
+        while True:
+            await turn.wait()
+            turn.clear()
+            if not (backend := ticket.backend):
+                if not ticket.failure:
+                    raise QueueFull
+                raise ApiError(503, f"{queue.route.served_name} is unavailable: {ticket.failure}")
+            # A replica that restarts keeps its id, and may come back with other weights.
+            weights = Weights(backend.endpoint.revision, backend.endpoint.weights_digest)
+            self._exchange.facts["replica"] = backend.endpoint.id
+            try:
+                return await self._attempt(backend.endpoint.url)
+            except NotTaken as refusal:
+                if isinstance(refusal, Unreachable):
+                    queue.blame(backend, time.monotonic())
+                queue.put_back(ticket, time.monotonic())
+                continue
+            except BrokeOff:
+                if self._exchange.finished:
+                    return None
+                queue.blame(backend, time.monotonic())
+                error = ApiError(502, "The replica stopped before it had answered.")
+            except _Faulted as fault:
+                self._suspects.append(backend)
+                error = fault.error
+            self._allow_retry(backend, weights, error)
+            if not queue.withdraw(ticket, time.monotonic()):
+                await asyncio.sleep(SAME_REPLICA_AFTER_S)
+            queue.rejoin(ticket, time.monotonic())
+
+    def _allow_retry(self, backend: Backend, weights: Weights, error: ApiError) -> None:
+        """Raises the error unless the request may go on to another replica."""
+        fruitful, self.answering = self.answering, False
+        self._retries += 1
+        self._fruitless_retries += not fruitful
+        key = self._queue.route.key
+        if fruitful and not (self._transcript and self._transcript.resumable):
+            raise _cut(f"{error} An answer of this kind cannot be resumed.")
+        if self._retries > MAX_RETRIES or self._fruitless_retries > MAX_FRUITLESS_RETRIES:
+            log.warning("%s: gave a request up after %d failures", key, self._retries)
+            raise error
+        if fruitful:
+            self._ticket.needs = weights
+        resuming = self._ticket.needs is not None
+        next_step = "resuming its answer" if resuming else "trying again"
+        log.info("%s: %s failed on a request; %s", key, backend.endpoint.id, next_step)
+        self._outcomes.retries["resume" if resuming else "failover"] += 1
+        if not resuming:
+            self._transcript = None
+
+    async def _attempt(self, url: str) -> None:
+        exchange, body = self._exchange, self._exchange.body
+        headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
+        if self._transcript:
+            delivered = self._transcript.cut().model_dump()
+            body = orjson.dumps(exchange.json() | {DELIVERED_FIELD: delivered})
+            headers[RESUMABLE_HEADER] = "continue"
+        async with (
+            self._lookout.watching(url, exchange) as attempt,
+            forward(self._session, url + exchange.path, exchange, body, headers) as response,
+        ):
+            attempt.answered(response)
+            if response.status == 200 and response.content_type == EVENT_STREAM.decode():
+                await self._stream(response)
+            else:
+                await self._answer(response)
+
+    async def _answer(self, response: aiohttp.ClientResponse) -> None:
+        body, status = await response.read(), response.status
+        if status >= 500 and status != 501:
+            raise _Faulted(ApiError.from_body(status, body))
+        if self._exchange.status:  # too late for the status
+            error = ApiError.from_body(status, body)
+            raise _cut(f"The answer cannot be resumed: {error}") if self._transcript else error
+        if status == 200:
+            self._vouch()
+        await self._exchange.answer(status, body, *head_of(response))
+
+    async def _stream(self, response: aiohttp.ClientResponse) -> None:
+        exchange = self._exchange
+        if tokens := response.headers.get(RESUMABLE_HEADER):
+            self._transcript = self._transcript or Transcript(self._client_wants_ids)
+            self._transcript.rewind(int(tokens))
+        reader = self._transcript or PlainStream(exchange.path)
+        shortcut = Shortcut(response, self._pass_at_once)
+        with shortcut.opened() if tokens else nullcontext():
+            async for events in whole_events(response):
+                if not exchange.finished:  # reading on to the end lets the connection be used again
+                    await self._pass(reader, events, response)
+                shortcut.handled_bytes += len(events)
+        if not exchange.finished:
+            if not (self.answering and reader.may_end):
+                raise BrokeOff("the stream ended early")
+            await exchange.end()
+
+    async def _pass(
+        self, reader: Transcript | PlainStream, events: bytes, response: aiohttp.ClientResponse
+    ) -> None:
+        if events := reader.edit(events):
+            if not self.answering:
+                await self._begin(response)
+            await (self._exchange.end if reader.complete else self._exchange.write)(events)
+        if reader.fault:
+            raise _Faulted(reader.fault)
+
+    def _pass_at_once(self, event: bytes) -> bool:
+        exchange, transcript = self._exchange, self._transcript
+        if not (transcript and self.answering and exchange.can_write_at_once()):
+            return False
+        if edited := transcript.edit_ordinary(event):
+            exchange.write_at_once(edited)
+        return bool(edited)
+
+    async def _begin(self, response: aiohttp.ClientResponse) -> None:
+        self._vouch()
+        if not self._ticket.needs:
+            now_s = time.monotonic()
+            self._outcomes.note_first_token(now_s - self._arrived_s, now_s)
+        if not self._exchange.status:
+            await self._exchange.begin(200, *head_of(response))
+
+    def _vouch(self) -> None:
+        """This replica can answer, so those that could not were at fault, and not the request."""
+        self.answering = True
+        self._ticket.was_read()
+        while self._suspects:
+            self._queue.blame(self._suspects.pop(), time.monotonic())
+
+
+def _cut(message: str) -> ApiError:
+    return ApiError(502, message, code="stream_cut")
