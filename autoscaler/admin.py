@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
 
-from autoscaler.loop import Controller
+from autoscaler.loop import ControlLoop
 from autoscaler.observability.history import KEPT_S
 from autoscaler.observability.metrics import AutoscalerMetrics
 from autoscaler.observability.recorder import Recorder
@@ -20,7 +20,7 @@ _POLL_S = 5
 _PAGE = Path(__file__).parent / "observability" / "dashboard"
 
 
-def admin_app(controller: Controller, recorder: Recorder, log_folder: Path | None) -> FastAPI:
+def admin_app(controller: ControlLoop, recorder: Recorder, log_folder: Path | None) -> FastAPI:
     app = FastAPI(title="Headrace autoscaler", openapi_url=None)
 
     @app.get("/health")
@@ -37,7 +37,7 @@ def admin_app(controller: Controller, recorder: Recorder, log_folder: Path | Non
     async def routes(after: str = "", authorization: Annotated[str, Header()] = "") -> Response:
         if not hmac.compare_digest(authorization.encode(), f"Bearer {controller.token}".encode()):
             raise HTTPException(401, "the token is wrong")
-        if table := await controller.board.other_than(after, _POLL_S):
+        if table := await controller.board.wait_for_change(after, _POLL_S):
             return Response(table.model_dump_json(), media_type="application/json")
         return Response(status_code=204)
 

@@ -8,7 +8,7 @@ from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import Object
 from manifests.kinds.inference_service.key_sources import KEY_RULE, KEY_SHAPE
 from manifests.spec import KeySources
-from serve.protocol import Key, Priority, token_digest
+from serve.protocol import ApiKey, Priority, token_digest
 
 MAX_KEYS = 1000
 _PRIORITIES: dict[str, Priority] = {
@@ -24,7 +24,7 @@ class BadKeys(HeadraceError):
 
 
 class Access(NamedTuple):
-    keys: tuple[Key, ...] | None = None  # None lets everyone in, and an empty tuple nobody
+    keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     problem: str = ""
 
 
@@ -32,7 +32,7 @@ def closed(why: str) -> Access:
     return Access((), f"it is closed to every key: {why}")
 
 
-def closed_by_refusal(refusal: str) -> Access:
+def closed_by_rejected_edit(refusal: str) -> Access:
     return closed(f"an edit that asks for keys is refused: {refusal}")
 
 
@@ -42,7 +42,7 @@ def read_access(
     """`secret` finds one by its name, or raises `BadKeys`."""
     if not sources:
         return Access()
-    keys = [Key(digest=digest) for digest in sources.digests]
+    keys = [ApiKey(digest=digest) for digest in sources.digests]
     try:
         for name, entry in sources.secrets:
             keys += _some(_secret_keys(secret(name), name, entry), f"the Secret {name}")
@@ -58,7 +58,7 @@ def read_access(
     return Access(tuple(unique.values()))
 
 
-def parse_keys(data: bytes, place: str) -> Iterator[Key]:
+def parse_keys(data: bytes, place: str) -> Iterator[ApiKey]:
     # What is not UTF-8 may stand in a comment, and is no part of any key.
     for number, line in enumerate(data.decode("utf-8-sig", "replace").split("\n"), 1):
         words = line.split()
@@ -73,16 +73,16 @@ def parse_keys(data: bytes, place: str) -> Iterator[Key]:
                 f"{place}, line {number}: expected a key, then priority=high, priority=low "
                 "or nothing"
             )
-        yield Key(digest=token_digest(key), priority=_PRIORITIES[rest])
+        yield ApiKey(digest=token_digest(key), priority=_PRIORITIES[rest])
 
 
-def _some(keys: Iterator[Key], place: str) -> list[Key]:
+def _some(keys: Iterator[ApiKey], place: str) -> list[ApiKey]:
     if not (found := list(keys)):
         raise BadKeys(f"{place} holds no key")
     return found
 
 
-def _secret_keys(secret: Object, name: str, only: str) -> Iterator[Key]:
+def _secret_keys(secret: Object, name: str, only: str) -> Iterator[ApiKey]:
     try:
         entries = {
             entry: base64.b64decode("".join(str(text).split()), validate=True)

@@ -6,7 +6,7 @@ Within a second it all comes at once: to wake for each thing alone costs as much
 import zlib
 
 
-def next_turn_s(name: str, every_s: float, now_s: float) -> float:
+def next_due_s(name: str, every_s: float, now_s: float) -> float:
     """When `name` is next due. Each name has a second of its own in the period."""
     place_s = int(zlib.crc32(name.encode()) / 2**32 * every_s)
     return now_s + (place_s - now_s) % every_s
@@ -14,4 +14,4 @@ def next_turn_s(name: str, every_s: float, now_s: float) -> float:
 
 def pause_s(name: str, every_s: float, now_s: float) -> float:
     """Until the turn after this one, though a timer may have fired a little early for it."""
-    return next_turn_s(name, every_s, now_s + min(every_s, 1) / 10) - now_s if every_s else 0
+    return next_due_s(name, every_s, now_s + min(every_s, 1) / 10) - now_s if every_s else 0

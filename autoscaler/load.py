@@ -7,7 +7,7 @@ from typing import NamedTuple
 import aiohttp
 
 from autoscaler.policy.observation import Traffic
-from serve.protocol import LOAD_COUNTERS, KnownLoads, Load, LoadReport
+from serve.protocol import LOAD_COUNTERS, KnownLoads, LoadCounters, LoadReport
 
 _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gateway delays nothing
 
@@ -15,7 +15,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gatewa
 class Reading(NamedTuple):
     traffic: dict[str, Traffic]  # of the services that have any
     canaries: dict[str, Traffic]  # the part of it that was meant for a canary
-    whole: bool
+    metrics_complete: bool
 
 
 class LoadReader:
@@ -28,7 +28,7 @@ class LoadReader:
         self._known = {url: self._known.get(url, {}) for url in urls}
         reports = await asyncio.gather(*map(self._fetch, urls))
         previous, self._previous = self._previous, {}
-        reading = Reading({}, {}, whole=bool(reports) and all(reports))
+        reading = Reading({}, {}, metrics_complete=bool(reports) and all(reports))
         for url, report in zip(urls, reports, strict=True):
             before = previous.get(url)
             if latest := report or before:
@@ -78,7 +78,7 @@ def traffic_between(before: LoadReport | None, after: LoadReport) -> dict[str, T
     elapsed_s = after.uptime_s - before.uptime_s
     traffic = {}
     for key, load in after.services.items():
-        base = before.services.get(key, Load())
+        base = before.services.get(key, LoadCounters())
         changes = [now - then for now, then in zip(load[:LOAD_COUNTERS], base, strict=False)]
         if min(changes) < 0:  # the service was deleted and made again
             changes = list(load[:LOAD_COUNTERS])

@@ -10,8 +10,8 @@ from contextlib import suppress
 from autoscaler.fleets.interface import Fleet, ServiceState
 from autoscaler.load import LoadReader
 from autoscaler.policy.observation import Traffic
-from autoscaler.routes import RouteBoard, RouteCache
-from autoscaler.scaler import Sizer
+from autoscaler.routes import RouteCache, RoutePublisher
+from autoscaler.scaler import ServiceScaler
 
 log = logging.getLogger(__name__)
 DECIDE_EVERY_S = 1.0
@@ -19,12 +19,12 @@ _STEER_EVERY_S = 0.2
 _NO_TRAFFIC = Traffic()
 
 
-class Controller:
+class ControlLoop:
     def __init__(self, fleet: Fleet, reader: LoadReader) -> None:
         self.token = fleet.token
-        self.board = RouteBoard()
+        self.board = RoutePublisher()
         self.states: list[ServiceState] = []
-        self.sizers: dict[str, Sizer] = {}
+        self.sizers: dict[str, ServiceScaler] = {}
         self._fleet, self._reader = fleet, reader
         self._routes = RouteCache(fleet.token)
         self._resized = asyncio.Event()
@@ -38,7 +38,7 @@ class Controller:
 
     async def _keep_steering(self) -> None:
         while True:
-            if (states := await self._fleet.survey(self._idle)) is not None:
+            if (states := await self._fleet.observe(self._idle)) is not None:
                 await self._steer(states)
             await self._pause()
 
@@ -74,17 +74,19 @@ class Controller:
             known, self.sizers = self.sizers, {}
             for state in self.states:
                 key = state.service.key
-                sizer = self.sizers[key] = known.get(key) or Sizer(self._fleet.first_start_s)
+                sizer = self.sizers[key] = known.get(key) or ServiceScaler(
+                    self._fleet.first_start_s
+                )
                 last = sizer.sizing
                 before = last.total.replicas if last else state.size
                 traffic = reading.traffic.get(key, _NO_TRAFFIC)
                 canary = reading.canaries.get(key, _NO_TRAFFIC)
                 replicas, reason = sizer.decide(
-                    state, traffic, canary, reading.whole, began_s
+                    state, traffic, canary, reading.metrics_complete, began_s
                 ).total
                 if sizer.sizing != last:
                     self._redecided.add(key)
-                if replicas != before and state.steered:
+                if replicas != before and state.is_leader:
                     log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
                     self._resized.set()
             self._idle = self.sizers.keys() - reading.traffic.keys()

@@ -8,7 +8,7 @@ from serve.protocol import ReplicaStatus
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaInfo:
     id: str
     revision: str
     url: str  # empty while it has no address
@@ -28,13 +28,13 @@ class Replica:
         return self.status.phase == "draining"
 
 
-class Plan(NamedTuple):
+class ReplicaPlan(NamedTuple):
     start: int
-    drain: list[Replica]
+    drain: list[ReplicaInfo]
     blocked: bool = False  # more are wanted, and nothing under way will make room for them
 
 
-def cheapest_first(replicas: Iterable[Replica]) -> list[Replica]:
+def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
     """In the order to give them up: failed, starting (the newest first), then the least busy."""
     return sorted(
         replicas,
@@ -42,9 +42,11 @@ def cheapest_first(replicas: Iterable[Replica]) -> list[Replica]:
     )
 
 
-def plan_replicas(replicas: Sequence[Replica], revision: str, wanted: int, room: int) -> Plan:
+def plan_replicas(
+    replicas: Sequence[ReplicaInfo], revision: str, wanted: int, room: int
+) -> ReplicaPlan:
     """`room` is how many more fit. An old revision drains only as the new one becomes ready."""
-    live = cheapest_first(replica for replica in replicas if not replica.draining)
+    live = scale_down_order(replica for replica in replicas if not replica.draining)
     current = [replica for replica in live if replica.revision == revision]
     old = [replica for replica in live if replica.revision != revision]
     old_ready = [replica for replica in old if replica.ready]
@@ -57,20 +59,20 @@ def plan_replicas(replicas: Sequence[Replica], revision: str, wanted: int, room:
     if missing and not room and not under_way:
         # One gives up its hardware, but never the last: its successor may fail to load.
         if old_ready and len(old_ready) + covered > 1:
-            return Plan(0, old_ready[:1])
-        return Plan(0, [], blocked=True)
-    return Plan(min(missing, room), drain)
+            return ReplicaPlan(0, old_ready[:1])
+        return ReplicaPlan(0, [], blocked=True)
+    return ReplicaPlan(min(missing, room), drain)
 
 
-def running_size(replicas: Iterable[Replica], revision: str) -> int:
+def running_size(replicas: Iterable[ReplicaInfo], revision: str) -> int:
     """The size that somebody asked for before, judged by what they left running."""
     live = [replica.revision == revision for replica in replicas if not replica.draining]
     return max(sum(live), len(live) - sum(live))
 
 
 def plan_revisions(
-    replicas: Sequence[Replica], sizes: dict[str, int], room: int
-) -> dict[str, Plan]:
+    replicas: Sequence[ReplicaInfo], sizes: dict[str, int], room: int
+) -> dict[str, ReplicaPlan]:
     """Revisions that are not in `sizes` give way to the first that is."""
     first, plans = next(iter(sizes)), {}
     for revision, size in sizes.items():

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autoscaler.policy.observation import Decision
-from autoscaler.replica_plan import Replica
+from autoscaler.replica_plan import ReplicaInfo
 
 
-class Sizing(NamedTuple):
+class ServiceDecision(NamedTuple):
     """The decision for the whole load, and during a split the one for each share."""
 
     whole: Decision
@@ -24,7 +24,7 @@ class Sizing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class RolloutHistory:
     """What the manifest and the replicas cannot tell, so a fleet stores it."""
 
     rolled_out: str = ""  # the last revision that was ready while no split was asked for
@@ -33,9 +33,9 @@ class History:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class TrafficSplit:
     latest: str = ""
-    history: History = History()
+    history: RolloutHistory = RolloutHistory()
     percent: int | None = None  # set while traffic is split
     failing: frozenset[str] = frozenset()  # revisions with a fault and no ready replica
 
@@ -60,12 +60,12 @@ class Lineup:
         """Those whose replicas are replaced when they die."""
         return tuple(dict.fromkeys(filter(None, (self.stable, self.canary, self.latest))))
 
-    def stable_replicas(self, replicas: Sequence[Replica]) -> list[Replica]:
+    def stable_replicas(self, replicas: Sequence[ReplicaInfo]) -> list[ReplicaInfo]:
         """With those of earlier revisions, which serve until they have given way."""
         apart = {*self.history.withdrawn, *([self.canary, self.latest] if self.canary else [])}
         return [replica for replica in replicas if replica.revision not in apart]
 
-    def sizes(self, sizing: Sizing) -> dict[str, int]:
+    def sizes(self, sizing: ServiceDecision) -> dict[str, int]:
         """The stable revision comes first. One replica keeps trying a latest that is not it."""
         wanted = sizing.whole.replicas
         if not self.canary:
@@ -79,14 +79,14 @@ class Lineup:
         return sizes | dict.fromkeys(self.history.withdrawn, 0)
 
 
-def line_up(
-    before: History,
+def resolve_split(
+    before: RolloutHistory,
     latest: str,
     percent: int | None,
-    replicas: Sequence[Replica],
+    replicas: Sequence[ReplicaInfo],
     faulty: Collection[str] = (),
     starved: bool = False,
-) -> Lineup:
+) -> TrafficSplit:
     """`percent` is the manifest's. `starved` says that `latest` finds no GPU to start on."""
     ready = {replica.revision for replica in replicas if replica.ready}
     if before.rolled_out in ("", latest):
@@ -100,5 +100,5 @@ def line_up(
         canary = ""
     present = {replica.revision for replica in replicas}
     withdrawn = (present & {*before.withdrawn, before.canary}) - {rolled_out, canary, latest}
-    history = History(rolled_out, canary, tuple(sorted(withdrawn)))
-    return Lineup(latest, history, percent, frozenset(faulty) - ready)
+    history = RolloutHistory(rolled_out, canary, tuple(sorted(withdrawn)))
+    return TrafficSplit(latest, history, percent, frozenset(faulty) - ready)

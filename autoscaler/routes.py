@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.replica_plan import Replica
+from autoscaler.replica_plan import ReplicaInfo
 from manifests.names import predictor_name
 from serve.protocol import Endpoint, Route, RouteTable
 
@@ -34,7 +34,7 @@ def _settle_names(routes: Iterable[Route]) -> tuple[Route, ...]:
 
 
 def _route(state: ServiceState, install_token: str) -> Route:
-    service, lineup = state.service, state.lineup
+    service, traffic_split = state.service, state.traffic_split
     endpoints = tuple(
         Endpoint(
             id=r.id,
@@ -45,7 +45,7 @@ def _route(state: ServiceState, install_token: str) -> Route:
         )
         for r in _usable(state)
     )
-    failure = state.problem if state.hopeless and not endpoints else ""
+    failure = state.problem if state.unavailable and not endpoints else ""
     if service.stopped:
         endpoints, failure = (), "it is stopped"
     return Route(
@@ -61,9 +61,9 @@ def _route(state: ServiceState, install_token: str) -> Route:
         endpoints=endpoints,
         starting=len(state.starting),
         failure=failure,
-        revisions=() if service.stopped else lineup.revisions,
+        revisions=() if service.stopped else traffic_split.revisions,
         keys=state.access.keys,
-        canary_revision=lineup.canary,
+        canary_revision=traffic_split.canary,
         canary_percent=_canary_percent(state),
         by_prefix=service.by_prefix,
         cache_per_key=service.cache_per_key,
@@ -74,17 +74,17 @@ def _route(state: ServiceState, install_token: str) -> Route:
 
 def traffic_shares(state: ServiceState) -> dict[str, int]:
     """The percentage of requests that each revision is meant to have now, the stable one first."""
-    lineup, percent = state.lineup, _canary_percent(state)
-    if lineup.canary:
-        return {lineup.stable: 100 - percent, lineup.canary: percent}
-    serving = lineup.history.rolled_out if state.ready else ""
-    return {revision: 100} if (revision := serving or lineup.stable) else {}
+    traffic_split, percent = state.traffic_split, _canary_percent(state)
+    if traffic_split.canary:
+        return {traffic_split.stable: 100 - percent, traffic_split.canary: percent}
+    serving = traffic_split.history.rolled_out if state.ready else ""
+    return {revision: 100} if (revision := serving or traffic_split.stable) else {}
 
 
 def _served_name(state: ServiceState) -> str:
     """An edit that renames the model takes effect when a stable replica knows the new name."""
     name = state.service.served_name
-    known = [r.status.served_name or name for r in state.lineup.stable_replicas(state.ready)]
+    known = [r.status.served_name or name for r in state.traffic_split.stable_replicas(state.ready)]
     return known[0] if known and name not in known else name
 
 
@@ -98,25 +98,27 @@ def _adapters(state: ServiceState) -> tuple[str, ...]:
     )
 
 
-def _usable(state: ServiceState) -> list[Replica]:
+def _usable(state: ServiceState) -> list[ReplicaInfo]:
     names = ("", _served_name(state))
     return [
         r
         for r in state.ready
         if not r.status.stalled
         and r.status.served_name in names
-        and r.revision not in state.lineup.history.withdrawn
+        and r.revision not in state.traffic_split.history.withdrawn
     ]
 
 
 def _canary_percent(state: ServiceState) -> int:
     """Requests wait for a canary only to wake it. Otherwise the stable revision has them."""
-    lineup = state.lineup
-    if not lineup.percent or not lineup.canary_works:
+    traffic_split = state.traffic_split
+    if not traffic_split.percent or not traffic_split.canary_works:
         return 0
-    if any(replica.revision == lineup.canary for replica in state.ready):
-        return lineup.percent * any(r.revision == lineup.canary for r in _usable(state))
-    return lineup.percent * (state.service.scaling.min_replicas == 0)
+    if any(replica.revision == traffic_split.canary for replica in state.ready):
+        return traffic_split.percent * any(
+            r.revision == traffic_split.canary for r in _usable(state)
+        )
+    return traffic_split.percent * (state.service.scaling.min_replicas == 0)
 
 
 class RouteCache:
@@ -139,7 +141,7 @@ class RouteCache:
         return self._routes
 
 
-class RouteBoard:
+class RoutePublisher:
     def __init__(self) -> None:
         self.table: RouteTable | None = None
         self._changed = asyncio.Event()
@@ -159,7 +161,7 @@ class RouteBoard:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def other_than(self, version: str, wait_s: float) -> RouteTable | None:
+    async def wait_for_change(self, version: str, wait_s: float) -> RouteTable | None:
         if not self.table or self.table.version == version:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), wait_s)

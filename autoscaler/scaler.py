@@ -7,14 +7,14 @@ from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import fill_in
 from autoscaler.policy.observation import Decision, Observation, Traffic
 from autoscaler.policy.policy import Policy
-from autoscaler.replica_plan import Replica, running_size
-from autoscaler.revisions import Sizing
+from autoscaler.replica_plan import ReplicaInfo, running_size
+from autoscaler.revisions import ServiceDecision
 
 # After this long without a gateway's counters, the replicas' own counts stand in for them.
 _SILENCE_S = 60
 
 
-class Scaler:
+class RevisionScaler:
     def __init__(self, first_start_s: float) -> None:
         self.decision: Decision | None = None
         self.traffic = Traffic()
@@ -24,20 +24,27 @@ class Scaler:
         self._silent_since_s: float | None = None
         self._last: tuple[ServiceState, Observation] | None = None  # if all its load was read
 
-    def decide(self, state: ServiceState, traffic: Traffic, whole: bool, now_s: float) -> Decision:
+    def decide(
+        self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
+    ) -> Decision:
         # Most services of a large cluster are as they were a second ago.
-        if whole and self._last and self._last[0] is state and self._last[1].traffic == traffic:
+        if (
+            metrics_complete
+            and self._last
+            and self._last[0] is state
+            and self._last[1].traffic == traffic
+        ):
             seen = self._last[1]
         else:
-            seen = self._observe(state, traffic, whole, now_s)
-            self._last = (state, seen) if whole else None
+            seen = self._observe(state, traffic, metrics_complete, now_s)
+            self._last = (state, seen) if metrics_complete else None
         self.decision = self._policy(seen, now_s)
         if state.service.stopped:
             self.decision = Decision(0, "the service is stopped")
         return self.decision
 
     def _observe(
-        self, state: ServiceState, traffic: Traffic, whole: bool, now_s: float
+        self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
     ) -> Observation:
         scaling = state.service.scaling
         if state.ceiling is not None:
@@ -45,13 +52,13 @@ class Scaler:
                 min(n, state.ceiling) for n in (scaling.min_replicas, scaling.max_replicas)
             )
             scaling = replace(scaling, min_replicas=low, max_replicas=high)
-        if whole:
+        if metrics_complete:
             self._silent_since_s = None
         else:
             if self._silent_since_s is None:
                 self._silent_since_s = now_s
             traffic = fill_in(traffic, sum(replica.status.running for replica in state.replicas))
-            if whole := now_s - self._silent_since_s > _SILENCE_S:
+            if metrics_complete := now_s - self._silent_since_s > _SILENCE_S:
                 # Requests that wait at a silent gateway can be seen only once a replica has them.
                 low = min(max(1, scaling.min_replicas), scaling.max_replicas)
                 scaling = replace(scaling, min_replicas=low)
@@ -63,7 +70,7 @@ class Scaler:
             size=state.size,
             ready=len(ready),
             start_s=self._learn_start_s(state),
-            whole=whole,
+            metrics_complete=metrics_complete,
             stalled=sum(replica.status.stalled for replica in ready),
         )
 
@@ -78,37 +85,57 @@ class Scaler:
         return max([self._start_s, *(replica.start_s for replica in state.starting)])
 
 
-class Sizer:
+class ServiceScaler:
     def __init__(self, first_start_s: float) -> None:
-        self.sizing: Sizing | None = None
+        self.sizing: ServiceDecision | None = None
         self.last_change = Decision(-1, "")  # with the reason that it had then
         # It goes on during a split, so that a promotion or a rollback finds the right size.
-        self.whole = Scaler(first_start_s)
+        self.whole = RevisionScaler(first_start_s)
         self._first_start_s = first_start_s
-        self._shares: tuple[Scaler, Scaler] | None = None
+        self._shares: tuple[RevisionScaler, RevisionScaler] | None = None
 
     def decide(
-        self, state: ServiceState, traffic: Traffic, canary: Traffic, whole: bool, now_s: float
-    ) -> Sizing:
+        self,
+        state: ServiceState,
+        traffic: Traffic,
+        canary: Traffic,
+        metrics_complete: bool,
+        now_s: float,
+    ) -> ServiceDecision:
         """`canary` is the part of `traffic` that was meant for the canary."""
-        sizing = self._size(state, traffic, canary, whole, now_s)
+        sizing = self._size(state, traffic, canary, metrics_complete, now_s)
         if sizing.total.replicas != self.last_change.replicas:
             self.last_change = sizing.total
         return sizing
 
     def _size(
-        self, state: ServiceState, traffic: Traffic, canary: Traffic, whole: bool, now_s: float
-    ) -> Sizing:
-        decision, lineup = self.whole.decide(state, traffic, whole, now_s), state.lineup
-        if not lineup.canary:
-            self.sizing, self._shares = Sizing(decision), None
+        self,
+        state: ServiceState,
+        traffic: Traffic,
+        canary: Traffic,
+        metrics_complete: bool,
+        now_s: float,
+    ) -> ServiceDecision:
+        decision, traffic_split = (
+            self.whole.decide(state, traffic, metrics_complete, now_s),
+            state.traffic_split,
+        )
+        if not traffic_split.canary:
+            self.sizing, self._shares = ServiceDecision(decision), None
             return self.sizing
-        self._shares = self._shares or (Scaler(self._first_start_s), Scaler(self._first_start_s))
+        self._shares = self._shares or (
+            RevisionScaler(self._first_start_s),
+            RevisionScaler(self._first_start_s),
+        )
 
         def share(
-            scaler: Scaler, revision: str, replicas: Sequence[Replica], low: int, load: Traffic
+            scaler: RevisionScaler,
+            revision: str,
+            replicas: Sequence[ReplicaInfo],
+            low: int,
+            load: Traffic,
         ) -> Decision:
-            last = scaler.decision if state.steered else None
+            last = scaler.decision if state.is_leader else None
             scaling = replace(state.service.scaling, min_replicas=low)
             own = replace(
                 state,
@@ -116,18 +143,24 @@ class Sizer:
                 replicas=tuple(replicas),
                 size=last.replicas if last else running_size(replicas, revision),
             )
-            return scaler.decide(own, load, whole, now_s)
+            return scaler.decide(own, load, metrics_complete, now_s)
 
         low = state.service.scaling.min_replicas
         # A canary gets no requests until it works, so no load could bring it its first replica.
-        canary_low = min(1, low) if lineup.canary_works else 1
-        canaries = [replica for replica in state.replicas if replica.revision == lineup.canary]
+        canary_low = min(1, low) if traffic_split.canary_works else 1
+        canaries = [
+            replica for replica in state.replicas if replica.revision == traffic_split.canary
+        ]
         rest = Traffic(*(max(0.0, both - its) for both, its in zip(traffic, canary, strict=True)))
-        self.sizing = Sizing(
+        self.sizing = ServiceDecision(
             decision,
             share(
-                self._shares[0], lineup.stable, lineup.stable_replicas(state.replicas), low, rest
+                self._shares[0],
+                traffic_split.stable,
+                traffic_split.stable_replicas(state.replicas),
+                low,
+                rest,
             ),
-            share(self._shares[1], lineup.canary, canaries, canary_low, canary),
+            share(self._shares[1], traffic_split.canary, canaries, canary_low, canary),
         )
         return self.sizing

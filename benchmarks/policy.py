@@ -23,7 +23,7 @@ from loadtest.results import Objective
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import Lengths, Workload, from_steps, parse_steps
-from manifests.spec import Scaling, Service
+from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 
 # The rules of the comparison. They were fixed before any tuning against them.
@@ -86,7 +86,7 @@ class Arena:
         self.fixed = self.need * math.floor(self.workload.duration_s - WARM_UP_S)
 
     def play(self, policy, low, high, target, best=math.inf, initial=None) -> Judge:
-        service = Service("bench", "default", "bench", "", Scaling(low, high, target=target))
+        service = ServiceSpec("bench", "default", "bench", "", Scaling(low, high, target=target))
         judge = Judge(self.workload, best)
         setup = Setup(service, PROFILE, self.start_s, initial or self.need)
         simulate(setup, self.workload, policy(), give_up=judge)

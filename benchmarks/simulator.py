@@ -17,7 +17,7 @@ from pathlib import Path
 from autoscaler.policy.policy import Policy
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.workload import Lengths, from_steps, parse_steps
-from manifests.spec import Scaling, Service
+from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 from tests.testbed import TESTBED, isolate
 from tests.testbed.models import download_real
@@ -71,7 +71,7 @@ def transformers(folder):
 
 
 def speed(folder):
-    service = Service("bench", "default", "bench", "", Scaling(1, 64))
+    service = ServiceSpec("bench", "default", "bench", "", Scaling(1, 64))
     for repeat in (2, 20):
         workload = from_steps(parse_steps("300s@10,300s@60") * repeat, Lengths(spread=0.5), 0)
         rates = []

@@ -3,23 +3,27 @@
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from autoscaler.fleets.kubernetes.resources import RUNTIMES, services_kind
-from headrace.install import inspect
+from autoscaler.fleets.kubernetes.resources import RUNTIMES, inference_services
+from headrace.install import read_installed_state
 from headrace_core.errors import HeadraceError
-from headrace_core.kube.client import Api, KubeError
+from headrace_core.kube.client import KubeClient, KubeError
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, carry, runtime_name
+from manifests.kinds.inference_service.runtime import (
+    RUNTIME_ANNOTATION,
+    embed_runtime,
+    runtime_name,
+)
 from manifests.kinds.inference_service.validate import validate
 from manifests.parse.documents import Document
 from manifests.read import find_runtime, is_service, services_in
-from manifests.render.children import essence
+from manifests.render.children import spec_of
 
 _WRITTEN_BY_PEOPLE = ("name", "namespace", "labels", "annotations")
 
 
-async def prepare(api: Api, documents: Sequence[Document]) -> tuple[list[Object], list[str]]:
+async def prepare(api: KubeClient, documents: Sequence[Document]) -> tuple[list[Object], list[str]]:
     """The objects in the order to apply them, and the services' warnings."""
-    if not (group := (await inspect(api)).group):
+    if not (group := (await read_installed_state(api)).group):
         raise HeadraceError(f"Headrace is not in {api.context}; run `headrace install`")
     listing = await api.get(RUNTIMES["ServingRuntime"].root) or {}
     lacking = RUNTIMES.keys() - {resource["kind"] for resource in listing.get("resources", [])}
@@ -29,11 +33,11 @@ async def prepare(api: Api, documents: Sequence[Document]) -> tuple[list[Object]
     # Services go last, so that what they name is there.
     for document in filter(is_service, documents):
         written = validate(document.body).written()
-        item: Object = essence(written) | {"apiVersion": services_kind(group).api_version}
+        item: Object = spec_of(written) | {"apiVersion": inference_services(group).api_version}
         item["metadata"]["labels"] = written["metadata"].get("labels", {})
         runtime = find_runtime(documents, document)
         if runtime and runtime["kind"] in lacking:
-            item["metadata"]["annotations"][RUNTIME_ANNOTATION] = carry(runtime)
+            item["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(runtime)
         elif not runtime:
             known += await _in_cluster(api, document)
         objects.append(item)
@@ -41,7 +45,7 @@ async def prepare(api: Api, documents: Sequence[Document]) -> tuple[list[Object]
     return objects, [f"{s.name}: {warning}" for s in services for warning in s.warnings]
 
 
-async def _in_cluster(api: Api, service: Document) -> list[Document]:
+async def _in_cluster(api: KubeClient, service: Document) -> list[Document]:
     """The runtime that it names, as far as the user may see it."""
     name, namespace = runtime_name(service.body), service.body["metadata"].get("namespace")
     for kind, scope in zip(RUNTIMES.values(), (namespace or api.namespace, None), strict=True):

@@ -16,7 +16,7 @@ from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher
 from autoscaler.fleets.local.run_dir import RunDir
 from autoscaler.load import LoadReader
-from autoscaler.loop import Controller
+from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import Recorder
 from autoscaler.probe import Prober
 from headrace.lifeline import COMMAND
@@ -57,7 +57,7 @@ async def run_autoscaler(
 ) -> None:
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector) as session, opening as fleet:
-        controller = Controller(fleet, LoadReader(session))
+        controller = ControlLoop(fleet, LoadReader(session))
         recorder = Recorder(controller, fleet, session)
         async with (
             serving(admin_app(controller, recorder, log_folder), listener, drain_s=1),

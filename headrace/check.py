@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headrace.terminal import out
-from headrace.training.job import Job, Place
+from headrace.training.job import Job, RunTarget
 from headrace.training.read import jobs_in
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 from manifests.read import read_all, require_services, services_in
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 
@@ -21,7 +21,7 @@ def check(files: Sequence[Path], as_json: bool = False) -> None:
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = (
         "__all__"  # looking for them reads every package's files
     )
-    jobs = jobs_in(documents := read_all(files), Place())
+    jobs = jobs_in(documents := read_all(files), RunTarget())
     services = services_in(documents) if jobs else require_services(documents, files)
     if as_json:
         rows = [
@@ -75,9 +75,9 @@ def _show(title: str, facts: Mapping[str, object], warnings: Sequence[str]) -> N
     out.print(title, style="bold")
     for label, fact in facts.items():
         if fact:
-            out.print(plain(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {fact}")))
+            out.print(strip_controls(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {fact}")))
     for warning in warnings:
-        out.print(plain(f"  {'warning':9} {warning}"), style="yellow")
+        out.print(strip_controls(f"  {'warning':9} {warning}"), style="yellow")
 
 
 def _job_row(job: Job) -> dict[str, object]:
@@ -97,23 +97,23 @@ def _job_facts(job: Job) -> dict[str, object]:
     }
 
 
-def _weights(service: Service) -> str:
+def _weights(service: ServiceSpec) -> str:
     text = (service.storage_uri or "") + f", its folder {service.subfolder}" * bool(
         service.subfolder
     )
     return text + " in the bucket that its storage key names" * text.startswith("s3:///")
 
 
-def _gang(service: Service) -> str:
+def _gang(service: ServiceSpec) -> str:
     return "{} pods, at tensor size {} and pipeline size {}".format(*service.parallelism or ())
 
 
-def _command_line(service: Service) -> list[str]:
+def _command_line(service: ServiceSpec) -> list[str]:
     server = service.container
     return [server["image"], *server.get("command", []), *server.get("args", [])]
 
 
-def _shrinking(service: Service) -> str:
+def _shrinking(service: ServiceSpec) -> str:
     scaling = service.scaling
     spans = {
         "by the load of the last {:g} s": scaling.window_s,
@@ -123,7 +123,7 @@ def _shrinking(service: Service) -> str:
     return ", ".join(words.format(span_s) for words, span_s in spans.items() if span_s)
 
 
-def _key_sources(service: Service) -> list[str]:
+def _key_sources(service: ServiceSpec) -> list[str]:
     if not (sources := service.key_sources):
         return []
     places = ["the manifest"] * bool(sources.digests)

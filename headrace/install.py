@@ -5,18 +5,18 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, services_kind
+from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, inference_services
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.kube import pods
-from headrace_core.kube.apply import apply_all, locate
+from headrace_core.kube.apply import apply_all, object_path
 from headrace_core.kube.client import (
     CONFIG_MAPS,
     DEPLOYMENTS,
     PODS,
     SECRETS,
-    Api,
-    Kind,
-    unless_status,
+    KubeClient,
+    Resource,
+    ignore_status,
 )
 from headrace_core.kube.objects import Object, dig
 from manifests import names
@@ -24,11 +24,11 @@ from manifests.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group
 from manifests.render.installation import controller_objects, installation, is_ours
 from manifests.render.settings import Settings, read_settings
 
-_CRDS = Kind("apiextensions.k8s.io/v1", "customresourcedefinitions")
+_CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _POLL_S = 0.5
 
 
-class Found(NamedTuple):
+class InstalledState(NamedTuple):
     """What a cluster already has."""
 
     group: Group | None = None  # of our CRD
@@ -48,13 +48,13 @@ class Found(NamedTuple):
         return group
 
 
-async def inspect(api: Api) -> Found:
+async def read_installed_state(api: KubeClient) -> InstalledState:
     groups = (KSERVE_GROUP, OWN_GROUP)
     crds = {
         g: crd for g in groups if (crd := await api.get(_CRDS.path(None, f"inferenceservices.{g}")))
     }
     stored = await api.get(CONFIG_MAPS.path(SYSTEM_NAMESPACE, names.SETTINGS))
-    return Found(
+    return InstalledState(
         group=next((group for group, crd in crds.items() if is_ours(crd)), None),
         taken=tuple(group for group, crd in crds.items() if not is_ours(crd)),
         settings=read_settings(stored or {}),
@@ -62,13 +62,13 @@ async def inspect(api: Api) -> Found:
     )
 
 
-async def has_job_controller(api: Api) -> bool:
-    with unless_status(403):
+async def has_job_controller(api: KubeClient) -> bool:
+    with ignore_status(403):
         return bool(await api.get(DEPLOYMENTS.path(SYSTEM_NAMESPACE, names.JOB_CONTROLLER)))
     return True  # for all that this user can tell
 
 
-async def install(api: Api, objects: Sequence[Object], timeout_s: float | None) -> None:
+async def install(api: KubeClient, objects: Sequence[Object], timeout_s: float | None) -> None:
     """Waits, unless `timeout_s` is None, until only the new pods run and all are ready."""
     for item in objects:
         # The autoscaler makes the token. A gateway that starts before it waits out a back-off.
@@ -78,16 +78,18 @@ async def install(api: Api, objects: Sequence[Object], timeout_s: float | None) 
     deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
     if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
         for item in reversed(controller_objects()):
-            await api.delete(await locate(api, item))
+            await api.delete(await object_path(api, item))
     if timeout_s:
         await _wait(api, lambda: _rolled_out(api, deployments), timeout_s)
 
 
-async def list_services(api: Api, group: Group | None) -> list[Object]:
-    return list((await api.request("GET", services_kind(group).path()))["items"]) if group else []
+async def list_services(api: KubeClient, group: Group | None) -> list[Object]:
+    return (
+        list((await api.request("GET", inference_services(group).path()))["items"]) if group else []
+    )
 
 
-async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
+async def uninstall(api: KubeClient, group: Group | None, timeout_s: float) -> None:
     async def remove(paths: list[str], left_behind: Sequence[str], label: str) -> None:
         async def gone() -> bool:
             listings = [await api.request("GET", path, labelSelector=label) for path in left_behind]
@@ -99,7 +101,7 @@ async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
         await _wait(api, gone, timeout_s)
 
     # Services go before their CRD: without it the garbage collector may never take their children.
-    services = [services_kind(group or "").path_of(s) for s in await list_services(api, group)]
+    services = [inference_services(group or "").path_of(s) for s in await list_services(api, group)]
     children = [kind.path() for kind in CHILD_KINDS.values()] if services else []
     await remove(services, children, names.SERVICE_LABEL)
     # And pods before their namespace, which would otherwise sit out half their grace period.
@@ -107,21 +109,23 @@ async def uninstall(api: Api, group: Group | None, timeout_s: float) -> None:
     parts = [DEPLOYMENTS.path(SYSTEM_NAMESPACE, name) for name in own]
     await remove(parts, [PODS.path(SYSTEM_NAMESPACE)], f"{names.PART_OF}=headrace")
     objects = installation(Settings(), group or KSERVE_GROUP, job_controller=True)
-    paths = [await locate(api, item) for item in objects if "namespace" not in item["metadata"]]
+    paths = [
+        await object_path(api, item) for item in objects if "namespace" not in item["metadata"]
+    ]
     await remove([path for path in paths if is_ours(await api.get(path) or {})], [], "")
 
 
-async def system_pods(api: Api, component: str = "") -> list[Object]:
+async def system_pods(api: KubeClient, component: str = "") -> list[Object]:
     wanted = f"{names.COMPONENT}={component}" if component else f"{names.PART_OF}=headrace"
     listing = await api.request("GET", PODS.path(SYSTEM_NAMESPACE), labelSelector=wanted)
     return [pod for pod in listing["items"] if "deletionTimestamp" not in pod["metadata"]]
 
 
-async def _has_token(api: Api) -> bool:
+async def _has_token(api: KubeClient) -> bool:
     return bool(await api.get(SECRETS.path(SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
 
 
-async def _rolled_out(api: Api, deployments: Sequence[str]) -> bool:
+async def _rolled_out(api: KubeClient, deployments: Sequence[str]) -> bool:
     for name in deployments:
         deployment = await api.request("GET", DEPLOYMENTS.path(SYSTEM_NAMESPACE, name))
         counts = {
@@ -135,7 +139,7 @@ async def _rolled_out(api: Api, deployments: Sequence[str]) -> bool:
     return True
 
 
-async def _wait(api: Api, done: Callable[[], Awaitable[bool]], timeout_s: float) -> None:
+async def _wait(api: KubeClient, done: Callable[[], Awaitable[bool]], timeout_s: float) -> None:
     deadline_s = time.monotonic() + timeout_s
     while not await done():
         if time.monotonic() > deadline_s:
@@ -145,7 +149,7 @@ async def _wait(api: Api, done: Callable[[], Awaitable[bool]], timeout_s: float)
         await asyncio.sleep(_POLL_S)
 
 
-async def ready_system_pod(api: Api, component: str) -> Object:
+async def ready_system_pod(api: KubeClient, component: str) -> Object:
     """Returns a ready pod of the gateway or of the autoscaler."""
     for pod in await system_pods(api, component):
         if pods.condition(pod, "Ready").get("status") == "True":

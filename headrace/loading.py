@@ -13,7 +13,7 @@ from rich.text import Text
 from headrace.results import print_table
 from headrace.terminal import err, out
 from headrace_core.errors import BadInput, HeadraceError
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 from loadtest.generator.client import Target
 from loadtest.generator.generator import Generator, find_admin
 from loadtest.generator.sweep import Level, concurrencies, fit_error, fit_profile, recommend
@@ -106,6 +106,8 @@ def present_sweep(levels: Sequence[Level], objective: Objective, path: Path, as_
     ]
     print_table(["concurrency", "attainment", "first token", "per token"], rows)
     out.print(
-        plain(f"The profile is in {path}; its time per token is within {error:.0%} of these.")
+        strip_controls(
+            f"The profile is in {path}; its time per token is within {error:.0%} of these."
+        )
     )
     return target is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 
 from headrace.terminal import err
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 
 
 @contextmanager
@@ -19,14 +19,14 @@ def located(url: str | None, context: str | None, component: str, port: int) -> 
 
     from headrace.install import ready_system_pod
     from headrace_core.kube.client import connect
-    from headrace_core.kube.port_forward import tunnel
+    from headrace_core.kube.port_forward import port_forward
 
     async def open_tunnel() -> str:
         api = await stack.enter_async_context(connect(context))
         if not context:
-            err.print(plain(f"Using the cluster {api.context}."), style="dim")
+            err.print(strip_controls(f"Using the cluster {api.context}."), style="dim")
         pod = await ready_system_pod(api, component)
-        return await stack.enter_async_context(tunnel(api, pod, port))
+        return await stack.enter_async_context(port_forward(api, pod, port))
 
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     threading.Thread(target=loop.run_forever, daemon=True).start()

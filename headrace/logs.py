@@ -12,7 +12,7 @@ from autoscaler.fleets.local.run_dir import RunDir
 from headrace.terminal import print_warning
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.kube.objects import dig
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 from manifests.names import MODEL_CONTAINER, SERVICE_LABEL, shorten
 
 _POLL_S = 0.5
@@ -80,7 +80,9 @@ async def _show(find: Callable[[], Awaitable[dict[str, Lines]]], asked: Asked) -
     async def copy(name: str, lines: Lines) -> None:
         try:
             async for line in lines:
-                print(plain(f"[{name}] {line.decode(errors='replace').rstrip()}"), flush=True)
+                print(
+                    strip_controls(f"[{name}] {line.decode(errors='replace').rstrip()}"), flush=True
+                )
         except HeadraceError as error:  # a pod that has just gone must not end the others
             print_warning(f"{name}: {error}")
 

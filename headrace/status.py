@@ -9,7 +9,7 @@ from headrace.connection import connection, json_of
 from headrace.locate import located
 from headrace.terminal import out
 from headrace_core.errors import HeadraceError
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 from manifests.names import AUTOSCALER
 
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
@@ -32,7 +32,7 @@ def show_status(url: str | None, context: str | None = None, as_json: bool = Fal
         table.add_row(Text(name), *(str(service[count]) for count in _COUNTS))
     out.print(table, "")
     for service in services:
-        out.print(plain(f"{service['name']}: {service['reason']}"))
+        out.print(strip_controls(f"{service['name']}: {service['reason']}"))
         if len(shares := service.get("traffic", [])) > 1:
             split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)
-            out.print(plain(f"{service['name']}: {split}"))
+            out.print(strip_controls(f"{service['name']}: {split}"))

@@ -5,18 +5,18 @@ import sys
 
 from rich.console import Console
 
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def print_error(message: str) -> None:
-    err.print(plain(f"error: {message}"), style="red")
+    err.print(strip_controls(f"error: {message}"), style="red")
 
 
 def print_warning(message: str) -> None:
-    err.print(plain(f"warning: {message}"), style="yellow")
+    err.print(strip_controls(f"warning: {message}"), style="yellow")
 
 
 class _Handler(logging.Handler):
@@ -24,7 +24,7 @@ class _Handler(logging.Handler):
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         record.label = level
         # Looked up each time, because a live display swaps it to keep its place on the screen.
-        print(plain(self.format(record)).rstrip(), file=sys.stderr, flush=True)
+        print(strip_controls(self.format(record)).rstrip(), file=sys.stderr, flush=True)
 
 
 def start_logging() -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from headrace_core.errors import BadInput
-from headrace_core.units import show_bytes
+from headrace_core.units import format_bytes
 from serve.weights import fetch
 from serve.weights.download import Progress
 from serve.weights.selection import require_model
@@ -51,9 +51,13 @@ def _bars(*labels: str) -> Iterator[list[Progress]]:
 
 def _report(verb: str, files: list[File], source: str, destination: str) -> None:
     from headrace.terminal import print_warning
-    from headrace_core.text import plain
+    from headrace_core.text import strip_controls
 
-    print(plain(f"{verb} {len(files)} files, {show_bytes(total_bytes(files))}, to {destination}"))
+    print(
+        strip_controls(
+            f"{verb} {len(files)} files, {format_bytes(total_bytes(files))}, to {destination}"
+        )
+    )
     try:
         require_model(files, source)
     except BadInput as error:  # adapters and tokenizers are worth copying too

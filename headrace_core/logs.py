@@ -18,12 +18,12 @@ def wants_json() -> bool:
     return os.environ.get(FORMAT_VARIABLE, "json" if in_cluster else "text") == "json"
 
 
-def write_json(level: str, logger: str, message: str, **facts: Any) -> None:
+def write_json(level: str, logger: str, message: str, **log_fields: Any) -> None:
     """For the line that each request gets, `logging` would cost more than the rest of its way."""
     line = {"time": datetime.now(UTC), "level": level, "logger": logger, "message": message}
     if id := request_id.get():
         line["request_id"] = id
-    sys.stderr.buffer.write(orjson.dumps(line | facts, option=orjson.OPT_APPEND_NEWLINE))
+    sys.stderr.buffer.write(orjson.dumps(line | log_fields, option=orjson.OPT_APPEND_NEWLINE))
     sys.stderr.buffer.flush()
 
 

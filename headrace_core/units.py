@@ -19,7 +19,7 @@ def parse_quantity(value: str | float) -> Decimal:
     return Decimal(match[1]) * _SUFFIXES[match[2]]
 
 
-def show_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

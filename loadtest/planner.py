@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
     slo_attainment: float
 
 
-class Plan(NamedTuple):
+class CapacityPlan(NamedTuple):
     best: Candidate | None  # None when nothing meets the objective
     fixed: Candidate  # the smallest fixed fleet that meets it, or else the largest tried
     curve: list[Candidate]  # those that no cheaper one beats, cheapest first
@@ -36,7 +36,7 @@ def make_plan(
     objective: Objective,
     most_replicas: int,
     tried: Callable[[Candidate], None] = lambda _: None,
-) -> Plan:
+) -> CapacityPlan:
     """Each run begins with its minimum ready, as a service does that has been idle."""
     service = setup.service
     limit = service.container_concurrency or setup.profile.max_sequences
@@ -59,7 +59,7 @@ def make_plan(
 
     size = smallest(lambda size: meets(fixed(size)), most_replicas)
     if size is None:
-        return Plan(None, fixed(most_replicas), _frontier(results.values()))
+        return CapacityPlan(None, fixed(most_replicas), _frontier(results.values()))
     targets = [target for target in _TARGETS if target <= limit]
     for low in sorted({0, 1, *(math.ceil(size * share) for share in _MINIMUM_SHARES)} - {size}):
         for high in sorted({size, min(most_replicas, 2 * size)}):
@@ -67,7 +67,7 @@ def make_plan(
             descending = targets[::-1]
             smallest(lambda n: meets(run(low, high, descending[n - 1])), len(targets))  # noqa: B023
     best = min(filter(meets, results.values()), key=lambda c: (c.replica_seconds, c.max_replicas))
-    return Plan(best, fixed(size), _frontier(results.values()))
+    return CapacityPlan(best, fixed(size), _frontier(results.values()))
 
 
 def smallest(holds: Callable[[int], bool], most: int) -> int | None:

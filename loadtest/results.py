@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
         return (self.total_s - self.first_token_s) / (self.output_tokens - 1)
 
 
-class Sample(NamedTuple):
+class FleetSample(NamedTuple):
     at_s: float
     ready: int
     replicas: int  # starting and draining ones too: all are paid for
@@ -65,7 +65,7 @@ class Run:
     target: float | None = None  # the concurrency that the service aims at, where known
     interrupted: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[FleetSample] = field(default_factory=list)
     prefix_hit_rate: float | None = None  # simulated, for a trace that has blocks
 
 
@@ -91,7 +91,7 @@ def load_run(path: Path) -> Run:
                 if (fields := json.loads(text)).pop("type") == "request":
                     run.outcomes.append(Outcome(**fields))
                 else:
-                    run.samples.append(Sample(**fields))
+                    run.samples.append(FleetSample(**fields))
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from loadtest.results import Objective, Outcome, Run, Sample
+from loadtest.results import FleetSample, Objective, Outcome, Run
 
 Summary = dict[str, Any]
 BEHIND_S = 0.1  # a generator later than this for 1% of requests distorts what it measures
@@ -56,11 +56,11 @@ def summarize(run: Run, objective: Objective) -> Summary:
     return summary
 
 
-def replica_seconds(samples: Sequence[Sample]) -> float:
+def replica_seconds(samples: Sequence[FleetSample]) -> float:
     return sum(a.replicas * (b.at_s - a.at_s) for a, b in itertools.pairwise(samples))
 
 
-def _time_to_react_s(samples: Sequence[Sample], target: float) -> float | None:
+def _time_to_react_s(samples: Sequence[FleetSample], target: float) -> float | None:
     """From when the load passed what the fleet was sized for, to the first decision to grow."""
     over_since_s = None
     for before, sample in itertools.pairwise(samples):

@@ -12,7 +12,14 @@ from typing import NamedTuple, TypeVar
 
 from headrace_core.errors import BadInput
 from loadtest import cells
-from loadtest.workload import Lengths, Request, Step, Workload, from_requests, from_steps
+from loadtest.workload import (
+    Lengths,
+    LoadStep,
+    ScheduledRequest,
+    Workload,
+    from_requests,
+    from_steps,
+)
 
 MAX_FILE_BYTES = 1 << 30
 _HEADER_WITHIN_LINES = 30
@@ -59,11 +66,11 @@ def read_trace(
     else:
         times = table.values("time", cells.clock_for(table.texts("time"), table.decimal_comma))
         counts = (table.values(role, cells.count) for role in ("prompt", "output"))
-        requests = list(map(Request, times, *counts))
+        requests = list(map(ScheduledRequest, times, *counts))
     first_s = min(request.at_s for request in requests)
     # A server gives at least one token, and a float of epoch seconds is exact to about 1 µs.
     requests = [
-        Request(
+        ScheduledRequest(
             round(r.at_s - first_s, 5), max(1, r.prompt_tokens), max(1, r.output_tokens), r.blocks
         )
         for r in requests
@@ -85,13 +92,13 @@ def _read_text(path: Path) -> str:
     return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
 
 
-def _json_requests(path: Path, text: str) -> Iterator[Request]:
+def _json_requests(path: Path, text: str) -> Iterator[ScheduledRequest]:
     for line, row in enumerate(io.StringIO(text, newline=None), 1):
         if not row.strip() or row.startswith("#"):
             continue
         try:
             fields = {name.lower(): value for name, value in json.loads(row).items()}
-            yield Request(
+            yield ScheduledRequest(
                 _field(fields, "timestamp", cells.number) / 1000,
                 _field(fields, "input_length", cells.count),
                 _field(fields, "output_length", cells.count),
@@ -148,7 +155,7 @@ def _is_data(row: list[str], header: list[str]) -> bool:
     return bool("".join(row).strip()) and row != header and not row[0].startswith("#")
 
 
-def _rate_steps(table: _Table) -> list[Step]:
+def _rate_steps(table: _Table) -> list[LoadStep]:
     def number(cell: str) -> float:
         return cells.number(cell, table.decimal_comma)
 
@@ -162,5 +169,5 @@ def _rate_steps(table: _Table) -> list[Step]:
     for (at_s, rate, _), (next_s, _, (line, _)) in itertools.pairwise(points):
         if at_s == next_s:
             raise BadInput(f"{table.path}:{line}: this time is given twice")
-        steps.append(Step(next_s - at_s, rate, rate))
-    return [*steps, Step(steps[-1].seconds, points[-1][1], points[-1][1])]
+        steps.append(LoadStep(next_s - at_s, rate, rate))
+    return [*steps, LoadStep(steps[-1].seconds, points[-1][1], points[-1][1])]

@@ -15,7 +15,7 @@ _UNITS_S = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
 
 
-class Request(NamedTuple):
+class ScheduledRequest(NamedTuple):
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -23,11 +23,11 @@ class Request(NamedTuple):
 
 
 class Workload(NamedTuple):
-    requests: list[Request]  # in order of time
+    requests: list[ScheduledRequest]  # in order of time
     duration_s: float
 
 
-class Step(NamedTuple):
+class LoadStep(NamedTuple):
     seconds: float
     first_rate: float
     last_rate: float
@@ -39,11 +39,11 @@ class Lengths(NamedTuple):
     output_tokens: int = 128
     spread: float = 0  # the sigma of a log-normal with these means
 
-    def draw(self, at_s: float, chance: random.Random) -> Request:
+    def draw(self, at_s: float, chance: random.Random) -> ScheduledRequest:
         def around(mean: int) -> int:
             return max(1, round(mean * chance.lognormvariate(-(self.spread**2) / 2, self.spread)))
 
-        return Request(at_s, around(self.prompt_tokens), around(self.output_tokens))
+        return ScheduledRequest(at_s, around(self.prompt_tokens), around(self.output_tokens))
 
 
 def parse_duration(text: str) -> float:
@@ -53,7 +53,7 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * _UNITS_S[match[2]]
 
 
-def parse_steps(text: str) -> list[Step]:
+def parse_steps(text: str) -> list[LoadStep]:
     """`60s@2` is a steady rate, `60s@2-15` a ramp, and `burst@100` that many at once."""
     steps = []
     for item in text.split(","):
@@ -62,14 +62,20 @@ def parse_steps(text: str) -> list[Step]:
         if not match or (length == "burst" and not rates.isdigit()):
             raise BadInput(f"{item!r} is not a step; write it like 60s@2, 60s@2-15 or burst@100")
         if length == "burst":
-            steps.append(Step(0, 0, 0, int(rates)))
+            steps.append(LoadStep(0, 0, 0, int(rates)))
         else:
-            steps.append(Step(parse_duration(length), float(match[1]), float(match[2] or match[1])))
+            steps.append(
+                LoadStep(parse_duration(length), float(match[1]), float(match[2] or match[1]))
+            )
     return steps
 
 
 def from_steps(
-    steps: Sequence[Step], lengths: Lengths, seed: int, rate_scale: float = 1, time_scale: float = 1
+    steps: Sequence[LoadStep],
+    lengths: Lengths,
+    seed: int,
+    rate_scale: float = 1,
+    time_scale: float = 1,
 ) -> Workload:
     """Poisson arrivals. Scaling time shortens or stretches the steps and keeps their rates."""
     duration_s = time_scale * sum(step.seconds for step in steps)
@@ -81,14 +87,14 @@ def from_steps(
     requests = []
     for step in steps:
         rates = step.first_rate * rate_scale, step.last_rate * rate_scale
-        step = Step(step.seconds * time_scale, *rates, round(step.burst * rate_scale))
+        step = LoadStep(step.seconds * time_scale, *rates, round(step.burst * rate_scale))
         requests += [lengths.draw(start_s + at_s, chance) for at_s in _arrivals(step, chance)]
         start_s += step.seconds
     return Workload(requests, duration_s)
 
 
 def from_requests(
-    requests: Sequence[Request], seed: int, rate_scale: float = 1, time_scale: float = 1
+    requests: Sequence[ScheduledRequest], seed: int, rate_scale: float = 1, time_scale: float = 1
 ) -> Workload:
     """Requests are dropped or repeated at random, so that here too time scaling keeps the rate."""
     copies, duration_s = rate_scale * time_scale, requests[-1].at_s * time_scale
@@ -103,7 +109,7 @@ def from_requests(
     return Workload(sorted(scaled), duration_s)
 
 
-def _arrivals(step: Step, chance: random.Random) -> Iterator[float]:
+def _arrivals(step: LoadStep, chance: random.Random) -> Iterator[float]:
     yield from [0.0] * step.burst
     peak, at_s = max(step.first_rate, step.last_rate), 0.0
     while peak and (at_s := at_s + chance.expovariate(peak)) < step.seconds:

@@ -31,14 +31,14 @@ def is_accelerator(resource: str) -> bool:
     return resource.startswith(kinds) and not resource.endswith(shares)
 
 
-def asked_for(container: Object) -> dict[str, Decimal]:
+def requested_resources(container: Object) -> dict[str, Decimal]:
     resources = container.get("resources", {})
     asked = resources.get("requests", {}) | resources.get("limits", {})
     return {name: parse_quantity(amount) for name, amount in asked.items()}
 
 
 def accelerators(container: Object) -> dict[str, int]:
-    return {k: int(n) for k, n in asked_for(container).items() if n and is_accelerator(k)}
+    return {k: int(n) for k, n in requested_resources(container).items() if n and is_accelerator(k)}
 
 
 def count_accelerators(container: Object) -> int:

@@ -6,28 +6,28 @@ from pathlib import Path
 
 from headrace_core.errors import BadField, BadInput, closest
 from headrace_core.kube.objects import Object, dig
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import refuse_key_file
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
-from manifests.render.hardware import offered
-from manifests.spec import Service
+from manifests.render.hardware import allocatable
+from manifests.spec import ServiceSpec
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
 KIND = "InferenceService"
 _SCALERS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 
-def read_services(paths: Sequence[Path], stand_in: bool = False) -> list[Service]:
+def read_services(paths: Sequence[Path], local: bool = False) -> list[ServiceSpec]:
     """Every service in some files and folders. Each file that is named must hold an object."""
-    return require_services(read_all(paths), paths, stand_in)
+    return require_services(read_all(paths), paths, local)
 
 
 def require_services(
-    documents: Sequence[Document], paths: Sequence[Path], stand_in: bool = False
-) -> list[Service]:
-    services = services_in(documents, stand_in=stand_in)
+    documents: Sequence[Document], paths: Sequence[Path], local: bool = False
+) -> list[ServiceSpec]:
+    services = services_in(documents, local=local)
     if not services:
         has_job = any(str(d.body["kind"]).endswith("Job") for d in documents)
         hint = "; a training job is for `headrace job`" * has_job
@@ -47,14 +47,14 @@ def read_all(paths: Sequence[Path]) -> list[Document]:
 
 
 def services_in(
-    documents: Sequence[Document], for_cluster: bool = False, stand_in: bool = False
-) -> list[Service]:
+    documents: Sequence[Document], for_cluster: bool = False, local: bool = False
+) -> list[ServiceSpec]:
     services = []
     first_seen: dict[str, str] = {}
     scalers = [d for d in documents if d.body.get("kind") in _SCALERS]
     for document in filter(is_service, documents):
         try:
-            service = interpret(document.body, find_runtime(documents, document), stand_in)
+            service = parse_service(document.body, find_runtime(documents, document), local)
             if for_cluster:
                 refuse_key_file(service)
         except BadField as error:
@@ -82,7 +82,7 @@ def find_runtime(documents: Sequence[Document], service: Document) -> Object | N
     )
 
 
-def _other_scalers(scalers: Sequence[Document], service: Service) -> list[str]:
+def _other_scalers(scalers: Sequence[Document], service: ServiceSpec) -> list[str]:
     return [
         f"the {d.body['kind']} at {d.locate()} has no effect; use scaleTarget and the bounds"
         for d in scalers
@@ -96,7 +96,7 @@ def nodes_in(documents: Iterable[Document]) -> list[Object]:
     for document in documents:
         if document.body.get("kind") == "Node":
             try:
-                offered(document.body)
+                allocatable(document.body)
                 dict(dig(document.body, "metadata", "labels") or {})
             except (AttributeError, TypeError, ValueError):
                 problem = "a Node needs mappings of labels and of allocatable quantities"

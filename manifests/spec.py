@@ -43,7 +43,7 @@ class KeySources:
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceSpec:
     name: str
     namespace: str
     served_name: str

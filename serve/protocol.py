@@ -16,7 +16,7 @@ SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent proc
 TOKEN_HEADER = "x-headrace-token"
 REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
 # With "begin", a gateway asks for a stream with token ids, which another replica could continue.
-# With "continue", the body also has a `Delivered`. The answer has `resumable_after` if it is one.
+# With "continue", the body also has a `DeliveredOutput`. The answer has `resumable_after` if it is one.
 RESUMABLE_HEADER = "x-headrace-resumable"
 DELIVERED_FIELD = "headrace_delivered"
 
@@ -34,11 +34,11 @@ def resumable_after(tokens: int) -> tuple[bytes, bytes]:
     return RESUMABLE_HEADER.encode(), b"%d" % tokens
 
 
-class Message(BaseModel):
+class ProtocolModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class ReplicaStatus(Message):
+class ReplicaStatus(ProtocolModel):
     phase: Phase = "pending"
     engine: str = ""
     served_name: str = ""
@@ -54,7 +54,7 @@ class ReplicaStatus(Message):
     notes: tuple[str, ...] = ()
 
 
-class Delivered(Message):
+class DeliveredOutput(ProtocolModel):
     """What a client has of an answer whose replica died."""
 
     text: str
@@ -62,7 +62,7 @@ class Delivered(Message):
     prompt_token_ids: list[int]  # empty if the engine did not say
 
 
-class Endpoint(Message):
+class Endpoint(ProtocolModel):
     id: str
     url: str
     revision: str
@@ -70,12 +70,12 @@ class Endpoint(Message):
     weights_digest: str = ""
 
 
-class Key(Message):
+class ApiKey(ProtocolModel):
     digest: str
     priority: Priority = "normal"  # the highest that its requests may have
 
 
-class Route(Message):
+class Route(ProtocolModel):
     namespace: str
     name: str
     served_name: str
@@ -89,7 +89,7 @@ class Route(Message):
     starting: int = 0
     failure: str = ""  # why no replica will come soon; requests are failed with it
     revisions: tuple[str, ...] = ()  # those whose replicas are replaced when they die
-    keys: tuple[Key, ...] | None = None  # None lets everyone in, and an empty tuple nobody
+    keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     canary_revision: str = ""  # its replicas take `canary_percent` of the requests, and no others
     canary_percent: int = 0
     by_prefix: bool = True  # false sends each request to the least loaded replica
@@ -106,12 +106,12 @@ class Route(Message):
         return {self.key: self.served_name} | {f"{self.key}/{name}": name for name in self.adapters}
 
 
-class RouteTable(Message):
+class RouteTable(ProtocolModel):
     version: str
     routes: tuple[Route, ...]
 
 
-class Load(NamedTuple):
+class LoadCounters(NamedTuple):
     """One service's counters since its gateway started, then two gauges."""
 
     arrivals: float = 0
@@ -135,14 +135,14 @@ _MEANINGS = (
     "Requests on replicas now.",
     "Requests in the queue now.",
 )
-_SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(Load._fields)]
+_SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(LoadCounters._fields)]
 _METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
 _CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
 _UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
 _LABELS = re.compile(r'\{namespace="([^"]*)",service="([^"]*)"\}')
 
 
-KnownLoads = dict[tuple[str, ...], tuple[str, Load]]  # a service's lines, and what they say
+KnownLoads = dict[tuple[str, ...], tuple[str, LoadCounters]]  # a service's lines, and what they say
 
 
 class LoadReport(NamedTuple):
@@ -150,8 +150,10 @@ class LoadReport(NamedTuple):
 
     boot_id: str
     uptime_s: float
-    services: dict[str, Load]
-    canaries: dict[str, Load] = {}  # the part of a service's load that was meant for a canary
+    services: dict[str, LoadCounters]
+    canaries: dict[
+        str, LoadCounters
+    ] = {}  # the part of a service's load that was meant for a canary
 
     def to_text(self) -> str:
         lines = [
@@ -174,7 +176,9 @@ class LoadReport(NamedTuple):
         return cls(uptime[1], float(uptime[2]), services, canaries)
 
 
-def _loads(metrics: list[str], families: dict[str, str], known: KnownLoads) -> dict[str, Load]:
+def _loads(
+    metrics: list[str], families: dict[str, str], known: KnownLoads
+) -> dict[str, LoadCounters]:
     """Every family lists the same services in the same order, so only one's labels are read."""
     first = _sample_lines(families.get(metrics[0], ""))
     columns = [
@@ -192,13 +196,15 @@ def _sample_lines(family: str) -> list[str]:
     return family.partition("\n#")[0].splitlines()[1:]
 
 
-def _load(lines: tuple[str, ...]) -> tuple[str, Load]:
+def _load(lines: tuple[str, ...]) -> tuple[str, LoadCounters]:
     if not (labels := _LABELS.search(lines[0])):
         raise ValueError(f"not a service's load: {lines[0]}")
-    return "/".join(labels.groups()), Load._make([float(s.rpartition(" ")[2]) for s in lines])
+    return "/".join(labels.groups()), LoadCounters._make(
+        [float(s.rpartition(" ")[2]) for s in lines]
+    )
 
 
-def _samples(metrics: list[str], loads: dict[str, Load]) -> Iterator[str]:
+def _samples(metrics: list[str], loads: dict[str, LoadCounters]) -> Iterator[str]:
     # Kubernetes names hold nothing that a label would have to escape.
     labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in loads]
     for index, metric in enumerate(metrics):

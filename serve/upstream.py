@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
-from serve.api.request_context import EVENT_STREAM, JSON, REQUEST_ID_HEADER, Exchange, Header
+from serve.api.request_context import EVENT_STREAM, JSON, REQUEST_ID_HEADER, Header, RequestContext
 from serve.protocol import REFUSED_HEADER
 
 # Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a dying one.
@@ -16,19 +16,19 @@ _BLANK = (b"\n\n", b"\n\r\n")
 _MAX_EVENT_BYTES = 16 << 20
 
 
-class NotTaken(Exception):
+class UpstreamRefused(Exception):
     """The server refused the request or never got it, so it can go elsewhere at no risk."""
 
 
-class Unreachable(NotTaken):
+class UpstreamUnreachable(UpstreamRefused):
     pass
 
 
-class BrokeOff(Exception):
+class UpstreamDisconnected(Exception):
     """The server went away after it had the request."""
 
 
-def relay_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
+def upstream_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
     connector = (
         aiohttp.UnixConnector(unix_socket, limit=0, keepalive_timeout=KEEP_ALIVE_S)
         if unix_socket
@@ -43,50 +43,48 @@ def relay_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
 
 
 async def relay(
-    session: aiohttp.ClientSession, base_url: str, exchange: Exchange, *added: Header
+    session: aiohttp.ClientSession, base_url: str, ctx: RequestContext, *added: Header
 ) -> None:
     """`added` are headers for the answer."""
-    async with forward(session, base_url + exchange.path, exchange, exchange.body) as response:
-        await pass_back(response, exchange, *added)
+    async with forward(session, base_url + ctx.path, ctx, ctx.body) as response:
+        await pass_back(response, ctx, *added)
 
 
 @asynccontextmanager
 async def forward(
     session: aiohttp.ClientSession,
     url: str,
-    exchange: Exchange,
+    ctx: RequestContext,
     body: bytes,
     headers: dict[str, str] | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Leaving early closes the connection, which tells the server to stop generating."""
-    passed = {
-        name: v for name in _PASSED_ON if (v := exchange.headers.get(name)) and v.isprintable()
-    }
+    passed = {name: v for name in _PASSED_ON if (v := ctx.headers.get(name)) and v.isprintable()}
     headers = {"content-type": "application/json", **passed, **(headers or {})}
     try:
         async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
             if reason := response.headers.get(REFUSED_HEADER):
                 await response.read()
-                raise NotTaken(reason)
+                raise UpstreamRefused(reason)
             yield response
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise Unreachable(str(error)) from None
+        raise UpstreamUnreachable(str(error)) from None
     except (aiohttp.ClientError, ConnectionError) as error:
-        raise BrokeOff(str(error)) from None
+        raise UpstreamDisconnected(str(error)) from None
 
 
-async def pass_back(response: aiohttp.ClientResponse, exchange: Exchange, *added: Header) -> None:
+async def pass_back(response: aiohttp.ClientResponse, ctx: RequestContext, *added: Header) -> None:
     content_type, headers = head_of(response)
     if not content_type.startswith(EVENT_STREAM):
-        await exchange.answer(response.status, await response.read(), content_type, headers)
+        await ctx.send_response(response.status, await response.read(), content_type, headers)
         return
     async for events in whole_events(response):
-        if not exchange.status:
-            await exchange.begin(response.status, content_type, [*headers, *added])
-        await exchange.write(events)
-    if not exchange.status:
-        raise BrokeOff("the stream was empty")
-    await exchange.end()
+        if not ctx.status:
+            await ctx.start_response(response.status, content_type, [*headers, *added])
+        await ctx.write(events)
+    if not ctx.status:
+        raise UpstreamDisconnected("the stream was empty")
+    await ctx.end()
 
 
 def head_of(response: aiohttp.ClientResponse) -> tuple[bytes, list[Header]]:
@@ -107,8 +105,8 @@ async def whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]
             events, data = data[:end], data[end:]
             yield events
         elif len(data) > _MAX_EVENT_BYTES:
-            raise BrokeOff("an event has no end")
+            raise UpstreamDisconnected("an event has no end")
     if data.endswith((b"\n", b"[DONE]")):  # some servers leave the last blank line out
         yield data + b"\n\n"
     elif data:
-        raise BrokeOff("the stream ended inside an event")
+        raise UpstreamDisconnected("the stream ended inside an event")

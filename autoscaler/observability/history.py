@@ -13,7 +13,7 @@ SAMPLE_EVERY_S = 2.0
 _KEPT_DECISIONS = 50
 
 
-class Sample(NamedTuple):
+class HistorySample(NamedTuple):
     load: float  # in the unit of the service's target
     capacity: float  # the target times the ready replicas
     ready: float
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     first_token_p95_s: float = math.nan
 
 
-class History:
+class ServiceHistory:
     def __init__(self, now_s: float) -> None:
         self.replica_seconds = 0.0
         self._fixed_replica_seconds = 0.0
@@ -34,7 +34,9 @@ class History:
         self._decisions: deque[dict[str, Any]] = deque(maxlen=_KEPT_DECISIONS)
         self._desired: int | None = None
 
-    def add(self, now_s: float, sample: Sample, decision: Decision, max_replicas: int) -> None:
+    def add(
+        self, now_s: float, sample: HistorySample, decision: Decision, max_replicas: int
+    ) -> None:
         # A laptop that slept, or a clock that was set, used no replicas meanwhile.
         elapsed_s = min(max(0.0, now_s - self._now_s), 10 * SAMPLE_EVERY_S)
         self._now_s = now_s
@@ -59,10 +61,10 @@ class History:
             )
 
     def last(self, seconds: float) -> dict[str, Any]:
-        first, width = bisect_left(self._times_s, self._now_s - seconds), len(Sample._fields)
+        first, width = bisect_left(self._times_s, self._now_s - seconds), len(HistorySample._fields)
         series = {
             name: [round(value, 3) for value in self._values[first * width + index :: width]]
-            for index, name in enumerate(Sample._fields)
+            for index, name in enumerate(HistorySample._fields)
         }
         return {
             "times_s": self._times_s[first:].tolist(),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from autoscaler.loop import Controller
+from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import Recorder
 from autoscaler.observability.status import decision_of
 
@@ -21,7 +21,7 @@ _GAUGES = {
 
 
 class AutoscalerMetrics(Collector):
-    def __init__(self, controller: Controller, recorder: Recorder) -> None:
+    def __init__(self, controller: ControlLoop, recorder: Recorder) -> None:
         self._controller, self._recorder = controller, recorder
 
     def collect(self) -> Iterator[Metric]:

@@ -8,8 +8,8 @@ from contextlib import suppress
 import aiohttp
 
 from autoscaler.fleets.interface import Fleet, ServiceState
-from autoscaler.loop import Controller
-from autoscaler.observability.history import SAMPLE_EVERY_S, History, Sample
+from autoscaler.loop import ControlLoop
+from autoscaler.observability.history import SAMPLE_EVERY_S, HistorySample, ServiceHistory
 from autoscaler.observability.status import decision_of
 from autoscaler.policy.observation import Traffic
 
@@ -19,9 +19,9 @@ _MOST_AT_ONCE = 250
 
 class Recorder:
     def __init__(
-        self, controller: Controller, fleet: Fleet, session: aiohttp.ClientSession
+        self, controller: ControlLoop, fleet: Fleet, session: aiohttp.ClientSession
     ) -> None:
-        self.histories: dict[str, History] = {}
+        self.histories: dict[str, ServiceHistory] = {}
         self.fleet = fleet
         self._controller, self._session = controller, session
 
@@ -32,7 +32,7 @@ class Recorder:
             states = self._controller.states
             for state in states:
                 key = state.service.key
-                self.histories[key] = known.get(key) or History(now_s)
+                self.histories[key] = known.get(key) or ServiceHistory(now_s)
             # In parts, so that a large cluster's cost falls evenly on the seconds.
             parts = range(0, len(states), _MOST_AT_ONCE)
             for start in parts or [0]:
@@ -44,7 +44,7 @@ class Recorder:
                 await asyncio.sleep(SAMPLE_EVERY_S / max(1, len(parts)))
 
     def _record(
-        self, state: ServiceState, history: History, took_s: list[float], now_s: float
+        self, state: ServiceState, history: ServiceHistory, took_s: list[float], now_s: float
     ) -> None:
         sizer = self._controller.sizers.get(state.service.key)
         decision, traffic = decision_of(state, sizer), sizer.whole.traffic if sizer else Traffic()
@@ -62,10 +62,12 @@ class Recorder:
         return {}
 
 
-def _sample(state: ServiceState, traffic: Traffic, desired: int, took_s: list[float]) -> Sample:
+def _sample(
+    state: ServiceState, traffic: Traffic, desired: int, took_s: list[float]
+) -> HistorySample:
     scaling, ready = state.service.scaling, len(state.ready)
     concurrency = traffic.mean_running + traffic.mean_waiting
     load = traffic.arrivals_per_s if scaling.metric == "rps" else concurrency
     quantiles = [took_s[math.ceil(q * len(took_s)) - 1] for q in (0.5, 0.95)] if took_s else []
     counts = ready, len(state.replicas), desired
-    return Sample(load, scaling.target * ready, *counts, traffic.mean_waiting, *quantiles)
+    return HistorySample(load, scaling.target * ready, *counts, traffic.mean_waiting, *quantiles)

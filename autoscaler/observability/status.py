@@ -5,17 +5,17 @@ from typing import Any
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.policy.observation import Decision, Traffic
 from autoscaler.routes import traffic_shares
-from autoscaler.scaler import Sizer
+from autoscaler.scaler import ServiceScaler
 
 
-def decision_of(state: ServiceState, sizer: Sizer | None) -> Decision:
+def decision_of(state: ServiceState, sizer: ServiceScaler | None) -> Decision:
     if not sizer or not sizer.sizing:
         return Decision(state.size, "no decision yet")
     decision = sizer.sizing.total
-    return decision if state.steered else decision._replace(replicas=state.size)
+    return decision if state.is_leader else decision._replace(replicas=state.size)
 
 
-def describe(state: ServiceState, sizer: Sizer | None) -> dict[str, Any]:
+def describe(state: ServiceState, sizer: ServiceScaler | None) -> dict[str, Any]:
     service = state.service
     decision = decision_of(state, sizer)
     traffic = sizer.whole.traffic if sizer else Traffic()
@@ -40,8 +40,8 @@ def describe(state: ServiceState, sizer: Sizer | None) -> dict[str, Any]:
         "reason": f"{decision.reason}; {problem}" if problem else decision.reason,
         "problem": problem,
         "keys": None if state.access.keys is None else len(state.access.keys),
-        "latest_revision": state.lineup.latest,
-        "rolled_out_revision": state.lineup.history.rolled_out,
+        "latest_revision": state.traffic_split.latest,
+        "rolled_out_revision": state.traffic_split.history.rolled_out,
         "traffic": [
             {"revision": revision, "percent": percent}
             for revision, percent in traffic_shares(state).items()

@@ -9,7 +9,7 @@ _QUIET = 0.5
 _REMEMBERED_LULLS = 4
 
 
-class Lulls:
+class BurstGap:
     def __init__(self) -> None:
         self._need = 0
         self._earlier: deque[tuple[float, int]] = deque()  # each need, and when it ended

@@ -24,7 +24,7 @@ class Observation(NamedTuple):
     size: int  # what the fleet has been asked for, however much of it is ready
     ready: int
     start_s: float  # how long a replica takes to start, as far as is known
-    whole: bool = True  # false when some of the load could not be read
+    metrics_complete: bool = True  # false when some of the load could not be read
     stalled: int = 0  # replicas that have requests and make no progress
 
 

@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from autoscaler.policy.burst_gap import Lulls
+from autoscaler.policy.burst_gap import BurstGap
 from autoscaler.policy.forecast import LONGEST_PERIOD_S, Forecast
 from autoscaler.policy.history import Extremes, Peak, Series
 from autoscaler.policy.observation import Decision, Observation
-from autoscaler.policy.scale_down_delay import Delay
+from autoscaler.policy.scale_down_delay import ScaleDownDelay
 from autoscaler.policy.service_time import ServiceTime
 
 # Standard errors by which the load must clear a boundary. Noise alone then moves nothing.
@@ -54,7 +54,7 @@ class Policy:
         self._running, self._concurrency = Series(_LONGEST_S), Extremes(_LONGEST_S)
         self._service_time = ServiceTime()
         self._most_arrivals, self._needed, self._busy = Peak(), Peak(), Peak()
-        self._lulls, self._delay = Lulls(), Delay()
+        self._lulls, self._delay = BurstGap(), ScaleDownDelay()
         self._forecast, self._sizes, self._unforeseen = Forecast(), Peak(), Peak()
         self._ready = -1
         self._at_rest: tuple[Observation, Decision] | None = None
@@ -135,7 +135,7 @@ class Policy:
         traffic = seen.traffic
         first = math.isnan(self._last_s)
         elapsed_s, self._last_s = 1.0 if first else now_s - self._last_s, now_s
-        if first or not seen.whole or elapsed_s > spans.window_s:
+        if first or not seen.metrics_complete or elapsed_s > spans.window_s:
             self._unsure_s = now_s
         if seen.ready != self._ready or seen.ready < seen.size:
             self._ready, self._settled_s = seen.ready, now_s

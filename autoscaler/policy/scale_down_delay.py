@@ -4,7 +4,7 @@ from autoscaler.policy.history import Peak
 from autoscaler.policy.observation import Decision, Observation
 
 
-class Delay:
+class ScaleDownDelay:
     def __init__(self) -> None:
         self._wanted = Peak()
 

@@ -12,12 +12,12 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from autoscaler.fleets.kubernetes.resources import services_kind
+from autoscaler.fleets.kubernetes.resources import inference_services
 from autoscaler.fleets.kubernetes.writer import timestamp
 from benchmarks.speed.extras import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
 from benchmarks.speed.writes import FLOW_SCHEMAS, autoscaler_kubeconfig, flow_schemas
 from headrace_core.kube.apply import apply_all
-from headrace_core.kube.client import PODS, SECRETS, Api, connect
+from headrace_core.kube.client import PODS, SECRETS, KubeClient, connect
 from headrace_core.kube.objects import Object
 from manifests import names
 from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
@@ -118,7 +118,7 @@ async def _install(admin_ports: list[int]) -> None:
             await _mark_ready(api, await api.request("POST", PODS.path(SYSTEM), pod), "127.0.0.1")
 
 
-async def _create(api: Api, number: int) -> None:
+async def _create(api: KubeClient, number: int) -> None:
     name, annotations = name_of(number), {}
     if number % BUSY_EVERY == 0:
         secret = {"apiVersion": "v1", "kind": "Secret", "stringData": {"keys": API_KEY}}
@@ -126,16 +126,16 @@ async def _create(api: Api, number: int) -> None:
         annotations[SECRET_ANNOTATION] = name
     metadata = {"annotations": annotations}
     body = manifest(name, metadata=metadata, maxReplicas=4, schedulerName=_SCHEDULER)
-    await api.apply(services_kind(KSERVE_GROUP).path(_NAMESPACE, name), body)
+    await api.apply(inference_services(KSERVE_GROUP).path(_NAMESPACE, name), body)
 
 
-async def _start_pods(api: Api) -> None:
+async def _start_pods(api: KubeClient) -> None:
     listing = await api.request("GET", PODS.path(_NAMESPACE), fieldSelector="status.phase=Pending")
     for pod in listing["items"]:
         await _mark_ready(api, pod, address_of(pod["metadata"]["labels"][names.SERVICE_LABEL]))
 
 
-async def _mark_ready(api: Api, pod: Object, ip: str) -> None:
+async def _mark_ready(api: KubeClient, pod: Object, ip: str) -> None:
     ready = {"type": "Ready", "status": "True", "lastTransitionTime": timestamp()}
     running = {"ready": True, "restartCount": 0, "state": {"running": {"startedAt": timestamp()}}}
     containers = [

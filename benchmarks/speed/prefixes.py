@@ -11,7 +11,7 @@ from loadtest.results import Run
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import BLOCK_TOKENS, Lengths
-from manifests.spec import Scaling, Service
+from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 
 
@@ -23,7 +23,7 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
     profile = LatencyProfile(memory_tokens=1000 * BLOCK_TOKENS)
 
     def run(by_prefix: bool) -> Run:
-        service = Service("demo", "default", "demo", "", Scaling(8, 8), by_prefix=by_prefix)
+        service = ServiceSpec("demo", "default", "demo", "", Scaling(8, 8), by_prefix=by_prefix)
         return simulate(Setup(service, profile, start_s=0), workload, Policy())
 
     both = run(by_prefix=True), run(by_prefix=False)

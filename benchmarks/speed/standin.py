@@ -12,7 +12,7 @@ import httptools
 import orjson
 import uvloop
 
-from serve.protocol import RESUMABLE_HEADER, Endpoint, Key, Route, RouteTable, token_digest
+from serve.protocol import RESUMABLE_HEADER, ApiKey, Endpoint, Route, RouteTable, token_digest
 from serve.server import raise_file_limit
 
 API_KEY = "benchmark-key"
@@ -95,7 +95,7 @@ async def main(ports: list[int]) -> None:
         name="demo",
         served_name="demo",
         endpoints=tuple(Endpoint(id=url, url=url, revision="r", capacity=10**4) for url in urls),
-        keys=(Key(digest=token_digest(API_KEY), priority="high"),),
+        keys=(ApiKey(digest=token_digest(API_KEY), priority="high"),),
         cache_per_key=True,
     )
     table = RouteTable(version="1", routes=(route,)).model_dump_json().encode()

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import yaml
 
-from headrace_core.kube.client import Kind
+from headrace_core.kube.client import Resource
 from headrace_core.kube.objects import Object
 from manifests.names import AUTOSCALER
 from tests.testbed.kube import SYSTEM, Cluster
 
-FLOW_SCHEMAS = Kind("flowcontrol.apiserver.k8s.io/v1", "flowschemas")
+FLOW_SCHEMAS = Resource("flowcontrol.apiserver.k8s.io/v1", "flowschemas")
 _WRITES = re.compile(
     r'^apiserver_flowcontrol_dispatched_requests_total{flow_schema="autoscaler-writes".* (\S+)$',
     re.M,

@@ -13,7 +13,7 @@ def apply(files: Files, context: Context = None) -> None:
     from headrace_core.kube.apply import apply_all
     from headrace_core.kube.client import connect
     from headrace_core.kube.objects import dig
-    from headrace_core.text import plain
+    from headrace_core.text import strip_controls
     from manifests.read import read_all, services_in
 
     documents = read_all(files)
@@ -29,7 +29,7 @@ def apply(files: Files, context: Context = None) -> None:
                 print_warning(warning)
             for item in objects:
                 await apply_all(api, [item])
-                out.print(plain(f"{item['kind']} {item['metadata']['name']} applied"))
+                out.print(strip_controls(f"{item['kind']} {item['metadata']['name']} applied"))
 
     asyncio.run(send())
 

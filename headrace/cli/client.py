@@ -64,7 +64,7 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal. Ctrl-D ends it."""
     from headrace.locate import located
-    from headrace_core.text import plain
+    from headrace_core.text import strip_controls
 
     messages = [{"role": "system", "content": system}] if system else []
     with located(url, context, GATEWAY, 8080) as url, connection(url) as http:
@@ -75,7 +75,7 @@ def chat(
             messages.append({"role": "user", "content": question})
             answer = ""
             for text in _stream(http, request | {"messages": messages}):
-                print(plain(text), end="", flush=True)
+                print(strip_controls(text), end="", flush=True)
                 answer += text
             print()
             messages.append({"role": "assistant", "content": answer})

@@ -28,15 +28,15 @@ def init(
     import shlex
 
     from headrace.terminal import out
-    from headrace_core.text import plain
-    from manifests.kinds.inference_service.scaffold import first_manifest, name_for
+    from headrace_core.text import strip_controls
+    from manifests.kinds.inference_service.scaffold import name_for, scaffold_manifest
 
     if "://" in file:
         raise BadInput(f"that is no file name; write --weights {shlex.quote(file)}")
     name = name or name_for(weights)
     most = max_replicas or min_replicas + 2
     try:
-        text = first_manifest(
+        text = scaffold_manifest(
             name, weights, gpus, min_replicas, most, target or (16 if gpus else 2)
         )
     except BadField as error:
@@ -52,7 +52,7 @@ def init(
         raise BadInput(f"{file} exists already; name another file") from None
     except OSError as error:
         raise BadInput(f"{file} cannot be written: {error.strerror}") from None
-    quoted = plain(shlex.quote(file))
+    quoted = strip_controls(shlex.quote(file))
     out.print(f"Wrote {quoted}. Next:\n")
     out.print(f"  headrace up {quoted}     # on this machine")
     out.print(f"  headrace apply {quoted}  # on a cluster, after `headrace install`")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from headrace.cli.options import Context, Group
+from headrace.cli.options import Context, GroupChoice
 from headrace_core.errors import BadInput
 
 Timeout = Annotated[float, Option(min=1, help="Seconds to wait.")]
@@ -22,7 +22,9 @@ def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the objects instead.")] = False,
     wait: Annotated[bool, Option(help="Wait until Headrace is ready.")] = True,
     timeout: Timeout = 300,
-    group: Annotated[Group | None, Option(help="Default: KServe's, unless it is taken.")] = None,
+    group: Annotated[
+        GroupChoice | None, Option(help="Default: KServe's, unless it is taken.")
+    ] = None,
     context: Context = None,
     registry: Annotated[str | None, _setting("Holds the three images.", "PREFIX")] = None,
     tag: Annotated[str | None, _setting("Their tag. Default: this version.", "TAG")] = None,
@@ -49,7 +51,7 @@ def install(
     from headrace import install as cluster
     from headrace.terminal import out, print_warning
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
-    from headrace_core.text import plain
+    from headrace_core.text import strip_controls
     from manifests.render.installation import installation
     from manifests.render.services import to_yaml
     from manifests.render.settings import check_settings
@@ -71,7 +73,7 @@ def install(
     given = {name: value for name, value in given.items() if value is not None}
     check_settings(given)
 
-    def objects_for(found: cluster.Found) -> list[dict[str, Any]]:
+    def objects_for(found: cluster.InstalledState) -> list[dict[str, Any]]:
         fields = found.settings.model_dump(by_alias=True)
         for name, repository in _IMAGES.items():
             if registry:
@@ -79,25 +81,25 @@ def install(
             elif tag:
                 fields[name] = re.sub(r"(:[^/@]*)?(@.*)?$", "", fields[name], count=1) + f":{tag}"
         chosen = found.choose_group(group.value if group else None)
-        steered = found.job_controller if job_controller is None else job_controller
-        return installation(check_settings(fields | given), chosen, steered)
+        is_leader = found.job_controller if job_controller is None else job_controller
+        return installation(check_settings(fields | given), chosen, is_leader)
 
     async def show() -> None:
-        found = cluster.Found()
+        found = cluster.InstalledState()
         if has_kubeconfig():
             try:
                 async with connect(context) as api:
-                    found = await cluster.inspect(api)
+                    found = await cluster.read_installed_state(api)
             except KubeError as error:
                 print_warning(f"{error}; assuming a cluster without KServe or Headrace")
         print(to_yaml(objects_for(found)), end="")
 
     async def apply() -> None:
         async with connect(context) as api:
-            objects = objects_for(await cluster.inspect(api))
-            out.print(plain(f"Installing Headrace in {api.context}."))
+            objects = objects_for(await cluster.read_installed_state(api))
+            out.print(strip_controls(f"Installing Headrace in {api.context}."))
             await cluster.install(api, objects, timeout if wait else None)
-            served = (await cluster.inspect(api)).group
+            served = (await cluster.read_installed_state(api)).group
         out.print(f"Headrace serves {served}/v1beta1. Next: headrace apply FILE")
 
     asyncio.run(show() if dry_run else apply())
@@ -115,16 +117,16 @@ def uninstall(
     from headrace import install as cluster
     from headrace.terminal import out
     from headrace_core.kube.client import connect
-    from headrace_core.text import plain
+    from headrace_core.text import strip_controls
 
     async def remove() -> None:
         async with connect(context) as api:
-            group = (await cluster.inspect(api)).group
+            group = (await cluster.read_installed_state(api)).group
             services = await cluster.list_services(api, group)
             doomed = ["the namespace headrace-system, and Headrace's roles and PriorityClass"]
             doomed += [f"the CRD inferenceservices.{group}"] if group else []
             doomed += ["the service {namespace}/{name}".format_map(s["metadata"]) for s in services]
-            out.print(plain("\n  ".join([f"From {api.context}, this removes:", *doomed])))
+            out.print(strip_controls("\n  ".join([f"From {api.context}, this removes:", *doomed])))
             if dry_run:
                 return
             if services and not yes:

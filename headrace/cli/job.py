@@ -22,7 +22,7 @@ def run(
 ) -> None:
     """Run a PyTorchJob, an MPIJob or a TrainJob, show its output, and exit with its code."""
     from headrace import jobs
-    from headrace.training.job import Place
+    from headrace.training.job import RunTarget
     from headrace.training.read import one_job
     from manifests.read import read_all
 
@@ -31,7 +31,7 @@ def run(
     documents = read_all(files)
     if local:
         jobs.exit_with(jobs.run_here(documents))
-    one_job(documents, Place())  # a fault needs no cluster to be found
+    one_job(documents, RunTarget())  # a fault needs no cluster to be found
     if ended := jobs.on_cluster(context, jobs.submit_files, documents, namespace, detach):
         jobs.exit_with(ended)
 
@@ -103,14 +103,14 @@ def render(
 ) -> None:
     """Print the Kubernetes objects that a job becomes. Nodes among the files give the fabric."""
     from headrace.terminal import print_warning
-    from headrace.training.job import Place
+    from headrace.training.job import RunTarget
     from headrace.training.read import one_job
     from headrace.training.render import render_job
     from manifests.read import nodes_in, read_all
     from manifests.render.services import to_yaml
 
     documents = read_all(files)
-    job = one_job(documents, Place(namespace))
+    job = one_job(documents, RunTarget(namespace))
     objects, warnings = render_job(job, nodes_in(documents))
     for warning in warnings:
         print_warning(f"{job.name}: {warning}")
@@ -122,12 +122,12 @@ def controller(context: Context = None) -> None:
     import asyncio
 
     from headrace.cli.servers import run_until_stopped
-    from headrace.training.kubernetes.controller import Controller
+    from headrace.training.kubernetes.controller import JobController
     from headrace_core.kube.client import connect
 
     async def main(stop: asyncio.Event) -> None:
         async with connect(context) as api, asyncio.TaskGroup() as tasks:
-            steering = tasks.create_task(Controller(api).run())
+            steering = tasks.create_task(JobController(api).run())
             await stop.wait()
             steering.cancel()
 

@@ -7,14 +7,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 
-class Engine(StrEnum):
+class EngineChoice(StrEnum):
     auto = "auto"
     vllm = "vllm"
     transformers = "transformers"
     synthetic = "synthetic"
 
 
-class Group(StrEnum):
+class GroupChoice(StrEnum):
     kserve = "serving.kserve.io"
     own = "headrace.dev"
 
@@ -28,7 +28,7 @@ Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
 AdminPort = Annotated[int, Option(min=0, max=65535, help="The port for status and metrics.")]
 EngineOption = Annotated[
-    Engine, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")
+    EngineChoice, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")
 ]
 MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for each service.")]
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]

@@ -11,9 +11,9 @@ from typer import Argument, Option
 from headrace.cli.options import (
     AdminPort,
     Context,
-    Engine,
+    EngineChoice,
     EngineOption,
-    Group,
+    GroupChoice,
     Host,
     MaxQueue,
     Port,
@@ -30,7 +30,7 @@ def serve(
     name: Annotated[str, Option(help="The model's name in requests. Default: from URI.")] = "",
     host: Host = "127.0.0.1",
     port: Port = 8080,
-    engine: EngineOption = Engine.auto,
+    engine: EngineOption = EngineChoice.auto,
     gpus: Annotated[int, Option(min=0, help="GPUs it must have; sets tensor parallelism.")] = 0,
     max_concurrency: Annotated[int | None, Option(min=1, help="Refuse requests past this.")] = None,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish after SIGTERM.")] = 300,
@@ -54,12 +54,12 @@ def serve(
         from serve.engines.engine import EngineSettings
         from serve.engines.external import ExternalEngine
         from serve.protocol import DIGEST_VARIABLE
-        from serve.replica.gang import Rank
+        from serve.replica.gang import GangReplica
         from serve.replica.replica import Replica, ReplicaSettings
         from serve.replica.run import run_replica
         from serve.server import listen
 
-        if engine != Engine.synthetic and not upstream:
+        if engine != EngineChoice.synthetic and not upstream:
             parse_uri(uri)
         listener = listen(host, port)
         served_name = name or Path(uri).name.partition(":")[0] or "model"
@@ -87,7 +87,7 @@ def serve(
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
         )
         urls = [f"http://{peer}:{port}" for peer in hosts]
-        replica = Rank(built, settings, rank, urls) if gang else Replica(built, settings)
+        replica = GangReplica(built, settings, rank, urls) if gang else Replica(built, settings)
         await run_replica(replica, listener, stop)
 
     run_until_stopped(main, cause_file)
@@ -127,10 +127,10 @@ def gateway(
 def autoscaler(
     host: Host = "127.0.0.1",
     port: Port = 8081,
-    group: Annotated[Group, Option(help="The API group to serve.")] = Group.kserve,
+    group: Annotated[GroupChoice, Option(help="The API group to serve.")] = GroupChoice.kserve,
     context: Context = None,
     run_dir: Annotated[Path | None, Option(hidden=True)] = None,
-    engine: Annotated[Engine, Option(hidden=True)] = Engine.auto,
+    engine: Annotated[EngineChoice, Option(hidden=True)] = EngineChoice.auto,
     spares: Annotated[int, Option(hidden=True)] = 0,
 ) -> None:
     """Run a cluster's autoscaler."""

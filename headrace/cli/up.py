@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from headrace.cli.options import AdminPort, Engine, EngineOption, Host, MaxQueue, Port
+from headrace.cli.options import AdminPort, EngineChoice, EngineOption, Host, MaxQueue, Port
 
 
 def up(
@@ -19,7 +19,7 @@ def up(
     host: Host = "127.0.0.1",
     port: Port = 8080,
     admin_port: AdminPort = 8081,
-    engine: EngineOption = Engine.auto,
+    engine: EngineOption = EngineChoice.auto,
     max_queue: MaxQueue = 1000,
     spares: Annotated[
         int, Option(min=0, help="How many services may keep a replica's imports done in advance.")

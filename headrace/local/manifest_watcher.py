@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autoscaler.api_keys import Access, BadKeys, closed_by_refusal, read_access
+from autoscaler.api_keys import Access, BadKeys, closed_by_rejected_edit, read_access
 from autoscaler.fleets.local.environment import with_secrets
-from autoscaler.fleets.local.run_dir import Served
+from autoscaler.fleets.local.run_dir import LocalService
 from headrace.local.key_files import KeyFiles
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
@@ -15,24 +15,24 @@ from manifests.kinds.inference_service.key_sources import asks_for_other_keys
 from manifests.parse.documents import Document, find_object, is_named, manifest_files
 from manifests.parse.uri import FolderUri, parse_uri
 from manifests.read import is_service, read_all, read_services, services_in
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
 Stamp = tuple[int, int, int] | None
 
 
-class ManifestFollower:
+class ManifestWatcher:
     def __init__(self, paths: Sequence[Path]) -> None:
         """Raises `BadInput`: at the start there is nothing good to fall back on."""
-        read_services(paths, stand_in=True)
+        read_services(paths, local=True)
         self._paths = paths
         self._read: dict[Path, Stamp] = {}
         self._refused: dict[Path, BadInput] = {}
         self._seen = self._stamps()
         # All at once, since a service may not do without a runtime from a later file.
         self._good = {file: read_all([file]) for file in self._seen}
-        self.services: list[Service] = []
-        self.served: list[Served] = []
+        self.services: list[ServiceSpec] = []
+        self.served: list[LocalService] = []
         self._attempted: dict[Path, list[Document]] = {}  # each file as it last parsed
         self._key_files = KeyFiles()
         self._key_paths: dict[str, Path] = {}  # by service
@@ -43,19 +43,19 @@ class ManifestFollower:
         edited = self._poll_manifests()
         if not self._key_files.poll(set(self._key_paths.values())) and not edited:
             return False
-        before, self.served = self.served, [Served(s, self._access(s)) for s in self.services]
+        before, self.served = self.served, [LocalService(s, self._access(s)) for s in self.services]
         known = {(service.key, access.problem) for service, access in before}
         for service, access in self.served:
             if access.problem and (service.key, access.problem) not in known:
                 log.error("%s: %s", service.key, access.problem)
         return self.served != before
 
-    def _access(self, service: Service) -> Access:
+    def _access(self, service: ServiceSpec) -> Access:
         for file, refusal in self._refused.items():
             for edit in filter(is_service, self._attempted.get(file, [])):
                 ours = is_named(edit, service.namespace, service.name)
                 if ours and asks_for_other_keys(edit.body, service.key_sources):
-                    return closed_by_refusal(str(refusal))
+                    return closed_by_rejected_edit(str(refusal))
 
         def secret(name: str) -> Object:
             # A key is revoked even by an edit that is refused for something else.
@@ -127,15 +127,15 @@ def _documents(files: dict[Path, list[Document]]) -> list[Document]:
     return [document for found in files.values() for document in found]
 
 
-def _services(files: dict[Path, list[Document]]) -> list[tuple[Service, Path]]:
+def _services(files: dict[Path, list[Document]]) -> list[tuple[ServiceSpec, Path]]:
     """Each with the folder of its manifest."""
     documents = _documents(files)
     folders = [Path(document.file).parent for document in documents if is_service(document)]
-    pairs = zip(services_in(documents, stand_in=True), folders, strict=True)
+    pairs = zip(services_in(documents, local=True), folders, strict=True)
     return [(_anchored(service, folder), folder) for service, folder in pairs]
 
 
-def _anchored(service: Service, folder: Path) -> Service:
+def _anchored(service: ServiceSpec, folder: Path) -> ServiceSpec:
     """A relative path is looked for beside the manifest, then in the working directory."""
 
     def beside(text: str) -> str:

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from headrace.terminal import err, out, print_warning
-from headrace_core.text import plain
-from headrace_core.units import show_bytes
+from headrace_core.text import strip_controls
+from headrace_core.units import format_bytes
 
 Status = dict[str, Any]
 _STARTING = {"pending": "starting", "pulling": "pulling weights", "loading": "loading the model"}
@@ -62,7 +62,7 @@ class StartupDisplay:
         state = "is ready" if service["ready"] else "is at zero replicas; a request wakes it"
         console = err if err.is_terminal and out.is_terminal else out  # the bars' own console
         console.print(f"\n{service['name']} {state}. Try:\n", style="bold green")
-        console.print(plain(curl_command(self._url, model, chat, keyed)) + "\n")
+        console.print(strip_controls(curl_command(self._url, model, chat, keyed)) + "\n")
 
 
 def curl_command(url: str, model: str, chat: bool, keyed: bool = False) -> str:
@@ -84,7 +84,7 @@ def _row(replica: Status) -> list[Text | ProgressBar]:
         done = replica["pulled_bytes"]
         cells += [
             ProgressBar(total, done, width=24),
-            Text(f"{show_bytes(done)} / {show_bytes(total)}"),
+            Text(f"{format_bytes(done)} / {format_bytes(total)}"),
         ]
     return cells
 
@@ -92,5 +92,5 @@ def _row(replica: Status) -> list[Text | ProgressBar]:
 def _phase_line(replica: Status) -> str:
     line, total = _STARTING[replica["phase"]], replica["total_bytes"]
     if replica["phase"] == "pulling" and total:
-        return f"{line}: {10 * (10 * replica['pulled_bytes'] // total)}% of {show_bytes(total)}"
+        return f"{line}: {10 * (10 * replica['pulled_bytes'] // total)}% of {format_bytes(total)}"
     return line

@@ -13,7 +13,7 @@ import httpx
 from rich.live import Live
 
 from autoscaler.fleets.local.run_dir import RunDir
-from headrace.local.manifest_watcher import ManifestFollower
+from headrace.local.manifest_watcher import ManifestWatcher
 from headrace.local.progress import StartupDisplay
 from headrace.local.supervisor import Supervisor
 from headrace.terminal import err, start_logging
@@ -57,7 +57,7 @@ def run_locally(
     spares: int,
 ) -> None:
     start_logging()
-    follower = ManifestFollower(paths)
+    follower = ManifestWatcher(paths)
     for name in {service.engine if engine == "auto" else engine for service in follower.services}:
         resolve_engine(name, gpus=0)
     if port == admin_port != 0:

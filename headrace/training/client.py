@@ -12,17 +12,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from headrace.training.function import trainer_for
-from headrace.training.job import Job, Place
+from headrace.training.job import Job, RunTarget
 from headrace.training.kubernetes import manage
-from headrace.training.kubernetes.observe import find
-from headrace.training.kubernetes.wait import attend, read_logs
+from headrace.training.kubernetes.observe import read_job
+from headrace.training.kubernetes.wait import read_logs, wait_for_job
 from headrace.training.local.run import LocalRun, this_machine
-from headrace.training.output import prefixed
-from headrace.training.read import MAX_NAME, interpret
+from headrace.training.output import format_line
+from headrace.training.read import MAX_NAME, parse_job
 from headrace.training.status import JobStatus
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.gpus import visible_gpus
-from headrace_core.kube.client import Api, connect
+from headrace_core.kube.client import KubeClient, connect
 from headrace_core.kube.objects import Object
 from manifests.kinds.inference_service.interpret import valid_name
 from manifests.parse.merge import variables
@@ -114,18 +114,18 @@ class _Cluster:
         self._namespace, self._context = namespace, context
 
     def submit(self, manifest: Object) -> list[str]:
-        return self._call(lambda api, at: manage.submit(api, interpret(manifest, Place(at))))
+        return self._call(lambda api, at: manage.submit(api, parse_job(manifest, RunTarget(at))))
 
     def wait(self, name: str, timeout_s: float | None) -> None:
-        self._call(lambda api, at: attend(api, at, name, None, lambda _: None), timeout_s)
+        self._call(lambda api, at: wait_for_job(api, at, name, None, lambda _: None), timeout_s)
 
     def status(self, name: str) -> JobStatus:
         return self._call(lambda api, at: manage.status_of(api, at, name))
 
     def logs(self, name: str) -> list[str]:
-        async def read(api: Api, at: str) -> None:
-            found = await find(api, at, name)
-            await read_logs(api, found, lambda rank, line: lines.append(prefixed(rank, line)))
+        async def read(api: KubeClient, at: str) -> None:
+            found = await read_job(api, at, name)
+            await read_logs(api, found, lambda rank, line: lines.append(format_line(rank, line)))
 
         lines: list[str] = []
         self._call(read)
@@ -135,7 +135,7 @@ class _Cluster:
         self._call(lambda api, at: manage.delete(api, at, name))
 
     def _call(
-        self, work: Callable[[Api, str], Awaitable[_Result]], timeout_s: float | None = None
+        self, work: Callable[[KubeClient, str], Awaitable[_Result]], timeout_s: float | None = None
     ) -> _Result:
         """On a thread of its own, since a notebook's has an event loop already."""
 
@@ -167,7 +167,7 @@ class _Local:
 
     def _work(self) -> None:
         def keep(rank: str, line: bytes) -> None:
-            self.output.write(f"{prefixed(rank, line)}\n".encode())
+            self.output.write(f"{format_line(rank, line)}\n".encode())
 
         try:
             self.run.run(keep, lambda _: None)
@@ -183,7 +183,7 @@ class _Here:
         self._jobs: dict[str, _Local] = {}
 
     def submit(self, manifest: Object) -> list[str]:
-        job = interpret(manifest, this_machine())
+        job = parse_job(manifest, this_machine())
         if job.name in self._jobs:
             raise BadInput(f"the job {job.name} exists; delete it, or rename this one")
         self._jobs[job.name] = _Local(job)

@@ -30,7 +30,7 @@ class Rank(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class JobPolicy:
     max_retries: int = 3
     deadline_s: int | None = None
     keep_s: int | None = None  # after its end; None keeps it until it is deleted
@@ -38,7 +38,7 @@ class Policy:
     node_wait_s: int = 300
 
 
-class Place(NamedTuple):
+class RunTarget(NamedTuple):
     """Where a job is to run, as far as its ranks must know."""
 
     namespace: str = "default"  # for a manifest that names none
@@ -61,7 +61,7 @@ class Job:
     namespace: str
     kind: str
     ranks: tuple[Rank, ...]
-    policy: Policy = Policy()
+    policy: JobPolicy = JobPolicy()
     objects: tuple[Object, ...] = ()  # the ConfigMaps and Secrets that we mount for it
     suspended: bool = False
     wants_fabric: bool = False

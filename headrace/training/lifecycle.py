@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from headrace.training.job import Policy, Role
+from headrace.training.job import JobPolicy, Role
 
 Phase = Literal["Created", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 LAST_LINES = 20
@@ -15,7 +15,7 @@ _GIVE_WAY_S = 5  # for whatever took a rank's place to ask for the rest
 
 
 @dataclass(frozen=True)
-class State:
+class JobState:
     phase: Phase = "Created"
     message: str = ""
     attempt: int = 0  # counts every start of the gang, and `retries` only those that it caused
@@ -38,7 +38,7 @@ class State:
         return self.phase in ("Restarting", "Suspended")
 
 
-class Seen(NamedTuple):
+class RankStatus(NamedTuple):
     """One rank of the current attempt. A `taken` one was stopped from outside."""
 
     role: Role
@@ -48,7 +48,9 @@ class Seen(NamedTuple):
     cause: str = ""  # of its end, or of a wait that something must give for
 
 
-def next_state(state: State, policy: Policy, ranks: Sequence[Seen], now_s: float) -> State:
+def next_state(
+    state: JobState, policy: JobPolicy, ranks: Sequence[RankStatus], now_s: float
+) -> JobState:
     """For a job whose gang has been started."""
     began_s = now_s if state.began_s is None else state.began_s
     state = replace(state, began_s=began_s)
@@ -88,22 +90,22 @@ def next_state(state: State, policy: Policy, ranks: Sequence[Seen], now_s: float
     return replace(state, phase="Running" if whole else "Created", message=message)
 
 
-def may_resume(state: State, now_s: float) -> bool:
+def may_resume(state: JobState, now_s: float) -> bool:
     return state.stopped and not state.held and now_s >= state.resume_s
 
 
-def with_hold(state: State, held: bool) -> State:
+def with_hold(state: JobState, held: bool) -> JobState:
     if not state.stopped:
         return replace(state, held=held)
     message = HELD if held else "it waits for room"
     return replace(state, held=held, phase="Suspended", message=message, began_s=None)
 
 
-def resumed(state: State) -> State:
+def resumed(state: JobState) -> JobState:
     return replace(state, phase="Created", message="")
 
 
-def _after_failure(state: State, policy: Policy, rank: Seen, now_s: float) -> State:
+def _after_failure(state: JobState, policy: JobPolicy, rank: RankStatus, now_s: float) -> JobState:
     cause = f"{rank.role.name} {rank.cause or f'exited with {rank.exit_code}'}"
     state = replace(state, failed_rank=rank.role.name, last_lines=())
     restart = rank.role.restart
@@ -122,12 +124,12 @@ def _after_failure(state: State, policy: Policy, rank: Seen, now_s: float) -> St
     )
 
 
-def _suspended(state: State, message: str, resume_s: float) -> State:
+def _suspended(state: JobState, message: str, resume_s: float) -> JobState:
     """As in Kubernetes, the deadline starts afresh after a suspension."""
     changed = replace(state, phase="Suspended", message=message, began_s=None)
     return replace(changed, attempt=state.attempt + 1, resume_s=resume_s)
 
 
-def _ended(state: State, exit_code: int, message: str, now_s: float) -> State:
+def _ended(state: JobState, exit_code: int, message: str, now_s: float) -> JobState:
     phase: Phase = "Failed" if exit_code else "Succeeded"
     return replace(state, phase=phase, message=message, exit_code=exit_code, ended_s=now_s)

@@ -1,8 +1,10 @@
 """Formats the output of a job's ranks."""
 
-from headrace_core.text import plain
+from headrace_core.text import strip_controls
 
 
-def prefixed(rank: str, line: bytes) -> str:
+def format_line(rank: str, line: bytes) -> str:
     """Of a progress bar that redraws itself, only the last picture."""
-    return plain(f"[{rank}] {line.decode(errors='replace').rstrip().rpartition(chr(13))[2]}")
+    return strip_controls(
+        f"[{rank}] {line.decode(errors='replace').rstrip().rpartition(chr(13))[2]}"
+    )

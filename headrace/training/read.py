@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from headrace.training.job import Job, Place, Policy
+from headrace.training.job import Job, JobPolicy, RunTarget
 from headrace_core.errors import BadField, BadInput, closest
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.annotations import NODE_WAIT, check_own
+from manifests.kinds.inference_service.annotations import NODE_WAIT, validate_own_annotation
 from manifests.kinds.inference_service.interpret import check_names
 from manifests.kinds.inference_service.validate import validate_as
 from manifests.parse.documents import Document
-from manifests.render.gang import LEAST_WAIT_S
+from manifests.render.gang import MIN_NODE_WAIT_S
 from manifests.render.hardware import NETWORK_TIER
 
 KINDS = ("PyTorchJob", "MPIJob", "TrainJob")
@@ -22,17 +22,17 @@ def is_job(document: Document) -> bool:
     return closest(str(document.body.get("kind")), KINDS) is not None
 
 
-def jobs_in(documents: Sequence[Document], place: Place) -> list[Job]:
+def jobs_in(documents: Sequence[Document], place: RunTarget) -> list[Job]:
     jobs = []
     for document in filter(is_job, documents):
         try:
-            jobs.append(interpret(document.body, place))
+            jobs.append(parse_job(document.body, place))
         except BadField as error:
             raise BadInput(f"{document.locate(error.path)}: {error}") from None
     return jobs
 
 
-def one_job(documents: Sequence[Document], place: Place) -> Job:
+def one_job(documents: Sequence[Document], place: RunTarget) -> Job:
     if len(jobs := jobs_in(documents, place)) == 1:
         return jobs[0]
     files = ", ".join(dict.fromkeys(document.file for document in documents))
@@ -42,7 +42,7 @@ def one_job(documents: Sequence[Document], place: Place) -> Job:
     raise BadInput(f"{files}: holds {len(jobs)} jobs; give each a file of its own")
 
 
-def interpret(body: Object, place: Place) -> Job:
+def parse_job(body: Object, place: RunTarget) -> Job:
     """Raises `BadField`."""
     # Imported here, so that `check` pays nothing for them when it reads only services.
     from headrace.training import schema
@@ -58,7 +58,9 @@ def interpret(body: Object, place: Place) -> Job:
     if len(metadata.name) > MAX_NAME:
         raise BadField(("metadata", "name"), f"must have at most {MAX_NAME} characters")
     for name, value in metadata.annotations.items():
-        check_own(name, value, (NETWORK_TIER, NODE_WAIT), ("metadata", "annotations", name))
+        validate_own_annotation(
+            name, value, (NETWORK_TIER, NODE_WAIT), ("metadata", "annotations", name)
+        )
     place = place._replace(namespace=metadata.written().get("namespace") or place.namespace)
     if isinstance(manifest, schema.PyTorchJob):
         job = read_pytorch(manifest, place)
@@ -76,10 +78,10 @@ def interpret(body: Object, place: Place) -> Job:
             warnings.append(f"with the priority {own_class}, the job may not give way to services")
         if NETWORK_TIER in rank.template["metadata"]["annotations"]:
             warnings.append(f"{NETWORK_TIER} has no effect on a pod; put it on the job's metadata")
-    wait_s = int(metadata.annotations.get(NODE_WAIT, Policy.node_wait_s))
+    wait_s = int(metadata.annotations.get(NODE_WAIT, JobPolicy.node_wait_s))
     return replace(
         job,
-        policy=replace(job.policy, node_wait_s=max(wait_s, LEAST_WAIT_S)),
+        policy=replace(job.policy, node_wait_s=max(wait_s, MIN_NODE_WAIT_S)),
         wants_fabric=metadata.annotations.get(NETWORK_TIER) == "best",
         warnings=tuple(dict.fromkeys(warnings)),
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from headrace.training.job import Policy, Role
-from headrace.training.lifecycle import State
+from headrace.training.job import JobPolicy, Role
+from headrace.training.lifecycle import JobState
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import Object
 
@@ -23,16 +23,16 @@ def record_name(job: str) -> str:
     return f"{job}-record"
 
 
-class Record(NamedTuple):
+class JobRecord(NamedTuple):
     """It holds no pod template, so the right to write a ConfigMap is no right to run a pod."""
 
     kind: str
     roles: tuple[Role, ...]
-    policy: Policy
-    state: State
+    policy: JobPolicy
+    state: JobState
 
     @classmethod
-    def of(cls, config_map: Object) -> "Record":
+    def of(cls, config_map: Object) -> "JobRecord":
         try:
             stored = json.loads(config_map["data"][_KEY])
             if stored.pop("version") != _VERSION:
@@ -50,4 +50,4 @@ class Record(NamedTuple):
         return {_KEY: json.dumps({"version": _VERSION, **self._asdict(), **parts})}
 
 
-_ADAPTER = TypeAdapter(Record)
+_ADAPTER = TypeAdapter(JobRecord)

@@ -10,20 +10,20 @@ from typing import NamedTuple
 from headrace.training.job import Job, Rank
 from headrace.training.kinds import parts
 from headrace.training.kinds.mpi import SSHD
-from headrace.training.lifecycle import HELD, State
+from headrace.training.lifecycle import HELD, JobState
 from headrace.training.record import (
     ATTEMPT_LABEL,
     JOB_LABEL,
     RANK_LABEL,
     RECORD_LABEL,
-    Record,
+    JobRecord,
     record_name,
 )
 from headrace_core.kube.objects import Object
 from manifests.accelerators import accelerators
 from manifests.names import JOB_PRIORITY, MAIN_ANNOTATION
 from manifests.parse.merge import merge
-from manifests.render.gang import Gang, headless, member
+from manifests.render.gang import GangNetwork, gang_member, headless_service
 from manifests.render.hardware import NO_FABRIC, Fabric, find_fabric, with_accelerators, with_fabric
 from manifests.render.volumes import SHARED_MEMORY
 
@@ -39,7 +39,7 @@ class Rendered(NamedTuple):
 
 
 def render_job(job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY) -> Rendered:
-    gang = Gang(job.name, job.name, tuple(rank.hostname for rank in job.ranks))
+    gang = GangNetwork(job.name, job.name, tuple(rank.hostname for rank in job.ranks))
     wanting = [
         r
         for r in job.ranks
@@ -50,14 +50,14 @@ def render_job(job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIO
     ranks = []
     for number, rank in enumerate(job.ranks):
         template = _template(rank, fabrics.get(rank.role), priority_class)
-        ranks.append(_rank_job(job, rank, member(template, gang, number)))
+        ranks.append(_rank_job(job, rank, gang_member(template, gang, number)))
 
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": job.name}}
-    service["spec"] = headless({JOB_LABEL: job.name})
-    state = State()
+    service["spec"] = headless_service({JOB_LABEL: job.name})
+    state = JobState()
     if job.suspended:
-        state = State("Suspended", HELD, held=True)
-    record = Record(job.kind, tuple(rank.role for rank in job.ranks), job.policy, state)
+        state = JobState("Suspended", HELD, held=True)
+    record = JobRecord(job.kind, tuple(rank.role for rank in job.ranks), job.policy, state)
     metadata = {"name": record_name(job.name), "labels": {RECORD_LABEL: "true"}}
     kept = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": record.data()}
     ours = {"metadata": {"namespace": job.namespace, "labels": {JOB_LABEL: job.name}}}

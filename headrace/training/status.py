@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from headrace.training.lifecycle import Phase, State
+from headrace.training.lifecycle import JobState, Phase
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,6 @@ class JobStatus:
     last_lines: tuple[str, ...]  # of the rank that failed last
 
     @classmethod
-    def of(cls, name: str, namespace: str, kind: str, ranks: int, state: State) -> "JobStatus":
+    def of(cls, name: str, namespace: str, kind: str, ranks: int, state: JobState) -> "JobStatus":
         told = (state.retries, state.exit_code, state.message, state.last_lines)
         return cls(name, namespace, kind, state.phase, ranks, *told)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from headrace_core.errors import BadInput
-from headrace_core.kube.client import Api, Kind
+from headrace_core.kube.client import KubeClient, Resource
 from headrace_core.kube.objects import Object
 
 
-async def locate(api: Api, item: Object) -> str:
+async def object_path(api: KubeClient, item: Object) -> str:
     """The object's path, by the API server's own list of its kinds."""
-    kind = Kind(item["apiVersion"], "")
+    kind = Resource(item["apiVersion"], "")
     for resource in (await api.get(kind.root) or {}).get("resources", []):
         if resource["kind"] == item["kind"] and "/" not in resource["name"]:
             metadata = item["metadata"]
@@ -18,6 +18,6 @@ async def locate(api: Api, item: Object) -> str:
     raise BadInput(f"this cluster has no kind {item['kind']} in {item['apiVersion']}")
 
 
-async def apply_all(api: Api, objects: Sequence[Object]) -> None:
+async def apply_all(api: KubeClient, objects: Sequence[Object]) -> None:
     for item in objects:
-        await api.apply(await locate(api, item), item)
+        await api.apply(await object_path(api, item), item)

@@ -31,7 +31,7 @@ class KubeError(HeadraceError):
 
 
 @contextmanager
-def unless_status(status: int) -> Iterator[None]:
+def ignore_status(status: int) -> Iterator[None]:
     """Like `suppress`, for one answer of the API server."""
     try:
         yield
@@ -40,7 +40,7 @@ def unless_status(status: int) -> Iterator[None]:
             raise
 
 
-class Kind(NamedTuple):
+class Resource(NamedTuple):
     api_version: str
     plural: str
 
@@ -58,19 +58,19 @@ class Kind(NamedTuple):
         return self.path(item["metadata"].get("namespace"), item["metadata"]["name"])
 
 
-PODS = Kind("v1", "pods")
-NODES = Kind("v1", "nodes")
-EVENTS = Kind("v1", "events")
-SERVICES = Kind("v1", "services")
-SECRETS = Kind("v1", "secrets")
-CONFIG_MAPS = Kind("v1", "configmaps")
-DEPLOYMENTS = Kind("apps/v1", "deployments")
+PODS = Resource("v1", "pods")
+NODES = Resource("v1", "nodes")
+EVENTS = Resource("v1", "events")
+SERVICES = Resource("v1", "services")
+SECRETS = Resource("v1", "secrets")
+CONFIG_MAPS = Resource("v1", "configmaps")
+DEPLOYMENTS = Resource("apps/v1", "deployments")
 
 
 _LogIn = Callable[[], Awaitable[None]]
 
 
-class Api:
+class KubeClient:
     def __init__(self, library: Any, namespace: str, context: str, log_in: _LogIn | None) -> None:
         self._library, self._log_in = library, log_in
         self.namespace, self.context = namespace, context  # as the kubeconfig has them
@@ -83,12 +83,12 @@ class Api:
             return result
 
     async def get(self, path: str) -> Object | None:
-        with unless_status(404):
+        with ignore_status(404):
             return await self.request("GET", path)
         return None
 
     async def delete(self, path: str) -> None:
-        with unless_status(404):
+        with ignore_status(404):
             await self.request("DELETE", path, propagationPolicy="Background")
 
     async def apply(self, path: str, body: Object) -> Object:
@@ -191,7 +191,7 @@ def has_kubeconfig() -> bool:
 
 
 @asynccontextmanager
-async def connect(context: str | None, streams: bool = False) -> AsyncIterator[Api]:
+async def connect(context: str | None, streams: bool = False) -> AsyncIterator[KubeClient]:
     """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account.
 
     `streams` lifts the limit on connections, for a caller that follows the logs of many pods.
@@ -222,4 +222,4 @@ async def connect(context: str | None, streams: bool = False) -> AsyncIterator[A
     proxied = host.scheme in getproxies() and not proxy_bypass(host.hostname or "")
     settings.client_session_kwargs = {"trust_env": proxied}
     async with client.ApiClient(settings) as library:
-        yield Api(library, namespace, context or "this cluster", log_in)
+        yield KubeClient(library, namespace, context or "this cluster", log_in)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from headrace_core.kube.client import Api, Kind, KubeError
+from headrace_core.kube.client import KubeClient, KubeError, Resource
 from headrace_core.kube.objects import Object
 
 log = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ _RETRY_S = 1
 _ABSENT_RETRY_S = 10
 
 
-class Mirror:
+class Informer:
     """Objects are grouped by `owner`, and `touch` is told of each group that changes.
 
     While the API server is away, the copy stands.
@@ -20,8 +20,8 @@ class Mirror:
 
     def __init__(
         self,
-        api: Api,
-        kind: Kind,
+        api: KubeClient,
+        kind: Resource,
         owner: Callable[[Object], str],
         touch: Callable[[str], None],
         namespace: str | None = None,
@@ -92,7 +92,7 @@ class Mirror:
         return version
 
 
-class OptionalMirror(Mirror):
+class OptionalInformer(Informer):
     """Of a kind that the cluster may lack, gain or lose."""
 
     async def _list(self) -> str:

@@ -9,18 +9,18 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from headrace_core.kube.client import Api, Kind, KubeError
+from headrace_core.kube.client import KubeClient, KubeError, Resource
 from headrace_core.kube.objects import Object
 
 log = logging.getLogger(__name__)
-_LEASES = Kind("coordination.k8s.io/v1", "leases")
+_LEASES = Resource("coordination.k8s.io/v1", "leases")
 _LEASE_S = 15
 _LEAD_S = 10  # the rest of the lease is for writes that are under way
 _RENEW_S = 2
 
 
-class Election:
-    def __init__(self, api: Api, namespace: str, name: str) -> None:
+class LeaderElection:
+    def __init__(self, api: KubeClient, namespace: str, name: str) -> None:
         self._api, self._namespace, self._name = api, namespace, name
         self._path = _LEASES.path(namespace, name)
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"

@@ -13,7 +13,7 @@ _CRASH_LOOP_RUN_S = 60
 class Problem(NamedTuple):
     reason: str
     message: str
-    passing: bool = False  # a request does well to wait: a node or another attempt is coming
+    transient: bool = False  # a request does well to wait: a node or another attempt is coming
 
     @property
     def waits_for_node(self) -> bool:
@@ -28,21 +28,21 @@ def condition(item: Object, kind: str) -> Object:
     return next((c for c in dig(item, "status", "conditions") or [] if c["type"] == kind), {})
 
 
-def has_begun(pod: Object) -> bool:
+def has_running_container(pod: Object) -> bool:
     """Whether replacing it would throw away a start or a running model."""
     return any(dig(container, "state", "running") for container in container_statuses(pod))
 
 
-def overstay_s(item: Object, now_s: float) -> float:
+def past_grace_period_s(item: Object, now_s: float) -> float:
     """How long past its grace period it is still there, as a pod is whose node has died."""
     deadline = item["metadata"].get("deletionTimestamp")
-    return max(0.0, now_s - seconds(deadline)) if deadline else 0
+    return max(0.0, now_s - parse_timestamp_s(deadline)) if deadline else 0
 
 
-def moved_s(pod: Object) -> float:
+def scheduled_at_s(pod: Object) -> float:
     """When it was bound to its node, or else when it began to wait for one."""
     bound = pod["spec"].get("nodeName") and condition(pod, "PodScheduled").get("lastTransitionTime")
-    return seconds(bound or pod["metadata"]["creationTimestamp"])
+    return parse_timestamp_s(bound or pod["metadata"]["creationTimestamp"])
 
 
 def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | None:
@@ -50,15 +50,15 @@ def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | Non
     problems = [pod_problem(pod) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     failure = condition(deployment or {}, "ReplicaFailure")
     if failure.get("status") == "True":
-        problems.append(refusal(failure.get("message", "")))
+        problems.append(creation_problem(failure.get("message", "")))
     return min(
         filter(None, problems),
-        key=lambda p: (p.passing, p.waits_for_node, p.reason, p.message),
+        key=lambda p: (p.transient, p.waits_for_node, p.reason, p.message),
         default=None,
     )
 
 
-def refusal(message: str) -> Problem:
+def creation_problem(message: str) -> Problem:
     """From a controller's words on a pod that it could not make."""
     message = message.partition(" is forbidden: ")[2] or message
     if "PodSecurity" not in message:
@@ -84,7 +84,7 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
     reason, detail = waiting.get("reason", ""), waiting.get("message", "")
     if reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
         message = f"the image {container['image']} cannot be pulled"
-        return Problem("ImageNotPulled", message, passing=reason == "ErrImagePull")
+        return Problem("ImageNotPulled", message, transient=reason == "ErrImagePull")
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
         if "secret" in detail.lower():
             return Problem("MissingSecret", f"a Secret that the pod needs is missing: {detail}")
@@ -93,17 +93,17 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
     if not end or not end["exitCode"] or container["ready"]:
         return None
     # The first restart is immediate. Only from the second on is there a back-off to sit out.
-    times = [seconds(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
+    times = [parse_timestamp_s(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
     ran_s = times[-1] - times[0] if times else 0  # a container that the kubelet lost has neither
     looping = reason == "CrashLoopBackOff" or (
         container["restartCount"] and ran_s < _CRASH_LOOP_RUN_S
     )
-    passing = bool(dig(container, "state", "running")) or not looping
+    transient = bool(dig(container, "state", "running")) or not looping
     if end.get("reason") == "OOMKilled":
         limit = _memory_limit(pod, container["name"])
-        return Problem("OutOfMemory", f"a replica was killed for lack of memory{limit}", passing)
+        return Problem("OutOfMemory", f"a replica was killed for lack of memory{limit}", transient)
     cause = end.get("message", "").strip()[-1500:] or f"it exited with {end['exitCode']}"
-    return Problem("ModelLoadFailed", f"a replica failed: {cause}", passing)
+    return Problem("ModelLoadFailed", f"a replica failed: {cause}", transient)
 
 
 def _memory_limit(pod: Object, name: str) -> str:
@@ -118,5 +118,5 @@ def container_statuses(pod: Object) -> Iterator[Object]:
         yield from dig(pod, "status", field) or []
 
 
-def seconds(timestamp: str) -> float:
+def parse_timestamp_s(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 
-from headrace_core.kube.client import PODS, Api
+from headrace_core.kube.client import PODS, KubeClient
 from headrace_core.kube.objects import Object
 
 _DATA = b"\0"  # each message starts with its channel's number
@@ -14,7 +14,7 @@ _GREETING_BYTES = 2  # and each channel with the port's
 
 
 @asynccontextmanager
-async def tunnel(api: Api, pod: Object, port: int) -> AsyncIterator[str]:
+async def port_forward(api: KubeClient, pod: Object, port: int) -> AsyncIterator[str]:
     """Unlike the API server's proxy, this is not stopped by a NetworkPolicy."""
     path = f"{PODS.path_of(pod)}/portforward"
 

@@ -11,7 +11,7 @@ import aiohttp
 import orjson
 
 from loadtest.results import Outcome
-from loadtest.workload import BLOCK_TOKENS, Request
+from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
 
 _LONGEST_LINE_BYTES = 1 << 20
 _NOT_A_STREAM = "the stream is not OpenAI's"
@@ -41,7 +41,7 @@ def _block(id: int) -> list[str]:
     return random.Random(id).choices(_WORDS, k=BLOCK_TOKENS)
 
 
-def prompt_for(request: Request, seed: str) -> str:
+def prompt_for(request: ScheduledRequest, seed: str) -> str:
     """Prompts share exactly the prefixes that their blocks say, so caches hit as in the trace."""
     words = [word for id in request.blocks for word in _block(id)][: request.prompt_tokens]
     return " ".join(
@@ -89,7 +89,11 @@ class _Reply:
 
 
 async def send(
-    session: aiohttp.ClientSession, target: Target, request: Request, zero_s: float, seed: str
+    session: aiohttp.ClientSession,
+    target: Target,
+    request: ScheduledRequest,
+    zero_s: float,
+    seed: str,
 ) -> Outcome:
     """`zero_s` is the monotonic time from which the schedule counts."""
     prompt, due_s = prompt_for(request, seed), zero_s + request.at_s

@@ -13,8 +13,8 @@ from yarl import URL
 
 from headrace_core.errors import BadInput, HeadraceError
 from loadtest.generator.client import Target, send
-from loadtest.results import Outcome, Run, Sample
-from loadtest.workload import Lengths, Request, Workload
+from loadtest.results import FleetSample, Outcome, Run
+from loadtest.workload import Lengths, ScheduledRequest, Workload
 
 MAX_IN_FLIGHT = 20_000
 _QUICK = aiohttp.ClientTimeout(total=5)
@@ -70,7 +70,7 @@ class Generator:
             if watcher:
                 watcher.cancel()
 
-    async def _send(self, request: Request) -> Outcome:
+    async def _send(self, request: ScheduledRequest) -> Outcome:
         seed = f"{self._seed}/{next(self._numbers)}"
         self.in_flight += 1
         try:
@@ -85,7 +85,7 @@ class Generator:
             if status := await _status(self._session, admin_url, self._target.model):
                 paid = status["ready"] + status["starting"] + status["draining"]
                 rest = (status[name] for name in ("desired", "running", "queued", "reason"))
-                self.run.samples.append(Sample(self.elapsed_s, status["ready"], paid, *rest))
+                self.run.samples.append(FleetSample(self.elapsed_s, status["ready"], paid, *rest))
                 if status["scale_metric"] == "concurrency":
                     self.run.target = status["scale_target"]
             await asyncio.sleep(_SAMPLE_EVERY_S)

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 
-from loadtest.workload import BLOCK_TOKENS, Request
-from serve.api.prefixes import affinities
+from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
+from serve.api.prefixes import prefix_hashes
 
 BYTES_PER_TOKEN = 4  # of English, roughly
 
@@ -26,7 +26,7 @@ class PrefixCache:
         return hits
 
 
-def affinities_of(request: Request) -> tuple[int, ...]:
+def affinities_of(request: ScheduledRequest) -> tuple[int, ...]:
     """The gateway's own rule, on a text that is alike where the blocks are. It reads the start."""
     text = "".join(str(id).ljust(BLOCK_TOKENS * BYTES_PER_TOKEN) for id in request.blocks[:4])
-    return affinities({"prompt": text[: request.prompt_tokens * BYTES_PER_TOKEN]})
+    return prefix_hashes({"prompt": text[: request.prompt_tokens * BYTES_PER_TOKEN]})

@@ -10,15 +10,15 @@ from collections import deque
 from dataclasses import dataclass
 
 from loadtest.simulator.prefixes import PrefixCache
-from loadtest.workload import BLOCK_TOKENS, Request
+from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
 from serve.engines.profile import LatencyProfile
-from serve.gateway.fair_queue import Ticket
+from serve.gateway.fair_queue import QueuedRequest
 
 
 @dataclass(slots=True, eq=False)
-class Job:
-    request: Request
-    ticket: Ticket
+class RunningRequest:
+    request: ScheduledRequest
+    ticket: QueuedRequest
     first_token_at_s: float = 0.0
     cached_blocks: int = 0
     unread_tokens: int = 0
@@ -33,12 +33,14 @@ class ModelledReplica:
         self._profile = profile
         self._free_tokens = profile.memory_tokens
         self._cache = PrefixCache(profile.memory_tokens)
-        self._unread: deque[Job] = deque()
-        self._reading: list[Job] = []
-        self._generating: list[tuple[float, int, Job]] = []  # a heap, by the step that ends each
+        self._unread: deque[RunningRequest] = deque()
+        self._reading: list[RunningRequest] = []
+        self._generating: list[
+            tuple[float, int, RunningRequest]
+        ] = []  # a heap, by the step that ends each
         self._steps = self._counted_s = 0.0
 
-    def admit(self, job: Job, now_s: float) -> bool:
+    def admit(self, job: RunningRequest, now_s: float) -> bool:
         """False when its memory is full, as a real replica refuses."""
         tokens = job.request.prompt_tokens + job.request.output_tokens
         if tokens > self._free_tokens:
@@ -58,13 +60,13 @@ class ModelledReplica:
             self._plan(now_s)
         return True
 
-    def advance(self) -> list[Job]:
+    def advance(self) -> list[RunningRequest]:
         """Moves to `next_s`, and returns the jobs that are finished then."""
         now_s, generating = self.next_s, self._generating
         if self._reading:
             for job in self._reading:
                 job.first_token_at_s = now_s
-                job.ticket.was_read()
+                job.ticket.prefill_done()
                 last_step = self._steps + job.request.output_tokens - 1
                 heapq.heappush(generating, (last_step, job.ticket.number, job))
             self._reading = []

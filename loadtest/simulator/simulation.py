@@ -10,14 +10,14 @@ from functools import partial
 
 from autoscaler.load import traffic_between
 from autoscaler.policy.observation import Decision, Observation
-from autoscaler.replica_plan import Replica, plan_replicas
-from loadtest.results import Outcome, Run, Sample
+from autoscaler.replica_plan import ReplicaInfo, plan_replicas
+from loadtest.results import FleetSample, Outcome, Run
 from loadtest.simulator.prefixes import BYTES_PER_TOKEN, affinities_of
-from loadtest.simulator.replica import Job, ModelledReplica
-from loadtest.workload import Request, Workload
-from manifests.spec import Service
+from loadtest.simulator.replica import ModelledReplica, RunningRequest
+from loadtest.workload import ScheduledRequest, Workload
+from manifests.spec import ServiceSpec
 from serve.engines.profile import LatencyProfile
-from serve.gateway.fair_queue import Ticket
+from serve.gateway.fair_queue import QueuedRequest
 from serve.gateway.queue import DEFAULT_MAX_WAITING, QueueFull, ServiceQueue
 from serve.protocol import Endpoint, LoadReport, ReplicaStatus, Route
 
@@ -26,7 +26,7 @@ Decider = Callable[[Observation, float], Decision]
 
 @dataclass(frozen=True)
 class Setup:
-    service: Service
+    service: ServiceSpec
     profile: LatencyProfile
     start_s: float
     initial_replicas: int | None = None  # ready at time zero; default: the minimum
@@ -62,9 +62,9 @@ class _Simulation:
         self._ready: dict[str, Endpoint] = {}
         self._events: list[tuple[float, str]] = []  # a heap; those out of date are skipped
         self._blocks = self._cached_blocks = 0
-        self._refused: deque[Ticket] = deque()
+        self._refused: deque[QueuedRequest] = deque()
         self._longest_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
-        self._unfinished: dict[Job, None] = {}  # oldest first
+        self._unfinished: dict[RunningRequest, None] = {}  # oldest first
         self._queue = ServiceQueue(self._route(), 0, setup.max_waiting)
         self._start(self._size, -setup.start_s)
         self._welcome(0)
@@ -93,22 +93,22 @@ class _Simulation:
                     return self._run
                 tick_s += 1
 
-    def _arrive(self, request: Request) -> None:
-        job = Job(request, ticket := Ticket(0, _nothing))
+    def _arrive(self, request: ScheduledRequest) -> None:
+        job = RunningRequest(request, ticket := QueuedRequest(0, _nothing))
         if request.prompt_tokens + request.output_tokens > self._longest_tokens:
             return self._fail(job, request.at_s, "HTTP 400: longer than the context")
         if request.blocks and self._setup.service.by_prefix:
-            ticket.affinities, ticket.streams = affinities_of(request), True
+            ticket.prefix_hashes, ticket.streams = affinities_of(request), True
             ticket.size_bytes = request.prompt_tokens * BYTES_PER_TOKEN
         ticket.wake = partial(self._deliver, job)
         try:
-            self._queue.arrive(ticket, request.at_s)
+            self._queue.enqueue(ticket, request.at_s)
         except QueueFull:
             return self._fail(job, request.at_s, "HTTP 429: the queue is full")
         self._unfinished[job] = None
         return None
 
-    def _deliver(self, job: Job) -> None:
+    def _deliver(self, job: RunningRequest) -> None:
         backend = job.ticket.backend
         assert backend
         replica = self._replicas[backend.endpoint.id]
@@ -124,7 +124,7 @@ class _Simulation:
     def _put_back_refused(self) -> None:
         while self._refused:
             ticket = self._refused.popleft()
-            self._queue.put_back(ticket, ticket.bound_s)
+            self._queue.requeue(ticket, ticket.bound_s)
 
     def _step(self, now_s: float, id: str) -> None:
         replica = self._replicas.get(id)
@@ -137,7 +137,7 @@ class _Simulation:
             del self._replicas[id]
         for job in finished:
             del self._unfinished[job]
-            self._queue.leave(job.ticket, now_s, completed=True)
+            self._queue.release(job.ticket, now_s, completed=True)
             job.ticket.wake = _nothing  # the cycle would wait for the garbage collector
             at_s, prompt_tokens, output_tokens, blocks = job.request
             if blocks:
@@ -173,14 +173,14 @@ class _Simulation:
         late = itertools.takewhile(lambda job: job.request.at_s < oldest_s, self._unfinished)
         for job in [job for job in late if job.ticket.waiting]:
             del self._unfinished[job]
-            self._queue.leave(job.ticket, now_s, completed=False)
+            self._queue.release(job.ticket, now_s, completed=False)
             self._fail(job, now_s, "HTTP 504: timed out")
 
     def _resize(self, now_s: float) -> None:
-        def seen(replica: ModelledReplica) -> Replica:
+        def seen(replica: ModelledReplica) -> ReplicaInfo:
             ready = replica.id in self._ready
             status = ReplicaStatus(phase="ready" if ready else "loading", running=replica.jobs)
-            return Replica(replica.id, "", "", status, now_s - replica.born_s)
+            return ReplicaInfo(replica.id, "", "", status, now_s - replica.born_s)
 
         live = [seen(replica) for replica in self._replicas.values() if not replica.draining]
         plan = plan_replicas(live, "", self._size, room=self._size)
@@ -219,12 +219,12 @@ class _Simulation:
             starting=len(self._starting),
         )
 
-    def _fail(self, job: Job, now_s: float, failure: str) -> None:
+    def _fail(self, job: RunningRequest, now_s: float, failure: str) -> None:
         at_s, prompt_tokens = job.request[:2]
         self._run.outcomes.append(Outcome(at_s, prompt_tokens, 0, None, now_s - at_s, failure))
 
     def _sample(self, now_s: float, reason: str) -> None:
         counts = len(self._ready), len(self._replicas), self._size
         self._run.samples.append(
-            Sample(now_s, *counts, self._queue.running, self._queue.waiting, reason)
+            FleetSample(now_s, *counts, self._queue.running, self._queue.waiting, reason)
         )

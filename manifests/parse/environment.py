@@ -10,7 +10,7 @@ from manifests.parse.flags import expand
 _SOURCES = {"secret": "Secret", "configMap": "ConfigMap"}
 
 
-class Unusable(Exception):
+class UnresolvedReference(Exception):
     """Its message names an object and never what stands in it."""
 
 
@@ -26,7 +26,7 @@ def container_variables(
     def entries(source: Object, suffix: str) -> dict[str, str]:
         field = next((field for field in _SOURCES if field + suffix in source), None)
         if not field:
-            raise Unusable("only Secrets and ConfigMaps can be read outside a cluster")
+            raise UnresolvedReference("only Secrets and ConfigMaps can be read outside a cluster")
         name = str(dig(source, field + suffix, "name"))
         return object_entries(documents, _SOURCES[field], namespace, name)
 
@@ -35,7 +35,7 @@ def container_variables(
         try:
             found = entries(source, "Ref")
             values |= {f"{source.get('prefix', '')}{name}": text for name, text in found.items()}
-        except Unusable as error:
+        except UnresolvedReference as error:
             warnings.append(f"envFrom is left to this shell: {error}")
     for variable in container.get("env", []):
         name, source = variable["name"], variable.get("valueFrom")
@@ -47,9 +47,9 @@ def container_variables(
             key = str(next(filter(None, (dig(ref, "key") for ref in source.values())), ""))
             try:
                 if key not in (found := entries(source, "KeyRef")):
-                    raise Unusable(f"its source has no key {key}")
+                    raise UnresolvedReference(f"its source has no key {key}")
                 values[name] = found[key]
-            except Unusable as error:
+            except UnresolvedReference as error:
                 warnings.append(f"{name} is taken from this shell: {error}")
     return values
 
@@ -58,7 +58,7 @@ def object_entries(
     documents: Sequence[Document], kind: str, namespace: str, name: str
 ) -> dict[str, str]:
     if not (holder := find_object(documents, kind, namespace, name)):
-        raise Unusable(f"the {kind} {name} of {namespace} is not among the manifests")
+        raise UnresolvedReference(f"the {kind} {name} of {namespace} is not among the manifests")
     try:
         entries = {key: _text(value) for key, value in holder.get("data", {}).items()}
         if kind == "Secret":
@@ -68,9 +68,11 @@ def object_entries(
             }
         entries |= {key: _text(value) for key, value in holder.get("stringData", {}).items()}
     except (ValueError, AttributeError):
-        raise Unusable(f"the {kind} {name} needs text, and base64 under a Secret's data") from None
+        raise UnresolvedReference(
+            f"the {kind} {name} needs text, and base64 under a Secret's data"
+        ) from None
     if any("\0" in key + text or "=" in key for key, text in entries.items()):
-        raise Unusable(f"the {kind} {name} has an entry that cannot be a variable")
+        raise UnresolvedReference(f"the {kind} {name} has an entry that cannot be a variable")
     return entries
 
 

@@ -9,14 +9,14 @@ from headrace_core.kube.objects import Object, dig
 from manifests import names
 from manifests.kinds.inference_service.key_sources import without_keys
 from manifests.names import predictor_name, selector, shorten
-from manifests.render.gang import Gang, headless, member
+from manifests.render.gang import GangNetwork, gang_member, headless_service
 from manifests.render.hardware import NO_FABRIC, find_fabric, with_fabric
-from manifests.render.pod import Context, pod_spec
+from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
-from manifests.spec import KeySources, Service
+from manifests.spec import KeySources, ServiceSpec
 
 
-class Record(NamedTuple):
+class RevisionRecord(NamedTuple):
     """What a revision's object was made from, kept in an annotation on it.
 
     Hand edits are repaired from `template`, not from a fresh rendering, so an upgrade of Headrace
@@ -30,11 +30,11 @@ class Record(NamedTuple):
     pods: int = 1  # of each replica
 
     @classmethod
-    def new(cls, manifest: Object, service: Service, template: Object) -> "Record":
-        return cls(without_keys(essence(manifest)), template, service.key_sources, service.pods)
+    def new(cls, manifest: Object, service: ServiceSpec, template: Object) -> "RevisionRecord":
+        return cls(without_keys(spec_of(manifest)), template, service.key_sources, service.pods)
 
     @classmethod
-    def of(cls, revision: Object) -> "Record | None":
+    def of(cls, revision: Object) -> "RevisionRecord | None":
         try:
             stored = json.loads(dig(revision, "metadata", "annotations", names.RECORD_ANNOTATION))
             sources = None
@@ -59,13 +59,13 @@ class Record(NamedTuple):
         return json.dumps(stored, sort_keys=True, separators=(",", ":"))
 
 
-def revision_of(service: Service, context: Context) -> str:
+def revision_of(service: ServiceSpec, context: PodContext) -> str:
     """Depends on the manifest and its credentials, never on the release or its settings."""
     parts = [service.revision, context.token_digest, *context.credentials]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def essence(manifest: Object) -> Object:
+def spec_of(manifest: Object) -> Object:
     """The part of an object that `interpret` reads."""
     metadata = manifest["metadata"]
     annotations = {
@@ -78,7 +78,7 @@ def essence(manifest: Object) -> Object:
     return fields | {"metadata": kept | {"annotations": annotations}}
 
 
-def pod_template(manifest: Object, service: Service, context: Context) -> Object:
+def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) -> Object:
     labels = selector(service.name) | {names.REVISION_LABEL: revision_of(service, context)}
     # Beside a real KServe, this label would bring its webhook down on our pods.
     if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
@@ -94,7 +94,7 @@ def pod_template(manifest: Object, service: Service, context: Context) -> Object
     return {"metadata": metadata, "spec": spec}
 
 
-def fabric_warnings(service: Service, template: Object) -> tuple[str, ...]:
+def fabric_warnings(service: ServiceSpec, template: Object) -> tuple[str, ...]:
     found = names.FABRIC_ANNOTATION in template["metadata"]["annotations"]
     return (NO_FABRIC,) if service.wants_fabric and not found else ()
 
@@ -103,7 +103,7 @@ def revision_name(name: str, revision: str) -> str:
     return shorten(name, f"-predictor-{revision}")
 
 
-def revision_object(owner: Object, revision: str, record: Record) -> Object:
+def revision_object(owner: Object, revision: str, record: RevisionRecord) -> Object:
     """A Deployment, whose count is written through /scale alone; for gangs, their Service."""
     name = owner["metadata"]["name"]
     labels = selector(name) | {names.REVISION_LABEL: revision}
@@ -121,7 +121,9 @@ def revision_object(owner: Object, revision: str, record: Record) -> Object:
     if record.pods == 1:
         child = _child(owner, "apps/v1", "Deployment", spec, revision_name(name, revision))
     else:
-        child = _child(owner, "v1", "Service", headless(labels), revision_name(name, revision))
+        child = _child(
+            owner, "v1", "Service", headless_service(labels), revision_name(name, revision)
+        )
     child["metadata"] |= {
         "labels": labels,
         "annotations": {names.RECORD_ANNOTATION: record.to_text()},
@@ -134,26 +136,26 @@ def gang_name(name: str, revision: str, number: int) -> str:
     return shorten(name, f"-{revision}-{number}", limit=52)
 
 
-def stateful_set(owner: Object, revision: str, record: Record, name: str) -> Object:
+def stateful_set(owner: Object, revision: str, record: RevisionRecord, name: str) -> Object:
     """One gang."""
     service = owner["metadata"]["name"]
     labels = selector(service) | {names.REVISION_LABEL: revision, names.GANG_LABEL: name}
     hostnames = tuple(f"{name}-{rank}" for rank in range(record.pods))
-    gang = Gang(name, revision_name(service, revision), hostnames)
+    gang = GangNetwork(name, revision_name(service, revision), hostnames)
     spec = {
         "replicas": record.pods,
         "serviceName": gang.domain,
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},  # gangs are replaced whole
         "selector": {"matchLabels": labels},
-        "template": member(record.template, gang, rank=None),
+        "template": gang_member(record.template, gang, rank=None),
     }
     child = _child(owner, "apps/v1", "StatefulSet", spec, name)
     child["metadata"]["labels"] = labels
     return child
 
 
-def companions(owner: Object, settings: Settings) -> list[Object]:
+def shared_children(owner: Object, settings: Settings) -> list[Object]:
     """The children that all revisions share."""
     pods = {"matchLabels": selector(owner["metadata"]["name"])}
     gateway = f"{names.GATEWAY}.{names.SYSTEM_NAMESPACE}.svc.{settings.cluster_domain}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import Object, dig
 from manifests.render.settings import Settings
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 # Finds a Secret or a ServiceAccount, by kind and name, in the service's own namespace.
 Lookup = Callable[[str, str], Awaitable[Object | None]]
@@ -39,12 +39,14 @@ class Credentials(NamedTuple):
     ca_config_map: str = ""
 
 
-def service_account(service: Service, settings: Settings) -> str:
+def service_account(service: ServiceSpec, settings: Settings) -> str:
     named = service.pod.get("serviceAccountName") or service.pod.get("serviceAccount")
     return str(named or settings.service_account)
 
 
-async def resolve_credentials(service: Service, settings: Settings, lookup: Lookup) -> Credentials:
+async def resolve_credentials(
+    service: ServiceSpec, settings: Settings, lookup: Lookup
+) -> Credentials:
     async def secret(name: str, named_by: str) -> Object:
         if found := await lookup("Secret", name):
             return found

@@ -14,11 +14,13 @@ from manifests.render.hardware import tpu_variables
 RANK_VARIABLE = "HEADRACE_RANK"
 HOSTS_VARIABLE = "HEADRACE_HOSTS"
 ORDINAL_LABEL = "apps.kubernetes.io/pod-index"
-LEAST_WAIT_S = 10  # for the rest of a gang: even with room, its pods are not bound in one instant
+MIN_NODE_WAIT_S = (
+    10  # for the rest of a gang: even with room, its pods are not bound in one instant
+)
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-class Gang(NamedTuple):
+class GangNetwork(NamedTuple):
     name: str
     domain: str  # its headless Service
     hostnames: tuple[str, ...]  # by rank
@@ -28,7 +30,7 @@ class Gang(NamedTuple):
         return [f"{hostname}.{self.domain}" for hostname in self.hostnames]
 
 
-def member(template: Object, gang: Gang, rank: int | None) -> Object:
+def gang_member(template: Object, gang: GangNetwork, rank: int | None) -> Object:
     """A pod template as one of the gang. Without `rank`, it is a StatefulSet's, for all ranks."""
     spec, main = template["spec"], template["spec"]["containers"][0]
     if rank is None:
@@ -48,12 +50,12 @@ def member(template: Object, gang: Gang, rank: int | None) -> Object:
     return {"metadata": metadata, "spec": with_main(spec, with_variables(main, env))}
 
 
-def headless(labels: dict[str, str]) -> Object:
+def headless_service(labels: dict[str, str]) -> Object:
     """A Service's spec. Ranks must find each other before any of them is ready."""
     return {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
 
 
-def _on_one_slice(spec: Object, gang: Gang) -> Object:
+def _on_one_slice(spec: Object, gang: GangNetwork) -> Object:
     """In GKE a slice is a node pool, and two slices' hosts cannot talk over their chips' links."""
     together = {
         "labelSelector": {"matchLabels": {GANG_LABEL: gang.name}},

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
 from headrace_core.units import parse_quantity
-from manifests.accelerators import TPU, accelerators, asked_for, count_accelerators, is_accelerator
+from manifests.accelerators import (
+    TPU,
+    accelerators,
+    count_accelerators,
+    is_accelerator,
+    requested_resources,
+)
 from manifests.parse.merge import merge, variables, with_main, with_variables
 
 NETWORK_TIER = "headrace.dev/network-tier"
@@ -37,17 +43,17 @@ def find_fabric(nodes: Iterable[Object], spec: Object) -> Fabric | None:
     found = (
         _fabric_of(node, count_accelerators(main))
         for node in nodes
-        if selects(spec, node) and all(map(offered(node).get, accelerators(main)))
+        if node_matches(spec, node) and all(map(allocatable(node).get, accelerators(main)))
     )
     return min(filter(None, found), key=lambda f: (f.name, *f.resources.values()), default=None)
 
 
-def selects(spec: Object, node: Object) -> bool:
+def node_matches(spec: Object, node: Object) -> bool:
     labels = dig(node, "metadata", "labels") or {}
     return bool(spec.get("nodeSelector", {}).items() <= labels.items())
 
 
-def offered(node: Object) -> dict[str, int]:
+def allocatable(node: Object) -> dict[str, int]:
     """Its devices."""
     amounts = dig(node, "status", "allocatable") or {}
     return {name: int(parse_quantity(amount)) for name, amount in amounts.items() if "/" in name}
@@ -55,7 +61,7 @@ def offered(node: Object) -> dict[str, int]:
 
 def _fabric_of(node: Object, gpus: int) -> Fabric | None:
     prefixes = {name.partition("/")[0] for name in dig(node, "metadata", "labels") or {}}
-    devices = offered(node)
+    devices = allocatable(node)
     if "ib.coreweave.cloud" in prefixes:
         return Fabric("CoreWeave InfiniBand", {"rdma/ib": 1}, _COREWEAVE)
     if "nebius.com" in prefixes:
@@ -70,7 +76,7 @@ def _fabric_of(node: Object, gpus: int) -> Fabric | None:
 
 def with_fabric(spec: Object, fabric: Fabric) -> Object:
     main = with_variables(spec["containers"][0], variables(fabric.env))
-    added = {k: str(n) for k, n in fabric.resources.items() if k not in asked_for(main)}
+    added = {k: str(n) for k, n in fabric.resources.items() if k not in requested_resources(main)}
     resources = main.get("resources", {})
     if added:
         resources = resources | {k: resources.get(k, {}) | added for k in ("requests", "limits")}

@@ -11,7 +11,7 @@ from manifests.render import volumes as disks
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
 from manifests.render.settings import Settings
-from manifests.spec import EngineName, Service
+from manifests.spec import EngineName, ServiceSpec
 
 _GRACE_PAST_TIMEOUT_S = 30
 _PORT = 8080
@@ -23,7 +23,7 @@ _REPLACED = ("ports", "startupProbe", "readinessProbe", "livenessProbe", "termin
 
 
 @dataclass(frozen=True)
-class Context:
+class PodContext:
     """What a pod depends on besides its manifest."""
 
     settings: Settings
@@ -32,7 +32,7 @@ class Context:
     nodes: Sequence[Object] = ()  # for a service that wants their fabric
 
 
-def pod_spec(service: Service, context: Context) -> Object:
+def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
     settings = context.settings
     weights = disks.weight_volumes(service, settings)
     own = [disks.SCRATCH, *disks.ca_volumes(context.credentials)]
@@ -65,7 +65,7 @@ def pod_spec(service: Service, context: Context) -> Object:
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 
-def _defaults(service: Service, settings: Settings) -> Object:
+def _defaults(service: ServiceSpec, settings: Settings) -> Object:
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -81,7 +81,7 @@ def _defaults(service: Service, settings: Settings) -> Object:
 
 
 def _replica(
-    service: Service, context: Context, weights: disks.WeightVolumes, own: list[disks.Volume]
+    service: ServiceSpec, context: PodContext, weights: disks.WeightVolumes, own: list[disks.Volume]
 ) -> Object:
     settings = context.settings
     on_vllm = service.gpus or _engine(service) == "vllm"
@@ -108,12 +108,12 @@ def _replica(
     return {"image": image, **container, "name": MODEL_CONTAINER}
 
 
-def _engine(service: Service) -> EngineName:
+def _engine(service: ServiceSpec) -> EngineName:
     return "vllm" if service.parallelism and service.engine == "auto" else service.engine
 
 
 def _sidecar(
-    service: Service, context: Context, weights: disks.WeightVolumes, own: list[disks.Volume]
+    service: ServiceSpec, context: PodContext, weights: disks.WeightVolumes, own: list[disks.Volume]
 ) -> Object:
     """It starts first, and its start-up probe holds the server back until the weights are in."""
     theirs = service.container
@@ -137,7 +137,7 @@ def _sidecar(
     }
 
 
-def _users_server(service: Service, volumes: list[disks.Volume]) -> Object:
+def _users_server(service: ServiceSpec, volumes: list[disks.Volume]) -> Object:
     theirs = service.container
     port = _SIDECAR_PORT + (_server_port(service) == _SIDECAR_PORT)
     env = [
@@ -155,14 +155,14 @@ def _users_server(service: Service, volumes: list[disks.Volume]) -> Object:
     }
 
 
-def _server_port(service: Service) -> int:
+def _server_port(service: ServiceSpec) -> int:
     ports = service.container.get("ports")
     return int(ports[0]["containerPort"]) if ports else _PORT
 
 
 def _serving(
-    service: Service,
-    context: Context,
+    service: ServiceSpec,
+    context: PodContext,
     weights: disks.WeightVolumes,
     own: list[disks.Volume],
     written: Object,
@@ -198,7 +198,7 @@ def _serving(
     }
 
 
-def _restricted(service: Service, written: Object) -> Object:
+def _restricted(service: ServiceSpec, written: Object) -> Object:
     pod_level = service.pod.get("securityContext", {})
     defaults = {
         "allowPrivilegeEscalation": bool(written.get("privileged")),

@@ -9,9 +9,9 @@ from manifests.parse.documents import Document, find_object
 from manifests.read import is_service, nodes_in, services_in
 from manifests.render import children
 from manifests.render.credentials import resolve_credentials
-from manifests.render.pod import Context
+from manifests.render.pod import PodContext
 from manifests.render.settings import Settings
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 
 async def render_services(
@@ -25,19 +25,22 @@ async def render_services(
         async def lookup(kind: str, name: str, namespace: str = service.namespace) -> Object | None:
             return find_object(documents, kind, namespace, name)
 
-        owner = children.essence(body)
+        owner = children.spec_of(body)
         credentials = await resolve_credentials(service, settings, lookup)
-        context = Context(settings, credentials, nodes=nodes_in(documents))
+        context = PodContext(settings, credentials, nodes=nodes_in(documents))
         template = children.pod_template(owner, service, context)
         objects += _revision(owner, service, children.revision_of(service, context), template)
-        objects += children.companions(owner, settings)
+        objects += children.shared_children(owner, settings)
         own = (*service.warnings, *children.fabric_warnings(service, template))
         warnings += [f"{service.name}: {warning}" for warning in own]
     return objects, warnings
 
 
-def _revision(owner: Object, service: Service, revision: str, template: Object) -> list[Object]:
-    record, count = children.Record.new(owner, service, template), service.scaling.min_replicas
+def _revision(owner: Object, service: ServiceSpec, revision: str, template: Object) -> list[Object]:
+    record, count = (
+        children.RevisionRecord.new(owner, service, template),
+        service.scaling.min_replicas,
+    )
     holder = children.revision_object(owner, revision, record)
     del holder["metadata"]["annotations"]
     if service.pods == 1:

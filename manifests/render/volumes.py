@@ -6,7 +6,7 @@ from headrace_core.kube.objects import Object
 from manifests.parse.uri import ClaimUri, FolderUri, parse_uri
 from manifests.render.credentials import Credentials
 from manifests.render.settings import Settings
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 CACHE_PATH = "/var/cache/headrace"
 CA_PATH = "/etc/headrace/ca"
@@ -40,7 +40,7 @@ class WeightVolumes(NamedTuple):
     pulls: list[str]  # the replica's options that pull into the cache, and link from there
 
 
-def weight_volumes(service: Service, settings: Settings) -> WeightVolumes:
+def weight_volumes(service: ServiceSpec, settings: Settings) -> WeightVolumes:
     volumes, pulls, uri = [], [], service.storage_uri or ""
     claims: dict[str, str] = {}  # the kubelet hangs on a pod that has one claim as two volumes
     for index, (path, source) in enumerate(service.sources):

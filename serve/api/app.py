@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace_core.logs import wants_json, write_json
 from serve.api.errors import ApiError
 from serve.api.paths import INFERENCE_PATHS, KSERVE_PREFIX
-from serve.api.request_context import JSON, Exchange
+from serve.api.request_context import JSON, RequestContext
 
 
 def openai_app(title: str) -> FastAPI:
@@ -33,7 +33,7 @@ def openai_app(title: str) -> FastAPI:
     return app
 
 
-def with_inference(app: FastAPI, handle: Callable[[Exchange], Awaitable[None]]) -> ASGIApp:
+def with_inference(app: FastAPI, handle: Callable[[RequestContext], Awaitable[None]]) -> ASGIApp:
     """Sends inference requests to `handle`, past the framework, and all others to `app`."""
 
     logs_requests = wants_json()
@@ -41,17 +41,17 @@ def with_inference(app: FastAPI, handle: Callable[[Exchange], Awaitable[None]]) 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         posted = scope.get("method") == "POST"
         if posted and scope["path"].removeprefix(KSERVE_PREFIX) in INFERENCE_PATHS:
-            exchange, began_s = Exchange(scope, receive, send), time.monotonic()
-            await exchange.run(handle)
+            ctx, began_s = RequestContext(scope, receive, send), time.monotonic()
+            await ctx.run(handle)
             if logs_requests:
                 write_json(
                     "info",
                     __name__,
                     "request",
-                    path=exchange.path,
-                    status=exchange.outcome,
+                    path=ctx.path,
+                    status=ctx.outcome,
                     seconds=round(time.monotonic() - began_s, 4),
-                    **exchange.facts,
+                    **ctx.log_fields,
                 )
         else:
             await app(scope, receive, send)

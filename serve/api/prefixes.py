@@ -16,7 +16,7 @@ _WORTH_SHARING_CHARACTERS = 1024
 _INSTRUCTING = ("system", "developer")
 
 
-def affinities(fields: dict[str, Any]) -> tuple[int, ...]:
+def prefix_hashes(fields: dict[str, Any]) -> tuple[int, ...]:
     """Hashes, in the order to try: of a long system prompt, and of the conversation's opening."""
     shared = [fields.get("tools"), fields.get("instructions")]
     turns = fields.get("messages") or fields.get("input")

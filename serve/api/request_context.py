@@ -24,7 +24,7 @@ MAX_JSON_DEPTH = 64
 MAX_BRACKETS = 200_000
 REQUEST_ID_HEADER = "x-request-id"
 _PLAIN_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
-HUNG_UP = 499  # nginx's code for it
+CLIENT_CLOSED_REQUEST = 499  # nginx's code for it
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
 OUTLET = "headrace.outlet"
@@ -42,7 +42,7 @@ class Outlet(Protocol):
     def write_chunk(self, data: bytes) -> None: ...
 
 
-class Exchange:
+class RequestContext:
     _uploading_bytes: ClassVar[int] = 0
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,7 +51,7 @@ class Exchange:
         if not _PLAIN_ID.fullmatch(self.headers.get(REQUEST_ID_HEADER, "")):
             self.headers[REQUEST_ID_HEADER] = os.urandom(16).hex()
         self.body = b""
-        self.facts: dict[str, Any] = {}  # for its line in the log
+        self.log_fields: dict[str, Any] = {}  # for its line in the log
         self.error_status = 0  # which may come too late to be the answer's
         self.status = 0  # until the answer has begun
         self.finished = False
@@ -62,7 +62,7 @@ class Exchange:
 
     @property
     def outcome(self) -> int:
-        return self.error_status or self.status or HUNG_UP
+        return self.error_status or self.status or CLIENT_CLOSED_REQUEST
 
     def json(self) -> dict[str, Any]:
         # Parsing a body of nothing but these would hold every other request up for seconds.
@@ -78,7 +78,7 @@ class Exchange:
             raise ApiError(400, f"The request body is nested more than {MAX_JSON_DEPTH} deep.")
         return fields
 
-    async def begin(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
+    async def start_response(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
         self.status = status
         self._streaming = content_type.startswith(EVENT_STREAM)
         id = REQUEST_ID_HEADER.encode(), self.headers[REQUEST_ID_HEADER].encode()
@@ -107,32 +107,36 @@ class Exchange:
         self.finished = True
         await self._send({"type": "http.response.body", "body": data})
 
-    async def answer(
+    async def send_response(
         self, status: int, body: bytes, content_type: bytes = JSON, headers: Headers = ()
     ) -> None:
-        await self.begin(status, content_type, [(b"content-length", b"%d" % len(body)), *headers])
+        await self.start_response(
+            status, content_type, [(b"content-length", b"%d" % len(body)), *headers]
+        )
         await self.end(body)
 
-    async def fail(self, error: ApiError) -> None:
+    async def send_error(self, error: ApiError) -> None:
         self.error_status = error.status
         if not self.status:
             headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-            await self.answer(error.status, error.body(), headers=headers)
+            await self.send_response(error.status, error.body(), headers=headers)
         elif self._streaming and not self.finished:
             # The status is long gone; this event is what makes OpenAI's clients raise.
             await self.end(b"data: " + error.body() + b"\n\n")
 
-    async def run(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
+    async def run(self, handle: Callable[["RequestContext"], Awaitable[None]]) -> None:
         """Reads the request, then runs `handle` until it is done or the client has gone."""
         request_id.set(self.headers[REQUEST_ID_HEADER])
         try:
             if await self._read_body():
                 await self._until_hang_up(handle)
         except ApiError as error:
-            await self.fail(error)
+            await self.send_error(error)
         except Exception:
             log.exception("a request to %s failed", self.path)
-            await self.fail(ApiError(500, "The server failed on this request; its log says why."))
+            await self.send_error(
+                ApiError(500, "The server failed on this request; its log says why.")
+            )
 
     async def _read_body(self) -> bool:
         if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
@@ -142,13 +146,16 @@ class Exchange:
             async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                 while (message := await self._receive())["type"] == "http.request":
                     body += message["body"]
-                    Exchange._uploading_bytes += len(message["body"])
+                    RequestContext._uploading_bytes += len(message["body"])
                     if len(body) > MAX_BODY_BYTES:
                         raise _too_large()
                     if not message.get("more_body"):
                         self.body = bytes(body)
                         return True
-                    if Exchange._uploading_bytes > MAX_UPLOADING_BYTES and len(body) > _SMALL_BYTES:
+                    if (
+                        RequestContext._uploading_bytes > MAX_UPLOADING_BYTES
+                        and len(body) > _SMALL_BYTES
+                    ):
                         raise ApiError(
                             429,
                             "Too many large requests are arriving.",
@@ -158,10 +165,10 @@ class Exchange:
             late = f"The request took over {UPLOAD_TIMEOUT_S} s to arrive."
             raise ApiError(408, late, headers={"connection": "close"}) from None
         finally:
-            Exchange._uploading_bytes -= len(body)
+            RequestContext._uploading_bytes -= len(body)
         return False
 
-    async def _until_hang_up(self, handle: Callable[["Exchange"], Awaitable[None]]) -> None:
+    async def _until_hang_up(self, handle: Callable[["RequestContext"], Awaitable[None]]) -> None:
         async def watch() -> None:
             await self._receive()  # all that can follow the body is a disconnect
             if not self.finished:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from pydantic import ValidationError
 
 from serve.api.errors import ApiError
-from serve.api.request_context import Exchange
-from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, Delivered
+from serve.api.request_context import RequestContext
+from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, DeliveredOutput
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Activity(NamedTuple):
     saturated: bool = False  # one more request would only wait inside the engine
 
 
-def take_delivered(exchange: Exchange, fields: dict[str, Any]) -> Delivered | None:
+def take_delivered(ctx: RequestContext, fields: dict[str, Any]) -> DeliveredOutput | None:
     """What a gateway added to a request whose answer is to be continued."""
-    if exchange.headers.get(RESUMABLE_HEADER) != "continue":
+    if ctx.headers.get(RESUMABLE_HEADER) != "continue":
         return None
     try:
-        return Delivered.model_validate(fields.pop(DELIVERED_FIELD, None))
+        return DeliveredOutput.model_validate(fields.pop(DELIVERED_FIELD, None))
     except ValidationError:
         raise ApiError(400, f"{DELIVERED_FIELD} is missing or malformed.") from None
 
@@ -57,7 +57,7 @@ class Engine(Protocol):
 
     async def load(self, folder: Path) -> None: ...
 
-    async def respond(self, exchange: Exchange) -> None:
+    async def respond(self, ctx: RequestContext) -> None:
         """Cancelling this stops the generation."""
 
     async def activity(self) -> Activity: ...

@@ -9,10 +9,10 @@ import orjson
 
 from serve.api.errors import ApiError
 from serve.api.paths import KSERVE_PREFIX
-from serve.api.request_context import Exchange
+from serve.api.request_context import RequestContext
 from serve.engines.engine import Activity, EngineSettings
 from serve.protocol import REFUSED_HEADER
-from serve.upstream import BrokeOff, NotTaken, relay, relay_session
+from serve.upstream import UpstreamDisconnected, UpstreamRefused, relay, upstream_session
 
 _QUICK = aiohttp.ClientTimeout(total=5)
 
@@ -28,7 +28,7 @@ class ExternalEngine:
         self.notes: list[str] = []
         self.capacity = settings.max_concurrency or self.capacity
         self._served_name, self._url = settings.served_name, url.rstrip("/")
-        self._session = relay_session()
+        self._session = upstream_session()
         self._models: list[str] = []
         self.adapters: tuple[str, ...] = ()
         self._answers = 0
@@ -47,16 +47,16 @@ class ExternalEngine:
                     return
             await asyncio.sleep(0.5)
 
-    async def respond(self, exchange: Exchange) -> None:
-        fields = exchange.json()
+    async def respond(self, ctx: RequestContext) -> None:
+        fields = ctx.json()
         # Such a server often names its model after the folder that it was loaded from.
         if fields.get("model") == self._served_name not in self._models:
-            exchange.body = orjson.dumps(fields | {"model": self._models[0]})
+            ctx.body = orjson.dumps(fields | {"model": self._models[0]})
         try:
-            await relay(self._session, self._url, exchange)
-        except NotTaken:
+            await relay(self._session, self._url, ctx)
+        except UpstreamRefused:
             raise ApiError(503, "The server is down.", headers={REFUSED_HEADER: "down"}) from None
-        except BrokeOff:
+        except UpstreamDisconnected:
             raise ApiError(502, "The server stopped before it had answered.") from None
 
     async def activity(self) -> Activity:

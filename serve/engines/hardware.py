@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace_core.errors import HeadraceError
 from headrace_core.gpus import Gpu, visible_gpus
-from headrace_core.units import show_bytes
+from headrace_core.units import format_bytes
 from serve.memory import free_memory_bytes
 
 
@@ -22,12 +22,12 @@ def require_memory(weight_bytes: int, gpus: list[Gpu], limit_bytes: int | None) 
         return
     if gpus:
         room_bytes = sum(gpu.memory_bytes or 0 for gpu in gpus)
-        where = f"its {len(gpus)} GPU(s) hold {show_bytes(room_bytes)}; ask for more GPUs"
+        where = f"its {len(gpus)} GPU(s) hold {format_bytes(room_bytes)}; ask for more GPUs"
     else:
         room_bytes = free_memory_bytes(limit_bytes)
-        where = f"{show_bytes(room_bytes)} is free within its limits; give it more memory"
+        where = f"{format_bytes(room_bytes)} is free within its limits; give it more memory"
     if weight_bytes > room_bytes:
         raise HeadraceError(
-            f"the model does not fit in memory: its weights take {show_bytes(weight_bytes)} "
+            f"the model does not fit in memory: its weights take {format_bytes(weight_bytes)} "
             f"and {where}, or use a smaller model"
         )

@@ -6,13 +6,13 @@ from typing import Any
 
 from serve.api.errors import ApiError
 from serve.api.prompts import prompts_of
-from serve.gateway.fair_queue import RANKS
-from serve.protocol import Key, Route, token_digest
+from serve.gateway.fair_queue import PRIORITY_ORDER
+from serve.protocol import ApiKey, Route, token_digest
 
 PRIORITY_HEADER = "x-headrace-priority"
 MAX_N = 128  # OpenAI's
 MAX_CHOICES = 1024
-_ANYONE = Key(digest="")
+_ANYONE = ApiKey(digest="")
 
 
 def offered_digest(headers: Mapping[str, str]) -> str:
@@ -20,7 +20,7 @@ def offered_digest(headers: Mapping[str, str]) -> str:
     return token_digest(key.strip()) if scheme.lower() == "bearer" and key.strip() else ""
 
 
-def find_key(route: Route, digest: str) -> Key | None:
+def find_key(route: Route, digest: str) -> ApiKey | None:
     if route.keys is None:
         return _ANYONE
     # Every key is compared, and in full, so the time taken tells nothing about them.
@@ -28,7 +28,7 @@ def find_key(route: Route, digest: str) -> Key | None:
     return matches[0] if matches else None
 
 
-def require_key(route: Route, headers: Mapping[str, str]) -> Key:
+def require_key(route: Route, headers: Mapping[str, str]) -> ApiKey:
     digest = "" if route.keys is None else offered_digest(headers)
     if key := find_key(route, digest):
         return key
@@ -37,15 +37,15 @@ def require_key(route: Route, headers: Mapping[str, str]) -> Key:
     raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
-def rank_of(key: Key, headers: Mapping[str, str]) -> int:
+def rank_of(key: ApiKey, headers: Mapping[str, str]) -> int:
     """Anyone may ask for less than their key allows; asking for more gets what it allows."""
     asked = headers.get(PRIORITY_HEADER, "").lower() or "normal"
-    if asked not in RANKS:
-        raise ApiError(400, f"{PRIORITY_HEADER} must be one of {', '.join(RANKS)}.")
-    return max(RANKS[asked], RANKS[key.priority])
+    if asked not in PRIORITY_ORDER:
+        raise ApiError(400, f"{PRIORITY_HEADER} must be one of {', '.join(PRIORITY_ORDER)}.")
+    return max(PRIORITY_ORDER[asked], PRIORITY_ORDER[key.priority])
 
 
-def cache_salt(route: Route, key: Key, callers_own: object) -> str:
+def cache_salt(route: Route, key: ApiKey, callers_own: object) -> str:
     """A cache hit shows in the first token's time, and so tells what others have asked."""
     return hmac.new(
         route.token.encode(), f"{key.digest}/{callers_own}".encode(), "sha256"

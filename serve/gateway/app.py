@@ -13,11 +13,11 @@ from serve.api.app import model_card, openai_app, with_inference
 from serve.gateway.admission import find_key, offered_digest, require_key
 from serve.gateway.metrics import OutcomeMetrics
 from serve.gateway.proxy import Proxy
-from serve.gateway.router import Directory
+from serve.gateway.router import Router
 from serve.protocol import LoadReport
 
 
-def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
+def public_app(router: Router, proxy: Proxy) -> ASGIApp:
     app = openai_app("Headrace gateway")
     created = int(time.time())
 
@@ -29,13 +29,13 @@ def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
     @app.get("/ready")
     @app.get("/v2/health/ready")
     async def ready() -> dict[str, bool]:
-        directory.require_table()
+        router.require_table()
         return {"ready": True}
 
     @app.get("/v1/models")
     @app.get("/openai/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        routes = directory.models(request.headers.get("host", ""))
+        routes = router.models(request.headers.get("host", ""))
         digest = offered_digest(request.headers)
         names = [name for name, route in routes.items() if find_key(route, digest)]
         return {"object": "list", "data": [model_card(name, created) for name in names]}
@@ -43,7 +43,7 @@ def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
     async def model(name: str, request: Request) -> dict[str, Any]:
-        route = directory.find(request.headers.get("host", ""), name).route
+        route = router.find(request.headers.get("host", ""), name).route
         require_key(route, request.headers)
         name = name if name in (*route.full_names(), *route.adapters) else route.served_name
         return model_card(name, created) | {"name": name, "ready": not route.failure}
@@ -51,24 +51,24 @@ def public_app(directory: Directory, proxy: Proxy) -> ASGIApp:
     return with_inference(app, proxy.handle)
 
 
-def admin_app(directory: Directory) -> FastAPI:
+def admin_app(router: Router) -> FastAPI:
     app = openai_app("Headrace gateway admin")
     boot_id, booted_s = secrets.token_hex(8), time.monotonic()
 
     def load_text() -> str:
         now_s = time.monotonic()
-        loads = directory.loads(now_s), directory.canary_loads(now_s)
+        loads = router.loads(now_s), router.canary_loads(now_s)
         return LoadReport(boot_id, now_s - booted_s, *loads).to_text()
 
     @app.get("/metrics")
     async def metrics(only: str = "") -> Response:
         """The autoscaler asks for `only=load`, which is far shorter."""
-        outcomes = b"" if only == "load" else generate_latest(OutcomeMetrics(directory.outcomes))
+        outcomes = b"" if only == "load" else generate_latest(OutcomeMetrics(router.outcomes))
         return Response(load_text().encode() + outcomes, media_type="text/plain; version=0.0.4")
 
     @app.get("/first-tokens")
     async def first_tokens() -> Response:
-        now_s, services = time.monotonic(), directory.outcomes.items()
+        now_s, services = time.monotonic(), router.outcomes.items()
         recent = {key: took for key, o in services if (took := o.recent_first_tokens(now_s))}
         return Response(orjson.dumps(recent), media_type="application/json")
 

@@ -37,7 +37,7 @@ class Backend:
     room: float
     young: bool = False
     in_flight: int = 0
-    unread_bytes: int = 0  # of the streams that have not had their first token
+    pending_prefill_bytes: int = 0  # of the streams that have not had their first token
     paused_until_s: float = 0.0
     last_turn: int = 0
     failures: int = 0
@@ -97,7 +97,7 @@ def choose(
     backends: Sequence[Backend],
     now_s: float,
     failed_on: Backend | None,
-    affinities: Sequence[int],
+    prefix_hashes: Sequence[int],
     size_bytes: int,
 ) -> Backend | None:
     """One with room: the request's home if that is not busy, and else the least loaded."""
@@ -106,13 +106,13 @@ def choose(
         roomy.remove(failed_on)
     if len(roomy) < 2:
         return roomy[0] if roomy else None
-    if affinities:
+    if prefix_hashes:
         calm = _calm(roomy, size_bytes)
         # A system prompt has one home. Its overflow goes by conversation, so that stays put too.
-        for affinity in affinities[:-1]:
+        for affinity in prefix_hashes[:-1]:
             if (home := _home(backends, affinity)) in calm:
                 return home
-        return _home(calm, affinities[-1])
+        return _home(calm, prefix_hashes[-1])
     return min(roomy, key=_load_then_turn)
 
 
@@ -126,8 +126,8 @@ def _calm(backends: Sequence[Backend], size_bytes: int) -> list[Backend]:
         for b in backends
         if b.in_flight <= _BUSY_FACTOR * (total - b.in_flight) / others + _BUSY_EXTRA
     ]
-    most_bytes = min(b.unread_bytes for b in calm) + _BACKLOG_FACTOR * size_bytes
-    return [b for b in calm if b.unread_bytes <= most_bytes + _BACKLOG_EXTRA_BYTES]
+    most_bytes = min(b.pending_prefill_bytes for b in calm) + _BACKLOG_FACTOR * size_bytes
+    return [b for b in calm if b.pending_prefill_bytes <= most_bytes + _BACKLOG_EXTRA_BYTES]
 
 
 def _home(backends: Sequence[Backend], affinity: int) -> Backend:

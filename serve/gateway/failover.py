@@ -9,16 +9,23 @@ import aiohttp
 import orjson
 
 from serve.api.errors import ApiError
-from serve.api.request_context import EVENT_STREAM, Exchange
+from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.gateway.balancer import Backend
-from serve.gateway.fair_queue import Ticket, Weights
-from serve.gateway.health_check import Lookout
+from serve.gateway.fair_queue import QueuedRequest, WeightsId
+from serve.gateway.health_check import HealthChecker
 from serve.gateway.metrics import Outcomes
 from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.gateway.shortcut import Shortcut
-from serve.gateway.stream_state import PlainStream, Transcript
+from serve.gateway.stream_state import PlainStream, ResumableStream
 from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
-from serve.upstream import BrokeOff, NotTaken, Unreachable, forward, head_of, whole_events
+from serve.upstream import (
+    UpstreamDisconnected,
+    UpstreamRefused,
+    UpstreamUnreachable,
+    forward,
+    head_of,
+    whole_events,
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,60 +44,60 @@ class _Faulted(Exception):
         self.error = error
 
 
-class Delivery:
+class Failover:
     def __init__(
         self,
-        exchange: Exchange,
+        ctx: RequestContext,
         queue: ServiceQueue,
-        ticket: Ticket,
+        request: QueuedRequest,
         session: aiohttp.ClientSession,
-        lookout: Lookout,
+        health_checker: HealthChecker,
         outcomes: Outcomes,
         client_wants_ids: bool,
     ) -> None:
         self.answering = False  # the current attempt has given the client some of a good answer
-        self._exchange, self._queue, self._ticket = exchange, queue, ticket
-        self._session, self._lookout = session, lookout
+        self._exchange, self._queue, self._ticket = ctx, queue, request
+        self._session, self._lookout = session, health_checker
         self._outcomes, self._client_wants_ids = outcomes, client_wants_ids
         self._arrived_s = time.monotonic()
-        self._transcript: Transcript | None = None
+        self._transcript: ResumableStream | None = None
         self._retries = self._fruitless_retries = 0
         self._suspects: list[Backend] = []
 
     async def run(self, turn: asyncio.Event) -> None:
         """`turn` is set whenever the ticket is woken."""
-        queue, ticket = self._queue, self._ticket
+        queue, request = self._queue, self._ticket
         while True:
             await turn.wait()
             turn.clear()
-            if not (backend := ticket.backend):
-                if not ticket.failure:
+            if not (backend := request.backend):
+                if not request.failure:
                     raise QueueFull
-                raise ApiError(503, f"{queue.route.served_name} is unavailable: {ticket.failure}")
+                raise ApiError(503, f"{queue.route.served_name} is unavailable: {request.failure}")
             # A replica that restarts keeps its id, and may come back with other weights.
-            weights = Weights(backend.endpoint.revision, backend.endpoint.weights_digest)
-            self._exchange.facts["replica"] = backend.endpoint.id
+            weights = WeightsId(backend.endpoint.revision, backend.endpoint.weights_digest)
+            self._exchange.log_fields["replica"] = backend.endpoint.id
             try:
                 return await self._attempt(backend.endpoint.url)
-            except NotTaken as refusal:
-                if isinstance(refusal, Unreachable):
-                    queue.blame(backend, time.monotonic())
-                queue.put_back(ticket, time.monotonic())
+            except UpstreamRefused as refusal:
+                if isinstance(refusal, UpstreamUnreachable):
+                    queue.record_failure(backend, time.monotonic())
+                queue.requeue(request, time.monotonic())
                 continue
-            except BrokeOff:
+            except UpstreamDisconnected:
                 if self._exchange.finished:
                     return None
-                queue.blame(backend, time.monotonic())
+                queue.record_failure(backend, time.monotonic())
                 error = ApiError(502, "The replica stopped before it had answered.")
             except _Faulted as fault:
                 self._suspects.append(backend)
                 error = fault.error
             self._allow_retry(backend, weights, error)
-            if not queue.withdraw(ticket, time.monotonic()):
+            if not queue.withdraw(request, time.monotonic()):
                 await asyncio.sleep(SAME_REPLICA_AFTER_S)
-            queue.rejoin(ticket, time.monotonic())
+            queue.rejoin(request, time.monotonic())
 
-    def _allow_retry(self, backend: Backend, weights: Weights, error: ApiError) -> None:
+    def _allow_retry(self, backend: Backend, weights: WeightsId, error: ApiError) -> None:
         """Raises the error unless the request may go on to another replica."""
         fruitful, self.answering = self.answering, False
         self._retries += 1
@@ -111,15 +118,15 @@ class Delivery:
             self._transcript = None
 
     async def _attempt(self, url: str) -> None:
-        exchange, body = self._exchange, self._exchange.body
+        ctx, body = self._exchange, self._exchange.body
         headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
         if self._transcript:
             delivered = self._transcript.cut().model_dump()
-            body = orjson.dumps(exchange.json() | {DELIVERED_FIELD: delivered})
+            body = orjson.dumps(ctx.json() | {DELIVERED_FIELD: delivered})
             headers[RESUMABLE_HEADER] = "continue"
         async with (
-            self._lookout.watching(url, exchange) as attempt,
-            forward(self._session, url + exchange.path, exchange, body, headers) as response,
+            self._lookout.watching(url, ctx) as attempt,
+            forward(self._session, url + ctx.path, ctx, body, headers) as response,
         ):
             attempt.answered(response)
             if response.status == 200 and response.content_type == EVENT_STREAM.decode():
@@ -139,24 +146,24 @@ class Delivery:
         await self._exchange.answer(status, body, *head_of(response))
 
     async def _stream(self, response: aiohttp.ClientResponse) -> None:
-        exchange = self._exchange
+        ctx = self._exchange
         if tokens := response.headers.get(RESUMABLE_HEADER):
-            self._transcript = self._transcript or Transcript(self._client_wants_ids)
+            self._transcript = self._transcript or ResumableStream(self._client_wants_ids)
             self._transcript.rewind(int(tokens))
-        reader = self._transcript or PlainStream(exchange.path)
+        reader = self._transcript or PlainStream(ctx.path)
         shortcut = Shortcut(response, self._pass_at_once)
         with shortcut.opened() if tokens else nullcontext():
             async for events in whole_events(response):
-                if not exchange.finished:  # reading on to the end lets the connection be used again
+                if not ctx.finished:  # reading on to the end lets the connection be used again
                     await self._pass(reader, events, response)
                 shortcut.handled_bytes += len(events)
-        if not exchange.finished:
+        if not ctx.finished:
             if not (self.answering and reader.may_end):
-                raise BrokeOff("the stream ended early")
-            await exchange.end()
+                raise UpstreamDisconnected("the stream ended early")
+            await ctx.end()
 
     async def _pass(
-        self, reader: Transcript | PlainStream, events: bytes, response: aiohttp.ClientResponse
+        self, reader: ResumableStream | PlainStream, events: bytes, response: aiohttp.ClientResponse
     ) -> None:
         if events := reader.edit(events):
             if not self.answering:
@@ -166,11 +173,11 @@ class Delivery:
             raise _Faulted(reader.fault)
 
     def _pass_at_once(self, event: bytes) -> bool:
-        exchange, transcript = self._exchange, self._transcript
-        if not (transcript and self.answering and exchange.can_write_at_once()):
+        ctx, transcript = self._exchange, self._transcript
+        if not (transcript and self.answering and ctx.can_write_at_once()):
             return False
         if edited := transcript.edit_ordinary(event):
-            exchange.write_at_once(edited)
+            ctx.write_at_once(edited)
         return bool(edited)
 
     async def _begin(self, response: aiohttp.ClientResponse) -> None:
@@ -184,9 +191,9 @@ class Delivery:
     def _vouch(self) -> None:
         """This replica can answer, so those that could not were at fault, and not the request."""
         self.answering = True
-        self._ticket.was_read()
+        self._ticket.prefill_done()
         while self._suspects:
-            self._queue.blame(self._suspects.pop(), time.monotonic())
+            self._queue.record_failure(self._suspects.pop(), time.monotonic())
 
 
 def _cut(message: str) -> ApiError:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from serve.api.request_context import Exchange
-from serve.upstream import BrokeOff, Unreachable
+from serve.api.request_context import RequestContext
+from serve.upstream import UpstreamDisconnected, UpstreamUnreachable
 
 # Probes are counted, not timed, so that a pause of the gateway's own condemns nobody.
 PROBE_EVERY_S = 2.0
@@ -23,7 +23,7 @@ _SILENT = "it stopped answering"
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    exchange: Exchange
+    ctx: RequestContext
     head_deadline: asyncio.Timeout
     response: aiohttp.ClientResponse | None = None
 
@@ -36,7 +36,7 @@ class Attempt:
         if not self.response:
             if not self.head_deadline.expired():
                 self.head_deadline.reschedule(0)
-        elif not self.exchange.writing:  # else it waits for its reader, and not for its replica
+        elif not self.ctx.writing:  # else it waits for its reader, and not for its replica
             self.response.content.set_exception(aiohttp.ClientConnectionError(_SILENT))
 
 
@@ -47,26 +47,26 @@ class _Watched:
     silent: bool = False
 
 
-class Lookout:
+class HealthChecker:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._replicas: dict[str, _Watched] = {}
 
     @asynccontextmanager
-    async def watching(self, url: str, exchange: Exchange) -> AsyncIterator[Attempt]:
-        """Raises `Unreachable` if the replica is silent, and `BrokeOff` if it falls silent."""
+    async def watching(self, url: str, ctx: RequestContext) -> AsyncIterator[Attempt]:
+        """Raises `UpstreamUnreachable` if the replica is silent, and `UpstreamDisconnected` if it falls silent."""
         replica = self._replicas.get(url) or self._replicas.setdefault(url, _Watched())
         if replica.silent:
-            raise Unreachable(_SILENT)
+            raise UpstreamUnreachable(_SILENT)
         try:
             async with asyncio.timeout(None) as head_deadline:
-                replica.attempts.add(attempt := Attempt(exchange, head_deadline))
+                replica.attempts.add(attempt := Attempt(ctx, head_deadline))
                 try:
                     yield attempt
                 finally:
                     replica.attempts.remove(attempt)
         except TimeoutError:
-            raise BrokeOff(_SILENT) from None
+            raise UpstreamDisconnected(_SILENT) from None
 
     async def run(self) -> None:
         while True:

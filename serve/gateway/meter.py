@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from serve.protocol import Load
+from serve.protocol import LoadCounters
 
 
 @dataclass(slots=True)
@@ -24,9 +24,9 @@ class Meter:
         self.running += running
         self.waiting += waiting
 
-    def read(self, now_s: float) -> Load:
+    def read(self, now_s: float) -> LoadCounters:
         self.move(now_s, 0, 0)
-        return Load(
+        return LoadCounters(
             self.arrivals,
             self.refusals,
             self.completions,

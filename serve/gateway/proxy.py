@@ -11,14 +11,14 @@ import orjson
 
 from serve.api.errors import ApiError
 from serve.api.paths import GENERATING_PATHS
-from serve.api.prefixes import affinities
-from serve.api.request_context import EVENT_STREAM, Exchange
+from serve.api.prefixes import prefix_hashes
+from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.gateway.admission import cache_salt, rank_of, require_few_choices, require_key
-from serve.gateway.failover import Delivery
-from serve.gateway.fair_queue import Ticket
-from serve.gateway.health_check import Lookout
+from serve.gateway.failover import Failover
+from serve.gateway.fair_queue import QueuedRequest
+from serve.gateway.health_check import HealthChecker
 from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.gateway.router import Directory
+from serve.gateway.router import Router
 from serve.protocol import Route
 
 # Proxies commonly close a connection that is silent for 60 s. The first sign of life must carry a
@@ -30,31 +30,31 @@ FIRST_TABLE_WAIT_S = 15.0
 
 class Proxy:
     def __init__(
-        self, directory: Directory, session: aiohttp.ClientSession, lookout: Lookout
+        self, router: Router, session: aiohttp.ClientSession, health_checker: HealthChecker
     ) -> None:
-        self._directory, self._session, self._lookout = directory, session, lookout
+        self._directory, self._session, self._lookout = router, session, health_checker
 
-    async def handle(self, exchange: Exchange) -> None:
+    async def handle(self, ctx: RequestContext) -> None:
         if not self._directory.version:
             await self._await_first_table()
-        fields = exchange.json()
-        queue = self._directory.find(exchange.headers.get("host", ""), fields.get("model"))
-        exchange.facts["service"] = key = queue.route.key
+        fields = ctx.json()
+        queue = self._directory.find(ctx.headers.get("host", ""), fields.get("model"))
+        ctx.log_fields["service"] = key = queue.route.key
         outcomes, status = self._directory.outcomes[key], 0
         try:
             turn = asyncio.Event()
-            ticket = _admit(exchange, fields, queue.route, turn)
+            request = _admit(ctx, fields, queue.route, turn)
             wants_ids = bool(fields.get("return_token_ids"))
             del fields  # several times the size of the body, and the wait may be long
-            delivery = Delivery(
-                exchange, queue, ticket, self._session, self._lookout, outcomes, wants_ids
+            delivery = Failover(
+                ctx, queue, request, self._session, self._lookout, outcomes, wants_ids
             )
-            await _in_time(delivery, exchange, queue, ticket, turn)
+            await _in_time(delivery, ctx, queue, request, turn)
         except Exception as error:
             status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
-            outcomes.codes[status or exchange.outcome] += 1
+            outcomes.codes[status or ctx.outcome] += 1
 
     async def _await_first_table(self) -> None:
         """A gateway that takes over its socket from another has requests before it has routes."""
@@ -64,8 +64,10 @@ class Proxy:
                     await asyncio.sleep(0.05)
 
 
-def _admit(exchange: Exchange, fields: dict[str, Any], route: Route, turn: asyncio.Event) -> Ticket:
-    key = require_key(route, exchange.headers)
+def _admit(
+    ctx: RequestContext, fields: dict[str, Any], route: Route, turn: asyncio.Event
+) -> QueuedRequest:
+    key = require_key(route, ctx.headers)
     require_few_choices(fields)
     edits = {}
     if bare := route.full_names().get(fields.get("model") or route.key):  # all that a replica knows
@@ -74,19 +76,23 @@ def _admit(exchange: Exchange, fields: dict[str, Any], route: Route, turn: async
         edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
     if edits:
         fields |= edits
-        exchange.body = orjson.dumps(fields)
-    homes = affinities(fields) if route.by_prefix and exchange.path in GENERATING_PATHS else ()
-    rank, streams = rank_of(key, exchange.headers), fields.get("stream") is True
-    return Ticket(len(exchange.body), turn.set, key.digest, rank, homes, streams)
+        ctx.body = orjson.dumps(fields)
+    homes = prefix_hashes(fields) if route.by_prefix and ctx.path in GENERATING_PATHS else ()
+    rank, streams = rank_of(key, ctx.headers), fields.get("stream") is True
+    return QueuedRequest(len(ctx.body), turn.set, key.digest, rank, homes, streams)
 
 
 async def _in_time(
-    delivery: Delivery, exchange: Exchange, queue: ServiceQueue, ticket: Ticket, turn: asyncio.Event
+    delivery: Failover,
+    ctx: RequestContext,
+    queue: ServiceQueue,
+    request: QueuedRequest,
+    turn: asyncio.Event,
 ) -> None:
     name, timeout_s = queue.route.served_name, queue.route.timeout_s
     try:
         async with asyncio.timeout(timeout_s):
-            with _place(queue, ticket, delivery), _kept_alive(exchange, ticket.streams):
+            with _place(queue, request, delivery), _kept_alive(ctx, request.streams):
                 await delivery.run(turn)
     except QueueFull:
         message = f"Too many requests are waiting for {name}."
@@ -96,19 +102,19 @@ async def _in_time(
 
 
 @contextmanager
-def _place(queue: ServiceQueue, ticket: Ticket, delivery: Delivery) -> Iterator[None]:
-    queue.arrive(ticket, time.monotonic())
+def _place(queue: ServiceQueue, request: QueuedRequest, delivery: Failover) -> Iterator[None]:
+    queue.enqueue(request, time.monotonic())
     try:
         yield
     finally:
         # Clients hang up on reading [DONE], a moment before the stream ends, so a stream that
         # had begun counts. Errors do not: they are quick, and would make the model look quick.
-        queue.leave(ticket, time.monotonic(), completed=delivery.answering)
+        queue.release(request, time.monotonic(), completed=delivery.answering)
 
 
 @contextmanager
-def _kept_alive(exchange: Exchange, streams: bool) -> Iterator[None]:
-    task = asyncio.create_task(_show_signs_of_life(exchange)) if streams else None
+def _kept_alive(ctx: RequestContext, streams: bool) -> Iterator[None]:
+    task = asyncio.create_task(_show_signs_of_life(ctx)) if streams else None
     try:
         yield
     finally:
@@ -116,13 +122,13 @@ def _kept_alive(exchange: Exchange, streams: bool) -> Iterator[None]:
             task.cancel()
 
 
-async def _show_signs_of_life(exchange: Exchange) -> None:
+async def _show_signs_of_life(ctx: RequestContext) -> None:
     await asyncio.sleep(FIRST_SIGN_OF_LIFE_S)
-    writes = exchange.writes
-    while not exchange.finished:
-        if not exchange.status:
-            await exchange.begin(200, EVENT_STREAM)
-        if exchange.writes == writes:
-            await exchange.write(b": waiting for the model\n\n")
-        writes = exchange.writes
+    writes = ctx.writes
+    while not ctx.finished:
+        if not ctx.status:
+            await ctx.start_response(200, EVENT_STREAM)
+        if ctx.writes == writes:
+            await ctx.write(b": waiting for the model\n\n")
+        writes = ctx.writes
         await asyncio.sleep(SIGN_OF_LIFE_EVERY_S)

@@ -4,9 +4,9 @@ import itertools
 from operator import add
 
 from serve.gateway.balancer import Backend, choose
-from serve.gateway.fair_queue import Line, Ticket, Weights
+from serve.gateway.fair_queue import FairQueue, QueuedRequest, WeightsId
 from serve.gateway.meter import Meter
-from serve.protocol import Load, Route
+from serve.protocol import LoadCounters, Route
 
 DEFAULT_MAX_WAITING = 1000
 DEFAULT_MAX_WAITING_BYTES = 256 << 20
@@ -29,8 +29,8 @@ class ServiceQueue:
         self._backends = {e.id: Backend.known(e, route) for e in route.endpoints}
         self._growing: list[Backend] = []
         # These pairs are the stable share and the canary's, indexed by `Ticket.canary`.
-        self._lines, self._meters = (Line(), Line()), (Meter(now_s), Meter(now_s))
-        self._resuming: dict[Weights, Line] = {}
+        self._lines, self._meters = (FairQueue(), FairQueue()), (Meter(now_s), Meter(now_s))
+        self._resuming: dict[WeightsId, FairQueue] = {}
         self._numbers = itertools.count(1)
         self._matured_s = now_s
         self.waiting = self.running = self._waiting_bytes = self._canary_credit = 0
@@ -46,29 +46,29 @@ class ServiceQueue:
         self._growing = list(self._backends.values())
         self._assign_replicas()
         if not route.canary_percent:
-            for ticket in list(self._lines[True]):
-                self._stop_waiting(ticket, now_s)
-                self._wait(ticket, now_s)
+            for request in list(self._lines[True]):
+                self._stop_waiting(request, now_s)
+                self._wait(request, now_s)
         self.dispatch(now_s)
 
-    def arrive(self, ticket: Ticket, now_s: float) -> None:
-        """Raises `QueueFull`. Otherwise `leave` must follow, whatever becomes of the request."""
-        ticket.number = next(self._numbers)
+    def enqueue(self, request: QueuedRequest, now_s: float) -> None:
+        """Raises `QueueFull`. Otherwise `release` must follow, whatever becomes of the request."""
+        request.number = next(self._numbers)
         canaries, self._canary_credit = divmod(self._canary_credit + self.route.canary_percent, 100)
-        ticket.canary = bool(canaries)
-        self._meters[ticket.canary].arrivals += 1
+        request.canary = bool(canaries)
+        self._meters[request.canary].arrivals += 1
         if not self.waiting and (
-            backend := self._choose(ticket, self._lines[ticket.canary], now_s)
+            backend := self._choose(request, self._lines[request.canary], now_s)
         ):
-            self._bind(ticket, backend, now_s)
-            ticket.wake()
+            self._bind(request, backend, now_s)
+            request.wake()
             return
         # Requests that were put back may hold the queue over its bounds.
         most = max(self._max_waiting, self.waiting)
         most_bytes = max(self._max_waiting_bytes, self._waiting_bytes)
-        self._wait(ticket, now_s)
+        self._wait(request, now_s)
         self.dispatch(now_s)
-        while ticket.waiting and (self.waiting > most or self._waiting_bytes > most_bytes):
+        while request.waiting and (self.waiting > most or self._waiting_bytes > most_bytes):
             # The one that would go last makes room, so a flood cannot shut other callers out.
             last = max(
                 line.last(by_bytes=self._waiting_bytes > most_bytes)
@@ -77,52 +77,54 @@ class ServiceQueue:
             )[-1]
             self._meters[last.canary].refusals += 1
             self._stop_waiting(last, now_s)
-            if last is ticket:
+            if last is request:
                 raise QueueFull
             last.wake()
 
-    def put_back(self, ticket: Ticket, now_s: float) -> None:
+    def requeue(self, request: QueuedRequest, now_s: float) -> None:
         """Its replica did not take it: the request returns to the place it had."""
-        assert ticket.backend
+        assert request.backend
         self._mature(now_s)
-        backend = ticket.backend
-        self._unbind(ticket, now_s)
+        backend = request.backend
+        self._unbind(request, now_s)
         backend.refused(now_s)
         if backend not in self._growing:
             self._growing.append(backend)
-        self.rejoin(ticket, now_s)
+        self.rejoin(request, now_s)
 
-    def withdraw(self, ticket: Ticket, now_s: float) -> bool:
+    def withdraw(self, request: QueuedRequest, now_s: float) -> bool:
         """It failed on its replica. Whether another has room for it now; `rejoin` may follow."""
-        ticket.failed_on = ticket.backend
-        self._unbind(ticket, now_s)
+        request.failed_on = request.backend
+        self._unbind(request, now_s)
         self.dispatch(now_s)
         backends = (
-            self._successors(ticket.needs) if ticket.needs else self._lines[ticket.canary].backends
+            self._successors(request.needs)
+            if request.needs
+            else self._lines[request.canary].backends
         )
-        return any(b.has_room(now_s) for b in backends if b is not ticket.failed_on)
+        return any(b.has_room(now_s) for b in backends if b is not request.failed_on)
 
-    def rejoin(self, ticket: Ticket, now_s: float) -> None:
-        self._wait(ticket, now_s).give_turn_back(ticket)
+    def rejoin(self, request: QueuedRequest, now_s: float) -> None:
+        self._wait(request, now_s).give_turn_back(request)
         self.dispatch(now_s)
 
-    def blame(self, backend: Backend, now_s: float) -> None:
+    def record_failure(self, backend: Backend, now_s: float) -> None:
         """A request failed there through no fault of its own."""
         self._mature(now_s)
         backend.failed(now_s)
         if backend not in self._growing:
             self._growing.append(backend)
 
-    def leave(self, ticket: Ticket, now_s: float, *, completed: bool) -> None:
-        if ticket.waiting:
-            self._stop_waiting(ticket, now_s)
-        elif ticket.backend:
+    def release(self, request: QueuedRequest, now_s: float, *, completed: bool) -> None:
+        if request.waiting:
+            self._stop_waiting(request, now_s)
+        elif request.backend:
             if completed:
-                meter = self._meters[ticket.canary]
+                meter = self._meters[request.canary]
                 meter.completions += 1
-                meter.service_seconds += now_s - ticket.bound_s
-                ticket.backend.succeeded()
-            self._unbind(ticket, now_s)
+                meter.service_seconds += now_s - request.bound_s
+                request.backend.succeeded()
+            self._unbind(request, now_s)
             self.dispatch(now_s)
 
     def dispatch(self, now_s: float) -> None:
@@ -131,94 +133,98 @@ class ServiceQueue:
             return
         for line in (*self._resuming.values(), *self._lines):
             while line.length:
-                ticket = line.first()
-                backend = self._choose(ticket, line, now_s)
-                if not backend and not line.dead_end:
+                request = line.first()
+                backend = self._choose(request, line, now_s)
+                if not backend and not line.unavailable_reason:
                     break
-                self._stop_waiting(ticket, now_s, served=True)
+                self._stop_waiting(request, now_s, served=True)
                 if backend:
-                    self._bind(ticket, backend, now_s)
+                    self._bind(request, backend, now_s)
                 else:
-                    ticket.failure = line.dead_end
-                ticket.wake()
+                    request.failure = line.unavailable_reason
+                request.wake()
 
-    def load(self, now_s: float) -> Load:
+    def load(self, now_s: float) -> LoadCounters:
         stable, canary = self._meters[False].read(now_s), self.canary_load(now_s)
-        return Load(*map(add, stable, canary)) if canary else stable
+        return LoadCounters(*map(add, stable, canary)) if canary else stable
 
-    def canary_load(self, now_s: float) -> Load | None:
+    def canary_load(self, now_s: float) -> LoadCounters | None:
         meter = self._meters[True]
         return meter.read(now_s) if meter.arrivals else None
 
-    def _choose(self, ticket: Ticket, line: Line, now_s: float) -> Backend | None:
+    def _choose(self, request: QueuedRequest, line: FairQueue, now_s: float) -> Backend | None:
         if self._growing and now_s > self._matured_s:
             self._mature(now_s)
-        return choose(line.backends, now_s, ticket.failed_on, ticket.affinities, ticket.size_bytes)
+        return choose(
+            line.backends, now_s, request.failed_on, request.prefix_hashes, request.size_bytes
+        )
 
     def _assign_replicas(self) -> None:
         canary = self.route.canary_revision or None
         for is_canary, line in enumerate(self._lines):
             backends = self._backends.values()
             line.backends = [b for b in backends if (b.endpoint.revision == canary) == is_canary]
-            line.dead_end = "" if line.backends else self.route.failure
+            line.unavailable_reason = "" if line.backends else self.route.failure
         for weights, line in self._resuming.items():
             self._assign_successors(line, weights)
 
-    def _successors(self, weights: Weights) -> list[Backend]:
+    def _successors(self, weights: WeightsId) -> list[Backend]:
         backends = self._backends.values()
         return [b for b in backends if (b.endpoint.revision, b.endpoint.weights_digest) == weights]
 
-    def _assign_successors(self, line: Line, weights: Weights) -> None:
+    def _assign_successors(self, line: FairQueue, weights: WeightsId) -> None:
         line.backends = self._successors(weights)
         kin = any(b.endpoint.revision == weights.revision for b in self._backends.values())
         if line.backends:
-            line.dead_end = ""
+            line.unavailable_reason = ""
         elif kin or weights.revision not in self.route.revisions:
-            line.dead_end = "no other replica has the revision and weights that began this answer"
+            line.unavailable_reason = (
+                "no other replica has the revision and weights that began this answer"
+            )
         else:
-            line.dead_end = self.route.failure
+            line.unavailable_reason = self.route.failure
 
     def _mature(self, now_s: float) -> None:
         since_s, self._matured_s = self._matured_s, now_s
         self._growing = [b for b in self._growing if b.grow(since_s, now_s, self.route)]
 
-    def _wait(self, ticket: Ticket, now_s: float) -> Line:
-        if not ticket.needs:
-            ticket.canary = ticket.canary and self.route.canary_percent > 0
-            line = self._lines[ticket.canary]
+    def _wait(self, request: QueuedRequest, now_s: float) -> FairQueue:
+        if not request.needs:
+            request.canary = request.canary and self.route.canary_percent > 0
+            line = self._lines[request.canary]
         else:
-            line = self._resuming.setdefault(ticket.needs, Line())
-            self._assign_successors(line, ticket.needs)
-        line.add(ticket)
-        ticket.waiting = True
+            line = self._resuming.setdefault(request.needs, FairQueue())
+            self._assign_successors(line, request.needs)
+        line.add(request)
+        request.waiting = True
         self.waiting += 1
-        self._waiting_bytes += ticket.size_bytes
-        self._meters[ticket.canary].move(now_s, 0, 1)
+        self._waiting_bytes += request.size_bytes
+        self._meters[request.canary].move(now_s, 0, 1)
         return line
 
-    def _stop_waiting(self, ticket: Ticket, now_s: float, *, served: bool = False) -> None:
-        line = self._resuming[ticket.needs] if ticket.needs else self._lines[ticket.canary]
-        line.remove(ticket, served=served)
-        if ticket.needs and not line.length:
-            del self._resuming[ticket.needs]
-        ticket.waiting = False
+    def _stop_waiting(self, request: QueuedRequest, now_s: float, *, served: bool = False) -> None:
+        line = self._resuming[request.needs] if request.needs else self._lines[request.canary]
+        line.remove(request, served=served)
+        if request.needs and not line.length:
+            del self._resuming[request.needs]
+        request.waiting = False
         self.waiting -= 1
-        self._waiting_bytes -= ticket.size_bytes
-        self._meters[ticket.canary].move(now_s, 0, -1)
+        self._waiting_bytes -= request.size_bytes
+        self._meters[request.canary].move(now_s, 0, -1)
 
-    def _bind(self, ticket: Ticket, backend: Backend, now_s: float) -> None:
+    def _bind(self, request: QueuedRequest, backend: Backend, now_s: float) -> None:
         backend.in_flight += 1
-        ticket.unread_bytes = ticket.size_bytes * ticket.streams
-        backend.unread_bytes += ticket.unread_bytes
+        request.pending_prefill_bytes = request.size_bytes * request.streams
+        backend.pending_prefill_bytes += request.pending_prefill_bytes
         backend.last_turn = next(self._numbers)
-        ticket.backend, ticket.bound_s = backend, now_s
+        request.backend, request.bound_s = backend, now_s
         self.running += 1
-        self._meters[ticket.canary].move(now_s, 1, 0)
+        self._meters[request.canary].move(now_s, 1, 0)
 
-    def _unbind(self, ticket: Ticket, now_s: float) -> None:
-        assert ticket.backend
-        ticket.was_read()
-        ticket.backend.in_flight -= 1
-        ticket.backend = None
+    def _unbind(self, request: QueuedRequest, now_s: float) -> None:
+        assert request.backend
+        request.prefill_done()
+        request.backend.in_flight -= 1
+        request.backend = None
         self.running -= 1
-        self._meters[ticket.canary].move(now_s, -1, 0)
+        self._meters[request.canary].move(now_s, -1, 0)

@@ -5,10 +5,10 @@ from collections import defaultdict
 from serve.api.errors import ApiError, model_not_found
 from serve.gateway.metrics import Outcomes
 from serve.gateway.queue import ServiceQueue
-from serve.protocol import Load, Route, RouteTable
+from serve.protocol import LoadCounters, Route, RouteTable
 
 
-class Directory:
+class Router:
     def __init__(self, max_waiting: int) -> None:
         self.version = ""  # of the table; empty until the first
         self.queues: dict[str, ServiceQueue] = {}
@@ -69,10 +69,10 @@ class Directory:
         if not self.version:
             raise ApiError(503, "The gateway is starting.", headers={"retry-after": "1"})
 
-    def loads(self, now_s: float) -> dict[str, Load]:
+    def loads(self, now_s: float) -> dict[str, LoadCounters]:
         return {key: queue.load(now_s) for key, queue in self.queues.items()}
 
-    def canary_loads(self, now_s: float) -> dict[str, Load]:
+    def canary_loads(self, now_s: float) -> dict[str, LoadCounters]:
         return {key: load for key, q in self.queues.items() if (load := q.canary_load(now_s))}
 
     def _at_host(self, host: str) -> ServiceQueue | None:

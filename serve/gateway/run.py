@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from serve.gateway.app import admin_app, public_app
 from serve.gateway.connection import ClientConnection
-from serve.gateway.health_check import Lookout
+from serve.gateway.health_check import HealthChecker
 from serve.gateway.proxy import Proxy
-from serve.gateway.router import Directory
+from serve.gateway.router import Router
 from serve.protocol import RouteTable
 from serve.server import serving
-from serve.upstream import relay_session
+from serve.upstream import upstream_session
 
 log = logging.getLogger(__name__)
 _DISPATCH_S = 0.1
@@ -33,18 +33,18 @@ async def run_gateway(
     max_waiting: int,
     linger_s: int = 0,
 ) -> None:
-    directory = Directory(max_waiting)
-    async with relay_session() as session, asyncio.TaskGroup() as tasks:
-        lookout = Lookout(session)
-        app = public_app(directory, Proxy(directory, session, lookout))
+    router = Router(max_waiting)
+    async with upstream_session() as session, asyncio.TaskGroup() as tasks:
+        health_checker = HealthChecker(session)
+        app = public_app(router, Proxy(router, session, health_checker))
         chores = [
-            tasks.create_task(lookout.run()),
-            tasks.create_task(_follow_routes(directory, session, autoscaler_url, token)),
-            tasks.create_task(_dispatch_regularly(directory)),
+            tasks.create_task(health_checker.run()),
+            tasks.create_task(_follow_routes(router, session, autoscaler_url, token)),
+            tasks.create_task(_dispatch_regularly(router)),
         ]
         # The admin port closes last, so the autoscaler sees the load of a draining gateway.
         async with (
-            serving(admin_app(directory), admin),
+            serving(admin_app(router), admin),
             serving(app, public, linger_s=linger_s, connection=ClientConnection),
         ):
             await stop.wait()
@@ -53,21 +53,21 @@ async def run_gateway(
 
 
 async def _follow_routes(
-    directory: Directory, session: aiohttp.ClientSession, url: str, token: str
+    router: Router, session: aiohttp.ClientSession, url: str, token: str
 ) -> None:
     in_touch = True
     while True:
         try:
             async with session.get(
                 f"{url}/routes",
-                params={"after": directory.version},
+                params={"after": router.version},
                 headers={"authorization": f"Bearer {token}"},
                 timeout=_POLL_TIMEOUT,
                 raise_for_status=True,
             ) as response:
                 if response.status == 200:
                     table = RouteTable.model_validate_json(await response.read())
-                    directory.update(table, time.monotonic())
+                    router.update(table, time.monotonic())
             in_touch = True
         except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
             if in_touch:
@@ -77,9 +77,9 @@ async def _follow_routes(
             await asyncio.sleep(0.25)
 
 
-async def _dispatch_regularly(directory: Directory) -> None:
+async def _dispatch_regularly(router: Router) -> None:
     while True:
         await asyncio.sleep(_DISPATCH_S)
-        for queue in directory.queues.values():
+        for queue in router.queues.values():
             if queue.waiting:
                 queue.dispatch(time.monotonic())

@@ -9,7 +9,7 @@ import orjson
 from serve.api.errors import ApiError
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.request_context import DONE
-from serve.protocol import Delivered
+from serve.protocol import DeliveredOutput
 
 _DATA = b"data: "
 _SERVER_FAULTS = ("server_error", "service_unavailable_error", "InternalServerError")
@@ -51,7 +51,7 @@ class PlainStream:
         return events
 
 
-class Transcript:
+class ResumableStream:
     """Reads the streams of one answer, which have one choice and its token ids."""
 
     may_end = False  # but by being complete
@@ -109,12 +109,12 @@ class Transcript:
                 return head + tail.partition(b"]")[2]
         return None
 
-    def cut(self) -> Delivered:
+    def cut(self) -> DeliveredOutput:
         """Forgets what the client did not get, and returns what it did."""
         self._catch_up()
         self.rewind(self._settled)
         self._ending, self.fault, self._as_they_come = b"", None, False
-        return Delivered(
+        return DeliveredOutput(
             text=self._text.decode(),
             token_ids=self._ids.tolist(),
             prompt_token_ids=self._prompt_ids.tolist(),

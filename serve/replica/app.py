@@ -10,9 +10,9 @@ from starlette.types import ASGIApp
 
 from serve.api.app import model_card, openai_app, with_inference
 from serve.api.errors import ApiError, model_not_found
-from serve.api.request_context import Exchange
+from serve.api.request_context import RequestContext
 from serve.protocol import REFUSED_HEADER, TOKEN_HEADER, ReplicaStatus, token_digest
-from serve.replica.gang import Rank, RankState
+from serve.replica.gang import GangReplica, RankState
 from serve.replica.metrics import ReplicaMetrics
 from serve.replica.replica import Replica
 
@@ -25,12 +25,12 @@ def replica_app(replica: Replica) -> ASGIApp:
     def cards() -> dict[str, dict[str, Any]]:
         return {name: model_card(name, created) for name in (served_name, *replica.engine.adapters)}
 
-    async def handle(exchange: Exchange) -> None:
-        offered = exchange.headers.get(TOKEN_HEADER, "")
+    async def handle(ctx: RequestContext) -> None:
+        offered = ctx.headers.get(TOKEN_HEADER, "")
         if digest and not hmac.compare_digest(token_digest(offered), digest):
             message = "This replica takes requests from its gateway alone."
             raise ApiError(401, message, headers={REFUSED_HEADER: "token"})
-        await replica.handle(exchange)
+        await replica.handle(ctx)
 
     @app.get("/")
     @app.get("/health")
@@ -65,7 +65,7 @@ def replica_app(replica: Replica) -> ASGIApp:
     async def status() -> ReplicaStatus:
         return replica.status()
 
-    if isinstance(replica, Rank):
+    if isinstance(replica, GangReplica):
 
         @app.get("/rank")
         async def rank() -> RankState:

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from headrace_core.errors import HeadraceError
 from serve.engines.engine import Engine
-from serve.protocol import Message, Phase, ReplicaStatus
+from serve.protocol import Phase, ProtocolModel, ReplicaStatus
 from serve.replica.replica import Replica, ReplicaSettings
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _SUSPECT_SILENCE_S = 3
 _LOST_SILENCE_S = 20  # outlasts the pauses of a load
 
 
-class RankState(Message):
+class RankState(ProtocolModel):
     boot: str
     phase: Phase
     weights_digest: str
@@ -35,7 +35,7 @@ class RankState(Message):
     members: tuple[str, ...]  # the boots, by rank, of the gang that it has joined
 
 
-class Rank(Replica):
+class GangReplica(Replica):
     def __init__(
         self, engine: Engine, settings: ReplicaSettings, number: int, urls: Sequence[str]
     ) -> None:

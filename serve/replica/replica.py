@@ -11,7 +11,7 @@ from pathlib import Path
 from headrace_core.errors import HeadraceError
 from manifests.spec import Mount
 from serve.api.errors import ApiError
-from serve.api.request_context import Exchange
+from serve.api.request_context import RequestContext
 from serve.engines.engine import Engine
 from serve.protocol import REFUSED_HEADER, Phase, ReplicaStatus
 from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
@@ -79,11 +79,11 @@ class Replica:
             notes=tuple(self.engine.notes),
         )
 
-    async def handle(self, exchange: Exchange) -> None:
+    async def handle(self, ctx: RequestContext) -> None:
         try:
             async with asyncio.timeout(None) as abort:
                 with self._slot(abort):
-                    await self.engine.respond(exchange)
+                    await self.engine.respond(ctx)
         except TimeoutError:
             cause = self._cause or "its drain timed out"
             raise ApiError(503, f"The replica stopped before it had answered: {cause}") from None

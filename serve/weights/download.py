@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 
 from headrace_core.errors import HeadraceError
-from headrace_core.units import show_bytes
+from headrace_core.units import format_bytes
 from serve.memory import free_memory_bytes
 from serve.weights.durable import sync_to_disk
-from serve.weights.source import File, Source, Unreachable, total_bytes
+from serve.weights.source import File, Source, StoreUnreachable, total_bytes
 from serve.weights.splice import write_at
 
 RANGE_BYTES = 32 << 20
@@ -35,8 +35,8 @@ def require_space(folder: Path, needed_bytes: int, reclaimable_bytes: int = 0) -
     free_bytes = shutil.disk_usage(folder).free + reclaimable_bytes
     if needed_bytes > free_bytes:
         raise HeadraceError(
-            f"not enough disk space in {folder}: the weights need {show_bytes(needed_bytes)} "
-            f"and {show_bytes(free_bytes)} is free"
+            f"not enough disk space in {folder}: the weights need {format_bytes(needed_bytes)} "
+            f"and {format_bytes(free_bytes)} is free"
         )
 
 
@@ -161,11 +161,11 @@ class _Download:
                         self._count(len(chunk))
                         self._backlog.add(path, len(chunk))
                     if position < end:
-                        raise Unreachable(f"{file.path} ended {end - position} bytes early")
+                        raise StoreUnreachable(f"{file.path} ended {end - position} bytes early")
                     break
-                except Unreachable as error:
+                except StoreUnreachable as error:
                     if attempt == ATTEMPTS:
-                        raise Unreachable(f"{error} (tried {ATTEMPTS} times)") from None
+                        raise StoreUnreachable(f"{error} (tried {ATTEMPTS} times)") from None
                     if self.stop.wait(0.1 * 2**attempt):
                         return
 

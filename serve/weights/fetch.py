@@ -15,14 +15,21 @@ from serve.weights.cache import Cache
 from serve.weights.download import Progress, disk_errors, download, require_space
 from serve.weights.folder import FolderSource
 from serve.weights.selection import require_model, select_files
-from serve.weights.source import Changed, File, Source, Unreachable, digest_of, total_bytes
+from serve.weights.source import (
+    File,
+    Source,
+    SourceChanged,
+    StoreUnreachable,
+    digest_of,
+    total_bytes,
+)
 
 log = logging.getLogger(__name__)
 _LISTINGS = 3  # a source that keeps changing under a download is being written to
 
 
 @dataclass(frozen=True)
-class Weights:
+class LocalWeights:
     folder: Path
     digest: str
 
@@ -53,7 +60,7 @@ def open_source(uri: str) -> Source:
 @contextmanager
 def model_weights(
     uri: str, progress: Progress, accept: Callable[[list[File], str], None] = require_model
-) -> Iterator[Weights]:
+) -> Iterator[LocalWeights]:
     """A model on this machine, kept there meanwhile. `accept` may refuse its listing."""
     source = open_source(uri)
     with ExitStack() as held:
@@ -66,10 +73,10 @@ def model_weights(
             try:
                 folder = held.enter_context(Cache.from_environment().hold(source, files, progress))
                 break
-            except Changed:
+            except SourceChanged:
                 if not listings_left:
                     raise
-        yield Weights(folder, digest_of(files))
+        yield LocalWeights(folder, digest_of(files))
 
 
 def link_all(folders: Mapping[Path, Path]) -> None:
@@ -96,7 +103,7 @@ def _link_into(target: Path, folder: Path, taken: Collection[Path]) -> None:
 def _list_or_recall(source: Source) -> list[File]:
     try:
         return select_files(source.list_files(), source.name)
-    except Unreachable as error:
+    except StoreUnreachable as error:
         if not (files := Cache.from_environment().last_listing(source)):
             raise
         log.warning("%s; using the cached copy", error)

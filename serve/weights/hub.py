@@ -8,7 +8,7 @@ from huggingface_hub import constants, get_token, hf_hub_url
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.uri import HubUri
-from serve.weights.source import CHUNK_BYTES, File, Unreachable
+from serve.weights.source import CHUNK_BYTES, File, StoreUnreachable
 
 
 class HubSource:
@@ -26,7 +26,7 @@ class HubSource:
 
     def list_files(self) -> list[File]:
         if constants.HF_HUB_OFFLINE:
-            raise Unreachable(f"cannot list {self.name}: HF_HUB_OFFLINE is set")
+            raise StoreUnreachable(f"cannot list {self.name}: HF_HUB_OFFLINE is set")
         api = f"{constants.ENDPOINT}/api/models/{self._uri.repository}"
         revision = self._uri.revision.replace("/", "%2F")
         with self._get(f"{api}/revision/{revision}") as response:
@@ -60,7 +60,7 @@ class HubSource:
                 self._check(response.status_code)
                 yield response
         except httpx.TransportError as error:
-            raise Unreachable(
+            raise StoreUnreachable(
                 f"cannot read {self.name}: {constants.ENDPOINT} did not answer: {error}"
             ) from None
 
@@ -71,5 +71,5 @@ class HubSource:
                 "and for a private or gated model set HF_TOKEN"
             )
         if status >= 400:
-            kind = Unreachable if status >= 500 or status == 429 else HeadraceError
+            kind = StoreUnreachable if status >= 500 or status == 429 else HeadraceError
             raise kind(f"cannot read {self.name}: {constants.ENDPOINT} answered {status}")

@@ -9,7 +9,7 @@ from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.uri import S3Uri
 from serve.weights import splice
 from serve.weights.s3_client import Bucket
-from serve.weights.source import CHUNK_BYTES, Changed, File, Unreachable
+from serve.weights.source import CHUNK_BYTES, File, SourceChanged, StoreUnreachable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
@@ -76,7 +76,7 @@ class S3Source:
             with closing(response["Body"]) as body:
                 # Not every server honours If-Match.
                 if response.get("ETag", item["ETag"]).strip('"') != item["ETag"].strip('"'):
-                    raise Changed(f"cannot read {where}: it changed during the download")
+                    raise SourceChanged(f"cannot read {where}: it changed during the download")
                 if response["ContentLength"] != end - start:
                     raise HeadraceError(
                         f"cannot read {where}: asked for {end - start} bytes "
@@ -95,7 +95,7 @@ class S3Source:
             yield from splice.piped_body(response, self._bucket.read_timeout_s)
         except OSError as error:
             cause = f"{self._bucket.endpoint} did not answer: {error}"
-            raise Unreachable(f"cannot read {where}: {cause}") from None
+            raise StoreUnreachable(f"cannot read {where}: {cause}") from None
         if not response.length:
             response.close()
             pooled.release_conn()

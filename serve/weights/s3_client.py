@@ -16,7 +16,7 @@ from botocore.config import Config
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.uri import S3Uri
 from serve.weights.download import THREADS
-from serve.weights.source import Changed, Unreachable
+from serve.weights.source import SourceChanged, StoreUnreachable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -135,7 +135,9 @@ class Bucket:
                 "for a private CA set AWS_CA_BUNDLE, or for a plain HTTP server write http://"
             ) from None
         except _BROKEN_OFF as error:
-            raise Unreachable(f"cannot {action}: {self.endpoint} did not answer: {error}") from None
+            raise StoreUnreachable(
+                f"cannot {action}: {self.endpoint} did not answer: {error}"
+            ) from None
         except exceptions.BotoCoreError as error:
             raise HeadraceError(f"cannot {action}: {error}") from None
 
@@ -146,7 +148,7 @@ class Bucket:
         if code == "NoSuchBucket":
             return BadInput(f"{cannot}: bucket {self.uri.bucket} does not exist at {self.endpoint}")
         if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
-            return Changed(f"{cannot}: it changed during the download")
+            return SourceChanged(f"{cannot}: it changed during the download")
         if code in _REFUSED_KEYS:
             return HeadraceError(
                 f"{cannot}: {self.endpoint} refused the credentials ({code}); "
@@ -159,5 +161,5 @@ class Bucket:
             )
         if status in (401, 403):
             return HeadraceError(f"{cannot}: access denied to these credentials ({code})")
-        kind = Unreachable if status >= 500 or status == 429 else HeadraceError
+        kind = StoreUnreachable if status >= 500 or status == 429 else HeadraceError
         return kind(f"{cannot}: {self.endpoint} answered {status}: {error}")

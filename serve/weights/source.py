@@ -12,11 +12,11 @@ from serve.weights.splice import Piped
 CHUNK_BYTES = 1 << 20
 
 
-class Unreachable(HeadraceError):
+class StoreUnreachable(HeadraceError):
     """The store did not answer, or broke off. Asking again may help."""
 
 
-class Changed(HeadraceError):
+class SourceChanged(HeadraceError):
     """A file is no longer the one that was listed."""
 
 

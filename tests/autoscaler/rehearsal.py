@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import traffic_between
 from autoscaler.policy.observation import Traffic
-from autoscaler.replica_plan import Replica, plan_replicas
+from autoscaler.replica_plan import ReplicaInfo, plan_replicas
 from autoscaler.routes import build_routes
-from autoscaler.scaler import Scaler
-from manifests.spec import Scaling, Service
-from serve.gateway.fair_queue import Ticket
+from autoscaler.scaler import RevisionScaler
+from manifests.spec import Scaling, ServiceSpec
+from serve.gateway.fair_queue import QueuedRequest
 from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.protocol import LoadReport, ReplicaStatus
 
@@ -31,7 +31,7 @@ class Rehearsal:
     def __init__(self, low=1, high=64, target=5, start_s=120, service_s=7, slowdown=0, **settings):
         scaling = Scaling(low, high, settings.pop("metric", "concurrency"), target)
         self.random = random.Random(settings.pop("seed", 0))
-        self.service = Service("demo", "default", "demo", "", scaling, **settings)
+        self.service = ServiceSpec("demo", "default", "demo", "", scaling, **settings)
         self.start_s, self.service_s, self.slowdown = start_s, service_s, slowdown
         self.now_s, self.size, self.sizes = 0.0, low, []
         self.visible, self.stalled = True, False
@@ -42,7 +42,7 @@ class Rehearsal:
         self.restart_autoscaler()
 
     def restart_autoscaler(self):
-        self.scaler, self._report = Scaler(first_start_s=60), None
+        self.scaler, self._report = RevisionScaler(first_start_s=60), None
 
     def submit(self, count=1, service_s=None):
         def start(ticket):
@@ -50,10 +50,10 @@ class Rehearsal:
             self.machines[ticket.backend.endpoint.id].work[ticket] = work_s
 
         for _ in range(count):
-            ticket = Ticket(1, None)
+            ticket = QueuedRequest(1, None)
             ticket.wake = lambda ticket=ticket: start(ticket)
             try:
-                self.queue.arrive(ticket, self.now_s)
+                self.queue.enqueue(ticket, self.now_s)
             except QueueFull:
                 self.refused += 1
 
@@ -84,7 +84,7 @@ class Rehearsal:
             status = ReplicaStatus(
                 phase=phase, capacity=64, running=len(machine.work), stalled=stalled
             )
-            replicas.append(Replica(id, "r", "", status, min(age_s, self.start_s)))
+            replicas.append(ReplicaInfo(id, "r", "", status, min(age_s, self.start_s)))
         return ServiceState(self.service, tuple(replicas), self.size)
 
     def _work(self):
@@ -95,7 +95,7 @@ class Rehearsal:
                 if machine.work[ticket] <= 0:
                     del machine.work[ticket]
                     self.finished += 1
-                    self.queue.leave(ticket, self.now_s, completed=True)
+                    self.queue.release(ticket, self.now_s, completed=True)
             if machine.draining and not machine.work:
                 del self.machines[id]
 

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, closing
 import pytest
 
 from autoscaler.asker import Asker
-from autoscaler.jitter import next_turn_s, pause_s
+from autoscaler.jitter import next_due_s, pause_s
 
 HANG_UP = None
 
@@ -57,5 +57,5 @@ async def test_a_late_answer_is_not_taken_for_the_next():
 
 
 def test_turns_fall_on_whole_seconds_and_an_early_timer_gets_no_second_one():
-    assert {next_turn_s(f"n/{number}", 20, 100.5) for number in range(500)} == set(range(101, 121))
+    assert {next_due_s(f"n/{number}", 20, 100.5) for number in range(500)} == set(range(101, 121))
     assert pause_s("any", 1, 99.999) == pytest.approx(1.001)

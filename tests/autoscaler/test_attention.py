@@ -12,10 +12,10 @@ from autoscaler import probe
 from autoscaler.fleets.kubernetes import fleet as kube_fleet
 from autoscaler.fleets.kubernetes import key_secrets as keyring
 from autoscaler.fleets.kubernetes import worker
-from autoscaler.fleets.kubernetes.cache import View
-from autoscaler.loop import Controller
+from autoscaler.fleets.kubernetes.cache import ClusterCache
+from autoscaler.loop import ControlLoop
 from autoscaler.policy.observation import Decision
-from autoscaler.revisions import Sizing
+from autoscaler.revisions import ServiceDecision
 from headrace_core.kube.client import KubeError
 from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
 from manifests.names import KSERVE_GROUP, REPLICA_PORT_NAME, selector
@@ -33,7 +33,7 @@ class Scene:
         self.key, self.idle, self.sizes = "one", set(), {}
         self.passes, self.refusals = [], 0
         self.election = SimpleNamespace(leading=True)
-        self.view, self._sizes_before = View(self, KSERVE_GROUP), {}
+        self.view, self._sizes_before = ClusterCache(self, KSERVE_GROUP), {}
         self._numbers = itertools.count()
         for mirror in self.view.mirrors:
             mirror.listed = True
@@ -67,11 +67,13 @@ class Scene:
 
     async def step(self):
         """One turn of the steering loop. Returns the services that had a pass."""
-        self.passes, states = [], await self.fleet.survey(set(self.idle))
+        self.passes, states = [], await self.fleet.observe(set(self.idle))
         self.states = {state.service.name: state for state in states}
         for name, state in self.states.items():
             decision = Decision(self.sizes.get(name, 1), f"a new reason: {next(self._numbers)}")
-            self.controller.sizers[state.service.key] = SimpleNamespace(sizing=Sizing(decision))
+            self.controller.sizers[state.service.key] = SimpleNamespace(
+                sizing=ServiceDecision(decision)
+            )
         if self.sizes != self._sizes_before:
             self._sizes_before = dict(self.sizes)
             self.controller._redecided = {f"n/{name}" for name in self.sizes}
@@ -101,7 +103,7 @@ async def scene(monkeypatch):
     async with Server(app) as server:
         scene.port = server.port
         scene.fleet = kube_fleet.KubeFleet(scene, scene.view, scene.election, "token")
-        scene.controller = Controller(scene.fleet, None)
+        scene.controller = ControlLoop(scene.fleet, None)
         scene.board = scene.controller.board
         keyed = {"annotations": {SECRET_ANNOTATION: "keys"}}
         scene.put(scene.view.services, "a", manifest("a", metadata=keyed))
@@ -151,7 +153,7 @@ async def test_new_settings_and_a_new_leader_concern_every_service(scene):
     for leading, passes in ((False, []), (True, ["a", "b"])):
         scene.election.leading = leading
         assert await scene.step() == passes
-        assert {state.steered for state in scene.states.values()} == {leading}
+        assert {state.is_leader for state in scene.states.values()} == {leading}
 
 
 async def test_a_failed_pass_is_repeated_and_an_unsettled_service_needs_no_event(scene):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from autoscaler.fleets.local.environment import replica_environment
-from headrace.local.manifest_watcher import ManifestFollower
+from headrace.local.manifest_watcher import ManifestWatcher
 from tests.manifests.test_kube import account, secret
 from tests.testbed.product import manifest, write
 
@@ -25,7 +25,7 @@ def from_secret(name, key="token"):
 
 @pytest.fixture
 def follow(tmp_path):
-    return lambda *objects: ManifestFollower([write(tmp_path / "m.yaml", *objects)]).services[0]
+    return lambda *objects: ManifestWatcher([write(tmp_path / "m.yaml", *objects)]).services[0]
 
 
 def test_an_account_s_secret_overrules_the_shell(follow):

@@ -1,6 +1,6 @@
 from datetime import UTC, datetime
 
-from autoscaler.fleets.kubernetes.gangs import Gang, Rest, plan_placement
+from autoscaler.fleets.kubernetes.gangs import GangState, Suspension, plan_placement
 
 WAIT_S = 300
 
@@ -30,23 +30,29 @@ def pending():
 
 def plan(*gangs, now_s=0, freed=False):
     return plan_placement(
-        [Gang(str(n), 2, *gang) for n, gang in enumerate(gangs)], now_s, WAIT_S, freed
+        [GangState(str(n), 2, *gang) for n, gang in enumerate(gangs)], now_s, WAIT_S, freed
     )
 
 
 def test_gangs_are_placed_one_at_a_time():
-    queued = (Rest(),)
-    assert plan(queued, queued) == {"0": None, "1": Rest()}
-    assert plan((None, [bound(), pending()]), queued) == {"0": None, "1": Rest()}
-    assert plan((None, [bound(), bound()]), queued, queued) == {"0": None, "1": None, "2": Rest()}
+    queued = (Suspension(),)
+    assert plan(queued, queued) == {"0": None, "1": Suspension()}
+    assert plan((None, [bound(), pending()]), queued) == {"0": None, "1": Suspension()}
+    assert plan((None, [bound(), bound()]), queued, queued) == {
+        "0": None,
+        "1": None,
+        "2": Suspension(),
+    }
 
 
 def test_a_part_of_a_gang_gives_its_gpus_back_rests_and_is_made_afresh():
     partial = (None, [bound(100), pending()])
     assert plan(partial, now_s=399) == {"0": None}
-    rest, sibling = plan(partial, (Rest(),), now_s=400).values()
-    assert (rest.problem.reason, rest.until_s, sibling) == ("NoFreeGPUs", 700, Rest())
-    assert Rest.of({"metadata": {"annotations": {"headrace.dev/rest": rest.to_text()}}}) == rest
+    rest, sibling = plan(partial, (Suspension(),), now_s=400).values()
+    assert (rest.problem.reason, rest.until_s, sibling) == ("NoFreeGPUs", 700, Suspension())
+    assert (
+        Suspension.of({"metadata": {"annotations": {"headrace.dev/rest": rest.to_text()}}}) == rest
+    )
     assert plan((rest,), now_s=699) == {"0": rest}
     assert plan((rest,), now_s=700) == plan((rest,), now_s=401, freed=True) == {}
 

@@ -1,14 +1,14 @@
 import pytest
 
-from autoscaler.observability.history import KEPT_S, History, Sample
+from autoscaler.observability.history import KEPT_S, HistorySample, ServiceHistory
 from autoscaler.policy.observation import Decision
 
 
 def test_a_history_keeps_an_hour_of_samples_and_counts_all_replica_hours():
-    history = History(0)
+    history = ServiceHistory(0)
     for now_s in range(2, 3 * KEPT_S + 1, 2):
         replicas = 1 if now_s <= KEPT_S else 4
-        sample = Sample(now_s, 0, replicas, replicas, replicas, 0)
+        sample = HistorySample(now_s, 0, replicas, replicas, replicas, 0)
         history.add(now_s, sample, Decision(replicas, f"at {now_s}"), max_replicas=8)
     recent, everything = history.last(4), history.last(10 * KEPT_S)
     assert recent["times_s"] == recent["series"]["load"] == [10796, 10798, 10800]

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from autoscaler.api_keys import MAX_KEYS, parse_keys, read_access
 from autoscaler.fleets.kubernetes import key_secrets as keyring
-from autoscaler.fleets.kubernetes.cache import Entry
+from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from headrace.local.key_files import STILL_POLLS
-from headrace.local.manifest_watcher import ManifestFollower
+from headrace.local.manifest_watcher import ManifestWatcher
 from headrace_core.kube.client import KubeError
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import FILE_ANNOTATION, SECRET_ANNOTATION
 from manifests.spec import KeySources
-from serve.protocol import Key, token_digest
+from serve.protocol import ApiKey, token_digest
 from tests.testbed.product import manifest, write
 
 FROM_FILE = KeySources(file="keys.txt")
@@ -22,7 +22,7 @@ FROM_SECRET = {"annotations": {SECRET_ANNOTATION: "keys"}}
 
 
 def keys(*texts, priority="normal"):
-    return tuple(Key(digest=token_digest(text), priority=priority) for text in texts)
+    return tuple(ApiKey(digest=token_digest(text), priority=priority) for text in texts)
 
 
 def secret(**entries):
@@ -89,7 +89,7 @@ def settled(follower):
 
 def test_a_key_file_is_followed_but_not_while_it_is_being_written(tmp_path):
     body = manifest(metadata={"annotations": {FILE_ANNOTATION: "keys.txt"}})
-    follower, file = ManifestFollower([write(tmp_path / "demo.yaml", body)]), tmp_path / "keys.txt"
+    follower, file = ManifestWatcher([write(tmp_path / "demo.yaml", body)]), tmp_path / "keys.txt"
     assert "keys.txt cannot be read" in settled(follower).problem
     file.write_text("first")
     assert settled(follower).keys == keys("first")
@@ -102,7 +102,7 @@ def test_a_key_file_is_followed_but_not_while_it_is_being_written(tmp_path):
 
 
 def test_a_refused_edit_closes_a_service_only_if_it_asks_for_other_keys(tmp_path):
-    follower = ManifestFollower([file := write(tmp_path / "demo.yaml", manifest())])
+    follower = ManifestWatcher([file := write(tmp_path / "demo.yaml", manifest())])
     write(file, manifest(metadata=FROM_SECRET, minReplica=1), secret(a="one"))
     assert "an edit that asks for keys is refused" in settled(follower).problem
     file.write_text("spec: [")
@@ -128,8 +128,8 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret(mon
 
     monkeypatch.setattr(keyring, "_READ_EVERY_S", 0)
     body = manifest(metadata=FROM_SECRET | {"namespace": "default"})
-    entries = {"default/demo": Entry(body, interpret(body), None, False, [], [], [])}
-    ring = keyring.Keyring(Api(), lambda owner: None)
+    entries = {"default/demo": ServiceSnapshot(body, parse_service(body), None, False, [], [], [])}
+    ring = keyring.KeySecretPoller(Api(), lambda owner: None)
 
     async def after(*given):
         for answer in given:
@@ -152,7 +152,7 @@ def test_a_key_is_revoked_by_a_refused_edit_and_by_emptying_its_file(tmp_path):
 
     service = manifest(metadata={"annotations": {SECRET_ANNOTATION: "keys"}})
     files = [write(tmp_path / "a.yaml", service), write(tmp_path / "b.yaml", holding("old"))]
-    follower = ManifestFollower(files)
+    follower = ManifestWatcher(files)
     write(files[1], holding("newer"), manifest("other", minReplica=2))
     assert settled(follower).keys == keys("newer")
     files[1].write_text("")

@@ -6,11 +6,11 @@ import pytest
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.policy.observation import Decision, Traffic
-from autoscaler.replica_plan import Replica, plan_revisions
-from autoscaler.revisions import History, Sizing, line_up
+from autoscaler.replica_plan import ReplicaInfo, plan_revisions
+from autoscaler.revisions import RolloutHistory, ServiceDecision, resolve_split
 from autoscaler.routes import build_routes
-from autoscaler.scaler import Sizer
-from manifests.spec import Scaling, Service
+from autoscaler.scaler import ServiceScaler
+from manifests.spec import Scaling, ServiceSpec
 from serve.protocol import ReplicaStatus
 
 
@@ -18,23 +18,23 @@ class Play:
     """A revision is a letter. Its replicas are capitals once they are ready."""
 
     def __init__(self, fleet="AAA", low=1):
-        self.fleet, self.history = fleet, History()
-        self.service = Service("demo", "default", "demo", "", Scaling(low, 9, target=2))
+        self.fleet, self.history = fleet, RolloutHistory()
+        self.service = ServiceSpec("demo", "default", "demo", "", Scaling(low, 9, target=2))
         self.step("a")
 
     def step(self, latest, percent=None, sizes=(3, 3, 1), **facts):
         replicas = tuple(
-            Replica(
+            ReplicaInfo(
                 str(n), r.lower(), "", ReplicaStatus(phase="ready" if r < "a" else "loading"), 1
             )
             for n, r in enumerate(self.fleet)
         )
-        lineup = line_up(self.history, latest, percent, replicas, **facts)
-        self.history = lineup.history
-        self.state = ServiceState(self.service, replicas, sizes[0], lineup=lineup)
+        traffic_split = resolve_split(self.history, latest, percent, replicas, **facts)
+        self.history = traffic_split.history
+        self.state = ServiceState(self.service, replicas, sizes[0], traffic_split=traffic_split)
         (self.route,) = build_routes([self.state], "")
-        sizing = Sizing(*(Decision(size, "") for size in sizes))
-        plans = plan_revisions(replicas, lineup.sizes(sizing), room=99)
+        sizing = ServiceDecision(*(Decision(size, "") for size in sizes))
+        plans = plan_revisions(replicas, traffic_split.sizes(sizing), room=99)
         gone = {int(replica.id) for plan in plans.values() for replica in plan.drain}
         self.fleet = "".join(r for n, r in enumerate(self.fleet) if n not in gone)
         self.fleet += "".join(revision * plan.start for revision, plan in plans.items())
@@ -111,7 +111,7 @@ def test_each_revision_is_sized_for_its_share_and_the_whole_for_a_promotion(spli
     def users(count):
         return Traffic(count, 0, count, count, count, 0, count, 0)
 
-    sizer, sizes = Sizer(first_start_s=1), (3, 3, 1)
+    sizer, sizes = ServiceScaler(first_start_s=1), (3, 3, 1)
     for now_s in range(120):
         split.step("b", 70, sizes)
         split.load()
@@ -121,7 +121,7 @@ def test_each_revision_is_sized_for_its_share_and_the_whole_for_a_promotion(spli
 
 
 def test_an_idle_canary_is_started_once_and_may_then_sleep():
-    play, sizer, sizes, seen = Play("A", low=0), Sizer(first_start_s=1), (0,), set()
+    play, sizer, sizes, seen = Play("A", low=0), ServiceScaler(first_start_s=1), (0,), set()
     for now_s in range(60):
         seen.add(play.step("b", 10, sizes)[1])
         play.load()

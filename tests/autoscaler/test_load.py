@@ -8,14 +8,14 @@ from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import LoadReader, traffic_between
 from autoscaler.policy.observation import Traffic
 from autoscaler.routes import build_routes
-from manifests.kinds.inference_service.interpret import interpret
-from manifests.spec import Service
-from serve.protocol import Load, LoadReport
+from manifests.kinds.inference_service.interpret import parse_service
+from manifests.spec import ServiceSpec
+from serve.protocol import LoadCounters, LoadReport
 from tests.testbed.product import manifest
 
 
 def report(uptime_s, boot_id="a", **load):
-    return LoadReport(boot_id, uptime_s, {"n/s": Load(**load)})
+    return LoadReport(boot_id, uptime_s, {"n/s": LoadCounters(**load)})
 
 
 def test_counters_become_rates_by_the_gateway_s_clock():
@@ -39,13 +39,15 @@ async def test_gateways_add_up_and_one_that_hangs_does_not_hide_the_rest():
     async with Server(app) as server, aiohttp.ClientSession() as session:
         urls = [str(server.make_url(path)) for path in ("/a", "/hung", "/b")]
         reading = await LoadReader(session).read(urls)
-    assert (reading.traffic["n/s"].running, reading.whole) == (6, False)
+    assert (reading.traffic["n/s"].running, reading.metrics_complete) == (6, False)
 
 
 async def test_a_reading_has_only_the_services_with_traffic():
     reports = [
-        LoadReport("a", 1, {"n/idle": Load(7), "n/brief": Load(7)}),
-        LoadReport("a", 2, {"n/idle": Load(7), "n/brief": Load(9), "n/new": Load()}),
+        LoadReport("a", 1, {"n/idle": LoadCounters(7), "n/brief": LoadCounters(7)}),
+        LoadReport(
+            "a", 2, {"n/idle": LoadCounters(7), "n/brief": LoadCounters(9), "n/new": LoadCounters()}
+        ),
     ]
 
     async def metrics(request):
@@ -60,7 +62,7 @@ async def test_a_reading_has_only_the_services_with_traffic():
 
 
 def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
-    states = [ServiceState(Service(name, "default", "llama", ""), (), 0) for name in "ab"]
+    states = [ServiceState(ServiceSpec(name, "default", "llama", ""), (), 0) for name in "ab"]
     first, second = build_routes(states, "secret")
     assert (first.owns_bare_name, second.owns_bare_name) == (True, False)
     assert first.token != second.token
@@ -68,7 +70,7 @@ def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
 
 def test_routing_annotations_reach_the_route_and_restart_nothing():
     chosen = {"headrace.dev/routing": "least-loaded", "headrace.dev/cache-per-key": "true"}
-    services = [interpret(manifest(annotations=annotations)) for annotations in ({}, chosen)]
+    services = [parse_service(manifest(annotations=annotations)) for annotations in ({}, chosen)]
     routes = build_routes([ServiceState(service, (), 0) for service in services], "")
     assert [(r.by_prefix, r.cache_per_key) for r in routes] == [(True, False), (False, True)]
     assert services[0].revision == services[1].revision
@@ -77,9 +79,9 @@ def test_routing_annotations_reach_the_route_and_restart_nothing():
 def test_a_report_read_with_the_one_before_it_has_every_change_and_forgets_the_rest():
     known = {}
     for services in (
-        {"n/a": Load(1), "n/b": Load(2), "n/c": Load()},
-        {"n/b": Load(2), "n/a": Load(1, waiting=3)},
+        {"n/a": LoadCounters(1), "n/b": LoadCounters(2), "n/c": LoadCounters()},
+        {"n/b": LoadCounters(2), "n/a": LoadCounters(1, waiting=3)},
     ):
-        report = LoadReport("boot", 1.0, services, {"n/a": Load(1)})
+        report = LoadReport("boot", 1.0, services, {"n/a": LoadCounters(1)})
         assert LoadReport.from_text(report.to_text(), known) == report
         assert len(known) == len(services)

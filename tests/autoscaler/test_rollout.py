@@ -1,9 +1,9 @@
-from autoscaler.replica_plan import Replica, plan_replicas
+from autoscaler.replica_plan import ReplicaInfo, plan_replicas
 from serve.protocol import ReplicaStatus
 
 
 def replica(id, phase="ready", running=0, revision="new", start_s=1):
-    return Replica(id, revision, "", ReplicaStatus(phase=phase, running=running), start_s)
+    return ReplicaInfo(id, revision, "", ReplicaStatus(phase=phase, running=running), start_s)
 
 
 def plan(replicas, wanted, room=99):

@@ -9,7 +9,7 @@ from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher
 from autoscaler.fleets.local.run_dir import RunDir
 from autoscaler.fleets.local.spares import Spares
-from manifests.spec import Scaling, Service
+from manifests.spec import Scaling, ServiceSpec
 from tests.testbed.waiting import wait_until
 
 SLEEP = [sys.executable, "-c", "import time; time.sleep(600)"]
@@ -26,7 +26,7 @@ def pool(tmp_path):
 
 
 def state(name, size=0):
-    service = Service(name, "default", name, "/m", Scaling(min_replicas=0, max_replicas=3))
+    service = ServiceSpec(name, "default", name, "/m", Scaling(min_replicas=0, max_replicas=3))
     return ServiceState(service=service, replicas=(), size=size)
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from autoscaler.fleets.kubernetes.cache import View
+from autoscaler.fleets.kubernetes.cache import ClusterCache
 from autoscaler.fleets.kubernetes.writer import Writer
 from manifests.names import KSERVE_GROUP, selector
 
@@ -31,7 +31,7 @@ class Server:
         metadata = {"name": "a", "namespace": "n", "labels": selector("a")}
         metadata["ownerReferences"] = [{"uid": "owner"}]
         child = {"kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]} | spec}
-        writer = Writer(self, View(self, KSERVE_GROUP), SimpleNamespace(leading=True))
+        writer = Writer(self, ClusterCache(self, KSERVE_GROUP), SimpleNamespace(leading=True))
         await writer.ensure(child, OWNER)
 
 

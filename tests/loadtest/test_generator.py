@@ -10,9 +10,9 @@ from loadtest.generator.client import Target
 from loadtest.generator.generator import Generator
 from loadtest.generator.sweep import Level, fit_error, fit_profile, recommend
 from loadtest.report.page import html_report
-from loadtest.results import Objective, Outcome, Run, Sample, load_run
+from loadtest.results import FleetSample, Objective, Outcome, Run, load_run
 from loadtest.summary import summarize
-from loadtest.workload import Request, Workload
+from loadtest.workload import ScheduledRequest, Workload
 from serve.engines.profile import read_profile
 from tests.testbed.product import HEADRACE, QUICK, Running, headrace, manifest, replica, up, write
 
@@ -28,7 +28,7 @@ async def run_against(handler, requests, late_s=0):
         target = Target(str(server.make_url("")), "demo")
         async with target.session() as session:
             generator = Generator(session, target, 0, "demo")
-            workload = Workload([Request(-late_s, 5, 5)] * requests, 0)
+            workload = Workload([ScheduledRequest(-late_s, 5, 5)] * requests, 0)
             await generator.measure(generator.open_loop(workload), None)
     return generator.run
 
@@ -77,7 +77,7 @@ async def test_the_loop_is_open_and_lateness_counts_against_the_latency():
 
 def test_text_from_a_server_stays_text_in_the_report():
     attack = "<script>alert(1)</script>"
-    samples = [Sample(0, 1, 1, 1, 0, 0), Sample(1, 1, 2, 2, 0, 0, attack)]
+    samples = [FleetSample(0, 1, 1, 1, 0, 0), FleetSample(1, 1, 2, 2, 0, 0, attack)]
     run = Run(attack, 1, 5, False, [Outcome(0, 1, 0, None, 1, attack)], samples)
     page = html_report([run], [summarize(run, Objective())], Objective())
     assert "<script" not in page and page.count("&lt;script&gt;") == 4

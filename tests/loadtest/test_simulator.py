@@ -10,8 +10,8 @@ from loadtest.baselines import POLICIES
 from loadtest.results import Objective, load_run
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.summary import summarize
-from loadtest.workload import Lengths, Request, Workload, from_steps, parse_steps
-from manifests.spec import Scaling, Service
+from loadtest.workload import Lengths, ScheduledRequest, Workload, from_steps, parse_steps
+from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
 
@@ -20,7 +20,7 @@ PACE = {"step_s": 0.02, "step_per_sequence_s": 0.001, "prompt_token_s": 0.001}
 
 
 def setup(scaling=None, profile=None, **service):
-    service = Service("demo", "default", "demo", "", scaling or Scaling(), **service)
+    service = ServiceSpec("demo", "default", "demo", "", scaling or Scaling(), **service)
     return Setup(service, LatencyProfile(**PACE | (profile or {})), start_s=120)
 
 
@@ -29,34 +29,36 @@ def outcomes(setup, *requests):
 
 
 def test_one_request_takes_what_the_profile_says():
-    (alone,) = outcomes(setup(), Request(0.5, 100, 11))
+    (alone,) = outcomes(setup(), ScheduledRequest(0.5, 100, 11))
     assert (alone.first_token_s, alone.per_token_s) == pytest.approx((0.121, 0.021))
 
 
 @pytest.mark.parametrize(("by_prefix", "hit_rate"), [(True, 0.5), (False, 0)])
 def test_a_second_turn_finds_its_prefix_cached_where_routing_follows_it(by_prefix, hit_rate):
-    turns = Workload([Request(at_s, 2048, 1, (1, 2, 3, 4)) for at_s in (0, 10)], 0)
+    turns = Workload([ScheduledRequest(at_s, 2048, 1, (1, 2, 3, 4)) for at_s in (0, 10)], 0)
     run = simulate(setup(Scaling(2, 2), by_prefix=by_prefix), turns, Policy())
     first, second = (outcome.first_token_s for outcome in run.outcomes)
     assert (run.prefix_hit_rate, second < first / 10) == (hit_rate, by_prefix)
 
 
 def test_tokens_slow_as_the_batch_grows_and_prompts_cost_the_others_time():
-    batch = outcomes(setup(), *[Request(0, 1, 1001)] * 30)
+    batch = outcomes(setup(), *[ScheduledRequest(0, 1, 1001)] * 30)
     assert batch[-1].per_token_s == pytest.approx(0.05, rel=0.01)
-    _, disturbed = outcomes(setup(), Request(0, 1, 101), Request(1, 1000, 1))
+    _, disturbed = outcomes(setup(), ScheduledRequest(0, 1, 101), ScheduledRequest(1, 1000, 1))
     assert disturbed.total_s == pytest.approx(101 * 0.021 + 1, rel=0.01)
 
 
 def test_memory_is_finite():
     small = setup(profile={"memory_tokens": 1000})
-    too_long, first, second = outcomes(small, *[Request(0, 500, 100)] * 2, Request(0, 999, 9))
+    too_long, first, second = outcomes(
+        small, *[ScheduledRequest(0, 500, 100)] * 2, ScheduledRequest(0, 999, 9)
+    )
     assert too_long.failure.startswith("HTTP 400")
     assert second.first_token_s > first.total_s
 
 
 def test_a_start_takes_time_and_is_paid_for():
-    run = simulate(setup(Scaling(0, 1)), Workload([Request(0, 1, 1)], 1000), Policy())
+    run = simulate(setup(Scaling(0, 1)), Workload([ScheduledRequest(0, 1, 1)], 1000), Policy())
     assert run.outcomes[0].first_token_s == pytest.approx(121, abs=0.1)
     assert summarize(run, Objective())["replica_seconds"] == pytest.approx(120 + 240, abs=5)
 
@@ -138,5 +140,8 @@ def test_a_plan_meets_the_objective_when_it_is_simulated_or_says_that_nothing_do
         0,
         best["replica_seconds"],
     )
-    hopeless = headrace("plan", file, "--steps=60s@1", "--slo-ttft=1ms")
-    assert (hopeless.returncode, "Nothing meets the objective" in hopeless.stdout) == (1, True)
+    unavailable = headrace("plan", file, "--steps=60s@1", "--slo-ttft=1ms")
+    assert (unavailable.returncode, "Nothing meets the objective" in unavailable.stdout) == (
+        1,
+        True,
+    )

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from headrace_core.errors import BadInput
 from loadtest.generator.client import prompt_for
 from loadtest.traces import read_trace
-from loadtest.workload import Lengths, Request, from_requests, from_steps, parse_steps
+from loadtest.workload import Lengths, ScheduledRequest, from_requests, from_steps, parse_steps
 
 START = datetime(2023, 11, 16, 23, 59, 58)
 ROWS = [(0, 4808, 10), (0.5, 310, 1200), (3.25, 7, 44)]
-EXPECTED = [Request(*row) for row in ROWS]
+EXPECTED = [ScheduledRequest(*row) for row in ROWS]
 
 
 def table(date="%Y-%m-%d %H:%M:%S.%f", delimiter=",", number=str):
@@ -128,14 +128,14 @@ def test_bad_steps_are_refused(text):
 
 
 def test_scaling_a_trace_changes_rate_and_duration_apart():
-    requests = [Request(second, 1, 1) for second in range(1001)]
+    requests = [ScheduledRequest(second, 1, 1) for second in range(1001)]
     scaled = from_requests(requests, 0, rate_scale=5, time_scale=0.5)
     assert (len(scaled.requests), scaled.duration_s) == (pytest.approx(2500, rel=0.03), 500)
 
 
 def test_prompts_share_the_prefixes_that_the_trace_says():
     first, second = (
-        prompt_for(Request(0, 1100, 1, (7, last)), str(last)).split() for last in (8, 9)
+        prompt_for(ScheduledRequest(0, 1100, 1, (7, last)), str(last)).split() for last in (8, 9)
     )
     assert len(first) == 1100
     assert first[:512] == second[:512] and first[512:530] != second[512:530]

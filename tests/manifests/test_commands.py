@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from headrace.cli.check import check
 from headrace_core.errors import BadInput
-from manifests.kinds.inference_service.scaffold import first_manifest, name_for
+from manifests.kinds.inference_service.scaffold import name_for, scaffold_manifest
 from tests.testbed.product import HEADRACE, headrace, manifest, write
 
 
@@ -30,7 +30,7 @@ def test_a_first_manifest_is_clean_and_overwrites_nothing(tmp_path):
 @pytest.mark.heavy
 @pytest.mark.parametrize("path", ["-", "/dev/stdin"])
 def test_a_pipe_serves_a_command_that_reads_twice(path):
-    piped = first_manifest("piped", "s3://b/m", 0, 1, 1, 2).encode("utf-16")
+    piped = scaffold_manifest("piped", "s3://b/m", 0, 1, 1, 2).encode("utf-16")
     done = subprocess.run([*HEADRACE, "render", path], input=piped, capture_output=True, check=True)
     assert b"name: piped-predictor" in done.stdout
 
@@ -45,5 +45,5 @@ def test_check_shows_no_token_that_stands_in_a_flag(tmp_path, capsys):
 def test_any_address_is_written_as_text_or_refused(tail):
     uri = f"s3://b/{tail}"
     with suppress(BadInput):
-        written = yaml.safe_load(first_manifest(name_for(uri), uri, 0, 1, 2, 2))
+        written = yaml.safe_load(scaffold_manifest(name_for(uri), uri, 0, 1, 2, 2))
         assert written["spec"]["predictor"]["model"]["storageUri"] == uri

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from headrace_core.errors import BadInput
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.parse.documents import parse_documents
 from manifests.render.hardware import NO_FABRIC
 from manifests.render.services import render_services
@@ -64,7 +64,7 @@ def gang(tensor=None, pipeline=None, each=None, args=(), **predictor):
     ],
 )
 def test_the_sizes_give_the_pods(body, sizes, gpus_each):
-    service = interpret(body)
+    service = parse_service(body)
     assert (service.parallelism, service.gpus, service.engine_args) == (sizes, gpus_each, ())
 
 

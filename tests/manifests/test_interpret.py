@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
 from headrace_core.units import parse_quantity
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.parse.flags import flag_value, split_flags
 from manifests.parse.uri import FolderUri, HubUri, S3Uri, parse_uri
 from manifests.spec import Scaling
@@ -42,19 +42,19 @@ def annotated(annotations, **predictor):
     ],
 )
 def test_scaling_defaults(predictor, scaling, warning):
-    service = interpret(manifest(**predictor))
+    service = parse_service(manifest(**predictor))
     assert service.scaling == scaling
     assert [warning in text for text in service.warnings] == [True] * bool(warning)
 
 
 def test_knative_s_utilization_can_be_had_back():
     percent = {"autoscaling.knative.dev/target-utilization-percentage": "70"}
-    assert interpret(annotated(percent, scaleTarget=10)).scaling.target == 7
+    assert parse_service(annotated(percent, scaleTarget=10)).scaling.target == 7
 
 
 def test_kserve_s_own_flags_are_taken_and_the_rest_pass_through():
     args = ["--model_name=chat", "--backend", "huggingface", "--max_length=9", "--seed", "-1"]
-    service = interpret(manifest(model={"args": [*args, "--port=1"]}))
+    service = parse_service(manifest(model={"args": [*args, "--port=1"]}))
     assert (service.served_name, service.engine) == ("chat", "transformers")
     assert service.engine_args == ("--max-model-len", "9", "--seed", "-1")
     assert service.warnings[0].startswith("--port is ignored")
@@ -62,17 +62,17 @@ def test_kserve_s_own_flags_are_taken_and_the_rest_pass_through():
 
 def test_model_id_names_the_weights():
     args = ["--model_id=org/model", "--model_revision=v2"]
-    assert interpret(manifest(uri="", model={"args": args})).storage_uri == "hf://org/model:v2"
+    assert parse_service(manifest(uri="", model={"args": args})).storage_uri == "hf://org/model:v2"
 
 
 def test_a_misspelt_annotation_of_ours_is_refused():
     with pytest.raises(BadField, match=r"did you mean headrace\.dev/engine"):
-        interpret(annotated({"headrace.dev/engin": "vllm"}))
+        parse_service(annotated({"headrace.dev/engin": "vllm"}))
 
 
 def test_only_what_replicas_depend_on_makes_a_revision():
     def revision(**changes):
-        return interpret(manifest(**changes)).revision
+        return parse_service(manifest(**changes)).revision
 
     assert revision(minReplicas=0, maxReplicas=9, scaleTarget=3) == revision()
     waits = {"headrace.dev/node-wait-seconds": "5"}

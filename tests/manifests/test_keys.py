@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField, BadInput
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import (
     FILE_ANNOTATION,
     SECRET_ANNOTATION,
     asks_for_other_keys,
 )
 from manifests.read import read_services
-from manifests.render.children import Record
+from manifests.render.children import RevisionRecord
 from manifests.spec import KeySources
 from serve.protocol import token_digest
 from tests.testbed.product import headrace, manifest, write
@@ -48,12 +48,12 @@ def custom(**container):
     ],
 )
 def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, sources):
-    service, open_service = interpret(body), interpret(manifest())
+    service, open_service = parse_service(body), parse_service(manifest())
     assert (service.key_sources, service.revision) == (sources, open_service.revision)
-    text = Record.new(body, service, {}).to_text()
+    text = RevisionRecord.new(body, service, {}).to_text()
     assert KEY not in repr(service) + text
-    record = Record.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
-    assert (interpret(record.manifest), record.key_sources) == (open_service, sources)
+    record = RevisionRecord.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
+    assert (parse_service(record.manifest), record.key_sources) == (open_service, sources)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, so
 )
 def test_a_fault_is_named_without_the_key_and_leaves_no_service_open(body, words):
     with pytest.raises(BadField, match=words) as refusal:
-        interpret(body)
+        parse_service(body)
     assert KEY not in str(refusal.value)
     assert asks_for_other_keys(body, in_force=None)
 
@@ -100,7 +100,7 @@ def test_a_refused_edit_that_leaves_the_keys_alone_closes_nothing():
 def test_no_way_to_write_the_flag_lets_its_key_out(flag, joint, others):
     args = [*others[:1], *f"{flag}{joint}{KEY}".split("\0"), *others[1:]]
     try:
-        outcome = repr(interpret(manifest(model={"args": args})))
+        outcome = repr(parse_service(manifest(model={"args": args})))
     except BadField as refusal:
         outcome = str(refusal)
     assert KEY not in outcome

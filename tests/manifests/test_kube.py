@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from manifests.names import predictor_name
 from manifests.parse.documents import parse_documents
-from manifests.render.children import Record, revision_name
+from manifests.render.children import RevisionRecord, revision_name
 from manifests.render.crd import crd_text
 from manifests.render.credentials import MissingSecret
 from manifests.render.installation import FOLDER
@@ -167,7 +167,7 @@ def test_a_revision_s_name_is_a_stored_format():
 
 def test_a_version_1_record_is_read():
     text = '{"manifest":{"kind":"InferenceService"},"template":{"spec":{}},"version":1}'
-    record = Record.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
+    record = RevisionRecord.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
     assert (record.template, record.to_text()) == ({"spec": {}}, text)
 
 

@@ -11,7 +11,7 @@ OWNERS = {
     "metadata.": schema.Metadata,
     "spec.": schema.Spec,
     "predictor.": schema.Predictor,
-    "model.": schema.Model,
+    "model.": schema.ModelSpec,
     "modelFormat.": schema.ModelFormat,
     "storage.": schema.Storage,
     "storageUris.": schema.StorageUri,

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from headrace_core.errors import BadField, BadInput
 from manifests.kinds.inference_service.custom_container import server_flags
-from manifests.kinds.inference_service.interpret import interpret
-from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, carry
+from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
 from manifests.kinds.inference_service.schema import Container
 from manifests.parse.documents import parse_documents
 from manifests.read import services_in
@@ -79,19 +79,19 @@ def test_the_namespace_s_own_runtime_comes_before_the_cluster_s():
 
 def test_without_its_runtime_a_service_runs_on_ours_and_says_so():
     service = read(on_runtime(), runtime(namespace="other"))
-    assert service.revision == interpret(manifest()).revision
+    assert service.revision == parse_service(manifest()).revision
     assert "the runtime fast was not found" in service.warnings[0]
 
 
 def test_a_runtime_may_travel_in_an_annotation():
-    metadata = {"annotations": {RUNTIME_ANNOTATION: carry(runtime())}}
+    metadata = {"annotations": {RUNTIME_ANNOTATION: embed_runtime(runtime())}}
     assert read(on_runtime(metadata=metadata)) == read(on_runtime(), runtime())
     assert not read(on_runtime({"runtime": "another"}, metadata=metadata)).custom
 
 
 def test_our_engine_stands_in_with_the_runtime_s_flags():
     asked = on_runtime(metadata={"annotations": {"headrace.dev/engine": "vllm"}})
-    for service in (read(asked, runtime()), read(on_runtime(), runtime(), stand_in=True)):
+    for service in (read(asked, runtime()), read(on_runtime(), runtime(), local=True)):
         assert (service.custom, service.served_name) == (False, "demo-chat")
         assert (service.engine_args, service.env["B"]) == (("--seed=1",), "runtime")
         assert "image" not in service.container and "stands in" in service.warnings[0]
@@ -154,7 +154,7 @@ def test_another_server_s_flags_only_name_the_model():
 def test_any_script_gives_a_service_or_a_clear_error(parts):
     scripted = runtime(server={"command": ["sh", "-c"], "args": ["".join(parts)]})
     with suppress(BadField):
-        assert interpret(on_runtime(), scripted, stand_in=True).storage_uri == "s3://models/demo"
+        assert parse_service(on_runtime(), scripted, local=True).storage_uri == "s3://models/demo"
 
 
 @pytest.mark.parametrize(

@@ -7,19 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.spec import Scaling
 from tests.testbed.product import manifest
 
 
 def knative(predictor=None, **values):
     annotations = {f"autoscaling.knative.dev/{k.replace('_', '-')}": v for k, v in values.items()}
-    return interpret(manifest(metadata={"annotations": annotations}, **predictor or {}))
+    return parse_service(manifest(metadata={"annotations": annotations}, **predictor or {}))
 
 
 def keda(query, value="2", kind="external", **block):
     metric = {kind: {"metric": {"query": query}, "target": {"type": "Value", "value": value}}}
-    return interpret(manifest(maxReplicas=5, autoScaling={"metrics": [metric], **block}))
+    return parse_service(manifest(maxReplicas=5, autoScaling={"metrics": [metric], **block}))
 
 
 def test_both_spellings_of_knative_s_annotations_are_honoured():
@@ -44,7 +44,7 @@ def test_both_spellings_of_knative_s_annotations_are_honoured():
     )
     assert dashed == camel
     assert (dashed.scaling, dashed.warnings) == (Scaling(0, 4, "concurrency", 5, 120, 90, 1800), ())
-    assert dashed.revision == interpret(manifest()).revision
+    assert dashed.revision == parse_service(manifest()).revision
 
 
 def test_a_field_wins_over_an_annotation_and_says_so():
@@ -120,5 +120,5 @@ def test_a_query_without_a_target_is_refused():
 
 def test_without_an_autoscaler_the_replicas_are_fixed():
     annotations = {"serving.kserve.io/autoscalerClass": "none"}
-    service = interpret(manifest(annotations=annotations, minReplicas=2, maxReplicas=5))
+    service = parse_service(manifest(annotations=annotations, minReplicas=2, maxReplicas=5))
     assert service.scaling == Scaling(2, 2)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.parse.adapters import adapter_paths, mount_adapters
 from manifests.parse.vllm_flags import for_vllm
 from tests.manifests.test_kube import account, env, pod, secret
@@ -21,7 +21,7 @@ def several(*entries, args=()):
 
 
 def flagged(*args, uri="s3://b/m"):
-    return interpret(manifest(uri=uri, model={"args": list(args)}))
+    return parse_service(manifest(uri=uri, model={"args": list(args)}))
 
 
 BASE, TUNED = "s3://b/base", "s3://b/tuned"
@@ -38,16 +38,16 @@ BASE, TUNED = "s3://b/base", "s3://b/tuned"
     ],
 )
 def test_the_model_is_found_among_storage_uris(entries, args):
-    service = interpret(several(*entries, args=args))
+    service = parse_service(several(*entries, args=args))
     assert (service.storage_uri, [mount.uri for mount in service.mounts]) == (BASE, [TUNED])
 
 
 def test_one_entry_is_the_same_as_a_storage_uri():
-    assert interpret(several((BASE, ""))) == interpret(manifest(uri=BASE))
+    assert parse_service(several((BASE, ""))) == parse_service(manifest(uri=BASE))
 
 
 def test_a_guess_and_an_unused_entry_are_warned_of():
-    guess, unused = interpret(several((BASE, "/mnt/models/base"), (TUNED, ""))).warnings
+    guess, unused = parse_service(several((BASE, "/mnt/models/base"), (TUNED, ""))).warnings
     assert f"taken to be {BASE}" in guess and "--lora-modules=NAME=/mnt/models" in unused
 
 
@@ -64,7 +64,7 @@ def test_a_guess_and_an_unused_entry_are_warned_of():
 )
 def test_entries_that_cannot_be_mounted_are_refused(entries, message):
     with pytest.raises(BadField, match=message):
-        interpret(several(*entries))
+        parse_service(several(*entries))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_flags_may_name_the_model():
 
 def test_our_flags_may_refer_to_variables():
     model = {"args": ["--model_id=$(ID)"], "env": [{"name": "ID", "value": "org/m"}]}
-    assert interpret(manifest(uri="", model=model)).storage_uri == "hf://org/m"
+    assert parse_service(manifest(uri="", model=model)).storage_uri == "hf://org/m"
 
 
 def test_adapters_from_s3_become_mounts_in_every_form_of_the_flag():

@@ -6,7 +6,7 @@ import httpx
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from autoscaler.routes import RouteBoard
+from autoscaler.routes import RoutePublisher
 from serve.gateway.run import run_gateway
 from serve.protocol import Endpoint, LoadReport, Route
 from serve.server import listen, url_of
@@ -16,14 +16,14 @@ ASK = {"model": "demo", "prompt": "hello"}
 
 class Rig:
     def __init__(self, stack):
-        self.stack, self.board = stack, RouteBoard()
+        self.stack, self.board = stack, RoutePublisher()
         self.version_in_use = ""
 
     async def start(self):
         async def routes(request):
             assert request.headers["authorization"] == "Bearer t"
             self.version_in_use = request.query["after"]
-            table = await self.board.other_than(request.query["after"], 0.1)
+            table = await self.board.wait_for_change(request.query["after"], 0.1)
             return web.Response(text=table.model_dump_json()) if table else web.Response(status=204)
 
         self.autoscaler = await self.server(routes)

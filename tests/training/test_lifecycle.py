@@ -4,32 +4,32 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.training.job import Policy, Role
-from headrace.training.lifecycle import Seen, State, may_resume, next_state, resumed
-from headrace.training.record import Record
+from headrace.training.job import JobPolicy, Role
+from headrace.training.lifecycle import JobState, RankStatus, may_resume, next_state, resumed
+from headrace.training.record import JobRecord
 
 MASTER, WORKER = Role("master-0", "lead", "OnFailure"), Role("worker-0", "peer", "OnFailure")
 HELPER = Role("worker-0", "helper", "Never")
 
 
 def step(*ranks, now_s=0, state=None, **policy):
-    return next_state(state or State(began_s=0), Policy(**policy), ranks, now_s)
+    return next_state(state or JobState(began_s=0), JobPolicy(**policy), ranks, now_s)
 
 
 def ended(role, code=0, at_s=0):
-    return Seen(role, "ended", at_s, code)
+    return RankStatus(role, "ended", at_s, code)
 
 
 def test_it_runs_once_every_rank_does():
-    assert step(Seen(MASTER, "running"), Seen(WORKER, "starting")).phase == "Created"
-    assert step(Seen(MASTER, "running"), Seen(WORKER, "running")).phase == "Running"
+    assert step(RankStatus(MASTER, "running"), RankStatus(WORKER, "starting")).phase == "Created"
+    assert step(RankStatus(MASTER, "running"), RankStatus(WORKER, "running")).phase == "Running"
 
 
 def test_a_master_s_success_waits_a_while_for_its_peers_and_never_for_helpers():
-    assert step(ended(MASTER), Seen(HELPER, "running")).phase == "Succeeded"
+    assert step(ended(MASTER), RankStatus(HELPER, "running")).phase == "Succeeded"
     assert step(ended(MASTER), ended(HELPER, 1, at_s=1)).phase == "Succeeded"
-    assert not step(ended(MASTER), Seen(WORKER, "running"), now_s=19).finished
-    assert step(ended(MASTER), Seen(WORKER, "running"), now_s=20).phase == "Succeeded"
+    assert not step(ended(MASTER), RankStatus(WORKER, "running"), now_s=19).finished
+    assert step(ended(MASTER), RankStatus(WORKER, "running"), now_s=20).phase == "Succeeded"
     assert step(ended(MASTER), ended(WORKER, 4), max_retries=0).exit_code == 4
 
 
@@ -53,7 +53,7 @@ def test_restart_policies(restart, code, phase):
 
 
 def test_retries_back_off_and_run_out():
-    state, waits_s = State(), []
+    state, waits_s = JobState(), []
     while not (state := step(ended(MASTER, 2), state=resumed(state))).finished:
         assert not may_resume(state, 0)
         waits_s.append(state.resume_s)
@@ -62,18 +62,19 @@ def test_retries_back_off_and_run_out():
 
 def test_giving_way_costs_no_retry_though_the_others_crash():
     never = MASTER._replace(restart="Never")
-    state = step(ended(never, 1), Seen(WORKER, "taken", cause="was preempted"), max_retries=0)
+    state = step(ended(never, 1), RankStatus(WORKER, "taken", cause="was preempted"), max_retries=0)
     assert (state.phase, state.retries, state.attempt) == ("Suspended", 0, 1)
     assert may_resume(state, 60)
     assert not may_resume(replace(state, held=True), 60)
 
 
 def test_a_part_of_a_gang_does_not_hold_its_gpus_for_ever():
-    waiting = Seen(WORKER, "unplaced", cause="no free GPUs")
+    waiting = RankStatus(WORKER, "unplaced", cause="no free GPUs")
     assert (
-        step(Seen(MASTER, "running", 100), waiting, now_s=399).message == "worker-0: no free GPUs"
+        step(RankStatus(MASTER, "running", 100), waiting, now_s=399).message
+        == "worker-0: no free GPUs"
     )
-    gave_back = step(Seen(MASTER, "running", 100), waiting, now_s=400)
+    gave_back = step(RankStatus(MASTER, "running", 100), waiting, now_s=400)
     assert (gave_back.phase, gave_back.resume_s) == ("Suspended", 700)
     assert step(waiting._replace(role=MASTER), waiting, now_s=10**6).phase == "Created"
     tired_of_waiting = step(ended(MASTER, 1), waiting)
@@ -81,7 +82,7 @@ def test_a_part_of_a_gang_does_not_hold_its_gpus_for_ever():
 
 
 def test_the_deadline_fails_only_what_has_not_succeeded():
-    assert step(Seen(MASTER, "running"), now_s=60, deadline_s=60).phase == "Failed"
+    assert step(RankStatus(MASTER, "running"), now_s=60, deadline_s=60).phase == "Failed"
     assert step(ended(MASTER), now_s=60, deadline_s=60).phase == "Succeeded"
 
 
@@ -91,17 +92,17 @@ sightings = st.tuples(stages, st.sampled_from([0, 1, 137]), st.sampled_from(["",
 
 @given(st.lists(st.tuples(sightings, sightings), max_size=20), st.integers(0, 3))
 def test_whatever_happens_retries_are_bounded_and_the_record_reads_back(steps, most):
-    state, policy = State(), Policy(max_retries=most)
+    state, policy = JobState(), JobPolicy(max_retries=most)
     for number, pair in enumerate(steps):
         ranks = [
-            Seen(role, stage, 0, code * (stage == "ended"), cause)
+            RankStatus(role, stage, 0, code * (stage == "ended"), cause)
             for role, (stage, code, cause) in zip((MASTER, WORKER), pair, strict=True)
         ]
         before, state = state, next_state(resumed(state), policy, ranks, number * 100.0)
         assert before.retries <= state.retries <= min(most, state.attempt)
         assert state.attempt == before.attempt + state.stopped
         assert state.phase != "Succeeded" or not any(rank.exit_code for rank in ranks)
-        record = Record("PyTorchJob", (MASTER, WORKER), policy, state)
-        assert Record.of({"data": record.data()}) == record
+        record = JobRecord("PyTorchJob", (MASTER, WORKER), policy, state)
+        assert JobRecord.of({"data": record.data()}) == record
         if state.finished:
             break

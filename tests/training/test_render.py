@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.training.job import Place
+from headrace.training.job import RunTarget
 from headrace.training.read import one_job
 from headrace.training.render import render_job
 from headrace_core.errors import BadInput
@@ -25,7 +25,7 @@ TPUS = {"limits": {"google.com/tpu": 4}}
 
 
 def render(body, *nodes):
-    job = one_job(parse_documents(yaml.safe_dump(body).encode(), "job.yaml"), Place("team"))
+    job = one_job(parse_documents(yaml.safe_dump(body).encode(), "job.yaml"), RunTarget("team"))
     objects, warnings = render_job(job, nodes)
     pods = {
         o["metadata"]["name"]: o["spec"]["template"]["spec"] for o in objects if o["kind"] == "Job"

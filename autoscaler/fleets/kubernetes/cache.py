@@ -5,20 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autoscaler.fleets.kubernetes.gangs import Rest
+from autoscaler.fleets.kubernetes.gangs import Suspension
 from autoscaler.fleets.kubernetes.replicas import (
     pod_url,
     revision_label,
 )
-from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, RUNTIMES, services_kind
+from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, RUNTIMES, inference_services
 from headrace_core.errors import BadInput
 from headrace_core.kube import pods as pod_facts
-from headrace_core.kube.client import CONFIG_MAPS, PODS, Api
-from headrace_core.kube.informer import Mirror, OptionalMirror
+from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient
+from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem
 from manifests import names
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import (
     KEY_MENTION,
     asks_for_other_keys,
@@ -26,19 +26,19 @@ from manifests.kinds.inference_service.key_sources import (
 )
 from manifests.kinds.inference_service.runtime import runtime_name
 from manifests.names import shorten
-from manifests.render.children import Record, essence
+from manifests.render.children import RevisionRecord, spec_of
 from manifests.render.settings import Settings, read_settings
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Entry:
+class ServiceSnapshot:
     """One InferenceService."""
 
     manifest: Object
-    service: Service | None  # for a refused manifest, the last one that was accepted
+    service: ServiceSpec | None  # for a refused manifest, the last one that was accepted
     refusal: Problem | None
     asks_for_other_keys: bool  # the refused manifest does
     revisions: list[Object]  # Deployments, or for gangs their Services; the latest last
@@ -76,7 +76,7 @@ class Entry:
         )
 
     def problem_of(self, holder: Object | None) -> Problem | None:
-        rests = filter(None, map(Rest.of, self.gangs_of(holder)))
+        rests = filter(None, map(Suspension.of, self.gangs_of(holder)))
         resting = next((rest.problem for rest in rests if rest.problem), None)
         return resting or pod_facts.diagnose(holder, self.pods_of(holder))
 
@@ -99,24 +99,24 @@ def _of_revision(items: list[Object], holder: Object | None) -> list[Object]:
 class _Read(NamedTuple):
     manifest: Object
     runtime: Object | None
-    meaning: tuple[Service | None, Problem | None, bool]
+    meaning: tuple[ServiceSpec | None, Problem | None, bool]
 
 
-class View:
-    def __init__(self, api: Api, group: str) -> None:
+class ClusterCache:
+    def __init__(self, api: KubeClient, group: str) -> None:
         ours = {"labelSelector": f"{names.MANAGED_BY}=headrace"}
         self.touched: set[str] = set()  # the owners to look at again; whoever does so empties it
         touch, touch_all = self.touched.add, lambda _: self.touch_all()
-        self.services = Mirror(api, services_kind(group), _own_name, touch)
-        self.pods = Mirror(api, PODS, _labelled_owner, touch, None, **ours)
+        self.services = Informer(api, inference_services(group), _own_name, touch)
+        self.pods = Informer(api, PODS, _labelled_owner, touch, None, **ours)
         self.children = {
-            name: (OptionalMirror if name == "StatefulSet" else Mirror)(
+            name: (OptionalInformer if name == "StatefulSet" else Informer)(
                 api, kind, _labelled_owner, touch, None, **ours
             )
             for name, kind in CHILD_KINDS.items()
         }
         named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
-        self._settings_map = Mirror(
+        self._settings_map = Informer(
             api,
             CONFIG_MAPS,
             lambda _: "",
@@ -126,7 +126,7 @@ class View:
         )
         self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
         self._runtimes = [
-            OptionalMirror(api, kind, _full_name, touch_all) for kind in RUNTIMES.values()
+            OptionalInformer(api, kind, _full_name, touch_all) for kind in RUNTIMES.values()
         ]
         self.mirrors += self._runtimes
         self._settings: tuple[list[Object], Settings] = [], Settings()
@@ -153,7 +153,7 @@ class View:
     def touch_all(self) -> None:
         self.touched.update(self.services.groups)
 
-    def entry(self, owner: str) -> Entry | None:
+    def entry(self, owner: str) -> ServiceSnapshot | None:
         live = [m for m in self.services.of(owner) if "deletionTimestamp" not in m["metadata"]]
         if not live:
             self._read.pop(owner, None)
@@ -173,7 +173,7 @@ class View:
             meaning = _interpret(manifest, runtime, revisions)
             read = self._read[owner] = _Read(manifest, runtime, meaning)
         pods = [pod for pod in self.pods.of(owner) if not pod_facts.has_ended(pod)]
-        return Entry(manifest, *read.meaning, revisions, gangs, pods)
+        return ServiceSnapshot(manifest, *read.meaning, revisions, gangs, pods)
 
     def _runtime(self, manifest: Object) -> Object | None:
         own, shared = self._runtimes
@@ -193,29 +193,29 @@ def is_child(item: Object, manifest: Object) -> bool:
 
 def _interpret(
     manifest: Object, runtime: Object | None, revisions: list[Object]
-) -> tuple[Service | None, Problem | None, bool]:
+) -> tuple[ServiceSpec | None, Problem | None, bool]:
     try:
-        service = interpret(essence(manifest), runtime)
+        service = parse_service(spec_of(manifest), runtime)
         refuse_key_file(service)
         return service, None, False
     except Exception as error:  # whatever one object holds, the others must go on
         refusal = Problem("InvalidPredictorSpec", str(error))
-    for record in filter(None, map(Record.of, reversed(revisions))):
+    for record in filter(None, map(RevisionRecord.of, reversed(revisions))):
         with suppress(Exception):
             service = replace(_last_good(record, runtime), key_sources=record.key_sources)
             if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
                 # A runtime is refused for holding a key, and its owner may rely on that key.
                 exposed = not record.key_sources and KEY_MENTION.search(repr(dig(runtime, "spec")))
-                asks = asks_for_other_keys(essence(manifest), record.key_sources)
+                asks = asks_for_other_keys(spec_of(manifest), record.key_sources)
                 return service, refusal, asks or bool(exposed)
     return None, refusal, False
 
 
-def _last_good(record: Record, runtime: Object | None) -> Service:
+def _last_good(record: RevisionRecord, runtime: Object | None) -> ServiceSpec:
     """Its pods exist already, so it can do without a runtime that is the fault."""
     with suppress(BadInput):
-        return interpret(record.manifest, runtime)
-    return interpret(record.manifest)
+        return parse_service(record.manifest, runtime)
+    return parse_service(record.manifest)
 
 
 def _full_name(item: Object) -> str:

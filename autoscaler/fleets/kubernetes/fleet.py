@@ -16,8 +16,8 @@ from functools import partial
 
 from autoscaler.api_keys import Access
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.fleets.kubernetes.cache import Entry, View, owner_key
-from autoscaler.fleets.kubernetes.key_secrets import Keyring
+from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
+from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
 from autoscaler.fleets.kubernetes.reconcile import CREDENTIALS_EVERY_S, Reconciler
 from autoscaler.fleets.kubernetes.replicas import (
     pod_url,
@@ -25,12 +25,12 @@ from autoscaler.fleets.kubernetes.replicas import (
 from autoscaler.fleets.kubernetes.state import read_state
 from autoscaler.fleets.kubernetes.worker import Worker
 from autoscaler.fleets.kubernetes.writer import Writer
-from autoscaler.jitter import next_turn_s
+from autoscaler.jitter import next_due_s
 from autoscaler.policy.observation import Decision
 from autoscaler.probe import Probe, Prober
-from autoscaler.revisions import Sizing
-from headrace_core.kube.client import SECRETS, Api, KubeError
-from headrace_core.kube.leader_election import Election
+from autoscaler.revisions import ServiceDecision
+from headrace_core.kube.client import SECRETS, KubeClient, KubeError
+from headrace_core.kube.leader_election import LeaderElection
 from manifests.names import AUTOSCALER, SYSTEM_NAMESPACE, TOKEN_SECRET
 
 log = logging.getLogger(__name__)
@@ -38,12 +38,12 @@ _UNSETTLED_EVERY_S = 1  # starts grow longer, and waits for nodes and retries ru
 # A first pass applies every child. A new leader's thousands of requests must leave some of the
 # client's 100 connections free, or the renewal of its Lease waits behind them.
 _MOST_FIRST_PASSES = 32
-_REFUSED = Sizing(Decision(0, "its manifest is refused"))
+_REFUSED = ServiceDecision(Decision(0, "its manifest is refused"))
 
 
 @dataclass
 class _Tracked:
-    entry: Entry
+    entry: ServiceSnapshot
     look_again: Callable[[], None]
     prober: Prober
     writer: Writer  # outlives the worker, so that to lead again it need not apply everything again
@@ -66,10 +66,12 @@ class _Tracked:
 class KubeFleet:
     first_start_s = 60.0
 
-    def __init__(self, api: Api, view: View, election: Election, token: str) -> None:
+    def __init__(
+        self, api: KubeClient, view: ClusterCache, election: LeaderElection, token: str
+    ) -> None:
         self.token = token
         self._api, self._view, self._election = api, view, election
-        self._keyring = Keyring(api, view.touched.add)
+        self._keyring = KeySecretPoller(api, view.touched.add)
         self._first_passes = asyncio.Semaphore(_MOST_FIRST_PASSES)
         self._tracked: dict[str, _Tracked] = {}  # by owner key, the oldest first
         self._stale: set[str] = set()  # to be read afresh, which alone calls for no pass
@@ -83,7 +85,7 @@ class KubeFleet:
     def gateways(self) -> list[str]:
         return self._view.gateway_urls()
 
-    async def survey(self, idle: Set[str]) -> list[ServiceState] | None:
+    async def observe(self, idle: Set[str]) -> list[ServiceState] | None:
         if not all(mirror.listed for mirror in self._view.mirrors):
             return None
         self._follow_election()
@@ -105,7 +107,7 @@ class KubeFleet:
                 self._steer(tracked, _REFUSED)
         return [tracked.state for tracked in self._tracked.values() if tracked.state]
 
-    async def apply(self, state: ServiceState, sizing: Sizing) -> None:
+    async def apply(self, state: ServiceState, sizing: ServiceDecision) -> None:
         owner = owner_key(state.service.namespace, state.service.name)
         self._steer(self._tracked[owner], sizing)
         if self._leading and state.size != sizing.whole.replicas:
@@ -124,7 +126,7 @@ class KubeFleet:
         self._view.touched.clear()
         return touched
 
-    def _track(self, entries: dict[str, Entry | None]) -> None:
+    def _track(self, entries: dict[str, ServiceSnapshot | None]) -> None:
         for owner, entry in entries.items():
             if (old := self._tracked.get(owner)) and (not entry or entry.uid != old.entry.uid):
                 del self._tracked[owner]
@@ -141,7 +143,7 @@ class KubeFleet:
                 sorted(self._tracked.items(), key=lambda pair: pair[1].entry.birth)
             )
 
-    def _begin_tracking(self, owner: str, entry: Entry) -> _Tracked:
+    def _begin_tracking(self, owner: str, entry: ServiceSnapshot) -> _Tracked:
         look_again = partial(self._stale.add, owner)
         prober = Prober(look_again)
         writer = Writer(self._api, self._view, self._election)
@@ -152,7 +154,7 @@ class KubeFleet:
         before, tracked.state = tracked.state, self._state(tracked, access)
         if touched or _health(tracked.state) != _health(before):
             now_s = time.monotonic()
-            turn_s = next_turn_s(tracked.entry.key, CREDENTIALS_EVERY_S, now_s)
+            turn_s = next_due_s(tracked.entry.key, CREDENTIALS_EVERY_S, now_s)
             tracked.timer_s = turn_s if tracked.settled else now_s + _UNSETTLED_EVERY_S
             if tracked.worker:
                 tracked.worker.due = True
@@ -168,7 +170,7 @@ class KubeFleet:
             return None
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
         size = worker.size if worker and worker.size is not None else state.size
-        return replace(state, size=size, steered=self._leading)
+        return replace(state, size=size, is_leader=self._leading)
 
     def _pace_probes(self, idle: Set[str], read: Set[str]) -> None:
         flipped = {owner_key(*key.split("/")) for key in idle ^ self._idle}
@@ -177,7 +179,7 @@ class KubeFleet:
             if tracked := self._tracked.get(owner):
                 tracked.prober.rest(tracked.settled and tracked.entry.key in idle)
 
-    def _steer(self, tracked: _Tracked, sizing: Sizing) -> None:
+    def _steer(self, tracked: _Tracked, sizing: ServiceDecision) -> None:
         if not self._leading:
             return
         if not tracked.worker:
@@ -192,8 +194,8 @@ def _health(state: ServiceState | None) -> list[tuple[str, bool]]:
 
 
 @asynccontextmanager
-async def running_fleet(api: Api, group: str) -> AsyncIterator[KubeFleet]:
-    view, election = View(api, group), Election(api, SYSTEM_NAMESPACE, AUTOSCALER)
+async def running_fleet(api: KubeClient, group: str) -> AsyncIterator[KubeFleet]:
+    view, election = ClusterCache(api, group), LeaderElection(api, SYSTEM_NAMESPACE, AUTOSCALER)
     fleet = KubeFleet(api, view, election, await _install_token(api))
     async with asyncio.TaskGroup() as tasks:
         running = [tasks.create_task(part.run()) for part in view.mirrors]
@@ -204,7 +206,7 @@ async def running_fleet(api: Api, group: str) -> AsyncIterator[KubeFleet]:
     await election.resign()
 
 
-async def _install_token(api: Api) -> str:
+async def _install_token(api: KubeClient) -> str:
     """The first autoscaler of an installation makes it."""
     path = SECRETS.path(SYSTEM_NAMESPACE, TOKEN_SECRET)
     if not (secret := await api.get(path)):

@@ -12,25 +12,25 @@ from autoscaler.fleets.kubernetes.replicas import (
     age_s,
     revision_label,
 )
-from autoscaler.replica_plan import Replica
+from autoscaler.replica_plan import ReplicaInfo
 from headrace_core.kube import pods
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem
 from manifests.render.gang import ORDINAL_LABEL
 from serve.protocol import Phase, ReplicaStatus
 
-REST_ANNOTATION = "headrace.dev/rest"
+SUSPENSION_ANNOTATION = "headrace.dev/rest"
 
 
-class Rest(NamedTuple):
+class Suspension(NamedTuple):
     """Without a problem, it only waits for its turn."""
 
     problem: Problem | None = None
     until_s: float = 0
 
     @classmethod
-    def of(cls, stateful_set: Object) -> "Rest | None":
-        if not (text := dig(stateful_set, "metadata", "annotations", REST_ANNOTATION)):
+    def of(cls, stateful_set: Object) -> "Suspension | None":
+        if not (text := dig(stateful_set, "metadata", "annotations", SUSPENSION_ANNOTATION)):
             return None
         try:
             stored = json.loads(text)
@@ -43,10 +43,10 @@ class Rest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Gang:
+class GangState:
     name: str
     size: int
-    rest: Rest | None
+    rest: Suspension | None
     pods: Sequence[Object] = ()
 
     @property
@@ -55,8 +55,8 @@ class Gang:
 
 
 def plan_placement(
-    gangs: Sequence[Gang], now_s: float, wait_s: float, freed: bool
-) -> dict[str, Rest | None]:
+    gangs: Sequence[GangState], now_s: float, wait_s: float, freed: bool
+) -> dict[str, Suspension | None]:
     """Each gang's rest, or None if it is to run. One that is left out is to be made afresh.
 
     Gangs are placed one at a time, or each might take a part of the room that one needs.
@@ -76,26 +76,29 @@ def plan_placement(
     return keep
 
 
-def _rest_if_partial(gang: Gang, now_s: float, wait_s: float) -> Rest | None:
+def _rest_if_partial(gang: GangState, now_s: float, wait_s: float) -> Suspension | None:
     """One that holds nothing may wait for ever, which is how a node autoscaler learns of it."""
     problem = next((p for p in map(pods.pod_problem, gang.pods) if p and p.waits_for_node), None)
-    if not problem or not gang.placed or now_s - max(map(pods.moved_s, gang.pods)) < wait_s:
+    if not problem or not gang.placed or now_s - max(map(pods.scheduled_at_s, gang.pods)) < wait_s:
         return None
     message = (
         f"only {len(gang.placed)} of a gang's {gang.size} pods found a node, so it gave its GPUs "
         f"back and tries again after {wait_s:g} s; {problem.message}"
     )
-    return Rest(problem._replace(message=message), now_s + wait_s)
+    return Suspension(problem._replace(message=message), now_s + wait_s)
 
 
-def _stuck_s(gang: Gang, now_s: float) -> float:
+def _stuck_s(gang: GangState, now_s: float) -> float:
     """A StatefulSet never replaces a pod whose node has died: that pod never finishes stopping."""
-    return max((pods.overstay_s(pod, now_s) for pod in gang.pods), default=0)
+    return max((pods.past_grace_period_s(pod, now_s) for pod in gang.pods), default=0)
 
 
 def as_replica(
-    name: str, stateful_set: Object | None, ranks: Sequence[tuple[Object, Replica]], now_s: float
-) -> Replica:
+    name: str,
+    stateful_set: Object | None,
+    ranks: Sequence[tuple[Object, ReplicaInfo]],
+    now_s: float,
+) -> ReplicaInfo:
     """Ready only when whole. Without its StatefulSet, it is on its way out."""
     leader = next(
         (r for pod, r in ranks if pod["metadata"]["labels"].get(ORDINAL_LABEL) == "0"), None
@@ -105,7 +108,7 @@ def as_replica(
     phase: Phase = status.phase
     if not stateful_set:
         phase = "draining"
-    elif Rest.of(stateful_set):
+    elif Suspension.of(stateful_set):
         phase = "pending"
     elif "failed" in phases:
         phase = "failed"
@@ -114,4 +117,4 @@ def as_replica(
     owner = stateful_set or ranks[0][0]
     start_s = max((rank.start_s for _, rank in ranks), default=age_s(owner, now_s))
     status = status.model_copy(update={"phase": phase})
-    return Replica(name, revision_label(owner), leader.url if leader else "", status, start_s)
+    return ReplicaInfo(name, revision_label(owner), leader.url if leader else "", status, start_s)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from autoscaler.api_keys import Access, BadKeys, closed_by_refusal, read_access
-from autoscaler.fleets.kubernetes.cache import Entry
+from autoscaler.api_keys import Access, BadKeys, closed_by_rejected_edit, read_access
+from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.jitter import pause_s
-from headrace_core.kube.client import SECRETS, Api, KubeError
+from headrace_core.kube.client import SECRETS, KubeClient, KubeError
 from headrace_core.kube.objects import Object
 
 _READ_EVERY_S = 2
@@ -26,17 +26,19 @@ class _Secret:
     users: set[str] = field(default_factory=set)
 
 
-class Keyring:
+class KeySecretPoller:
     """Services go by their owner keys. `touch` is told of each one whose Secret changes."""
 
-    def __init__(self, api: Api, touch: Callable[[str], None]) -> None:
+    def __init__(self, api: KubeClient, touch: Callable[[str], None]) -> None:
         self._api, self._touch = api, touch
         self._secrets: dict[_Place, tuple[_Secret, asyncio.Task[None]]] = {}
         self._wanted: dict[str, set[_Place]] = {}
         self._known: dict[str, tuple[object, Access]] = {}  # with what each was worked out from
         self._begun = False
 
-    async def follow(self, changed: Mapping[str, Entry | None]) -> dict[str, Access] | None:
+    async def follow(
+        self, changed: Mapping[str, ServiceSnapshot | None]
+    ) -> dict[str, Access] | None:
         """The access to these services; None in place of an entry says that one is gone.
 
         Returns None at first: a new autoscaler must not close what it has yet to read.
@@ -53,7 +55,7 @@ class Keyring:
         self._known |= known
         return {owner: access for owner, (_, access) in known.items()}
 
-    def _want(self, owner: str, entry: Entry | None) -> list[_Secret]:
+    def _want(self, owner: str, entry: ServiceSnapshot | None) -> list[_Secret]:
         """Returns the Secrets that nobody wanted before."""
         before, wanted = self._wanted.pop(owner, set()), _places(entry) if entry else set()
         if entry:
@@ -72,9 +74,9 @@ class Keyring:
             self._secrets[place][0].users.add(owner)
         return list(new.values())
 
-    def _access(self, owner: str, entry: Entry) -> tuple[object, Access]:
+    def _access(self, owner: str, entry: ServiceSnapshot) -> tuple[object, Access]:
         if entry.refusal and entry.asks_for_other_keys:
-            return None, closed_by_refusal(entry.refusal.message)
+            return None, closed_by_rejected_edit(entry.refusal.message)
         sources = entry.service.key_sources if entry.service else None
         found = {place[1]: self._secrets[place][0].found for place in _places(entry)}
         if (known := self._known.get(owner)) and known[0] == (sources, found):
@@ -106,7 +108,7 @@ class Keyring:
             await asyncio.sleep(pause_s("/".join(place), _READ_EVERY_S, time.monotonic()))
 
 
-def _places(entry: Entry) -> set[_Place]:
+def _places(entry: ServiceSnapshot) -> set[_Place]:
     if not entry.service or not entry.service.key_sources:
         return set()
     return {(entry.service.namespace, name) for name, _ in entry.service.key_sources.secrets}

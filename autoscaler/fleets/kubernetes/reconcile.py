@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.fleets.kubernetes.cache import Entry, View, holds_gangs
+from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, holds_gangs
 from autoscaler.fleets.kubernetes.placement import scale_gangs
 from autoscaler.fleets.kubernetes.replicas import (
     holds_gpus,
@@ -12,7 +12,7 @@ from autoscaler.fleets.kubernetes.replicas import (
     revision_label,
 )
 from autoscaler.fleets.kubernetes.revisions import (
-    read_lineup,
+    read_split,
     revision_status,
     rollout_problem,
     starved_replicas,
@@ -20,22 +20,22 @@ from autoscaler.fleets.kubernetes.revisions import (
 )
 from autoscaler.fleets.kubernetes.status import Facts, status_of
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer, timestamp
-from autoscaler.jitter import next_turn_s
-from autoscaler.replica_plan import Replica, plan_replicas, plan_revisions
-from autoscaler.revisions import Lineup, Sizing
+from autoscaler.jitter import next_due_s
+from autoscaler.replica_plan import ReplicaInfo, plan_replicas, plan_revisions
+from autoscaler.revisions import ServiceDecision, TrafficSplit
 from autoscaler.routes import replica_token, traffic_shares
 from headrace_core.kube import pods
-from headrace_core.kube.client import NODES, SECRETS, Api, Kind, KubeError
+from headrace_core.kube.client import NODES, SECRETS, KubeClient, KubeError, Resource
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem
 from manifests.render import children
-from manifests.render.children import Record
+from manifests.render.children import RevisionRecord
 from manifests.render.credentials import Credentials, MissingSecret, resolve_credentials
-from manifests.render.pod import Context
-from manifests.spec import Service
+from manifests.render.pod import PodContext
+from manifests.spec import ServiceSpec
 from serve.protocol import token_digest
 
-_LOOKED_UP = {"Secret": SECRETS, "ServiceAccount": Kind("v1", "serviceaccounts")}
+_LOOKED_UP = {"Secret": SECRETS, "ServiceAccount": Resource("v1", "serviceaccounts")}
 # Secrets are read by name and not watched, so that the autoscaler needs no right to list them.
 CREDENTIALS_EVERY_S = 60
 _NODES_EVERY_S = 30
@@ -45,32 +45,34 @@ _RETRY_S = 3
 class Reconciler:
     """Level-triggered: each pass starts from what is there. Raises `KubeError`."""
 
-    def __init__(self, api: Api, view: View, writer: Writer, token: str) -> None:
+    def __init__(self, api: KubeClient, view: ClusterCache, writer: Writer, token: str) -> None:
         self._api, self._view, self._writer, self._token = api, view, writer, token
-        self._credentials: tuple[Service, float, Credentials] | None = None
-        self._blocked: tuple[Service, float, Problem] | None = None
+        self._credentials: tuple[ServiceSpec, float, Credentials] | None = None
+        self._blocked: tuple[ServiceSpec, float, Problem] | None = None
         self._nodes: tuple[float, list[Object]] | None = None  # with the time to list them again
         self._announced: int | None = None
         # The revision that an old replica last gave its GPUs up for, and how many it had ready.
         self._gave_way: tuple[str, int] | None = None
 
-    async def run(self, entry: Entry, state: ServiceState | None, sizing: Sizing) -> None:
+    async def run(
+        self, entry: ServiceSnapshot, state: ServiceState | None, sizing: ServiceDecision
+    ) -> None:
         """Without `state`, no manifest of the service has ever been accepted."""
         latest, blocker = await self._ensure_latest(entry, sizing.total.replicas)
         # While an edit is blocked, the revision before it serves and scales on.
         latest = latest or entry.latest
         replicas = state.replicas if state else ()
-        lineup = read_lineup(entry, latest, replicas, time.time())
-        state = state and replace(state, lineup=lineup)
+        traffic_split = read_split(entry, latest, replicas, time.time())
+        state = state and replace(state, traffic_split=traffic_split)
         facts = Facts(
             revisions=revision_status(
-                entry.manifest, lineup, traffic_shares(state) if state else {}
+                entry.manifest, traffic_split, traffic_shares(state) if state else {}
             ),
             desired=sizing.total.replicas,
             ready=sum(replica.ready for replica in replicas),
-            ready_latest=sum(r.ready and r.revision == lineup.latest for r in replicas),
+            ready_latest=sum(r.ready and r.revision == traffic_split.latest for r in replicas),
             stopped=bool(entry.service and entry.service.stopped),
-            problem=blocker or rollout_problem(entry, lineup),
+            problem=blocker or rollout_problem(entry, traffic_split),
             blocked=blocker is not None,
             closed=state.access.problem if state else "",
             warnings=warnings_of(entry.service, latest) if entry.service else (),
@@ -78,7 +80,7 @@ class Reconciler:
         # The status comes first: it holds the history, which must outlive any step that follows.
         await self._report(entry.manifest, facts)
         if latest:
-            await self._scale(entry, latest, lineup, replicas, sizing)
+            await self._scale(entry, latest, traffic_split, replicas, sizing)
 
     async def _report(self, manifest: Object, facts: Facts) -> None:
         known = dig(manifest, "status", "modelStatus", "lastFailureInfo", "reason")
@@ -88,7 +90,7 @@ class Reconciler:
             await self._writer.record_event(manifest, "Warning", problem.reason, problem.message)
 
     async def _ensure_latest(
-        self, entry: Entry, wanted: int
+        self, entry: ServiceSnapshot, wanted: int
     ) -> tuple[Object | None, Problem | None]:
         service, manifest = entry.service, entry.manifest
         if entry.refusal or not service:
@@ -96,7 +98,7 @@ class Reconciler:
         if self._blocked and self._blocked[0] == service and time.monotonic() < self._blocked[1]:
             return None, self._blocked[2]
         try:
-            for child in children.companions(manifest, self._view.settings):
+            for child in children.shared_children(manifest, self._view.settings):
                 await self._writer.ensure(child, manifest)
             return await self._ensure_revision(entry, service, wanted), None
         except MissingSecret as error:
@@ -111,13 +113,19 @@ class Reconciler:
         self._blocked = service, time.monotonic() + _RETRY_S, problem
         return None, problem
 
-    async def _ensure_revision(self, entry: Entry, service: Service, wanted: int) -> Object:
+    async def _ensure_revision(
+        self, entry: ServiceSnapshot, service: ServiceSpec, wanted: int
+    ) -> Object:
         digest = token_digest(replica_token(self._token, service.key))
-        context = Context(self._view.settings, await self._resolve(entry, service), digest)
+        context = PodContext(self._view.settings, await self._resolve(entry, service), digest)
         revision = children.revision_of(service, context)
         live = entry.holder(revision)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
-        record = Record.of(live) if live and any(map(pods.has_begun, entry.pods_of(live))) else None
+        record = (
+            RevisionRecord.of(live)
+            if live and any(map(pods.has_running_container, entry.pods_of(live)))
+            else None
+        )
         if record:
             template = record.template
         else:
@@ -125,7 +133,7 @@ class Reconciler:
                 context, nodes=await self._list_nodes() if service.wants_fabric else ()
             )
             template = children.pod_template(entry.manifest, service, context)
-        record = Record.new(entry.manifest, service, template)
+        record = RevisionRecord.new(entry.manifest, service, template)
         child = children.revision_object(entry.manifest, revision, record)
         # A new Deployment has one replica, which must not start.
         if not live and not wanted and not holds_gangs(child):
@@ -146,7 +154,7 @@ class Reconciler:
             self._nodes = time.monotonic() + _NODES_EVERY_S, nodes
         return self._nodes[1]
 
-    async def _resolve(self, entry: Entry, service: Service) -> Credentials:
+    async def _resolve(self, entry: ServiceSnapshot, service: ServiceSpec) -> Credentials:
         async def lookup(kind: str, name: str) -> Object | None:
             plain = name and not set(name) & set("/%?#") and name.strip(".")
             return (
@@ -158,9 +166,7 @@ class Reconciler:
         failing = dig(entry.manifest, "status", "modelStatus", "lastFailureInfo")
         cached, now_s = self._credentials, time.monotonic()
         read_s = cached[1] if cached else now_s
-        due_s = (
-            read_s + _RETRY_S if failing else next_turn_s(entry.key, CREDENTIALS_EVERY_S, read_s)
-        )
+        due_s = read_s + _RETRY_S if failing else next_due_s(entry.key, CREDENTIALS_EVERY_S, read_s)
         if not cached or cached[0] != service or now_s >= due_s:
             resolved = await resolve_credentials(service, self._view.settings, lookup)
             cached = self._credentials = service, now_s, resolved
@@ -168,19 +174,21 @@ class Reconciler:
 
     async def _scale(
         self,
-        entry: Entry,
+        entry: ServiceSnapshot,
         latest: Object,
-        lineup: Lineup,
-        replicas: tuple[Replica, ...],
-        sizing: Sizing,
+        traffic_split: TrafficSplit,
+        replicas: tuple[ReplicaInfo, ...],
+        sizing: ServiceDecision,
     ) -> None:
-        sizes, (wanted, why) = lineup.sizes(sizing), sizing.total
+        sizes, (wanted, why) = traffic_split.sizes(sizing), sizing.total
         plans = plan_revisions(replicas, sizes, room=sum(sizes.values())).values()
         drain = {replica.id for plan in plans for replica in plan.drain}
-        if not drain and lineup.stable == lineup.latest:
-            drain = await self._give_way(entry, latest, replicas, sizes[lineup.latest])
-        older = [holder for holder in entry.revisions if revision_label(holder) != lineup.latest]
-        counts = [(latest, sizes[lineup.latest])]
+        if not drain and traffic_split.stable == traffic_split.latest:
+            drain = await self._give_way(entry, latest, replicas, sizes[traffic_split.latest])
+        older = [
+            holder for holder in entry.revisions if revision_label(holder) != traffic_split.latest
+        ]
+        counts = [(latest, sizes[traffic_split.latest])]
         for holder in older:
             own = (r for r in replicas if r.revision == revision_label(holder))
             kept = min(sum(not r.draining and r.id not in drain for r in own), entry.count(holder))
@@ -190,7 +198,7 @@ class Reconciler:
             before = max(map(entry.count, entry.revisions), default=0)
         for holder, count in counts:
             await self._set_count(entry, holder, count, drain)
-        history = lineup.history
+        history = traffic_split.history
         for holder in older:
             empty = not entry.count(holder) and not entry.pods_of(holder)
             if empty and revision_label(holder) not in (history.rolled_out, history.canary):
@@ -203,7 +211,9 @@ class Reconciler:
             message = f"{before} -> {wanted} replicas: {why}"
             await self._writer.record_event(entry.manifest, "Normal", reason, message)
 
-    async def _set_count(self, entry: Entry, holder: Object, count: int, drain: set[str]) -> None:
+    async def _set_count(
+        self, entry: ServiceSnapshot, holder: Object, count: int, drain: set[str]
+    ) -> None:
         if holds_gangs(holder):
             return await scale_gangs(self._api, self._writer, entry, holder, count, drain)
         if count < entry.count(holder):
@@ -213,7 +223,7 @@ class Reconciler:
         return await self._writer.scale(holder, count)
 
     async def _give_way(
-        self, entry: Entry, latest: Object, replicas: tuple[Replica, ...], wanted: int
+        self, entry: ServiceSnapshot, latest: Object, replicas: tuple[ReplicaInfo, ...], wanted: int
     ) -> set[str]:
         """The old replica, if any, that is to give its GPUs to a pod that no node has come for."""
         revision, starved = revision_label(latest), starved_replicas(entry, latest, time.time())

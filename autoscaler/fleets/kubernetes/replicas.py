@@ -1,8 +1,14 @@
 """Reads pods and Deployments: their addresses, their phases, and what is wrong with them."""
 
-from autoscaler.replica_plan import Replica
+from autoscaler.replica_plan import ReplicaInfo
 from headrace_core.kube.objects import Object, dig
-from headrace_core.kube.pods import condition, container_statuses, has_ended, pod_problem, seconds
+from headrace_core.kube.pods import (
+    condition,
+    container_statuses,
+    has_ended,
+    parse_timestamp_s,
+    pod_problem,
+)
 from manifests.accelerators import accelerators
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
 from serve.protocol import Phase, ReplicaStatus
@@ -26,7 +32,7 @@ def revision_label(item: Object) -> str:
     return str(dig(item, "metadata", "labels", REVISION_LABEL))
 
 
-def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Replica:
+def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> ReplicaInfo:
     """Ready takes both the replica's word and the kubelet's, which also covers sidecars."""
     status = reported or ReplicaStatus()
     ready = condition(pod, "Ready")
@@ -34,7 +40,7 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
     phase: Phase = status.phase
     if "deletionTimestamp" in pod["metadata"]:
         phase = "draining"
-    elif problem and not problem.passing:
+    elif problem and not problem.transient:
         phase = "failed"
     elif phase in ("ready", "draining", "failed") and ready.get("status") != "True":
         phase = "loading"
@@ -45,10 +51,10 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
         if c["restartCount"]
     ]
     since = ready.get("lastTransitionTime")
-    ended_s = seconds(since) if phase == "ready" and since else now_s
-    start_s = min(max(0.0, ended_s - seconds(max(filter(None, began)))), _LONGEST_START_S)
+    ended_s = parse_timestamp_s(since) if phase == "ready" and since else now_s
+    start_s = min(max(0.0, ended_s - parse_timestamp_s(max(filter(None, began)))), _LONGEST_START_S)
     status = status.model_copy(update={"phase": phase})
-    return Replica(pod["metadata"]["name"], revision_label(pod), pod_url(pod), status, start_s)
+    return ReplicaInfo(pod["metadata"]["name"], revision_label(pod), pod_url(pod), status, start_s)
 
 
 def gpu_wait_s(pod: Object, now_s: float) -> float | None:
@@ -56,7 +62,7 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
     problem = pod_problem(pod)
     if not problem or problem.reason != "NoFreeGPUs" or "deletionTimestamp" in pod["metadata"]:
         return None
-    return max(0.0, now_s - seconds(pod["metadata"]["creationTimestamp"]))
+    return max(0.0, now_s - parse_timestamp_s(pod["metadata"]["creationTimestamp"]))
 
 
 def holds_gpus(pod: Object) -> bool:
@@ -68,4 +74,6 @@ def replica_id(pod: Object) -> str:
 
 
 def age_s(item: Object, now_s: float) -> float:
-    return min(max(0.0, now_s - seconds(item["metadata"]["creationTimestamp"])), _LONGEST_START_S)
+    return min(
+        max(0.0, now_s - parse_timestamp_s(item["metadata"]["creationTimestamp"])), _LONGEST_START_S
+    )

@@ -1,19 +1,21 @@
 """Lists the API resources that the operator reads and writes."""
 
-from headrace_core.kube.client import DEPLOYMENTS, SERVICES, Kind
+from headrace_core.kube.client import DEPLOYMENTS, SERVICES, Resource
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS
 from manifests.names import KSERVE_GROUP
 
 # KServe's, in whichever group Headrace serves. A cluster need not have them.
-RUNTIMES = {kind: Kind(f"{KSERVE_GROUP}/v1alpha1", f"{kind.lower()}s") for kind in RUNTIME_KINDS}
+RUNTIMES = {
+    kind: Resource(f"{KSERVE_GROUP}/v1alpha1", f"{kind.lower()}s") for kind in RUNTIME_KINDS
+}
 CHILD_KINDS = {
     "Deployment": DEPLOYMENTS,
-    "StatefulSet": Kind("apps/v1", "statefulsets"),
+    "StatefulSet": Resource("apps/v1", "statefulsets"),
     "Service": SERVICES,
-    "PodDisruptionBudget": Kind("policy/v1", "poddisruptionbudgets"),
-    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
+    "PodDisruptionBudget": Resource("policy/v1", "poddisruptionbudgets"),
+    "NetworkPolicy": Resource("networking.k8s.io/v1", "networkpolicies"),
 }
 
 
-def services_kind(group: str) -> Kind:
-    return Kind(f"{group}/v1beta1", "inferenceservices")
+def inference_services(group: str) -> Resource:
+    return Resource(f"{group}/v1beta1", "inferenceservices")

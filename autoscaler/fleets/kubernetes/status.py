@@ -35,7 +35,7 @@ def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> O
     host = f"{predictor_name(metadata['name'])}.{metadata['namespace']}"
     address = {"url": f"http://{host}.svc.{settings.cluster_domain}"}
     url = settings.external_url or address["url"]
-    starting = Problem("Starting", "no replica is ready yet", passing=True)
+    starting = Problem("Starting", "no replica is ready yet", transient=True)
 
     # A service that sleeps, or wakes from sleep, takes requests all the while.
     was_ready = condition(manifest, "PredictorReady").get("status") == "True"
@@ -60,7 +60,7 @@ def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> O
     ]
     conditions.append(_condition(manifest, "Stopped", facts.stopped, None, now))
 
-    failed = problem and not problem.passing
+    failed = problem and not problem.transient
     state = (
         "Loaded"
         if facts.ready

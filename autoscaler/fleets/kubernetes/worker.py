@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.fleets.kubernetes.cache import Entry
+from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.reconcile import Reconciler
-from autoscaler.revisions import Sizing
+from autoscaler.revisions import ServiceDecision
 from headrace_core.kube.client import KubeError
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,14 @@ class Worker:
         self.size: int | None = None  # by the last decision
         self._reconciler, self._look_again = reconciler, look_again
         self._gate: asyncio.Semaphore | nullcontext[None] = first_passes
-        self._latest: tuple[Entry, ServiceState | None, Sizing]
+        self._latest: tuple[ServiceSnapshot, ServiceState | None, ServiceDecision]
         self._counts: list[int] = []
         self._task: asyncio.Task[None] | None = None
         self._complaint = ""
 
-    def steer(self, entry: Entry, state: ServiceState | None, sizing: Sizing) -> None:
+    def steer(
+        self, entry: ServiceSnapshot, state: ServiceState | None, sizing: ServiceDecision
+    ) -> None:
         self._latest, self.size = (entry, state, sizing), sizing.whole.replicas
         # A decision's reason changes every second, and is only written along with its count.
         if (counts := [decision.replicas for decision in sizing if decision]) != self._counts:

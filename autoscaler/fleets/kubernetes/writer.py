@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from autoscaler.fleets.kubernetes.cache import View, is_child, owner_key
+from autoscaler.fleets.kubernetes.cache import ClusterCache, is_child, owner_key
 from headrace_core.errors import HeadraceError
-from headrace_core.kube.client import DEPLOYMENTS, EVENTS, PODS, Api, KubeError
-from headrace_core.kube.leader_election import Election
+from headrace_core.kube.client import DEPLOYMENTS, EVENTS, PODS, KubeClient, KubeError
+from headrace_core.kube.leader_election import LeaderElection
 from headrace_core.kube.objects import Object, dig
 from manifests.names import AUTOSCALER
 
@@ -28,14 +28,14 @@ def timestamp() -> str:
 class Writer:
     """One for each service."""
 
-    def __init__(self, api: Api, view: View, election: Election) -> None:
+    def __init__(self, api: KubeClient, view: ClusterCache, election: LeaderElection) -> None:
         self._any_api, self._view, self._election = api, view, election
         # What we last applied to each child, and what the API server made of it. It fills in
         # defaults, so only the second can tell a hand edit from no change.
         self._applied: dict[str, tuple[Object, list[Any]]] = {}
 
     @property
-    def _api(self) -> Api:
+    def _api(self) -> KubeClient:
         if not self._election.leading:
             raise KubeError(0, "this autoscaler is no longer the leader")
         return self._any_api

@@ -9,7 +9,7 @@ from manifests.parse.documents import Document, find_object
 from manifests.parse.environment import container_variables
 from manifests.render.credentials import Credentials, MissingSecret, resolve_credentials
 from manifests.render.settings import Settings
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 # Where the manifests give the first, the shell's values of the others would spoil it.
 _OVERRULED = {
@@ -19,7 +19,7 @@ _OVERRULED = {
 }
 
 
-def with_secrets(service: Service, documents: Sequence[Document]) -> Service:
+def with_secrets(service: ServiceSpec, documents: Sequence[Document]) -> ServiceSpec:
     """What cannot be found is left to the shell, with a warning."""
     warnings: list[str] = []
     env = [*_credentials(service, documents, warnings).env, *service.container.get("env", [])]
@@ -28,14 +28,14 @@ def with_secrets(service: Service, documents: Sequence[Document]) -> Service:
     return replace(service, resolved_env=values, warnings=(*service.warnings, *warnings))
 
 
-def replica_environment(service: Service, shell: Mapping[str, str]) -> dict[str, str]:
+def replica_environment(service: ServiceSpec, shell: Mapping[str, str]) -> dict[str, str]:
     given = service.env | service.resolved_env
     spoiling = {name for first, others in _OVERRULED.items() if first in given for name in others}
     return {name: value for name, value in shell.items() if name not in spoiling} | given
 
 
 def _credentials(
-    service: Service, documents: Sequence[Document], warnings: list[str]
+    service: ServiceSpec, documents: Sequence[Document], warnings: list[str]
 ) -> Credentials:
     async def lookup(kind: str, name: str) -> Object | None:
         found = find_object(documents, kind, service.namespace, name)

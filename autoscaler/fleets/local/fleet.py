@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
-from autoscaler.fleets.local.run_dir import Record, Rollout, RunDir, Served
+from autoscaler.fleets.local.run_dir import LocalService, ReplicaProcess, Rollout, RunDir
 from autoscaler.fleets.local.spares import Spares
 from autoscaler.probe import Probe, Prober
-from autoscaler.replica_plan import Replica, plan_revisions, running_size
-from autoscaler.revisions import Lineup, Sizing, line_up
-from manifests.spec import Service
+from autoscaler.replica_plan import ReplicaInfo, plan_revisions, running_size
+from autoscaler.revisions import ServiceDecision, TrafficSplit, resolve_split
+from manifests.spec import ServiceSpec
 from serve.protocol import ReplicaStatus
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class LocalFleet:
     def gateways(self) -> list[str]:
         return self._run_dir.gateways()
 
-    async def survey(self, idle: Set[str]) -> list[ServiceState]:
+    async def observe(self, idle: Set[str]) -> list[ServiceState]:
         served = self._run_dir.services()
         keys = {service.key for service, _ in served}
         for record in self._records.values():
@@ -71,7 +71,7 @@ class LocalFleet:
         self._reap()
         self._probes = self._prober.follow({r.id: r.url for r in self._records.values()})
         await self._prober.first_round()
-        replicas: dict[str, list[Replica]] = {}
+        replicas: dict[str, list[ReplicaInfo]] = {}
         for record in self._records.values():
             replicas.setdefault(record.service_key, []).append(self._observe(record))
         self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
@@ -80,15 +80,20 @@ class LocalFleet:
         self._spares.keep_for(states, self._free_gpus())
         return states
 
-    async def apply(self, state: ServiceState, sizing: Sizing) -> None:
-        key, lineup = state.service.key, state.lineup
+    async def apply(self, state: ServiceState, sizing: ServiceDecision) -> None:
+        key, traffic_split = state.service.key, state.traffic_split
         self._sizes[key] = sizing.whole.replicas
-        versions, sizes = self._rollouts[key].versions, lineup.sizes(sizing)
-        each = max(self._machine.fit(versions[revision]).gpus for revision in lineup.revisions)
+        versions, sizes = self._rollouts[key].versions, traffic_split.sizes(sizing)
+        each = max(
+            self._machine.fit(versions[revision]).gpus for revision in traffic_split.revisions
+        )
         room = len(self._free_gpus()) // each if each else sum(sizes.values())
         plans = plan_revisions(state.replicas, sizes, room)
-        starved = plans[lineup.latest].blocked and lineup.latest not in lineup.failing
-        (self._starved.add if starved else self._starved.discard)((key, lineup.latest))
+        starved = (
+            plans[traffic_split.latest].blocked
+            and traffic_split.latest not in traffic_split.failing
+        )
+        (self._starved.add if starved else self._starved.discard)((key, traffic_split.latest))
         for revision, plan in plans.items():
             for replica in plan.drain:
                 self._drain(self._records[replica.id])
@@ -103,7 +108,7 @@ class LocalFleet:
             await asyncio.sleep(0.05)
             self._reap()
 
-    def _start(self, service: Service, count: int) -> None:
+    def _start(self, service: ServiceSpec, count: int) -> None:
         trouble, each = (
             self._trouble(service.key, service.revision),
             self._machine.fit(service).gpus,
@@ -122,17 +127,17 @@ class LocalFleet:
         taken = {gpu for record in self._records.values() for gpu in record.gpus}
         return [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
 
-    def _line_up(self, service: Service, replicas: list[Replica]) -> Lineup:
+    def _line_up(self, service: ServiceSpec, replicas: list[ReplicaInfo]) -> TrafficSplit:
         key, latest = service.key, service.revision
         before = self._rollouts.get(key, Rollout()).history
         faulty = [r for r in (latest, before.canary) if self._trouble(key, r).cause]
         starved = (key, latest) in self._starved
-        return line_up(before, latest, service.canary_percent, replicas, faulty, starved)
+        return resolve_split(before, latest, service.canary_percent, replicas, faulty, starved)
 
     def _remember(self, states: list[ServiceState]) -> None:
         rollouts = {}
         for state in states:
-            service, history = state.service, state.lineup.history
+            service, history = state.service, state.traffic_split.history
             known = self._rollouts.get(service.key, Rollout()).versions
             kept = {r: known[r] for r in (history.rolled_out, history.canary) if r in known}
             rollouts[service.key] = Rollout(history, kept | {service.revision: service})
@@ -143,15 +148,17 @@ class LocalFleet:
         self._troubles = {key: t for key, t in self._troubles.items() if key in current}
         self._starved &= current
 
-    def _state(self, served: Served, replicas: list[Replica]) -> ServiceState:
+    def _state(self, served: LocalService, replicas: list[ReplicaInfo]) -> ServiceState:
         service, key = served.service, served.service.key
-        fit, lineup = self._machine.fit(service), self._line_up(service, replicas)
-        causes = (self._trouble(key, revision).cause for revision in reversed(lineup.revisions))
+        fit, traffic_split = self._machine.fit(service), self._line_up(service, replicas)
+        causes = (
+            self._trouble(key, revision).cause for revision in reversed(traffic_split.revisions)
+        )
         problem = next(filter(None, causes), "")
-        if (key, lineup.latest) in self._starved:
-            keeper = "the stable revision" if lineup.canary else "a service's last replica"
+        if (key, traffic_split.latest) in self._starved:
+            keeper = "the stable revision" if traffic_split.canary else "a service's last replica"
             problem = f"waiting for a free GPU; {keeper} does not give up its own"
-        trouble = self._trouble(key, lineup.stable)
+        trouble = self._trouble(key, traffic_split.stable)
         resting = time.monotonic() < trouble.retry_at_s and not any(r.starting for r in replicas)
         return ServiceState(
             service=service,
@@ -159,13 +166,13 @@ class LocalFleet:
             size=self._sizes.setdefault(key, running_size(replicas, service.revision)),
             ceiling=fit.ceiling,
             problem=problem,
-            hopeless=trouble.at_start and resting,
+            unavailable=trouble.at_start and resting,
             notes=(*service.warnings, *fit.notes),
-            lineup=lineup,
+            traffic_split=traffic_split,
             access=served.access,
         )
 
-    def _observe(self, record: Record) -> Replica:
+    def _observe(self, record: ReplicaProcess) -> ReplicaInfo:
         now_s = time.monotonic()
         status = self._probes[record.id].latest() or ReplicaStatus()
         if status.phase == "ready" and record.start_s is None:
@@ -176,9 +183,9 @@ class LocalFleet:
         if record.kill_at_s is not None:
             status = status.model_copy(update={"phase": "draining"})
         start_s = now_s - record.spawned_s if record.start_s is None else record.start_s
-        return Replica(record.id, record.revision, record.url, status, start_s)
+        return ReplicaInfo(record.id, record.revision, record.url, status, start_s)
 
-    def _drain(self, record: Record) -> None:
+    def _drain(self, record: ReplicaProcess) -> None:
         if record.kill_at_s is None:
             record.kill_at_s = time.monotonic() + record.drain_s + _EXIT_GRACE_S
             send_signal(record, signal.SIGTERM)
@@ -199,12 +206,12 @@ class LocalFleet:
             if record.kill_at_s is None:
                 self._count_failure(record, ending, now_s)
 
-    def _is_frozen(self, record: Record) -> bool:
+    def _is_frozen(self, record: ReplicaProcess) -> bool:
         loading = record.start_s is None and record.kill_at_s is None
         limit_s = _FATAL_LOADING_SILENCE_S if loading else _FATAL_SILENCE_S
         return record.id in self._probes and self._probes[record.id].silent_s > limit_s
 
-    def _count_failure(self, record: Record, ending: str, now_s: float) -> None:
+    def _count_failure(self, record: ReplicaProcess, ending: str, now_s: float) -> None:
         trouble = self._trouble(record.service_key, record.revision)
         if record.start_s is None:
             cause = f"a replica failed to start: {ending}"

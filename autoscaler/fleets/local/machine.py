@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from manifests.spec import EngineName, Service
+from manifests.spec import EngineName, ServiceSpec
 
 _CLUSTER_ONLY = ("image", "volumeMounts", "lifecycle", "initContainers", "containers")
 
@@ -23,7 +23,7 @@ class Machine:
     cpus: int = 1
     spares: int = 0  # the most
 
-    def fit(self, service: Service) -> Fit:
+    def fit(self, service: ServiceSpec) -> Fit:
         engine = service.engine if self.engine == "auto" else self.engine
         asked, present = service.gpus * service.pods, len(self.gpu_ids)
         # vLLM takes a GPU whether or not the manifest asks for one.
@@ -46,6 +46,6 @@ class Machine:
             notes.append(f"{', '.join(unused)}: ignored outside a cluster")
         return Fit(engine, gpus, ceiling, tuple(notes))
 
-    def threads(self, service: Service) -> int:
+    def threads(self, service: ServiceSpec) -> int:
         """Replicas that fight over cores are slower than one alone, so each gets a share."""
         return max(1, self.cpus // service.scaling.max_replicas)

@@ -15,10 +15,10 @@ import psutil
 
 from autoscaler.fleets.local.environment import replica_environment
 from autoscaler.fleets.local.machine import Machine
-from autoscaler.fleets.local.run_dir import Record, RunDir
+from autoscaler.fleets.local.run_dir import ReplicaProcess, RunDir
 from autoscaler.routes import replica_token
 from manifests.parse.flags import expand, paths_pattern
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
 _LAST_LINES = 5
@@ -32,7 +32,7 @@ class Launcher:
         self._command, self._run_dir, self._machine, self._token = command, run_dir, machine, token
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def start(self, service: Service, gpus: list[str], held: bool = False) -> Record:
+    def start(self, service: ServiceSpec, gpus: list[str], held: bool = False) -> ReplicaProcess:
         id = f"{service.name[:50]}-{secrets.token_hex(3)}"
         env = {
             "OMP_NUM_THREADS": str(self._machine.threads(service)),
@@ -68,7 +68,7 @@ class Launcher:
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
-        return Record(
+        return ReplicaProcess(
             id=id,
             service_key=service.key,
             revision=service.revision,
@@ -80,7 +80,7 @@ class Launcher:
             drain_s=service.timeout_s,
         )
 
-    def ending(self, record: Record) -> str | None:
+    def ending(self, record: ReplicaProcess) -> str | None:
         """Why a replica is gone, after which it is forgotten; None while it runs."""
         child = self._children.get(record.id)
         if child.poll() is None if child else is_alive(record):
@@ -98,7 +98,9 @@ class Launcher:
         return cause or "\n".join([f"it exited with {code}:", *log.splitlines()[-_LAST_LINES:]])
 
 
-def _mounted_under(root: Path, service: Service, flags: list[str]) -> tuple[list[str], list[str]]:
+def _mounted_under(
+    root: Path, service: ServiceSpec, flags: list[str]
+) -> tuple[list[str], list[str]]:
     """Options that link under `root` what a pod has at fixed paths, and flags that look there."""
     if not service.sources:
         return [], flags
@@ -109,7 +111,7 @@ def _mounted_under(root: Path, service: Service, flags: list[str]) -> tuple[list
     return options, [places.sub(lambda place: f"{root}{place[0]}", flag) for flag in flags]
 
 
-def is_alive(record: Record) -> bool:
+def is_alive(record: ReplicaProcess) -> bool:
     try:
         process = psutil.Process(record.pid)
         same = abs(process.create_time() - record.born_s) < 2  # clock changes shift it a little
@@ -118,7 +120,7 @@ def is_alive(record: Record) -> bool:
         return False
 
 
-def send_signal(record: Record, number: signal.Signals) -> None:
+def send_signal(record: ReplicaProcess, number: signal.Signals) -> None:
     if is_alive(record):
         with suppress(ProcessLookupError):
             os.kill(record.pid, number)

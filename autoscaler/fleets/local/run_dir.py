@@ -12,13 +12,13 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from autoscaler.api_keys import Access
-from autoscaler.revisions import History
+from autoscaler.revisions import RolloutHistory
 from manifests.names import shorten
-from manifests.spec import Service
+from manifests.spec import ServiceSpec
 
 
 @dataclass
-class Record:
+class ReplicaProcess:
     id: str
     service_key: str
     revision: str
@@ -34,39 +34,41 @@ class Record:
 
 @dataclass(frozen=True)
 class Rollout:
-    history: History = field(default_factory=History)
-    versions: dict[str, Service] = field(default_factory=dict)  # by revision, to start them from
+    history: RolloutHistory = field(default_factory=RolloutHistory)
+    versions: dict[str, ServiceSpec] = field(
+        default_factory=dict
+    )  # by revision, to start them from
 
 
-class Served(NamedTuple):
-    service: Service
+class LocalService(NamedTuple):
+    service: ServiceSpec
     access: Access
 
 
-_SERVICES = TypeAdapter(list[Served])
+_SERVICES = TypeAdapter(list[LocalService])
 _ROLLOUTS = TypeAdapter(dict[str, Rollout])
-_RECORDS = TypeAdapter(list[Record])
+_RECORDS = TypeAdapter(list[ReplicaProcess])
 
 
 class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._services: tuple[bytes, list[Served]] = b"", []
+        self._services: tuple[bytes, list[LocalService]] = b"", []
 
-    def services(self) -> list[Served]:
+    def services(self) -> list[LocalService]:
         text = (self.path / "services.json").read_bytes()
         if text != self._services[0]:
             self._services = text, _SERVICES.validate_json(text)
         return self._services[1]
 
-    def save_services(self, services: list[Served]) -> None:
+    def save_services(self, services: list[LocalService]) -> None:
         self._write("services.json", _SERVICES.dump_json(services))
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[ReplicaProcess]:
         file = self.path / "replicas.json"
         return _RECORDS.validate_json(file.read_bytes()) if file.exists() else []
 
-    def save_records(self, records: list[Record]) -> None:
+    def save_records(self, records: list[ReplicaProcess]) -> None:
         self._write("replicas.json", _RECORDS.dump_json(records))
 
     def rollouts(self) -> dict[str, Rollout]:

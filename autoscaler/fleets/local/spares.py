@@ -17,8 +17,8 @@ from pydantic import TypeAdapter, ValidationError
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
-from autoscaler.fleets.local.run_dir import Record, RunDir
-from manifests.spec import Service
+from autoscaler.fleets.local.run_dir import ReplicaProcess, RunDir
+from manifests.spec import ServiceSpec
 from serve.protocol import token_digest
 
 log = logging.getLogger(__name__)
@@ -36,21 +36,21 @@ class _Kind:
     variables_digest: str  # a Secret may change without a new revision
 
 
-_SAVED = TypeAdapter(tuple[_Kind, Record])
+_SAVED = TypeAdapter(tuple[_Kind, ReplicaProcess])
 
 
 class Spares:
     def __init__(self, run_dir: RunDir, machine: Machine, launcher: Launcher) -> None:
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
-        self._held: dict[_Kind, Record] = {}
-        self._dying: list[Record] = []
+        self._held: dict[_Kind, ReplicaProcess] = {}
+        self._dying: list[ReplicaProcess] = []
         self._retry_at_s = 0.0
         for file in run_dir.hold_files():
             with suppress(ValidationError):  # its autoscaler died while writing it
                 kind, record = _SAVED.validate_json(file.read_bytes())
                 self._held[kind] = record
 
-    def take(self, service: Service, gpus: Sequence[str]) -> Record | None:
+    def take(self, service: ServiceSpec, gpus: Sequence[str]) -> ReplicaProcess | None:
         """Lets a spare go on as a replica, if there is one of this kind."""
         kind = self._kind(service, gpus)
         if kind not in self._held or not is_alive(self._held[kind]):
@@ -61,7 +61,7 @@ class Spares:
 
     def keep_for(self, states: Sequence[ServiceState], free_gpus: Sequence[str]) -> None:
         """One for each service that may grow; first for those with the fewest replicas."""
-        wanted: dict[_Kind, Service] = {}
+        wanted: dict[_Kind, ServiceSpec] = {}
         for state in sorted(states, key=lambda state: state.size):
             service, fit = state.service, self._machine.fit(state.service)
             may_grow = service.scaling.min_replicas <= state.size < service.scaling.max_replicas
@@ -83,14 +83,14 @@ class Spares:
                 if kind not in self._held and time.monotonic() >= self._retry_at_s:
                     self._start(kind, service)
 
-    def _start(self, kind: _Kind, service: Service) -> None:
+    def _start(self, kind: _Kind, service: ServiceSpec) -> None:
         try:
             record = self._held[kind] = self._launcher.start(service, list(kind.gpus), held=True)
             self._run_dir.hold_file(record.id).write_bytes(_SAVED.dump_json((kind, record)))
         except OSError as error:
             self._give_up(kind, str(error))
 
-    def _ending(self, record: Record) -> str | None:
+    def _ending(self, record: ReplicaProcess) -> str | None:
         if ending := self._launcher.ending(record):
             self._run_dir.hold_file(record.id).unlink(missing_ok=True)
         return ending
@@ -99,7 +99,7 @@ class Spares:
         log.warning("%s: its spare failed, so the next start is cold: %s", kind.service_key, cause)
         self._retry_at_s = time.monotonic() + _RETRY_AFTER_S
 
-    def _kind(self, service: Service, gpus: Sequence[str]) -> _Kind:
+    def _kind(self, service: ServiceSpec, gpus: Sequence[str]) -> _Kind:
         threads, variables = (
             self._machine.threads(service),
             token_digest(repr(service.resolved_env)),

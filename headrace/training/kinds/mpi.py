@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from headrace.training.job import Job, Place, Rank, Role
+from headrace.training.job import Job, Rank, Role, RunTarget
 from headrace.training.kinds import parts
 from headrace.training.schema import MpiJob, MpiSpec
 from headrace_core.errors import BadField
@@ -20,7 +20,7 @@ _AWAIT_NAMES = 'for host; do until getent hosts "$host"; do sleep 1; done; done'
 SSHD = ["/usr/sbin/sshd", "-De", "-o", "StrictModes=no"]  # a Secret's folder is open to all
 
 
-def read_mpi(manifest: MpiJob, place: Place) -> Job:
+def read_mpi(manifest: MpiJob, place: RunTarget) -> Job:
     name, spec = manifest.metadata.name, manifest.spec
     over_ssh = manifest.api_version.endswith("v2beta1")
     warnings: list[str] = []
@@ -80,7 +80,7 @@ def read_mpi(manifest: MpiJob, place: Place) -> Job:
 
 
 def _read_ranks(
-    manifest: MpiJob, place: Place, over_ssh: bool, warnings: list[str]
+    manifest: MpiJob, place: RunTarget, over_ssh: bool, warnings: list[str]
 ) -> tuple[Rank, list[Rank]]:
     name, given = manifest.metadata.name, manifest.spec.mpi_replica_specs
     if f"'{TPU}'" in repr(given.written()):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from headrace.training.job import Place, Policy, Restart
+from headrace.training.job import JobPolicy, Restart, RunTarget
 from headrace.training.schema import PodTemplate, ReplicaSpec, RunPolicy
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
@@ -15,7 +15,7 @@ _SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 def read_template(
-    template: PodTemplate, main_name: str, at: FieldPath, place: Place, ranks: int
+    template: PodTemplate, main_name: str, at: FieldPath, place: RunTarget, ranks: int
 ) -> Object:
     """With the main container first. `ranks` is the whole job's."""
     spec, at = template.spec.written(), (*at, "spec")
@@ -45,11 +45,11 @@ def read_restart(spec: ReplicaSpec, default: Restart, warnings: list[str]) -> Re
     return spec.restart_policy or default
 
 
-def read_policy(run: RunPolicy, warnings: list[str]) -> Policy:
+def read_policy(run: RunPolicy, warnings: list[str]) -> JobPolicy:
     if run.scheduling_policy:
         warnings.append("schedulingPolicy is ignored: Headrace starts and stops the gang itself")
-    return Policy(
-        max_retries=Policy.max_retries if run.backoff_limit is None else run.backoff_limit,
+    return JobPolicy(
+        max_retries=JobPolicy.max_retries if run.backoff_limit is None else run.backoff_limit,
         deadline_s=run.active_deadline_seconds,
         keep_s=run.ttl_seconds_after_finished,
         clean=run.clean_pod_policy or "None",

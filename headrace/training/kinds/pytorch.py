@@ -1,6 +1,6 @@
 """PyTorchJob."""
 
-from headrace.training.job import Job, Part, Place, Rank, Role
+from headrace.training.job import Job, Part, Rank, Role, RunTarget
 from headrace.training.kinds import parts
 from headrace.training.schema import ElasticPolicy, PyTorchJob
 from headrace_core.errors import BadField
@@ -10,7 +10,7 @@ _ROLES = ("spec", "pytorchReplicaSpecs")
 _PORT, _PORT_NAME = 23456, "pytorchjob-port"
 
 
-def read_pytorch(manifest: PyTorchJob, place: Place) -> Job:
+def read_pytorch(manifest: PyTorchJob, place: RunTarget) -> Job:
     name, spec = manifest.metadata.name, manifest.spec
     warnings: list[str] = []
     given = spec.pytorch_replica_specs

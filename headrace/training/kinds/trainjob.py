@@ -4,12 +4,17 @@ import math
 import secrets
 from collections.abc import Iterator
 
-from headrace.training.job import Job, Place, Policy, Rank, Role
+from headrace.training.job import Job, JobPolicy, Rank, Role, RunTarget
 from headrace.training.kinds import parts
 from headrace.training.schema import PodSpec, PodTemplate, TrainJob, TrainSpec
 from headrace_core.errors import BadField, FieldPath, closest
 from headrace_core.kube.objects import Object
-from manifests.accelerators import asked_for, check_resources, count_accelerators, tpu_hosts
+from manifests.accelerators import (
+    check_resources,
+    count_accelerators,
+    requested_resources,
+    tpu_hosts,
+)
 from manifests.parse.merge import merge, with_main, with_variables
 
 TORCH, JAX, RAY = RUNTIMES = ("torch-distributed", "jax-distributed", "ray")
@@ -20,7 +25,7 @@ _PORT, _RAY_PORT = 29500, 6379
 _FOLDER = "/etc/headrace/job"
 
 
-def read_trainjob(manifest: TrainJob, place: Place) -> Job:
+def read_trainjob(manifest: TrainJob, place: RunTarget) -> Job:
     name, spec, trainer = manifest.metadata.name, manifest.spec, manifest.spec.trainer
     runtime = _read_runtime(spec.runtime_ref.name)
     if spec.initializer:
@@ -62,7 +67,7 @@ def read_trainjob(manifest: TrainJob, place: Place) -> Job:
         place.namespace,
         manifest.kind,
         tuple(ranks),
-        Policy(deadline_s=spec.active_deadline_seconds, clean="Running"),
+        JobPolicy(deadline_s=spec.active_deadline_seconds, clean="Running"),
         _ray_objects(name) if runtime == RAY else (),
         suspended=spec.suspend,
         warnings=tuple(warnings),
@@ -77,7 +82,7 @@ def _read_runtime(name: str) -> str:
     raise BadField(("spec", "runtimeRef", "name"), f"there is no runtime {name!r}; {fix}")
 
 
-def _read_template(spec: TrainSpec, runtime: str, place: Place) -> tuple[Object, FieldPath]:
+def _read_template(spec: TrainSpec, runtime: str, place: RunTarget) -> tuple[Object, FieldPath]:
     """And the place to blame for its node selector."""
     metadata = {"labels": spec.labels, "annotations": spec.annotations}
     template: Object = {"metadata": metadata, "spec": {}}
@@ -125,7 +130,7 @@ def _processes(written: str | None, main: Object) -> str:
     """Without GPUs, torchrun's own `auto` would count the node's cores, not the pod's."""
     asked = parts.check_processes(written or "auto", (*_TRAINER, "numProcPerNode"))
     if asked == "cpu" or (asked == "auto" and not count_accelerators(main)):
-        return str(max(1, math.floor(asked_for(main).get("cpu", 1))))
+        return str(max(1, math.floor(requested_resources(main).get("cpu", 1))))
     return asked
 
 
@@ -140,7 +145,7 @@ def _on_ray(template: Object, name: str, head: str, size: int, number: int) -> O
     key = {"secretKeyRef": {"name": f"{name}-key", "key": "key"}}
     token = {"name": "RAY_AUTH_TOKEN", "valueFrom": key}
     main = with_variables(pod["containers"][0], [own_ip, token])
-    cpus = math.ceil(asked_for(main).get("cpu", 0))
+    cpus = math.ceil(requested_resources(main).get("cpu", 0))
     args = [*main["command"], *main.get("args", [])] if number == 0 else []
     main |= {"command": ["python3", f"{_FOLDER}/ray_rank.py", str(size), str(cpus)], "args": args}
     template = parts.with_files(template | {"spec": with_main(pod, main)}, name, _FOLDER)

@@ -7,18 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from headrace_core.kube import pods as pod_facts
-from headrace_core.kube.client import NODES, PODS, Api
+from headrace_core.kube.client import NODES, PODS, KubeClient
 from headrace_core.kube.objects import Object, dig
-from manifests.accelerators import asked_for
-from manifests.render.hardware import offered, selects
+from manifests.accelerators import requested_resources
+from manifests.render.hardware import allocatable, node_matches
 
 _FRESH_S = 4  # less than a gang waits after it gives way, so never from before that
 
 
-class Census:
+class CapacityCache:
     """The cluster's nodes and pods. Listing them is dear, so jobs that ask at once share it."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubeClient) -> None:
         self._api, self._lock = api, asyncio.Lock()
         self._taken_s = -math.inf
         self._listed: tuple[list[Object], list[Object]] = [], []
@@ -50,11 +50,11 @@ def worth_starting(
 
 
 def _fits(specs: Sequence[Object], nodes: Sequence[Object], others: Sequence[Object]) -> bool:
-    free = {node["metadata"]["name"]: Counter(offered(node)) for node in nodes}
+    free = {node["metadata"]["name"]: Counter(allocatable(node)) for node in nodes}
 
     def take(spec: Object) -> bool:
         wanted = _devices(spec)
-        eligible: Iterable[str] = (n["metadata"]["name"] for n in nodes if selects(spec, n))
+        eligible: Iterable[str] = (n["metadata"]["name"] for n in nodes if node_matches(spec, n))
         if fitting := [name for name in eligible if wanted <= +free[name]]:
             free[min(fitting, key=lambda name: free[name].total())].subtract(wanted)
         return bool(fitting)
@@ -69,5 +69,5 @@ def _fits(specs: Sequence[Object], nodes: Sequence[Object], others: Sequence[Obj
 
 
 def _devices(spec: Object) -> Counter[str]:
-    asked = (asked_for(container).items() for container in spec["containers"])
+    asked = (requested_resources(container).items() for container in spec["containers"])
     return sum((Counter({k: int(n) for k, n in one if "/" in k}) for one in asked), Counter())

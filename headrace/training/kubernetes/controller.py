@@ -5,13 +5,13 @@ import logging
 import math
 import time
 
-from headrace.training.kubernetes.capacity import Census
-from headrace.training.kubernetes.observe import JOBS, NoSuchJob, find
-from headrace.training.kubernetes.reconcile import steer
+from headrace.training.kubernetes.capacity import CapacityCache
+from headrace.training.kubernetes.observe import JOBS, NoSuchJob, read_job
+from headrace.training.kubernetes.reconcile import reconcile_job
 from headrace.training.record import JOB_LABEL, RECORD_LABEL
 from headrace_core.errors import HeadraceError
-from headrace_core.kube.client import CONFIG_MAPS, PODS, Api
-from headrace_core.kube.informer import Mirror
+from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient
+from headrace_core.kube.informer import Informer
 from headrace_core.kube.objects import Object, dig
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ _LEAST_KEEP_S = 15  # for whoever waits to read its code and its last output
 _LONGEST_PASS_S = 120
 
 
-class Controller:
-    def __init__(self, api: Api) -> None:
-        self._api, self._census = api, Census(api)
+class JobController:
+    def __init__(self, api: KubeClient) -> None:
+        self._api, self._census = api, CapacityCache(api)
         self._touched: set[str] = set()
         touch = self._touched.add
-        self._records = Mirror(api, CONFIG_MAPS, _owner, touch, None, labelSelector=RECORD_LABEL)
-        self._pods = Mirror(api, PODS, _owner, touch, None, labelSelector=JOB_LABEL)
+        self._records = Informer(api, CONFIG_MAPS, _owner, touch, None, labelSelector=RECORD_LABEL)
+        self._pods = Informer(api, PODS, _owner, touch, None, labelSelector=JOB_LABEL)
         self._due_s: dict[str, float] = {}
         self._said: dict[str, str] = {}
         self._busy: set[str] = set()
@@ -74,18 +74,18 @@ class Controller:
             log.info("%s: %s", key, words)
 
     async def _step(self, key: str) -> str:
-        found = await find(self._api, *key.split("/"))
-        state, settled = await steer(self._api, found, self._census)
-        keep_s = found.record.policy.keep_s
+        snapshot = await read_job(self._api, *key.split("/"))
+        state, settled = await reconcile_job(self._api, snapshot, self._census)
+        keep_s = snapshot.record.policy.keep_s
         if settled:
             self._due_s[key] = (
                 math.inf if keep_s is None else (state.ended_s or 0) + max(keep_s, _LEAST_KEEP_S)
             )
             if self._due_s[key] <= time.time():
                 self._due_s[key] = time.time() + _EVERY_S
-                for job in found.jobs:
+                for job in snapshot.jobs:
                     await self._api.delete(JOBS.path_of(job))
-                await self._api.delete(CONFIG_MAPS.path_of(found.config_map))
+                await self._api.delete(CONFIG_MAPS.path_of(snapshot.config_map))
         return f"{state.phase}{': ' * bool(state.message)}{state.message}"
 
 

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from headrace.training.job import Job
-from headrace.training.kubernetes.capacity import Census
-from headrace.training.kubernetes.observe import JOBS, NoSuchJob, belonging_to, check_job_name, find
-from headrace.training.kubernetes.reconcile import decide, save, steer
+from headrace.training.kubernetes.capacity import CapacityCache
+from headrace.training.kubernetes.observe import (
+    JOBS,
+    NoSuchJob,
+    check_job_name,
+    list_job_objects,
+    read_job,
+)
+from headrace.training.kubernetes.reconcile import observed_state, reconcile_job, save_state
 from headrace.training.lifecycle import with_hold
 from headrace.training.record import JOB_LABEL, RECORD_LABEL, record_name
 from headrace.training.render import render_job
@@ -20,10 +26,10 @@ from headrace_core.kube.client import (
     PODS,
     SECRETS,
     SERVICES,
-    Api,
-    Kind,
+    KubeClient,
     KubeError,
-    unless_status,
+    Resource,
+    ignore_status,
 )
 from headrace_core.kube.objects import Object, dig
 from manifests.names import JOB_PRIORITY
@@ -31,12 +37,12 @@ from manifests.parse.merge import merge
 from manifests.render.installation import priority_class
 
 _KINDS = {"ConfigMap": CONFIG_MAPS, "Job": JOBS, "Service": SERVICES, "Secret": SECRETS}
-_PRIORITIES = Kind("scheduling.k8s.io/v1", "priorityclasses")
+_PRIORITIES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 _POLL_S = 0.5
 _LONGEST_STOP_S = 300
 
 
-async def submit(api: Api, job: Job, companions: Sequence[Object] = ()) -> list[str]:
+async def submit(api: KubeClient, job: Job, companions: Sequence[Object] = ()) -> list[str]:
     """Returns the warnings. `companions` are the user's other objects, such as a ConfigMap."""
     if await api.get(CONFIG_MAPS.path(job.namespace, record_name(job.name))):
         raise BadInput(
@@ -63,7 +69,7 @@ async def submit(api: Api, job: Job, companions: Sequence[Object] = ()) -> list[
     return own + warnings
 
 
-async def _create(api: Api, item: Object) -> Object:
+async def _create(api: KubeClient, item: Object) -> Object:
     kind, metadata = item["kind"], item["metadata"]
     try:
         path = _KINDS[kind].path(metadata["namespace"])
@@ -78,17 +84,17 @@ async def _create(api: Api, item: Object) -> Object:
         raise
 
 
-async def _nodes(api: Api, warnings: list[str]) -> list[Object]:
-    with unless_status(403):
+async def _nodes(api: KubeClient, warnings: list[str]) -> list[Object]:
+    with ignore_status(403):
         return list((await api.request("GET", NODES.path()))["items"])
     warnings.append("you may not list the nodes, which is how a fabric is found")
     return []
 
 
-async def _ensure_priority(api: Api, warnings: list[str]) -> str:
-    with unless_status(403):  # who may not look may still use it
+async def _ensure_priority(api: KubeClient, warnings: list[str]) -> str:
+    with ignore_status(403):  # who may not look may still use it
         if not await api.get(_PRIORITIES.path(None, JOB_PRIORITY)):
-            with unless_status(403):
+            with ignore_status(403):
                 await apply_all(api, [priority_class()])
                 return JOB_PRIORITY
             warnings.append(
@@ -99,14 +105,14 @@ async def _ensure_priority(api: Api, warnings: list[str]) -> str:
     return JOB_PRIORITY
 
 
-async def status_of(api: Api, namespace: str, name: str) -> JobStatus:
+async def status_of(api: KubeClient, namespace: str, name: str) -> JobStatus:
     """True also of a job that nobody steers."""
-    found = await find(api, namespace, name)
-    kind, roles = found.record.kind, found.record.roles
-    return JobStatus.of(name, namespace, kind, len(roles), await decide(api, found))
+    snapshot = await read_job(api, namespace, name)
+    kind, roles = snapshot.record.kind, snapshot.record.roles
+    return JobStatus.of(name, namespace, kind, len(roles), await observed_state(api, snapshot))
 
 
-async def statuses_in(api: Api, namespace: str) -> list[JobStatus]:
+async def statuses_in(api: KubeClient, namespace: str) -> list[JobStatus]:
     check_job_name(namespace, "any")
     listing = await api.request("GET", CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
     statuses = []
@@ -116,26 +122,26 @@ async def statuses_in(api: Api, namespace: str) -> list[JobStatus]:
     return statuses
 
 
-async def set_held(api: Api, namespace: str, name: str, held: bool) -> None:
+async def set_suspended(api: KubeClient, namespace: str, name: str, held: bool) -> None:
     """Returns once the gang has been told to stop or, if there is room for it, to start."""
     while True:
-        found = await find(api, namespace, name)
-        if (state := found.record.state).finished:
+        snapshot = await read_job(api, namespace, name)
+        if (state := snapshot.record.state).finished:
             raise BadInput(f"the job {name} has {state.phase.lower()} already")
         if state.held != held:
-            with unless_status(409):
-                await save(api, found, with_hold(state, held))
-        elif (await steer(api, found, Census(api)))[0].stopped or not held:
+            with ignore_status(409):
+                await save_state(api, snapshot, with_hold(state, held))
+        elif (await reconcile_job(api, snapshot, CapacityCache(api)))[0].stopped or not held:
             return
 
 
-async def delete(api: Api, namespace: str, name: str) -> None:
+async def delete(api: KubeClient, namespace: str, name: str) -> None:
     """Returns once its pods have gone, and so its name and its GPUs are free."""
     check_job_name(namespace, name)
 
-    async def listed(kind: Kind) -> list[Object]:
-        with unless_status(403):  # what we may not list goes with the record that owns it
-            return await belonging_to(api, namespace, name, kind)
+    async def listed(kind: Resource) -> list[Object]:
+        with ignore_status(403):  # what we may not list goes with the record that owns it
+            return await list_job_objects(api, namespace, name, kind)
         return []
 
     deleted = False

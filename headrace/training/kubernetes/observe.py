@@ -4,23 +4,23 @@ import re
 from typing import NamedTuple
 
 from headrace.training.job import Role
-from headrace.training.lifecycle import Seen
+from headrace.training.lifecycle import RankStatus
 from headrace.training.record import (
     ATTEMPT_LABEL,
     JOB_LABEL,
     RANK_LABEL,
     RECORD_LABEL,
-    Record,
+    JobRecord,
     record_name,
 )
 from headrace_core.errors import BadInput
 from headrace_core.kube import pods as pod_facts
-from headrace_core.kube.client import CONFIG_MAPS, PODS, Api, Kind
-from headrace_core.kube.events import refused_pods, set_up_fault
+from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient, Resource
+from headrace_core.kube.events import pod_creation_problem, pod_setup_problem
 from headrace_core.kube.objects import Object, dig
 from manifests.names import MAIN_ANNOTATION
 
-JOBS = Kind("batch/v1", "jobs")
+JOBS = Resource("batch/v1", "jobs")
 _NO_POD_AFTER_S = 2  # by which time a Job has made its pod, unless that was refused
 _NOT_SET_UP_AFTER_S = 5
 
@@ -29,11 +29,11 @@ class NoSuchJob(BadInput):
     pass
 
 
-class Found(NamedTuple):
+class JobSnapshot(NamedTuple):
     """One job. Its Jobs and pods are of every attempt."""
 
     config_map: Object
-    record: Record
+    record: JobRecord
     jobs: list[Object]
     pods: list[Object]
 
@@ -61,36 +61,41 @@ def check_job_name(namespace: str, name: str) -> None:
         raise NoSuchJob(f"{namespace}/{name} cannot be the name of a job")
 
 
-async def belonging_to(api: Api, namespace: str, name: str, kind: Kind) -> list[Object]:
+async def list_job_objects(
+    api: KubeClient, namespace: str, name: str, kind: Resource
+) -> list[Object]:
     listing = await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
     return list(listing["items"])
 
 
-async def find(api: Api, namespace: str, name: str) -> Found:
+async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
     check_job_name(namespace, name)
     config_map = await api.get(CONFIG_MAPS.path(namespace, record_name(name)))
     labels = dig(config_map, "metadata", "labels") or {}
     if not config_map or RECORD_LABEL not in labels or labels.get(JOB_LABEL) != name:
         raise NoSuchJob(f"there is no job {name} in {namespace}; `headrace job status` lists them")
     # Pods first: one that has gone is then sure to be counted in its Job's status.
-    pods = await belonging_to(api, namespace, name, PODS)
-    jobs = await belonging_to(api, namespace, name, JOBS)
-    found = Found(config_map, Record.of(config_map), jobs, pods)
-    lacking = len(found.current(jobs)) < len(found.record.roles)
+    pods = await list_job_objects(api, namespace, name, PODS)
+    jobs = await list_job_objects(api, namespace, name, JOBS)
+    snapshot = JobSnapshot(config_map, JobRecord.of(config_map), jobs, pods)
+    lacking = len(snapshot.current(jobs)) < len(snapshot.record.roles)
     if lacking and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
-        return await find(api, namespace, name)  # somebody has moved it on since we read it
-    return found
+        return await read_job(api, namespace, name)  # somebody has moved it on since we read it
+    return snapshot
 
 
-async def see_ranks(api: Api, found: Found, now_s: float) -> list[Seen]:
-    jobs, pods = found.current(found.jobs), found.current(found.pods)
-    ranks = [see(role, jobs.get(role.name), pods.get(role.name)) for role in found.record.roles]
+async def rank_statuses(api: KubeClient, snapshot: JobSnapshot, now_s: float) -> list[RankStatus]:
+    jobs, pods = snapshot.current(snapshot.jobs), snapshot.current(snapshot.pods)
+    ranks = [
+        rank_status(role, jobs.get(role.name), pods.get(role.name))
+        for role in snapshot.record.roles
+    ]
     for index, rank in enumerate(ranks):
         name, waited_s = rank.role.name, now_s - rank.since_s
         if rank.stage == "unplaced" and name not in pods and waited_s > _NO_POD_AFTER_S:
-            problem = await refused_pods(api, jobs[name])
+            problem = await pod_creation_problem(api, jobs[name])
         elif rank.stage == "starting" and not rank.cause and waited_s > _NOT_SET_UP_AFTER_S:
-            problem = await set_up_fault(api, pods[name], now_s)
+            problem = await pod_setup_problem(api, pods[name], now_s)
         else:
             continue
         ranks[index] = rank._replace(cause=problem.message if problem else "")
@@ -98,40 +103,48 @@ async def see_ranks(api: Api, found: Found, now_s: float) -> list[Seen]:
     return ranks
 
 
-def see(role: Role, job: Object | None, pod: Object | None) -> Seen:
+def rank_status(role: Role, job: Object | None, pod: Object | None) -> RankStatus:
     for_good = role._replace(restart="Never")
     if not job:
-        return Seen(for_good, "ended", 0, 1, "lost its Job, which was deleted")
+        return RankStatus(for_good, "ended", 0, 1, "lost its Job, which was deleted")
     if pod_facts.condition(job, "FailureTarget").get("reason") == "DeadlineExceeded":
-        return Seen(for_good, "ended", 0, 1, "ran past the job's deadline")
+        return RankStatus(for_good, "ended", 0, 1, "ran past the job's deadline")
     began = dig(job, "status", "startTime") or job["metadata"]["creationTimestamp"]
     if not pod or "deletionTimestamp" in pod["metadata"]:
         if dig(job, "status", "succeeded"):
             ended = job["status"].get("completionTime", began)
-            return Seen(role, "ended", pod_facts.seconds(ended))
+            return RankStatus(role, "ended", pod_facts.parse_timestamp_s(ended))
         counted = dig(job, "status", "failed") or dig(job, "status", "uncountedTerminatedPods")
         if pod or counted:
-            return Seen(role, "taken", cause=_disruption(pod or {}) or "had its pod taken away")
-        return Seen(role, "unplaced", pod_facts.seconds(began))
+            return RankStatus(
+                role, "taken", cause=_disruption(pod or {}) or "had its pod taken away"
+            )
+        return RankStatus(role, "unplaced", pod_facts.parse_timestamp_s(began))
 
-    reason, moved_s = dig(pod, "status", "reason") or "", pod_facts.moved_s(pod)
+    reason, moved_s = dig(pod, "status", "reason") or "", pod_facts.scheduled_at_s(pod)
     if reason == "Evicted" and role.part == "helper":  # as MPIJob has it
-        return Seen(for_good, "ended", moved_s, 137, "was evicted")
+        return RankStatus(for_good, "ended", moved_s, 137, "was evicted")
     if disruption := _disruption(pod):
-        return Seen(role, "taken", cause=disruption)
+        return RankStatus(role, "taken", cause=disruption)
     if end := dig(deciding_container(pod), "state", "terminated"):
         cause = {"OOMKilled": "was killed for lack of memory"}.get(end.get("reason"), "")
         if reason or end.get("reason") == "StartError":
             cause = f"was stopped: {dig(pod, 'status', 'message') or end.get('message')}"
-        ended_s = pod_facts.seconds(end["finishedAt"]) if end.get("finishedAt") else moved_s
-        return Seen(role, "ended", ended_s, end["exitCode"], cause)
+        ended_s = (
+            pod_facts.parse_timestamp_s(end["finishedAt"]) if end.get("finishedAt") else moved_s
+        )
+        return RankStatus(role, "ended", ended_s, end["exitCode"], cause)
     if pod_facts.has_ended(pod):
-        return Seen(role, "ended", moved_s, 1, f"was stopped: {dig(pod, 'status', 'message')}")
+        return RankStatus(
+            role, "ended", moved_s, 1, f"was stopped: {dig(pod, 'status', 'message')}"
+        )
     if dig(deciding_container(pod), "state", "running"):
-        return Seen(role, "running", moved_s)
+        return RankStatus(role, "running", moved_s)
     problem = pod_facts.pod_problem(pod)
     cause = problem.message if problem else ""
-    return Seen(role, "starting" if pod["spec"].get("nodeName") else "unplaced", moved_s, 0, cause)
+    return RankStatus(
+        role, "starting" if pod["spec"].get("nodeName") else "unplaced", moved_s, 0, cause
+    )
 
 
 def deciding_container(pod: Object) -> Object | None:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from headrace.training.kubernetes.capacity import Census
-from headrace.training.kubernetes.observe import Found, deciding_container, find, rank_of
-from headrace.training.kubernetes.reconcile import decide, steer
-from headrace.training.lifecycle import State
-from headrace_core.kube.client import PODS, Api, KubeError
+from headrace.training.kubernetes.capacity import CapacityCache
+from headrace.training.kubernetes.observe import JobSnapshot, deciding_container, rank_of, read_job
+from headrace.training.kubernetes.reconcile import observed_state, reconcile_job
+from headrace.training.lifecycle import JobState
+from headrace_core.kube.client import PODS, KubeClient, KubeError
 from headrace_core.kube.objects import Object, dig
 
 log = logging.getLogger(__name__)
@@ -21,33 +21,33 @@ _LONGEST_OUTAGE_S = 600
 _LAST_WORDS_S = 10
 
 
-async def attend(
-    api: Api,
+async def wait_for_job(
+    api: KubeClient,
     namespace: str,
     name: str,
     on_line: OnLine | None,
-    on_state: Callable[[State], None],
-) -> State:
+    on_state: Callable[[JobState], None],
+) -> JobState:
     """It does the controller's work too, so that a job needs none."""
     copier = _Copier(api, on_line) if on_line else None
     steerer, heard_s = _Steerer(api), time.monotonic()
     try:
         while True:
-            state = State()
+            state = JobState()
             try:
-                found = await find(api, namespace, name)
+                snapshot = await read_job(api, namespace, name)
                 if copier:
-                    copier.follow(found)
-                state, settled = await steerer.step(found)
+                    copier.follow(snapshot)
+                state, settled = await steerer.step(snapshot)
                 if state.finished and copier:
-                    await copier.finish(found)
+                    await copier.finish(snapshot)
                 on_state(state)
                 if state.finished and settled:
                     return state
                 heard_s = time.monotonic()
             except KubeError as error:
-                passing = error.status in (0, 429) or error.status >= 500
-                if not passing or time.monotonic() - heard_s > _LONGEST_OUTAGE_S:
+                transient = error.status in (0, 429) or error.status >= 500
+                if not transient or time.monotonic() - heard_s > _LONGEST_OUTAGE_S:
                     raise
                 log.warning("%s; trying again", error)
             await asyncio.sleep(_SUSPENDED_POLL_S if state.phase == "Suspended" else _POLL_S)
@@ -57,39 +57,39 @@ async def attend(
 
 
 class _Steerer:
-    def __init__(self, api: Api) -> None:
-        self._api, self._census, self._warned = api, Census(api), False
+    def __init__(self, api: KubeClient) -> None:
+        self._api, self._census, self._warned = api, CapacityCache(api), False
 
-    async def step(self, found: Found) -> tuple[State, bool]:
+    async def step(self, snapshot: JobSnapshot) -> tuple[JobState, bool]:
         try:
-            return await steer(self._api, found, self._census)
+            return await reconcile_job(self._api, snapshot, self._census)
         except KubeError as error:
             if error.status != 403:
                 raise
             if not self._warned:
                 self._warned = True
                 log.warning("cannot steer the job, only watch it: %s", error)
-        return await decide(self._api, found), True
+        return await observed_state(self._api, snapshot), True
 
 
-async def read_logs(api: Api, found: Found, on_line: OnLine) -> None:
+async def read_logs(api: KubeClient, snapshot: JobSnapshot, on_line: OnLine) -> None:
     """What is there now, rank by rank."""
-    order = [role.name for role in found.record.roles]
-    pods = found.current(found.pods)
+    order = [role.name for role in snapshot.record.roles]
+    pods = snapshot.current(snapshot.pods)
     for pod in (pods[rank] for rank in order if rank in pods):
         await _Copier(api, on_line).copy(pod, follow=False)
 
 
 class _Copier:
-    def __init__(self, api: Api, on_line: OnLine) -> None:
+    def __init__(self, api: KubeClient, on_line: OnLine) -> None:
         self._api, self._on_line = api, on_line
         self._tasks: dict[str, asyncio.Task[None]] = {}  # by the pod's uid, as are the next two
         self._copied_until: dict[str, bytes] = {}
         self._complete: set[str] = set()
 
-    def follow(self, found: Found) -> None:
+    def follow(self, snapshot: JobSnapshot) -> None:
         """Also takes up again a stream that broke off, as any does in a job of days."""
-        for pod in found.pods:
+        for pod in snapshot.pods:
             uid = pod["metadata"]["uid"]
             if (task := self._tasks.get(uid)) and not task.done():
                 continue
@@ -98,10 +98,10 @@ class _Copier:
             if uid not in self._complete:
                 self._tasks[uid] = asyncio.create_task(self.copy(pod, follow=True))
 
-    async def finish(self, found: Found) -> None:
+    async def finish(self, snapshot: JobSnapshot) -> None:
         """Waits for the output of the ranks that have ended."""
-        self.follow(found)
-        uids = [pod["metadata"]["uid"] for pod in found.pods if _has(pod, "terminated")]
+        self.follow(snapshot)
+        uids = [pod["metadata"]["uid"] for pod in snapshot.pods if _has(pod, "terminated")]
         while tasks := [self._tasks[uid] for uid in uids if not self._tasks[uid].done()]:
             before = dict(self._copied_until)
             await asyncio.wait(tasks, timeout=_LAST_WORDS_S)

@@ -11,7 +11,7 @@ from headrace.training.job import Job, Rank
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object, dig
 from manifests.parse.documents import Document
-from manifests.parse.environment import Unusable, container_variables, object_entries
+from manifests.parse.environment import UnresolvedReference, container_variables, object_entries
 from manifests.parse.flags import expand, paths_pattern
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -75,7 +75,7 @@ def _write_mounts(
         volume = volumes.get(str(mount.get("name")), {})
         try:
             files = _files(job, volume, documents)
-        except Unusable as error:
+        except UnresolvedReference as error:
             warnings.append(f"{path} is this machine's own: {error}")
             continue
         if not path or path in ("/dev/shm", "/tmp"):
@@ -97,7 +97,9 @@ def _files(job: Job, volume: Object, documents: Sequence[Document]) -> dict[str,
     elif name := dig(volume, "secret", "secretName"):
         kind = "Secret"
     else:
-        raise Unusable("only ConfigMaps, Secrets and emptyDirs are mounted outside a cluster")
+        raise UnresolvedReference(
+            "only ConfigMaps, Secrets and emptyDirs are mounted outside a cluster"
+        )
     files = object_entries(documents, kind, job.namespace, name)
     if not all(re.fullmatch(r"(?!\.\.?$)[\w.-]{1,253}", key) for key in files):
         raise BadInput(f"the {kind} {name} has a key that cannot be a file's name")

@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 
 from headrace.training.job import Role
-from headrace.training.lifecycle import LAST_LINES, Seen
+from headrace.training.lifecycle import LAST_LINES, RankStatus
 from headrace.training.local.launch import Launch
 
 # Our end of its standard input closes however we die. SIGTERM comes first, because torchrun's and
@@ -26,12 +26,12 @@ _MARK = "HEADRACE_PROCESS"
 _LONGEST_LINE = 1 << 16
 
 
-class Process:
+class RankProcess:
     def __init__(self, role: Role, launch: Launch, on_line: Callable[[str, bytes], None]) -> None:
         self.role = role
         self.lines: deque[str] = deque(maxlen=LAST_LINES)
         self._mark = secrets.token_hex(8)
-        self._seen = Seen(role, "running", time.monotonic())
+        self._seen = RankStatus(role, "running", time.monotonic())
         self._child = subprocess.Popen(
             ["/bin/sh", "-c", _TETHER, role.name, *launch.command],
             stdin=subprocess.PIPE,
@@ -46,7 +46,7 @@ class Process:
         # A thread of its own times the end well enough to tell the first failure from its echoes.
         threading.Thread(target=self._await_end, daemon=True).start()
 
-    def see(self) -> Seen:
+    def see(self) -> RankStatus:
         return self._seen
 
     def ask_to_stop(self) -> None:
@@ -74,7 +74,7 @@ class Process:
     def _await_end(self) -> None:
         code = self._child.wait()
         cause = f"was killed by signal {-code}" if code < 0 else ""
-        self._seen = Seen(
+        self._seen = RankStatus(
             self.role, "ended", time.monotonic(), 128 - code if code < 0 else code, cause
         )
 

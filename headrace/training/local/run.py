@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from headrace.training.job import Job, Place
-from headrace.training.lifecycle import State, next_state, resumed
+from headrace.training.job import Job, RunTarget
+from headrace.training.lifecycle import JobState, next_state, resumed
 from headrace.training.local.launch import Launch, plan_launch
-from headrace.training.local.process import Process
+from headrace.training.local.process import RankProcess
 from headrace_core.errors import BadInput
 from manifests.accelerators import count_accelerators
 from manifests.parse.documents import Document
@@ -22,9 +22,9 @@ _GRACE_S = 10
 MAX_LOCAL_RANKS = 64
 
 
-def this_machine() -> Place:
+def this_machine() -> RunTarget:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return Place(local_port=probe.getsockname()[1])
+        return RunTarget(local_port=probe.getsockname()[1])
 
 
 class LocalRun:
@@ -37,7 +37,7 @@ class LocalRun:
             raise BadInput(
                 f"{len(job.ranks)} ranks are past this machine's limit of {MAX_LOCAL_RANKS}"
             )
-        self.job, self.state, self.stop = job, State(), threading.Event()
+        self.job, self.state, self.stop = job, JobState(), threading.Event()
         self._scratch = tempfile.TemporaryDirectory(prefix="headrace-job-")
         # Those that name no namespace are the job's, as they would be on a cluster.
         home = {"namespace": job.namespace}
@@ -54,8 +54,8 @@ class LocalRun:
         self.warnings = list(dict.fromkeys(warnings))
 
     def run(
-        self, on_line: Callable[[str, bytes], None], on_state: Callable[[State], None]
-    ) -> State:
+        self, on_line: Callable[[str, bytes], None], on_state: Callable[[JobState], None]
+    ) -> JobState:
         """Returns once the job has finished, or `stop` is set, and no process of it is left."""
         with self._scratch:
             state = self.state
@@ -73,7 +73,7 @@ class LocalRun:
                     break
         return self.state
 
-    def _watch(self, gang: Sequence[Process], state: State) -> State:
+    def _watch(self, gang: Sequence[RankProcess], state: JobState) -> JobState:
         while not (state.finished or state.stopped):
             self.state = state
             if self.stop.wait(_POLL_S):
@@ -82,11 +82,11 @@ class LocalRun:
         return state
 
     @contextmanager
-    def _gang(self, on_line: Callable[[str, bytes], None]) -> Iterator[list[Process]]:
-        gang: list[Process] = []
+    def _gang(self, on_line: Callable[[str, bytes], None]) -> Iterator[list[RankProcess]]:
+        gang: list[RankProcess] = []
         try:
             for rank, launch in zip(self.job.ranks, self._launches, strict=True):
-                gang.append(Process(rank.role, launch, on_line))
+                gang.append(RankProcess(rank.role, launch, on_line))
             yield gang
         finally:
             with ExitStack() as closing:

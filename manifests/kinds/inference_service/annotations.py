@@ -62,7 +62,7 @@ def for_pods(annotations: dict[str, str]) -> dict[str, str]:
     }
 
 
-def check_own(name: str, value: str, allowed: Collection[str], at: FieldPath) -> None:
+def validate_own_annotation(name: str, value: str, allowed: Collection[str], at: FieldPath) -> None:
     if name.startswith("headrace.dev/") and name not in allowed:
         meant = closest(name, allowed)
         raise BadField(at, f"unknown annotation; did you mean {meant}?" if meant else "unknown")
@@ -72,7 +72,7 @@ def check_own(name: str, value: str, allowed: Collection[str], at: FieldPath) ->
         raise BadField(at, f"must be one of {', '.join(_CHOICES[name])}, not {value!r}")
 
 
-def screen_annotations(metadata: Metadata, predictor: Predictor, warnings: list[str]) -> None:
+def validate_annotations(metadata: Metadata, predictor: Predictor, warnings: list[str]) -> None:
     for place, part in ((("metadata",), metadata), (("spec", "predictor"), predictor)):
         for kind, names in (
             ("labels", part.labels),
@@ -89,7 +89,7 @@ def screen_annotations(metadata: Metadata, predictor: Predictor, warnings: list[
     for name, value in (metadata.annotations | predictor.annotations).items():
         on_pods = name in predictor.annotations
         at = (*(("spec", "predictor") if on_pods else ("metadata",)), "annotations", name)
-        check_own(name, value, _OURS, at)
+        validate_own_annotation(name, value, _OURS, at)
         if (name, value) == (_MODE, "ModelMesh"):
             warnings.append(f"{name} ModelMesh is ignored: the service gets replicas of its own")
         if name in READ or name.startswith(KNATIVE):

@@ -4,7 +4,7 @@ import re
 import shlex
 from itertools import takewhile
 
-from manifests.kinds.inference_service.schema import Container, Model
+from manifests.kinds.inference_service.schema import Container, ModelSpec
 from manifests.parse.flags import split_flags
 
 _KNOWN = re.compile("vllm|huggingfaceserver", re.IGNORECASE)
@@ -47,10 +47,10 @@ def server_flags(server: Container) -> list[str]:
     return flags
 
 
-def without_server(model: Model) -> Model:
+def without_server(model: ModelSpec) -> ModelSpec:
     """The same model and flags, for a replica of our own."""
     fields = model.model_dump(by_alias=True, exclude_unset=True, exclude=set(_ITS_OWN))
-    return Model.model_validate(fields | {"args": server_flags(model)})
+    return ModelSpec.model_validate(fields | {"args": server_flags(model)})
 
 
 def _in_script(script: str) -> list[str]:

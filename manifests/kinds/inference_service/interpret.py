@@ -12,11 +12,16 @@ from manifests.kinds.inference_service.custom_container import (
     without_server,
 )
 from manifests.kinds.inference_service.key_sources import read_key_sources, without_key_flags
-from manifests.kinds.inference_service.model import FRAMEWORKS, ONLY_LLMS, find_model, screen_model
+from manifests.kinds.inference_service.model import (
+    FRAMEWORKS,
+    ONLY_LLMS,
+    find_model,
+    validate_model,
+)
 from manifests.kinds.inference_service.model_args import Arguments, read_arguments
-from manifests.kinds.inference_service.runtime import carried_runtime, lay_over
+from manifests.kinds.inference_service.runtime import embedded_runtime, merge_runtime
 from manifests.kinds.inference_service.scaling import read_scaling
-from manifests.kinds.inference_service.schema import Container, Metadata, Model, Pod, Predictor
+from manifests.kinds.inference_service.schema import Container, Metadata, ModelSpec, Pod, Predictor
 from manifests.kinds.inference_service.storage import read_layout
 from manifests.kinds.inference_service.validate import validate
 from manifests.kinds.inference_service.worker_spec import read_workers, without_sizes
@@ -24,7 +29,7 @@ from manifests.parse.adapters import adapter_paths, mount_adapters
 from manifests.parse.flags import expand, flag_value, split_flags
 from manifests.parse.vllm_flags import TASKS
 from manifests.render.hardware import NETWORK_TIER
-from manifests.spec import EngineName, Service
+from manifests.spec import EngineName, ServiceSpec
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
 REFUSED = {
@@ -45,10 +50,10 @@ IGNORED = {
 }
 
 
-def interpret(body: Object, runtime: Object | None = None, stand_in: bool = False) -> Service:
+def parse_service(body: Object, runtime: Object | None = None, local: bool = False) -> ServiceSpec:
     """The service that a manifest describes. Raises `BadField`.
 
-    `runtime` is the one that it names. With `stand_in` no image can be run, as on one machine.
+    `runtime` is the one that it names. With `local` no image can be run, as on one machine.
     """
     manifest = validate(body)
     metadata, predictor = manifest.metadata, manifest.spec.predictor
@@ -56,7 +61,7 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
     warnings: list[str] = []
     _screen(manifest.spec.written(), ("spec",), warnings)
     _screen(predictor.written(), _PREDICTOR, warnings)
-    known.screen_annotations(metadata, predictor, warnings)
+    known.validate_annotations(metadata, predictor, warnings)
     annotations = metadata.annotations | predictor.annotations
 
     model, at, custom = find_model(predictor)
@@ -68,13 +73,13 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
         warnings.append(
             f"the runtime {model.runtime} is ignored: with workerSpec, Headrace's own vLLM serves"
         )
-    elif model.runtime and (runtime := runtime or carried_runtime(metadata, model.runtime)):
+    elif model.runtime and (runtime := runtime or embedded_runtime(metadata, model.runtime)):
         model = model.model_copy(update={"args": without_key_flags(args)})
-        predictor, model = lay_over(runtime, metadata, predictor, model, at)
+        predictor, model = merge_runtime(runtime, metadata, predictor, model, at)
         spec = manifest.spec.model_copy(update={"predictor": predictor})
         manifest = manifest.model_copy(update={"spec": spec})
-        custom, stand_in = True, stand_in or annotations.get(known.ENGINE, "auto") != "auto"
-        if not stand_in and not speaks_openai(model):
+        custom, local = True, local or annotations.get(known.ENGINE, "auto") != "auto"
+        if not local and not speaks_openai(model):
             warnings.append(
                 f"the runtime {model.runtime} must serve OpenAI's API, or no replica will be ready"
             )
@@ -84,13 +89,13 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
             "without that one's image, flags and resources"
         )
     needs_weights = not custom
-    if custom and stand_in and (image := model.image):
+    if custom and local and (image := model.image):
         model, custom = without_server(model), False
         taken = ", ".join(f"--{flag.name}" for flag in split_flags(model.args)) or "nothing"
         warnings.append(
             f"Headrace's own engine stands in for {image}, and of its command takes {taken}"
         )
-    screen_model(model, at, custom, warnings)
+    validate_model(model, at, custom, warnings)
     predictor, model, parallelism = read_workers(predictor, model, at, warnings)
     arguments = _read_arguments(model, at, custom)
     warnings += arguments.warnings
@@ -119,14 +124,14 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
     container = model.written(Container)
     container["env"] = [v for v in container.get("env", []) if v["name"] not in keyed.variables]
     percent = predictor.canary_traffic_percent
-    return Service(
+    return ServiceSpec(
         name=metadata.name,
         namespace=metadata.namespace or "default",
         served_name=served_name,
         storage_uri=layout.uri,
         scaling=read_scaling(manifest, warnings),
         container_concurrency=predictor.container_concurrency or None,
-        timeout_s=predictor.timeout or Service.timeout_s,
+        timeout_s=predictor.timeout or ServiceSpec.timeout_s,
         engine=engine,
         engine_args=(without_sizes if parallelism else tuple)(arguments.engine_args),
         container={k: v for k, v in container.items() if v and k not in unused},
@@ -137,7 +142,7 @@ def interpret(body: Object, runtime: Object | None = None, stand_in: bool = Fals
         stopped=annotations.get(known.STOP, "").lower() == "true",
         runtime_version=model.runtime_version or "",
         canary_percent=None if percent == 100 else percent,
-        node_wait_s=int(annotations.get(known.NODE_WAIT, Service.node_wait_s)),
+        node_wait_s=int(annotations.get(known.NODE_WAIT, ServiceSpec.node_wait_s)),
         by_prefix=annotations.get(known.ROUTING) != "least-loaded",
         cache_per_key=annotations.get(known.CACHE_PER_KEY) == "true",
         key_sources=keyed.sources,
@@ -156,7 +161,7 @@ def valid_name(text: str) -> str:
     return name or "my-model"
 
 
-def _read_arguments(model: Model, at: FieldPath, custom: bool) -> Arguments:
+def _read_arguments(model: ModelSpec, at: FieldPath, custom: bool) -> Arguments:
     variables = {variable.name: variable.value for variable in model.env if variable.value}
     if not custom:
         return read_arguments(model.args, variables, (*at, "args"))

@@ -10,7 +10,7 @@ from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
 from manifests.kinds.inference_service.schema import Container, EnvVar
 from manifests.parse.flags import split_flags
-from manifests.spec import KeySources, Service
+from manifests.spec import KeySources, ServiceSpec
 
 SECRET_ANNOTATION = "headrace.dev/api-keys-secret"
 FILE_ANNOTATION = "headrace.dev/api-keys-file"
@@ -64,7 +64,7 @@ def read_key_sources(
     return Keyed(None, frozenset())
 
 
-def refuse_key_file(service: Service) -> None:
+def refuse_key_file(service: ServiceSpec) -> None:
     """In a cluster the path would be one of the autoscaler's own files."""
     if service.key_sources and service.key_sources.file:
         problem = f"is for `headrace up` alone; in a cluster, {USE_A_SECRET}"

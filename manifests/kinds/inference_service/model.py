@@ -4,7 +4,7 @@ import re
 
 from headrace_core.errors import BadField, FieldPath
 from manifests.accelerators import check_resources, is_accelerator
-from manifests.kinds.inference_service.schema import Model, Predictor
+from manifests.kinds.inference_service.schema import ModelSpec, Predictor
 from manifests.names import MODEL_CONTAINER
 
 _PREDICTOR: FieldPath = ("spec", "predictor")
@@ -23,7 +23,7 @@ _UNREAD_VARIABLES = {
 }
 
 
-def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
+def find_model(predictor: Predictor) -> tuple[ModelSpec, FieldPath, bool]:
     """The model, its place, and whether it is a custom container."""
     found = [
         (model, (*_PREDICTOR, name), bool(model.image and model.command))
@@ -32,7 +32,7 @@ def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
     ]
     for index, container in enumerate(predictor.containers):
         if container.name == MODEL_CONTAINER or (not found and len(predictor.containers) == 1):
-            model = Model.model_validate(container.written())
+            model = ModelSpec.model_validate(container.written())
             found.append((model, (*_PREDICTOR, "containers", index), True))
     if not found and predictor.containers:
         raise BadField((*_PREDICTOR, "containers"), f"name the server's one {MODEL_CONTAINER}")
@@ -43,7 +43,7 @@ def find_model(predictor: Predictor) -> tuple[Model, FieldPath, bool]:
     return found[0]
 
 
-def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str]) -> None:
+def validate_model(model: ModelSpec, at: FieldPath, custom: bool, warnings: list[str]) -> None:
     (_screen_custom if custom else _screen_ours)(model, at, warnings)
     _screen_variables(model, custom, warnings)
     if model.protocol_version:
@@ -53,7 +53,7 @@ def screen_model(model: Model, at: FieldPath, custom: bool, warnings: list[str])
     check_resources(model.resources.written(), (*at, "resources"))
 
 
-def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
+def _screen_ours(model: ModelSpec, at: FieldPath, warnings: list[str]) -> None:
     if model.command:
         raise BadField(
             (*at, "command"),
@@ -89,7 +89,7 @@ def _screen_ours(model: Model, at: FieldPath, warnings: list[str]) -> None:
         )
 
 
-def _screen_variables(model: Model, custom: bool, warnings: list[str]) -> None:
+def _screen_variables(model: ModelSpec, custom: bool, warnings: list[str]) -> None:
     in_args = " ".join(model.args)
     for variable in model.env:
         name = variable.name
@@ -105,7 +105,7 @@ def _screen_variables(model: Model, custom: bool, warnings: list[str]) -> None:
             warnings.append(f"{name} has no effect: the routes are under /v1 and /openai/v1")
 
 
-def _screen_custom(model: Model, at: FieldPath, warnings: list[str]) -> None:
+def _screen_custom(model: ModelSpec, at: FieldPath, warnings: list[str]) -> None:
     if not model.image:
         raise BadField((*at, "image"), "is missing; add it")
     if model.ports and not isinstance(model.ports[0].get("containerPort"), int):

@@ -7,7 +7,13 @@ from typing import Any
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
 from manifests.kinds.inference_service.key_sources import KEY_MENTION, USE_A_SECRET, model_field
-from manifests.kinds.inference_service.schema import Metadata, Model, Pod, Predictor, RuntimeSpec
+from manifests.kinds.inference_service.schema import (
+    Metadata,
+    ModelSpec,
+    Pod,
+    Predictor,
+    RuntimeSpec,
+)
 from manifests.kinds.inference_service.validate import validate_as
 from manifests.names import MODEL_CONTAINER
 from manifests.parse.merge import merge
@@ -28,11 +34,11 @@ def runtime_name(manifest: Object) -> str:
     return str(dig(manifest, "spec", "predictor", model_field(manifest), "runtime") or "")
 
 
-def carry(runtime: Object) -> str:
+def embed_runtime(runtime: Object) -> str:
     return json.dumps({"version": 1, "name": runtime["metadata"]["name"], "spec": runtime["spec"]})
 
 
-def carried_runtime(metadata: Metadata, name: str) -> Object | None:
+def embedded_runtime(metadata: Metadata, name: str) -> Object | None:
     try:
         carried = json.loads(metadata.annotations.get(RUNTIME_ANNOTATION, "{}"))
     except (ValueError, RecursionError):
@@ -41,9 +47,9 @@ def carried_runtime(metadata: Metadata, name: str) -> Object | None:
     return carried if dig(carried, "name") == name else None
 
 
-def lay_over(
-    runtime: Object, metadata: Metadata, predictor: Predictor, model: Model, at: FieldPath
-) -> tuple[Predictor, Model]:
+def merge_runtime(
+    runtime: Object, metadata: Metadata, predictor: Predictor, model: ModelSpec, at: FieldPath
+) -> tuple[Predictor, ModelSpec]:
     try:
         spec = _read(runtime, metadata)
     except BadField as error:
@@ -60,7 +66,9 @@ def lay_over(
         "annotations": {k: v for k, v in spec.annotations.items() if k not in metadata.annotations},
         "containers": [other.written() for other in spec.containers if other is not server],
     }
-    return Predictor.model_validate(merge(pod, predictor.written())), Model.model_validate(merged)
+    return Predictor.model_validate(merge(pod, predictor.written())), ModelSpec.model_validate(
+        merged
+    )
 
 
 def _read(runtime: Object, metadata: Metadata) -> RuntimeSpec:

@@ -5,7 +5,7 @@ import sys
 
 import yaml
 
-from manifests.kinds.inference_service.interpret import interpret, valid_name
+from manifests.kinds.inference_service.interpret import parse_service, valid_name
 from manifests.parse.documents import parse_documents
 
 _TEMPLATE = """\
@@ -35,13 +35,13 @@ def name_for(uri: str) -> str:
     return valid_name(re.sub(":.*", "", uri.rstrip("/").rpartition("/")[2]))
 
 
-def first_manifest(name: str, uri: str, gpus: int, least: int, most: int, target: int) -> str:
+def scaffold_manifest(name: str, uri: str, gpus: int, least: int, most: int, target: int) -> str:
     """Raises `BadField` for one that would be refused."""
     text = (_TEMPLATE + _GPUS * bool(gpus)).format(
         name=_scalar(name), uri=_scalar(uri), gpus=gpus, least=least, most=most, target=target
     )
     (document,) = parse_documents(text.encode(), "the new manifest")
-    interpret(document.body)
+    parse_service(document.body)
     return text
 
 

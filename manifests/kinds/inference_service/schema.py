@@ -106,7 +106,7 @@ class Storage(Fields):
     parameters: dict[str, Text] = {}
 
 
-class Model(Container):
+class ModelSpec(Container):
     model_format: ModelFormat | None = None
     storage_uri: Text | None = Field(None, description="Where the weights are.")
     storage: Storage | None = None
@@ -181,9 +181,9 @@ class Predictor(Pod):
         None, description="The latest revision's share; the last rolled-out one has the rest."
     )
 
-    model: Model | None = None
-    huggingface: Model | None = None
-    pytorch: Model | None = None
+    model: ModelSpec | None = None
+    huggingface: ModelSpec | None = None
+    pytorch: ModelSpec | None = None
     containers: list[Container] = []
     storage_uris: list[StorageUri] = []
     auto_scaling: Opaque | None = None

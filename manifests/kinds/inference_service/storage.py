@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace_core.errors import BadField, FieldPath
 from manifests.kinds.inference_service.model_args import Arguments
-from manifests.kinds.inference_service.schema import Model, StorageUri
+from manifests.kinds.inference_service.schema import ModelSpec, StorageUri
 from manifests.names import MODELS_PATH
 from manifests.parse.flags import flag_value, paths_pattern
 from manifests.parse.uri import checked_uri
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
 
 def read_layout(
-    model: Model,
+    model: ModelSpec,
     entries: list[StorageUri],
     arguments: Arguments,
     at: FieldPath,
@@ -82,7 +82,7 @@ def _from_flag(uri: str, mounts: list[Mount], at: FieldPath) -> Layout:
     return Layout(checked_uri(uri, (*at, "args")), path, "", tuple(mounts))
 
 
-def _likeliest(mounts: list[Mount], model: Model) -> Mount:
+def _likeliest(mounts: list[Mount], model: ModelSpec) -> Mount:
     """The first that no flag has another use for, under /mnt/models if there is one."""
     return min(
         mounts,
@@ -94,12 +94,12 @@ def _likeliest(mounts: list[Mount], model: Model) -> Mount:
     )
 
 
-def _is_mentioned(mount: Mount, model: Model) -> bool:
+def _is_mentioned(mount: Mount, model: ModelSpec) -> bool:
     texts = [*model.args, *(variable.value or "" for variable in model.env)]
     return any(map(paths_pattern(mount.path).search, texts))
 
 
-def _single_uri(model: Model, at: FieldPath, warnings: list[str]) -> str | None:
+def _single_uri(model: ModelSpec, at: FieldPath, warnings: list[str]) -> str | None:
     uri, path = model.storage_uri, (*at, "storageUri")
     if storage := model.storage:
         parameters = storage.parameters

@@ -10,7 +10,7 @@ from manifests.kinds.inference_service.key_sources import KEY_MENTION, USE_A_SEC
 from manifests.kinds.inference_service.schema import (
     MAX_RANKS,
     Container,
-    Model,
+    ModelSpec,
     Pod,
     Predictor,
     WorkerSpec,
@@ -31,8 +31,8 @@ _GANG_FLAGS = ("nnodes", "n", "node-rank", "r", "master-addr", "headless")
 
 
 def read_workers(
-    predictor: Predictor, model: Model, at: FieldPath, warnings: list[str]
-) -> tuple[Predictor, Model, Parallelism | None]:
+    predictor: Predictor, model: ModelSpec, at: FieldPath, warnings: list[str]
+) -> tuple[Predictor, ModelSpec, Parallelism | None]:
     """The predictor and its model as every rank runs them."""
     workers = WorkerSpec()
     if predictor.worker_spec is not None:
@@ -56,7 +56,7 @@ def read_workers(
     pipeline = pipeline or (1 if tensor > gpus > 0 else 2)
     if not gpus and "nvidia.com/gpu" not in model.resources.limits | model.resources.requests:
         fields = merge(model.written(), {"resources": {"limits": {"nvidia.com/gpu": tensor}}})
-        model, gpus = Model.model_validate(fields), tensor
+        model, gpus = ModelSpec.model_validate(fields), tensor
     pods, left_over = divmod(tensor * pipeline, gpus or tensor)
     if left_over:
         raise BadField(
@@ -79,7 +79,7 @@ def without_sizes(args: list[str]) -> tuple[str, ...]:
     )
 
 
-def _size(field: str, workers: WorkerSpec, model: Model, at: FieldPath) -> int | None:
+def _size(field: str, workers: WorkerSpec, model: ModelSpec, at: FieldPath) -> int | None:
     written: int | None = workers.written().get(field)
     flag, variable = _SIZE_FLAGS[field][0], _SIZE_FLAGS[field][0].upper().replace("-", "_")
     given = flag_value(model.args, *_SIZE_FLAGS[field])
@@ -90,7 +90,7 @@ def _size(field: str, workers: WorkerSpec, model: Model, at: FieldPath) -> int |
     return int(given)
 
 
-def _screen_flags(model: Model, at: FieldPath) -> None:
+def _screen_flags(model: ModelSpec, at: FieldPath) -> None:
     for flag in split_flags(model.args):
         value, path = "".join(flag.values), (*at, "args", flag.index)
         if flag.name in _GANG_FLAGS:
@@ -102,8 +102,8 @@ def _screen_flags(model: Model, at: FieldPath) -> None:
 
 
 def _one_pod(
-    predictor: Predictor, model: Model, workers: WorkerSpec, warnings: list[str]
-) -> tuple[Predictor, Model]:
+    predictor: Predictor, model: ModelSpec, workers: WorkerSpec, warnings: list[str]
+) -> tuple[Predictor, ModelSpec]:
     containers = workers.containers
     index = next((i for i, c in enumerate(containers) if c.name == _WORKER_CONTAINER), 0)
     worker = containers[index].written() if containers else {}
@@ -128,7 +128,7 @@ def _one_pod(
         ]
     return (
         Predictor.model_validate(merge(workers.written(Pod), predictor.written())),
-        Model.model_validate(merge(worker, model.written()) | {"resources": resources}),
+        ModelSpec.model_validate(merge(worker, model.written()) | {"resources": resources}),
     )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from serve.engines.native.model import Model
+from serve.engines.native.model import LanguageModel
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Piece, Sequence
-from serve.protocol import Delivered
+from serve.protocol import DeliveredOutput
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -20,7 +20,7 @@ class Answer:
         self,
         request: ChatRequest | CompletionRequest,
         sequences: list[Sequence],
-        model: Model,
+        model: LanguageModel,
         served_name: str,
         fingerprint: str,
     ) -> None:
@@ -41,7 +41,7 @@ class Answer:
         self._with_ids = False
         self.unfinished = len(sequences)
 
-    def make_resumable(self, delivered: Delivered | None) -> None:
+    def make_resumable(self, delivered: DeliveredOutput | None) -> None:
         """Events get their token ids, and follow what another replica has sent, if any did."""
         self._with_ids = self._request.stream
         if delivered and delivered.token_ids:

@@ -11,10 +11,10 @@ from typing import Literal
 
 from serve.api.errors import ApiError
 from serve.engines.native.metrics import TokenMetrics
-from serve.engines.native.model import Model
-from serve.engines.native.schedule import Step, best_lender, plan_step
+from serve.engines.native.model import LanguageModel
+from serve.engines.native.schedule import ScheduledBatch, best_lender, plan_step
 from serve.engines.native.sequence import Piece, Sampling, Sequence, Token, Work
-from serve.engines.native.text import Detokenizer, StopFilter
+from serve.engines.native.text import Detokenizer, StopStringFilter
 
 log = logging.getLogger(__name__)
 _LEAST_BORROWED = 8  # tokens; nearly all prompts begin with the same few
@@ -28,7 +28,7 @@ class _Listener:
     choice: int
     pieces: Pieces
     detokenizer: Detokenizer
-    stops: StopFilter
+    stops: StopStringFilter
     last_token_s: float
     first: bool = True
 
@@ -38,7 +38,7 @@ class _Listener:
 
 
 class Batcher:
-    def __init__(self, model: Model, thread: Executor, metrics: TokenMetrics) -> None:
+    def __init__(self, model: LanguageModel, thread: Executor, metrics: TokenMetrics) -> None:
         self._model, self._thread, self._metrics = model, thread, metrics
         self._listeners: dict[Sequence, _Listener] = {}  # oldest first
         self._joined = asyncio.Event()
@@ -58,7 +58,7 @@ class Batcher:
                 detokenizer = Detokenizer(
                     self._model.decode, sequence.tokens[: sequence.prompt_length]
                 )
-                stops = StopFilter(sequence.sampling.stop)
+                stops = StopStringFilter(sequence.sampling.stop)
                 listener = _Listener(choice, pieces, detokenizer, stops, time.monotonic())
                 # A resumed answer may hold half a character, or the start of a stop string.
                 for count, token in enumerate(sequence.tokens[sequence.prompt_length :], 1):
@@ -82,7 +82,7 @@ class Batcher:
             self._joined.clear()
             await self._joined.wait()
 
-    def _plan(self) -> Step:
+    def _plan(self) -> ScheduledBatch:
         """A prompt skips the start that it has in common with a sequence that is running."""
         sequences = list(self._listeners)
         while True:

@@ -1,4 +1,4 @@
-"""An engine made of a `Model` and the batching loop."""
+"""An engine made of a `LanguageModel` and the batching loop."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -13,12 +13,12 @@ from manifests.parse.adapters import ADAPTERS_FLAG, adapter_paths
 from manifests.parse.flags import flag_value, split_flags
 from serve.api.errors import ApiError, model_not_found
 from serve.api.paths import CHAT, COMPLETIONS
-from serve.api.request_context import EVENT_STREAM, Exchange
+from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.native.answer import Answer
 from serve.engines.native.batcher import Batcher
 from serve.engines.native.metrics import TokenMetrics
-from serve.engines.native.model import Model
+from serve.engines.native.model import LanguageModel
 from serve.engines.native.prompts import build_sequences, extend_sequence
 from serve.engines.native.request import needs_vllm, read_request
 from serve.protocol import RESUMABLE_HEADER, resumable_after
@@ -42,7 +42,7 @@ class NativeEngine(ABC):
         self._loop: asyncio.Task[None] | None = None
 
     @abstractmethod
-    def build_model(self, folder: Path) -> Model:
+    def build_model(self, folder: Path) -> LanguageModel:
         """Runs on the model's thread."""
 
     def count_flag(self, name: str) -> int | None:
@@ -61,19 +61,19 @@ class NativeEngine(ABC):
         self._batcher = Batcher(self._model, self._thread, self._metrics)
         self._loop = asyncio.create_task(self._batcher.run())
 
-    async def respond(self, exchange: Exchange) -> None:
-        if exchange.path not in (CHAT, COMPLETIONS):
-            raise needs_vllm(exchange.path)
-        fields = exchange.json()
-        delivered = take_delivered(exchange, fields)
-        request = read_request(fields, chat=exchange.path == CHAT)
+    async def respond(self, ctx: RequestContext) -> None:
+        if ctx.path not in (CHAT, COMPLETIONS):
+            raise needs_vllm(ctx.path)
+        fields = ctx.json()
+        delivered = take_delivered(ctx, fields)
+        request = read_request(fields, chat=ctx.path == CHAT)
         served_name = request.model or self.settings.served_name
         if served_name not in (self.settings.served_name, *self.adapters):
             raise model_not_found(served_name)
         sequences = await asyncio.to_thread(build_sequences, request, self._model)
         answer = Answer(request, sequences, self._model, served_name, f"headrace-{self.name}")
         headers = []
-        if RESUMABLE_HEADER in exchange.headers and len(sequences) == 1:
+        if RESUMABLE_HEADER in ctx.headers and len(sequences) == 1:
             if delivered:
                 extend_sequence(sequences[0], delivered.token_ids, self._model)
             answer.make_resumable(delivered)
@@ -84,12 +84,12 @@ class NativeEngine(ABC):
                     raise piece
                 answer.add(piece)
                 if request.stream and (events := answer.events(piece)):
-                    if not exchange.status:
-                        await exchange.begin(200, EVENT_STREAM, headers)
-                    send = exchange.write if answer.unfinished else exchange.end
+                    if not ctx.status:
+                        await ctx.start_response(200, EVENT_STREAM, headers)
+                    send = ctx.write if answer.unfinished else ctx.end
                     await send(events)
         if not request.stream:
-            await exchange.answer(200, answer.whole())
+            await ctx.send_response(200, answer.whole())
 
     async def activity(self) -> Activity:
         if self._loop and self._loop.done():

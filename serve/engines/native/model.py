@@ -7,7 +7,7 @@ from serve.engines.native.schedule import Limits
 from serve.engines.native.sequence import Sequence, Token, Work
 
 
-class Model(Protocol):
+class LanguageModel(Protocol):
     limits: Limits
     context_tokens: int
     vocabulary_size: int

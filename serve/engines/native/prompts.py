@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from serve.api.errors import ApiError, context_exceeded, no_chat_template
-from serve.engines.native.model import Model
+from serve.engines.native.model import LanguageModel
 from serve.engines.native.request import ChatRequest, CompletionRequest
 from serve.engines.native.sequence import Sampling, Sequence
 
@@ -14,7 +14,9 @@ _MOST_CHARACTERS_PER_TOKEN = 128
 _TUNABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-def build_sequences(request: ChatRequest | CompletionRequest, model: Model) -> list[Sequence]:
+def build_sequences(
+    request: ChatRequest | CompletionRequest, model: LanguageModel
+) -> list[Sequence]:
     """`n` for each prompt, in the order of their choices."""
     _require_known_tokens(list(request.logit_bias), "logit_bias", model)
     _require_known_tokens(list(request.stop_token_ids), "stop_token_ids", model)
@@ -29,7 +31,7 @@ def build_sequences(request: ChatRequest | CompletionRequest, model: Model) -> l
     return sequences
 
 
-def extend_sequence(sequence: Sequence, tokens: list[int], model: Model) -> None:
+def extend_sequence(sequence: Sequence, tokens: list[int], model: LanguageModel) -> None:
     """As if it had generated these already."""
     _require_known_tokens(tokens, "token_ids", model)
     # A smaller replica may have less room for the answer than the one that began it.
@@ -38,7 +40,7 @@ def extend_sequence(sequence: Sequence, tokens: list[int], model: Model) -> None
     sequence.tokens += tokens
 
 
-def _encode(request: ChatRequest | CompletionRequest, model: Model) -> list[list[int]]:
+def _encode(request: ChatRequest | CompletionRequest, model: LanguageModel) -> list[list[int]]:
     if isinstance(request, ChatRequest):
         if not model.chat:
             raise no_chat_template()
@@ -62,7 +64,9 @@ def _encode(request: ChatRequest | CompletionRequest, model: Model) -> list[list
     return prompts
 
 
-def _sampling(request: ChatRequest | CompletionRequest, length: int, model: Model) -> Sampling:
+def _sampling(
+    request: ChatRequest | CompletionRequest, length: int, model: LanguageModel
+) -> Sampling:
     room = model.context_tokens - length
     asked = request.max_completion_tokens or request.max_tokens
     if asked and asked > room:
@@ -95,7 +99,7 @@ def _sampling(request: ChatRequest | CompletionRequest, length: int, model: Mode
     )
 
 
-def _require_known_tokens(tokens: list[int], param: str, model: Model) -> None:
+def _require_known_tokens(tokens: list[int], param: str, model: LanguageModel) -> None:
     if tokens and not 0 <= min(tokens) <= max(tokens) < model.vocabulary_size:
         message = f"{param} has a token id outside the vocabulary of {model.vocabulary_size}."
         raise ApiError(400, message, param=param)

@@ -57,7 +57,7 @@ class StreamOptions(Part):
     include_obfuscation: bool | None = None
 
 
-class Request(Part):
+class GenerationRequest(Part):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -80,14 +80,14 @@ class Request(Part):
     cache_salt: str = ""
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
     name: str | None = None
 
 
-class ChatRequest(Request):
-    messages: list[Message] = Field(min_length=1)
+class ChatRequest(GenerationRequest):
+    messages: list[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
@@ -95,7 +95,7 @@ class ChatRequest(Request):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class CompletionRequest(Request):
+class CompletionRequest(GenerationRequest):
     prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False

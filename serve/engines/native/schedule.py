@@ -13,12 +13,12 @@ class Limits:
     memory_tokens: int
 
 
-class Step(NamedTuple):
+class ScheduledBatch(NamedTuple):
     work: list[Work]
     waiting: list[Sequence]  # these give up any memory they hold, and recompute it later
 
 
-def plan_step(sequences: list[Sequence], limits: Limits) -> Step:
+def plan_step(sequences: list[Sequence], limits: Limits) -> ScheduledBatch:
     """The oldest that fit run: one token for each that generates, and a share of each prompt."""
     admitted = held_tokens = 0
     for sequence in sequences[: limits.sequences]:
@@ -40,7 +40,7 @@ def plan_step(sequences: list[Sequence], limits: Limits) -> Step:
         if more := min(budget, unseen(sequence) - shares.get(sequence, 0)):
             shares[sequence] = shares.get(sequence, 0) + more
             budget -= more
-    return Step(work + [Work(*share) for share in shares.items()], sequences[admitted:])
+    return ScheduledBatch(work + [Work(*share) for share in shares.items()], sequences[admitted:])
 
 
 def best_lender(sequence: Sequence, others: list[Sequence]) -> tuple[Sequence, int]:

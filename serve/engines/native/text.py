@@ -30,7 +30,7 @@ class Detokenizer:
         return new
 
 
-class StopFilter:
+class StopStringFilter:
     """Holds back text that may turn out to be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:

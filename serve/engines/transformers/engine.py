@@ -10,7 +10,7 @@ from manifests.parse.flags import flag_value
 from serve.engines.engine import EngineSettings
 from serve.engines.hardware import require_memory
 from serve.engines.native.engine import NativeEngine
-from serve.engines.native.model import Model
+from serve.engines.native.model import LanguageModel
 
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "float16", "bfloat16", "float32")
@@ -58,7 +58,7 @@ class TransformersEngine(NativeEngine):
         gpus = [] if self._device == "cpu" else visible_gpus()[:1]
         require_memory(weight_bytes, gpus, self.settings.memory_limit_bytes)
 
-    def build_model(self, folder: Path) -> Model:
+    def build_model(self, folder: Path) -> LanguageModel:
         from serve.engines.transformers.load import Options, load_model
 
         options = Options(

@@ -16,7 +16,7 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from headrace_core.errors import BadInput, HeadraceError
-from headrace_core.units import show_bytes
+from headrace_core.units import format_bytes
 from serve.engines.native.schedule import Limits
 from serve.engines.native.sequence import Sampling, Sequence, Work
 from serve.engines.transformers import attention
@@ -86,7 +86,7 @@ def load_model(folder: Path, options: Options) -> TorchModel:
     context_tokens = _context_tokens(network.config.get_text_config(), options.context_tokens)
     if memory_tokens < (options.context_tokens or min(context_tokens, 256)):
         raise HeadraceError(
-            f"the model does not fit in memory: it leaves {show_bytes(max(0, free_bytes))}, "
+            f"the model does not fit in memory: it leaves {format_bytes(max(0, free_bytes))}, "
             "too little for one request; give it more, or lower --max-model-len"
         )
     prompt_tokens = options.prompt_tokens or (128 if device == "cpu" else 2048)

@@ -11,7 +11,7 @@ import aiohttp
 from serve.api.errors import context_exceeded
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.prompts import prompts_of
-from serve.api.request_context import Exchange
+from serve.api.request_context import RequestContext
 
 # A prompt has fewer tokens than its request has bytes, but for what a chat template adds.
 _TEMPLATE_TOKENS = 2048
@@ -29,21 +29,21 @@ _PROMPT_FIELDS = (
 async def require_room(
     session: aiohttp.ClientSession,
     url: str,
-    exchange: Exchange,
+    ctx: RequestContext,
     fields: dict[str, Any],
     context_tokens: int,
 ) -> None:
     """Whatever else is wrong with the request is left for vLLM to say."""
-    if exchange.path not in (CHAT, COMPLETIONS):
+    if ctx.path not in (CHAT, COMPLETIONS):
         return
     param = "max_completion_tokens" if fields.get("max_completion_tokens") else "max_tokens"
     asked = fields.get(param)
     if not isinstance(asked, int) or fields.get("truncate_prompt_tokens"):
         return
-    if len(exchange.body) + _TEMPLATE_TOKENS + asked <= context_tokens:
+    if len(ctx.body) + _TEMPLATE_TOKENS + asked <= context_tokens:
         return
     shared = {name: fields[name] for name in _PROMPT_FIELDS if name in fields}
-    for prompt in [None] if exchange.path == CHAT else prompts_of(fields):
+    for prompt in [None] if ctx.path == CHAT else prompts_of(fields):
         if isinstance(prompt, list):
             length = len(prompt)
         else:

@@ -18,7 +18,7 @@ from manifests.parse.flags import flag_value
 from manifests.parse.vllm_flags import for_vllm
 from serve.api.errors import ApiError, no_chat_template
 from serve.api.paths import CHAT
-from serve.api.request_context import Exchange
+from serve.api.request_context import RequestContext
 from serve.engines.engine import Activity, EngineSettings, take_delivered
 from serve.engines.hardware import require_memory
 from serve.engines.vllm.context import require_room
@@ -26,7 +26,7 @@ from serve.engines.vllm.failure import explain
 from serve.engines.vllm.resume import can_resume, resume
 from serve.engines.vllm.start import Starter
 from serve.protocol import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
-from serve.upstream import BrokeOff, NotTaken, relay, relay_session
+from serve.upstream import UpstreamDisconnected, UpstreamRefused, relay, upstream_session
 
 _URL = "http://vllm"
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs
@@ -62,7 +62,7 @@ class VllmEngine:
         self._settings, self._executable = settings, executable
         self._folder = tempfile.TemporaryDirectory(prefix="vllm-")
         self._socket = str(Path(self._folder.name, "s"))  # a socket's path holds ~100 bytes
-        self._session = relay_session(self._socket)
+        self._session = upstream_session(self._socket)
         self._starter = Starter(executable, Path(self._folder.name))
         self._activity = Activity(busy=False, progress=0)
         self._healthy, self._had_waiting = True, False
@@ -88,24 +88,24 @@ class VllmEngine:
             await asyncio.sleep(0.1)
         self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
 
-    async def respond(self, exchange: Exchange) -> None:
+    async def respond(self, ctx: RequestContext) -> None:
         if not self._healthy:
             raise _down()
-        fields = exchange.json()
-        if exchange.path == CHAT and not self.chat and "chat_template" not in fields:
+        fields = ctx.json()
+        if ctx.path == CHAT and not self.chat and "chat_template" not in fields:
             raise no_chat_template()
         try:
-            if delivered := take_delivered(exchange, fields):
-                return await resume(self._session, _URL, exchange, fields, delivered)
-            await require_room(self._session, _URL, exchange, fields, self._context_tokens)
+            if delivered := take_delivered(ctx, fields):
+                return await resume(self._session, _URL, ctx, fields, delivered)
+            await require_room(self._session, _URL, ctx, fields, self._context_tokens)
             added = []
-            if RESUMABLE_HEADER in exchange.headers and can_resume(exchange.path, fields):
-                exchange.body = orjson.dumps(fields | {"return_token_ids": True})
+            if RESUMABLE_HEADER in ctx.headers and can_resume(ctx.path, fields):
+                ctx.body = orjson.dumps(fields | {"return_token_ids": True})
                 added.append(resumable_after(0))
-            await relay(self._session, _URL, exchange, *added)
-        except NotTaken:
+            await relay(self._session, _URL, ctx, *added)
+        except UpstreamRefused:
             raise _down() from None
-        except BrokeOff:
+        except UpstreamDisconnected:
             raise ApiError(502, "vLLM stopped before it had answered.") from None
 
     async def activity(self) -> Activity:

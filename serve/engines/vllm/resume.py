@@ -12,9 +12,9 @@ import orjson
 from serve.api.errors import ApiError
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.prompts import prompts_of
-from serve.api.request_context import DONE, EVENT_STREAM, Exchange
-from serve.engines.native.text import StopFilter
-from serve.protocol import Delivered, resumable_after
+from serve.api.request_context import DONE, EVENT_STREAM, RequestContext
+from serve.engines.native.text import StopStringFilter
+from serve.protocol import DeliveredOutput, resumable_after
 from serve.upstream import forward, whole_events
 
 Json = dict[str, Any]
@@ -88,11 +88,15 @@ def _has_media(messages: Any) -> bool:
 
 
 async def resume(
-    session: aiohttp.ClientSession, url: str, exchange: Exchange, fields: Json, delivered: Delivered
+    session: aiohttp.ClientSession,
+    url: str,
+    ctx: RequestContext,
+    fields: Json,
+    delivered: DeliveredOutput,
 ) -> None:
     async def decode(ids: list[int]) -> str:
         request = {"model": fields.get("model"), "tokens": ids}
-        async with forward(session, f"{url}/detokenize", exchange, orjson.dumps(request)) as reply:
+        async with forward(session, f"{url}/detokenize", ctx, orjson.dumps(request)) as reply:
             if not reply.ok:
                 raise ApiError.from_body(reply.status, await reply.read())
             return str((await reply.json())["prompt"])
@@ -108,17 +112,17 @@ async def resume(
             raise ApiError(400, "its text is not what its tokens spell.")
         unsent = answer.removeprefix(delivered.text)
 
-    rest = _Rest(exchange.path == CHAT, fields, delivered, ids, stops, unsent)
-    body = orjson.dumps(_completion_request(exchange.path, fields, delivered, ids))
-    async with forward(session, url + COMPLETIONS, exchange, body) as response:
+    rest = _Rest(ctx.path == CHAT, fields, delivered, ids, stops, unsent)
+    body = orjson.dumps(_completion_request(ctx.path, fields, delivered, ids))
+    async with forward(session, url + COMPLETIONS, ctx, body) as response:
         if not response.ok:
             raise ApiError.from_body(response.status, await response.read())
-        await exchange.begin(200, EVENT_STREAM, [resumable_after(len(ids))])
+        await ctx.start_response(200, EVENT_STREAM, [resumable_after(len(ids))])
         async for events in whole_events(response):
-            await exchange.write(rest.edit(events))
+            await ctx.write(rest.edit(events))
             if rest.stopped:
                 break
-    await exchange.end()
+    await ctx.end()
 
 
 def _stops(fields: Json) -> list[str]:
@@ -126,7 +130,9 @@ def _stops(fields: Json) -> list[str]:
     return [stop] if isinstance(stop, str) else stop
 
 
-def _completion_request(path: str, fields: Json, delivered: Delivered, ids: list[int]) -> Json:
+def _completion_request(
+    path: str, fields: Json, delivered: DeliveredOutput, ids: list[int]
+) -> Json:
     if path == CHAT:
         most = fields.get("max_completion_tokens") or fields.get("max_tokens")
     else:
@@ -152,13 +158,13 @@ class _Rest:
         self,
         chat: bool,
         fields: Json,
-        delivered: Delivered,
+        delivered: DeliveredOutput,
         ids: list[int],
         stops: list[str],
         unsent: str,
     ) -> None:
         self._chat, self._unsent = chat, unsent
-        self._stops = StopFilter(stops)
+        self._stops = StopStringFilter(stops)
         self._min_tokens = int(fields.get("min_tokens") or 0)
         self._wants_usage = (fields.get("stream_options") or {}).get("include_usage")
         self._prompt_tokens, self._tokens = len(delivered.prompt_token_ids), len(ids)

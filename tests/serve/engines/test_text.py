@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from serve.engines.native.schedule import Limits, plan_step
 from serve.engines.native.sequence import Sampling, Sequence
-from serve.engines.native.text import Detokenizer, StopFilter
+from serve.engines.native.text import Detokenizer, StopStringFilter
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=20)
 
@@ -26,7 +26,7 @@ def test_streams_carry_whole_characters_however_tokens_split_them(prompt, answer
 
 @given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4)))
 def test_a_stop_string_is_found_across_any_borders(pieces, stops):
-    stop_filter, sent = StopFilter(stops), ""
+    stop_filter, sent = StopStringFilter(stops), ""
     for piece in pieces:
         sent += stop_filter.add(piece)
         if stop_filter.stopped:

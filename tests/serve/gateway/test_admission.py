@@ -6,13 +6,13 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from serve.api import request_context as exchange
+from serve.api import request_context as ctx
 from serve.gateway import connection, proxy
-from serve.protocol import Key, token_digest
+from serve.protocol import ApiKey, token_digest
 from tests.testbed.product import events
 from tests.testbed.rig import ASK, begin_stream, echo
 
-KEYS = [Key(digest=token_digest("plain")), Key(digest=token_digest("vip"), priority="high")]
+KEYS = [ApiKey(digest=token_digest("plain")), ApiKey(digest=token_digest("vip"), priority="high")]
 
 
 def bearer(key, priority=""):
@@ -165,7 +165,7 @@ async def test_a_reader_that_stalls_is_pushed_back_on_and_then_dropped(rig, monk
 )
 async def test_a_request_that_never_arrives_whole_is_ended(rig, monkeypatch, sent, answer):
     monkeypatch.setattr(connection, "HEAD_TIMEOUT_S", 60 if answer else 0.05)
-    monkeypatch.setattr(exchange, "UPLOAD_TIMEOUT_S", 0.05)
+    monkeypatch.setattr(ctx, "UPLOAD_TIMEOUT_S", 0.05)
     await rig.route_to(echo)
     reader, writer = await connect(rig)
     writer.write(sent)
@@ -174,7 +174,7 @@ async def test_a_request_that_never_arrives_whole_is_ended(rig, monkeypatch, sen
 
 
 async def test_large_uploads_are_bounded_together_and_small_requests_pass(rig, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_UPLOADING_BYTES", 0)
+    monkeypatch.setattr(ctx, "MAX_UPLOADING_BYTES", 0)
     await rig.route_to(echo)
     reader, writer = await connect(rig)
     writer.write(HEAD.replace(b"17", b"900000") + b" " * 800_000)

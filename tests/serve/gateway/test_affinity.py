@@ -7,10 +7,10 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.api.prefixes import affinities
+from serve.api.prefixes import prefix_hashes
 from serve.gateway.queue import ServiceQueue
-from serve.protocol import Key, token_digest
-from tests.serve.gateway.test_queue import arrive, places, route
+from serve.protocol import ApiKey, token_digest
+from tests.serve.gateway.test_queue import enqueue, places, route
 from tests.testbed.rig import echo
 
 LONG = "You are the keeper of the mill. " * 40
@@ -22,20 +22,20 @@ def chat(system, *turns):
 
 
 def home(fields, ids="abcdefgh"):
-    return places(arrive(ServiceQueue(route(ids), 0), 1, affinities=affinities(fields)))
+    return places(enqueue(ServiceQueue(route(ids), 0), 1, prefix_hashes=prefix_hashes(fields)))
 
 
 @pytest.mark.parametrize("system", ["Be brief.", LONG])
 def test_the_turns_of_a_conversation_hash_alike(system):
-    first = affinities(chat(system, "Hello"))
-    assert affinities(chat(system, "Hello", "Hi.", "More")) == first
-    assert affinities(chat(system, "Other"))[-1] != first[-1]
-    assert affinities(chat(system, "Hello") | {"cache_salt": "x"})[0] != first[0]
+    first = prefix_hashes(chat(system, "Hello"))
+    assert prefix_hashes(chat(system, "Hello", "Hi.", "More")) == first
+    assert prefix_hashes(chat(system, "Other"))[-1] != first[-1]
+    assert prefix_hashes(chat(system, "Hello") | {"cache_salt": "x"})[0] != first[0]
 
 
 def test_a_prompt_that_grows_hashes_alike_and_a_short_one_has_no_home():
-    assert affinities({"prompt": LONG * 4}) == affinities({"prompt": LONG * 4 + "more"}) != ()
-    assert affinities({"prompt": "Hello"}) == ()
+    assert prefix_hashes({"prompt": LONG * 4}) == prefix_hashes({"prompt": LONG * 4 + "more"}) != ()
+    assert prefix_hashes({"prompt": "Hello"}) == ()
 
 
 def test_a_long_system_prompt_has_one_home_and_a_short_one_spreads_evenly():
@@ -56,17 +56,17 @@ def test_gateways_agree_and_a_new_replica_takes_only_its_own_share():
 @pytest.mark.parametrize("ids", ["ab", "abcdefgh"])
 def test_a_popular_prefix_overflows_and_leaves_no_replica_idle(ids):
     queue = ServiceQueue(route(ids), 0)
-    hashes = (affinities(chat(LONG, f"question {i}")) for i in range(16 * len(ids)))
-    loads = Counter(places(arrive(queue, 1, affinities=h)) for h in hashes)
+    hashes = (prefix_hashes(chat(LONG, f"question {i}")) for i in range(16 * len(ids)))
+    loads = Counter(places(enqueue(queue, 1, prefix_hashes=h)) for h in hashes)
     assert len(loads) == len(ids) and max(loads.values()) <= 16 * 1.25 + 3
 
 
 def test_a_short_request_does_not_wait_at_home_behind_a_long_prompt():
     queue, alike = ServiceQueue(route("ab"), 0), {"affinities": (1,), "streams": True}
-    (long,) = arrive(queue, 1, size_bytes=400_000, **alike)
-    assert places(arrive(queue, 1, **alike)) != places([long])
-    long.was_read()
-    assert places(arrive(queue, 1, **alike)) == places([long])
+    (long,) = enqueue(queue, 1, size_bytes=400_000, **alike)
+    assert places(enqueue(queue, 1, **alike)) != places([long])
+    long.prefill_done()
+    assert places(enqueue(queue, 1, **alike)) == places([long])
 
 
 NAMES = st.sampled_from(["messages", "input", "prompt", "tools", "role", "content", "model"])
@@ -79,7 +79,7 @@ VALUES = st.recursive(
 
 @given(st.dictionaries(NAMES, VALUES))
 def test_a_request_of_any_shape_has_at_most_two_hashes(fields):
-    assert len(affinities(fields)) <= 2
+    assert len(prefix_hashes(fields)) <= 2
 
 
 @pytest.mark.parametrize(("by_prefix", "replicas_used"), [(True, 1), (False, 3)])
@@ -98,7 +98,9 @@ async def test_each_key_s_cache_can_be_kept_apart_whatever_salt_a_caller_sends(r
         answer = await rig.ask({"authorization": f"Bearer {key}"}, **fields)
         return answer.json()["body"]["cache_salt"]
 
-    await rig.route_to(echo, keys=[Key(digest=token_digest(k)) for k in "ab"], cache_per_key=True)
+    await rig.route_to(
+        echo, keys=[ApiKey(digest=token_digest(k)) for k in "ab"], cache_per_key=True
+    )
     first = await salt("a")
     assert await salt("a") == first
     assert (

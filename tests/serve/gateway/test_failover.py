@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from serve.gateway import failover as delivery
-from serve.gateway import health_check as lookout
+from serve.gateway import health_check as health_checker
 from serve.protocol import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
 from tests.testbed.product import events
 from tests.testbed.rig import ASK, begin_stream, die, echo
@@ -139,7 +139,7 @@ async def test_a_cut_stream_goes_on_elsewhere_as_one(rig, words, ending):
 
 @pytest.fixture
 def keen_lookout(monkeypatch):
-    monkeypatch.setattr(lookout, "PROBE_EVERY_S", 0.05)
+    monkeypatch.setattr(health_checker, "PROBE_EVERY_S", 0.05)
 
 
 async def test_requests_leave_a_replica_that_has_frozen(keen_lookout, rig):

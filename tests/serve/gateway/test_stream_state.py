@@ -2,7 +2,7 @@ import orjson
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.gateway.stream_state import Transcript
+from serve.gateway.stream_state import ResumableStream
 
 TRAPS = ["", "a", "\n\n", "é]", ',"token_ids":[7]', '"finish_reason":null', 'data: {"error"']
 
@@ -15,7 +15,7 @@ def event(text, ids=None):
 
 @given(st.lists(st.lists(st.sampled_from(TRAPS), min_size=1, max_size=2), max_size=50))
 def test_however_events_arrive_the_client_gets_them_without_ids_and_the_cut_knows_them(reads):
-    transcript, texts, sent = Transcript(client_wants_ids=False), [], b""
+    transcript, texts, sent = ResumableStream(client_wants_ids=False), [], b""
     for read in [["first"], *reads, ["last"]]:
         sent += transcript.edit(b"".join(event(t, [len(texts) + i]) for i, t in enumerate(read)))
         texts += read

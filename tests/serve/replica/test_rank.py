@@ -9,9 +9,9 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from manifests.kinds.inference_service.interpret import interpret
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.render.credentials import Credentials
-from manifests.render.pod import Context, pod_spec
+from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
@@ -118,7 +118,9 @@ for words in json.loads(sys.argv[1]):
 
 @pytest.mark.slow
 def test_the_official_vllm_takes_the_flags_of_each_rank(tiny_model):
-    main = pod_spec(interpret(gang(2, 2, 2)), Context(Settings(), Credentials()))["containers"][0]
+    main = pod_spec(parse_service(gang(2, 2, 2)), PodContext(Settings(), Credentials()))[
+        "containers"
+    ][0]
     flags = tuple(main["args"][main["args"].index("--") + 2 :])
     settings = [EngineSettings("demo", flags, 2, rank=n, hosts=("a.b", "c.b")) for n in (0, 1)]
     commands = json.dumps([serve_arguments(tiny_model, "/tmp/s", one) for one in settings])

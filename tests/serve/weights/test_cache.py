@@ -14,7 +14,7 @@ from serve.engines.hardware import require_memory
 from serve.weights.durable import MARK
 from serve.weights.fetch import model_weights
 from serve.weights.selection import select_files, weight_bytes
-from serve.weights.source import File, Unreachable
+from serve.weights.source import File, StoreUnreachable
 from tests.serve.weights.test_s3 import BIG, contents, quietly
 from tests.testbed.waiting import wait_until
 
@@ -97,7 +97,7 @@ def test_the_cached_copy_serves_while_the_store_is_away(bucket, proxy):
     first = use(uri)
     proxy.faults, proxy.fault_after_bytes = ["close"] * 100, 0
     assert use(uri) == first
-    with pytest.raises(Unreachable, match="did not answer"):
+    with pytest.raises(StoreUnreachable, match="did not answer"):
         use(bucket.uri("never-seen"))
 
 

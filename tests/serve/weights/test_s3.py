@@ -12,7 +12,7 @@ from serve.weights import download
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push
 from serve.weights.s3_client import endpoint_url
-from serve.weights.source import Changed, Unreachable
+from serve.weights.source import SourceChanged, StoreUnreachable
 from tests.testbed import s3
 from tests.testbed.proxy import proxy_to
 
@@ -156,7 +156,7 @@ def test_a_body_that_breaks_off_is_resumed(bucket, proxy, pulled, tmp_path, monk
 def test_retries_are_bounded_and_leave_nothing(bucket, proxy, pulled, tmp_path):
     bucket.put({"m/big": BIG, "m/small": b"x"})
     proxy.faults = ["close"] * 100
-    with pytest.raises(Unreachable, match="tried 4 times"):
+    with pytest.raises(StoreUnreachable, match="tried 4 times"):
         pulled(bucket.uri("m"))
     assert len(proxy.faults) == 96
     assert list(tmp_path.iterdir()) == []
@@ -169,7 +169,7 @@ def test_an_object_that_changes_after_the_listing_is_not_mixed_in(bucket, tmp_pa
         if not done:
             bucket.put({"m/model.safetensors": b"new"})
 
-    with pytest.raises(Changed, match=r"model\.safetensors: it changed"):
+    with pytest.raises(SourceChanged, match=r"model\.safetensors: it changed"):
         pull(bucket.uri("m"), tmp_path / "out", overwrite_first)
     bucket.put({"m/model.safetensors": b"old"})
     with model_weights(bucket.uri("m"), overwrite_first) as weights:  # a replica lists again
