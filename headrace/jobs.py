@@ -87,7 +87,7 @@ def _locate(api: "KubeClient", job: str, namespace: str | None) -> tuple[str, st
 
 
 async def submit_files(
-    api: "Api", documents: Sequence[Document], namespace: str | None, detach: bool
+    api: "KubeClient", documents: Sequence[Document], namespace: str | None, detach: bool
 ) -> JobState | None:
     from headrace.install import has_job_controller
     from headrace.training.kubernetes import manage

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from headrace_core.errors import BadInput
+from headrace_core.units import parse_duration
 
 BLOCK_TOKENS = 512  # in Mooncake's traces
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 31 * 86_400
-_UNITS_S = {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
 
 
@@ -44,13 +44,6 @@ class Lengths(NamedTuple):
             return max(1, round(mean * chance.lognormvariate(-(self.spread**2) / 2, self.spread)))
 
         return ScheduledRequest(at_s, around(self.prompt_tokens), around(self.output_tokens))
-
-
-def parse_duration(text: str) -> float:
-    match = re.fullmatch(rf"({_NUMBER}) ?(ms|s|m|h|d|)", text.strip().lower(), re.ASCII)
-    if not match:
-        raise BadInput(f"{text!r} is not a duration; write it like 500ms, 30s, 5m or 2h")
-    return float(match[1]) * _UNITS_S[match[2]]
 
 
 def parse_steps(text: str) -> list[LoadStep]:

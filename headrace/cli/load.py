@@ -46,9 +46,10 @@ def load(
     """Send load to a server and judge its answers. Ctrl-C keeps what was measured."""
     from headrace import loading
     from headrace.results import present
+    from headrace_core.units import parse_duration
     from loadtest.generator.client import Target
     from loadtest.results import save_run
-    from loadtest.workload import Lengths, parse_duration
+    from loadtest.workload import Lengths
 
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     target = Target(base, model, chat, ignore_eos, api_key, parse_duration(timeout))

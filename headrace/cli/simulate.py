@@ -177,8 +177,8 @@ def _setup(
     file: Path, name: str | None, profile: str | None, cold_start: str | None, max_queue: int
 ) -> "Setup":
     from headrace.terminal import print_warning
+    from headrace_core.units import parse_duration
     from loadtest.simulator.simulation import Setup
-    from loadtest.workload import parse_duration
     from manifests.parse.flags import flag_value
     from manifests.read import read_services
     from serve.engines.profile import read_profile

@@ -65,8 +65,8 @@ def build_workload(
 def build_objective(
     ttft: str | None, tpot: str | None, e2e: str | None, percent: float | None
 ) -> "Objective":
+    from headrace_core.units import parse_duration
     from loadtest.results import Objective
-    from loadtest.workload import parse_duration
 
     limits_s = [None if text is None else parse_duration(text) for text in (ttft, tpot, e2e)]
     if 0 in limits_s:

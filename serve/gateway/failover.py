@@ -56,7 +56,7 @@ class Failover:
         client_wants_ids: bool,
     ) -> None:
         self.answering = False  # the current attempt has given the client some of a good answer
-        self._exchange, self._queue, self._ticket = ctx, queue, request
+        self._ctx, self._queue, self._ticket = ctx, queue, request
         self._session, self._lookout = session, health_checker
         self._outcomes, self._client_wants_ids = outcomes, client_wants_ids
         self._arrived_s = time.monotonic()
@@ -76,7 +76,7 @@ class Failover:
                 raise ApiError(503, f"{queue.route.served_name} is unavailable: {request.failure}")
             # A replica that restarts keeps its id, and may come back with other weights.
             weights = WeightsId(backend.endpoint.revision, backend.endpoint.weights_digest)
-            self._exchange.log_fields["replica"] = backend.endpoint.id
+            self._ctx.log_fields["replica"] = backend.endpoint.id
             try:
                 return await self._attempt(backend.endpoint.url)
             except UpstreamRefused as refusal:
@@ -85,7 +85,7 @@ class Failover:
                 queue.requeue(request, time.monotonic())
                 continue
             except UpstreamDisconnected:
-                if self._exchange.finished:
+                if self._ctx.finished:
                     return None
                 queue.record_failure(backend, time.monotonic())
                 error = ApiError(502, "The replica stopped before it had answered.")
@@ -118,7 +118,7 @@ class Failover:
             self._transcript = None
 
     async def _attempt(self, url: str) -> None:
-        ctx, body = self._exchange, self._exchange.body
+        ctx, body = self._ctx, self._ctx.body
         headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
         if self._transcript:
             delivered = self._transcript.cut().model_dump()
@@ -138,15 +138,15 @@ class Failover:
         body, status = await response.read(), response.status
         if status >= 500 and status != 501:
             raise _Faulted(ApiError.from_body(status, body))
-        if self._exchange.status:  # too late for the status
+        if self._ctx.status:  # too late for the status
             error = ApiError.from_body(status, body)
             raise _cut(f"The answer cannot be resumed: {error}") if self._transcript else error
         if status == 200:
             self._vouch()
-        await self._exchange.answer(status, body, *head_of(response))
+        await self._ctx.send_response(status, body, *head_of(response))
 
     async def _stream(self, response: aiohttp.ClientResponse) -> None:
-        ctx = self._exchange
+        ctx = self._ctx
         if tokens := response.headers.get(RESUMABLE_HEADER):
             self._transcript = self._transcript or ResumableStream(self._client_wants_ids)
             self._transcript.rewind(int(tokens))
@@ -168,12 +168,12 @@ class Failover:
         if events := reader.edit(events):
             if not self.answering:
                 await self._begin(response)
-            await (self._exchange.end if reader.complete else self._exchange.write)(events)
+            await (self._ctx.end if reader.complete else self._ctx.write)(events)
         if reader.fault:
             raise _Faulted(reader.fault)
 
     def _pass_at_once(self, event: bytes) -> bool:
-        ctx, transcript = self._exchange, self._transcript
+        ctx, transcript = self._ctx, self._transcript
         if not (transcript and self.answering and ctx.can_write_at_once()):
             return False
         if edited := transcript.edit_ordinary(event):
@@ -185,8 +185,8 @@ class Failover:
         if not self._ticket.needs:
             now_s = time.monotonic()
             self._outcomes.note_first_token(now_s - self._arrived_s, now_s)
-        if not self._exchange.status:
-            await self._exchange.begin(200, *head_of(response))
+        if not self._ctx.status:
+            await self._ctx.start_response(200, *head_of(response))
 
     def _vouch(self) -> None:
         """This replica can answer, so those that could not were at fault, and not the request."""

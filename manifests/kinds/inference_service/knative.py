@@ -2,13 +2,13 @@
 
 import math
 import re
+from contextlib import suppress
 
-from headrace_core.errors import BadField
+from headrace_core.errors import BadField, BadInput
+from headrace_core.units import parse_duration
 from manifests.kinds.inference_service.schema import MAX_REPLICAS, InferenceService
 
 KNATIVE = "autoscaling.knative.dev/"
-_UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d*)?)(ms|s|m|h)", re.ASCII)
 _LONGEST_S = 3600  # Knative's own limit
 
 
@@ -55,11 +55,10 @@ class Annotations:
         if name not in self._found:
             return None
         at, text = self._found.pop(name)
-        total_s = sum(float(n) * _UNITS_S[unit] for n, unit in _DURATION_PART.findall(text))
-        stray = text != "0" and (not text or _DURATION_PART.sub("", text))
-        if stray or not least_s <= total_s <= _LONGEST_S:
-            raise BadField(at, f"must be from {least_s}s to 1h, like 90s or 1m30s, not {text!r}")
-        return total_s
+        with suppress(BadInput):
+            if least_s <= (total_s := parse_duration(text, require_unit=True)) <= _LONGEST_S:
+                return total_s
+        raise BadField(at, f"must be from {least_s}s to 1h, like 90s or 1m30s, not {text!r}")
 
     def left_over(self) -> list[str]:
         return [at[-1] for at, _ in self._found.values()]

@@ -62,7 +62,7 @@ def test_a_popular_prefix_overflows_and_leaves_no_replica_idle(ids):
 
 
 def test_a_short_request_does_not_wait_at_home_behind_a_long_prompt():
-    queue, alike = ServiceQueue(route("ab"), 0), {"affinities": (1,), "streams": True}
+    queue, alike = ServiceQueue(route("ab"), 0), {"prefix_hashes": (1,), "streams": True}
     (long,) = enqueue(queue, 1, size_bytes=400_000, **alike)
     assert places(enqueue(queue, 1, **alike)) != places([long])
     long.prefill_done()

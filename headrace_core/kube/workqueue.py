@@ -1,0 +1,70 @@
+"""Provides the work queue of a controller: the keys of the objects that need reconciling."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from headrace_core.backoff import Backoff
+from headrace_core.errors import HeadraceError
+
+log = logging.getLogger(__name__)
+
+# Takes a key, and returns after how many seconds to reconcile it again, or None for never.
+Reconcile = Callable[[str], Awaitable[float | None]]
+
+
+class WorkQueue:
+    """Hands dirty keys to workers, as client-go's workqueue does.
+
+    A key waits at most once, so the queue is bounded by the number of objects. No two workers have
+    the same key: one that is added while it is being reconciled waits until that has finished.
+    """
+
+    def __init__(self, retry: Backoff) -> None:
+        self._retry = retry
+        self._ready: asyncio.Queue[str] = asyncio.Queue()
+        self._dirty: set[str] = set()
+        self._processing: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._failures: dict[str, tuple[int, str]] = {}  # how many in a row, and the last message
+
+    def add(self, key: str) -> None:
+        """Marks a key as dirty. This replaces any later time at which it was due."""
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
+                self._ready.put_nowait(key)
+
+    async def run(self, reconcile: Reconcile, workers: int) -> None:
+        """Reconciles keys until it is cancelled. A key that raises is retried with back-off."""
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(workers):
+                tasks.create_task(self._work(reconcile))
+
+    async def _work(self, reconcile: Reconcile) -> None:
+        while True:
+            key = await self._ready.get()
+            self._dirty.remove(key)
+            self._processing.add(key)
+            try:
+                again_s = await reconcile(key)
+                self._failures.pop(key, None)
+            except Exception as error:  # whatever one object holds, the others must go on
+                again_s = self._record_failure(key, error)
+            finally:
+                self._processing.remove(key)
+            if key in self._dirty:
+                self._ready.put_nowait(key)
+            elif again_s is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(again_s, self.add, key)
+
+    def _record_failure(self, key: str, error: Exception) -> float:
+        """Logs an error unless it repeats the one before, and returns the delay of the retry."""
+        count, last_message = self._failures.get(key, (0, None))
+        message = str(error) or type(error).__name__
+        if message != last_message:
+            log.warning("%s: %s", key, message, exc_info=not isinstance(error, HeadraceError))
+        self._failures[key] = count + 1, message
+        return self._retry.delay_s(count + 1)

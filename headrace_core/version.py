@@ -1,0 +1,3 @@
+"""Holds Headrace's version. The wheel, the command and the default image tags all take it."""
+
+VERSION = "0.1.0"
