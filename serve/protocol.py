@@ -1,22 +1,26 @@
-"""What the gateway, the replicas and the autoscaler tell each other. No I/O.
+"""Defines the messages that the gateway, the replicas and the autoscaler send each other.
 
-Readers ignore fields that they do not know, so two releases can run side by side.
+There is no I/O here. Readers ignore fields that they do not know, so two releases can run side by
+side; for the same reason no field, header or variable may be renamed.
 """
 
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import orjson
 from pydantic import BaseModel, ConfigDict
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
 SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
 TOKEN_HEADER = "x-headrace-token"
-REFUSED_HEADER = "x-headrace-refused"  # the replica did nothing, so another may have the request
-# With "begin", a gateway asks for a stream with token ids, which another replica could continue.
-# With "continue", the body also has a `DeliveredOutput`. The answer has `resumable_after` if it is one.
+# Marks a response of a replica that did no work on the request, so it is safe to send elsewhere.
+REFUSED_HEADER = "x-headrace-refused"
+# In a request, "begin" asks for a stream with token ids, which another replica could resume, and
+# "continue" resumes one from the `DeliveredOutput` in the body's `DELIVERED_FIELD`.
+# In a response, it marks the stream as resumable; see `resumable_after`.
 RESUMABLE_HEADER = "x-headrace-resumable"
 DELIVERED_FIELD = "headrace_delivered"
 
@@ -25,20 +29,24 @@ Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
 
 
 def token_digest(token: str) -> str:
-    """All that a replica knows of its token, and a gateway of an API key."""
+    """Hashes a secret. Replicas hold only this hash of their token, and gateways of API keys."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
 def resumable_after(tokens: int) -> tuple[bytes, bytes]:
-    """The header of a stream that builds on this many of the tokens delivered before."""
+    """Returns the header of a resumable stream that follows this many of the delivered tokens."""
     return RESUMABLE_HEADER.encode(), b"%d" % tokens
 
 
 class ProtocolModel(BaseModel):
+    """An immutable message that is sent as JSON."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class ReplicaStatus(ProtocolModel):
+    """What a replica reports about itself when the autoscaler probes it."""
+
     phase: Phase = "pending"
     engine: str = ""
     served_name: str = ""
@@ -47,22 +55,24 @@ class ReplicaStatus(ProtocolModel):
     total_bytes: int = 0
     weights_digest: str = ""
     chat: bool = True  # false for a base model, which has no chat template
-    capacity: int = 1
+    capacity: int = 1  # the requests that its engine can run at once
     running: int = 0
-    stalled: bool = False
-    cause: str = ""
+    stalled: bool = False  # it has requests, and makes no progress on them
+    cause: str = ""  # why it failed
     notes: tuple[str, ...] = ()
 
 
 class DeliveredOutput(ProtocolModel):
-    """What a client has of an answer whose replica died."""
+    """The part of an answer that the client had received when its replica failed."""
 
     text: str
     token_ids: list[int]
-    prompt_token_ids: list[int]  # empty if the engine did not say
+    prompt_token_ids: list[int]  # empty if the engine did not report them
 
 
 class Endpoint(ProtocolModel):
+    """A ready replica that gateways may send requests to."""
+
     id: str
     url: str
     revision: str
@@ -71,60 +81,69 @@ class Endpoint(ProtocolModel):
 
 
 class ApiKey(ProtocolModel):
+    """A key that may call a service. `digest` is its `token_digest`."""
+
     digest: str
     priority: Priority = "normal"  # the highest that its requests may have
 
 
 class Route(ProtocolModel):
+    """Everything that a gateway needs to serve one service."""
+
     namespace: str
     name: str
     served_name: str
-    host: str = ""  # the first label of its name in a cluster
-    owns_bare_name: bool = True
-    token: str = ""
+    host: str = ""  # the first label of its DNS name in a cluster
+    owns_bare_name: bool = True  # whether `served_name`, without a namespace, selects it
+    token: str = ""  # what its replicas expect in `TOKEN_HEADER`
     timeout_s: float = 300
-    target: float = 16
-    hard_limit: int | None = None
+    target: float = 16  # scaleTarget
+    hard_limit: int | None = None  # containerConcurrency
     endpoints: tuple[Endpoint, ...] = ()
-    starting: int = 0
+    starting: int = 0  # replicas that are not ready yet
     failure: str = ""  # why no replica will come soon; requests are failed with it
     revisions: tuple[str, ...] = ()  # those whose replicas are replaced when they die
     keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     canary_revision: str = ""  # its replicas take `canary_percent` of the requests, and no others
     canary_percent: int = 0
-    by_prefix: bool = True  # false sends each request to the least loaded replica
-    cache_per_key: bool = False
-    adapters: tuple[str, ...] = ()  # those that every endpoint has
-    claims_adapter_names: bool = True  # bare ones; the first route that does so has them
+    by_prefix: bool = True  # prefix routing; false sends each request to the least loaded replica
+    cache_per_key: bool = False  # whether each API key gets a prefix cache of its own
+    adapters: tuple[str, ...] = ()  # the LoRA adapters that every endpoint has
+    claims_adapter_names: bool = True  # without a prefix; of several routes, the first gets a name
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
 
     def full_names(self) -> dict[str, str]:
-        """The names that no other service can claim, each with the one that replicas know."""
+        """Maps the qualified names of the model and its adapters to the names that replicas know.
+
+        A qualified name starts with `namespace/name`, so no other service can claim it.
+        """
         return {self.key: self.served_name} | {f"{self.key}/{name}": name for name in self.adapters}
 
 
 class RouteTable(ProtocolModel):
+    """The routes of all services, oldest first, which gateways long-poll from the autoscaler."""
+
     version: str
     routes: tuple[Route, ...]
 
 
 class LoadCounters(NamedTuple):
-    """One service's counters since its gateway started, then two gauges."""
+    """One service's load on one gateway: six counters since the gateway started, and two gauges."""
 
     arrivals: float = 0
-    refusals: float = 0
+    refusals: float = 0  # arrivals that found the queue full
     completions: float = 0
     service_seconds: float = 0  # how long the completed requests ran
-    running_seconds: float = 0
-    waiting_seconds: float = 0
+    running_seconds: float = 0  # the integral of `running` over time
+    waiting_seconds: float = 0  # the integral of `waiting` over time
     running: float = 0
     waiting: float = 0
 
 
-LOAD_COUNTERS = 6
+LOAD_COUNTERS = 6  # the leading fields of `LoadCounters` that only grow
 _MEANINGS = (
     "Requests that came to the queue.",
     "Requests that found it full.",
@@ -146,14 +165,33 @@ KnownLoads = dict[tuple[str, ...], tuple[str, LoadCounters]]  # a service's line
 
 
 class LoadReport(NamedTuple):
-    """Sent as Prometheus text. The general parser is too slow to run on it every second."""
+    """The load of every service on one gateway, which its admin port serves at `GET /load`.
 
-    boot_id: str
+    Services are keyed by `namespace/name`. This is not a pydantic model, because the autoscaler
+    reads a thousand services from each gateway every second.
+    """
+
+    boot_id: str  # changes when the gateway restarts, and its counters with it
     uptime_s: float
     services: dict[str, LoadCounters]
-    canaries: dict[
-        str, LoadCounters
-    ] = {}  # the part of a service's load that was meant for a canary
+    canaries: dict[str, LoadCounters] = {}  # the part of that load that was meant for a canary
+
+    def to_json(self) -> bytes:
+        return orjson.dumps(self._asdict(), default=LoadCounters._asdict)
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "LoadReport":
+        """Parses what `to_json` wrote. Raises `ValueError` for anything else."""
+        try:
+            report = orjson.loads(data)
+            return cls(
+                boot_id=str(report["boot_id"]),
+                uptime_s=float(report["uptime_s"]),
+                services=_parse_loads(report["services"]),
+                canaries=_parse_loads(report["canaries"]),
+            )
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"not a gateway's load report: {error!r}") from None
 
     def to_text(self) -> str:
         lines = [
@@ -212,3 +250,10 @@ def _samples(metrics: list[str], loads: dict[str, LoadCounters]) -> Iterator[str
         yield f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}"
         for label, load in zip(labels, loads.values(), strict=True):
             yield f"{metric}{{{label}}} {load[index]}"
+
+
+def _parse_loads(loads: dict[str, Any]) -> dict[str, LoadCounters]:
+    return {
+        key: LoadCounters._make([float(load[name]) for name in LoadCounters._fields])
+        for key, load in loads.items()
+    }

@@ -55,16 +55,22 @@ def admin_app(router: Router) -> FastAPI:
     app = openai_app("Headrace gateway admin")
     boot_id, booted_s = secrets.token_hex(8), time.monotonic()
 
-    def load_text() -> str:
+    def load_report() -> LoadReport:
         now_s = time.monotonic()
         loads = router.loads(now_s), router.canary_loads(now_s)
-        return LoadReport(boot_id, now_s - booted_s, *loads).to_text()
+        return LoadReport(boot_id, now_s - booted_s, *loads)
+
+    @app.get("/load")
+    async def load() -> Response:
+        return Response(load_report().to_json(), media_type="application/json")
 
     @app.get("/metrics")
     async def metrics(only: str = "") -> Response:
         """The autoscaler asks for `only=load`, which is far shorter."""
         outcomes = b"" if only == "load" else generate_latest(OutcomeMetrics(router.outcomes))
-        return Response(load_text().encode() + outcomes, media_type="text/plain; version=0.0.4")
+        return Response(
+            load_report().to_text().encode() + outcomes, media_type="text/plain; version=0.0.4"
+        )
 
     @app.get("/first-tokens")
     async def first_tokens() -> Response:
