@@ -2,8 +2,12 @@
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+NEWEST := build/newest
+# More than two cores would suggest, since most heavy tests sit waiting for a server.
+WORKERS ?= 4
+QUICK := -m 'not heavy and not slow' -n auto --maxprocesses $(WORKERS)
 
-.PHONY: run demo test test-quick test-slow lint crd lock clean
+.PHONY: run demo test test-quick test-slow test-newest lint crd lock clean $(NEWEST)
 
 run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and flags.
 	@exec $(BIN)/headrace up $(ARGS)
@@ -11,14 +15,19 @@ run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and fl
 demo: .venv/.dev  ## S3, a real model and a burst; leaves build/demo/report.html.
 	$(BIN)/python -m benchmarks.demo build/demo
 
-test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+test: .venv/.dev  ## What CI runs; ARGS passes paths and flags to pytest.
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-quick: .venv/.dev  ## Under a minute.
-	$(BIN)/pytest -m 'not heavy and not slow' $(ARGS)
+	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-slow: .venv/.dev  ## What is too long for CI.
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow -n $(WORKERS) $(ARGS)
+
+test-newest: $(NEWEST)  ## The quick tests on the newest dependencies; the lock and .venv stay.
+	@echo "These differ from requirements.lock:"
+	@grep -vxFf requirements.lock $(NEWEST)/versions || echo none
+	$(NEWEST)/bin/pytest $(QUICK) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff format --check .
@@ -29,14 +38,17 @@ lint: .venv/.dev
 crd: .venv/.dev  ## After a change to manifests/kinds/inference_service/schema.py.
 	$(BIN)/python -c 'from manifests.render.crd import crd_text; print(crd_text(), end="")' > manifests/install/crd.yaml
 
-lock:  ## Move every dependency to its newest version, except torch, which is moved by hand.
-	rm -rf build/lock && $(PYTHON) -m venv build/lock
-	build/lock/bin/pip install --quiet $$(grep '^torch==' requirements.lock) '.[transformers,dev]'
-	build/lock/bin/pip freeze --exclude headrace | sed 's/+cpu$$//' \
-		| grep -Ev '^(nvidia|cuda|triton)' > requirements.lock
+lock: $(NEWEST)  ## Move every dependency to its newest version.
+	cp $(NEWEST)/versions requirements.lock
 
 clean:
 	rm -rf .venv build dist
+
+# An environment with the newest version of everything but torch, which is moved by hand.
+$(NEWEST):
+	rm -rf $@ && $(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-compile $$(grep '^torch==' requirements.lock) --editable '.[transformers,dev]'
+	$@/bin/pip freeze --exclude headrace | sed 's/+cpu$$//' | grep -Ev '^(nvidia|cuda|triton)' > $@/versions
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Headrace needs Python 3.11 or later; set PYTHON=/path/to/it"; exit 1; }

@@ -1,3 +1,5 @@
+"""What all tests share: their environment, their order, and fixtures for servers and models."""
+
 import os
 from contextlib import AsyncExitStack
 
@@ -7,7 +9,14 @@ from hypothesis import HealthCheck, settings
 from tests.testbed import TESTBED, isolate, models, s3
 from tests.testbed.rig import Rig
 
+# The folders with the longest tests, which start first so that none is left to run alone.
+_LONGEST_FIRST = ("cluster", "controlplane", "system", "engines")
+
 isolate()
+# The tests start hundreds of Python processes, each of which would compile its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# torch's idle threads would spin on the cores that the other workers need.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,9 +30,27 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=_start_order)
     for item in items:
-        if {"rig", "s3_server"} & set(item.fixturenames):  # each is quick, but there are many
+        item.add_marker(pytest.mark.xdist_group(_worker_group(item)))
+        if "s3_server" in item.fixturenames:  # each is quick, but there are many
             item.add_marker(pytest.mark.heavy)
+
+
+def _start_order(item):
+    folder = item.path.parent.name
+    return _LONGEST_FIRST.index(folder) if folder in _LONGEST_FIRST else len(_LONGEST_FIRST)
+
+
+def _worker_group(item):
+    """Names the tests that run in turn on one worker, where they share servers: usually a file."""
+    folder = item.path.parent.name
+    if folder == "cluster" and "cluster" in item.fixturenames:
+        # A full cluster is costly, so only the two longest files of the slow suite get their own.
+        is_long = item.get_closest_marker("slow") and item.path.stem in ("test_gangs", "test_jobs")
+        if not is_long:
+            return folder
+    return f"{folder}.{item.path.stem}"
 
 
 @pytest.hookimpl(wrapper=True)
@@ -37,6 +64,7 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session", autouse=True)
 def _session_cache(tmp_path_factory):
+    """Keeps servers that outlive one test out of the user's own cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -55,7 +83,7 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
-    """A new, empty bucket, with the environment set to reach it."""
+    """Makes an empty bucket, and sets the environment to reach it."""
     for name, value in s3_server.env.items():
         monkeypatch.setenv(name, value)
     return s3_server.new_bucket()
@@ -63,7 +91,7 @@ def bucket(s3_server, monkeypatch):
 
 @pytest.fixture
 def strict_bucket(s3_server, bucket):
-    """A bucket on a server that checks signatures and policies."""
+    """Makes a bucket on a server that checks signatures and policies."""
     if not s3_server.strict:
         pytest.skip("needs MinIO: tests/testbed/install.sh minio")
     return bucket

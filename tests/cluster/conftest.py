@@ -1,47 +1,47 @@
-import re
+"""Fixtures for the tests that need a real kubelet. The others are in tests/controlplane."""
+
 from contextlib import contextmanager
 
 import pytest
 
 from tests.testbed import kube, s3
-from tests.testbed.product import manifest
-
-INSTALL = ["install", "--registry=localhost", "--tag=test"]
-QUIET = ["AWS_EC2_METADATA_DISABLED=true", "DO_NOT_TRACK=1", "HF_HUB_DISABLE_TELEMETRY=1"]
-SYNTHETIC = {"headrace.dev/engine": "synthetic"}
-
-
-def synthetic(name="demo", annotations=None, **predictor):
-    return manifest(name, metadata={"annotations": SYNTHETIC | (annotations or {})}, **predictor)
-
-
-@pytest.fixture(scope="package")
-def images(request, tmp_path_factory):
-    kube.require_tools()
-    wants_vllm = any(item.path.name == "test_vllm_pod.py" for item in request.session.items)
-    targets = ["slim", "cpu", *["vllm"] * wants_vllm]
-    return kube.build_images(tmp_path_factory.mktemp("images"), *targets)
+from tests.testbed.cluster_client import INSTALL as INSTALL
+from tests.testbed.cluster_client import QUIET as QUIET
+from tests.testbed.services import names as names
+from tests.testbed.services import synthetic as synthetic
 
 
 @contextmanager
 def installed(folder, images):
     with kube.running(folder / "state", images) as cluster:
-        done = cluster.headrace(*INSTALL, *(f"--env={setting}" for setting in QUIET))
-        assert done.returncode == 0, done.stderr + cluster.report()
-        cluster.connect()
+        cluster.install()
         yield cluster
+
+
+def allow_anything(cluster, namespace):
+    cluster.allow_privileged_pods(namespace)
+
+
+@pytest.fixture(scope="package")
+def images(request, tmp_path_factory):
+    kube.require_tools()
+    targets = ["slim", "cpu"]
+    if any(item.path.name == "test_vllm_pod.py" for item in request.session.items):
+        targets.append("vllm")
+    return kube.build_images(tmp_path_factory.mktemp("images"), *targets)
 
 
 @pytest.fixture(scope="package")
 def cluster(images, real_model, tmp_path_factory):
-    """Headrace, installed. The model is fetched before the way out closes."""
-    with installed(tmp_path_factory.mktemp("cluster"), images) as cluster:
+    """Starts a cluster with Headrace installed. The model is fetched first: it has no way out."""
+    with kube.running(tmp_path_factory.mktemp("cluster") / "state", images) as cluster:
+        cluster.install()
         yield cluster
 
 
 @pytest.fixture(scope="package")
 def store(cluster, tiny_model, tmp_path_factory):
-    """A bucket that pods can reach, with the tiny model under `tiny`."""
+    """Makes a bucket that pods can reach, with the tiny model under `tiny`."""
     with s3.running(tmp_path_factory.mktemp("s3"), kube.NODE_IP) as server:
         bucket = server.new_bucket()
         bucket.put_folder("tiny", tiny_model)
@@ -50,25 +50,12 @@ def store(cluster, tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def namespace(cluster, request):
-    """A namespace that enforces the `restricted` Pod Security level."""
-    name = re.sub("[^a-z0-9]+", "-", request.node.name[5:45]).strip("-")
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    cluster.apply(
-        name,
-        {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}},
-    )
-    yield name
-    print(cluster.report())
-    cluster.kubectl("delete", "namespace", name, "--wait=false")
-
-
-def allow_anything(cluster, namespace):
-    level = "pod-security.kubernetes.io/enforce=privileged"
-    cluster.kubectl("label", "namespace", namespace, level, "--overwrite")
+    with cluster.namespace_for(request.node.name) as name:
+        yield name
 
 
 def s3_account(store, name="s3", secret_key=s3.SECRET_KEY):
-    """A ServiceAccount with an annotated Secret, as KServe has them."""
+    """Makes a ServiceAccount with an annotated Secret, as KServe has them."""
     annotations = {
         "serving.kserve.io/s3-endpoint": store.server.url.removeprefix("http://"),
         "serving.kserve.io/s3-usehttps": "0",
@@ -81,7 +68,3 @@ def s3_account(store, name="s3", secret_key=s3.SECRET_KEY):
     }
     account = {"kind": "ServiceAccount", "metadata": {"name": name}, "secrets": [{"name": name}]}
     return [{"apiVersion": "v1", **item} for item in (secret, account)]
-
-
-def names(objects):
-    return {item["metadata"]["name"] for item in objects}

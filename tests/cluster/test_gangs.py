@@ -1,15 +1,14 @@
-"""Replicas of several pods, the fabric and TPUs, on a real cluster."""
+"""Replicas of several pods, and the fabric, on a real cluster."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cluster.conftest import allow_anything, names, synthetic
-from tests.cluster.test_scaling import SLOW, users
-from tests.manifests.test_gangs import BEST, TPU_SLICE, env_of
-from tests.testbed.jobs import gpus, pytorch_job, role, train_job
+from tests.manifests.test_gangs import BEST, env_of
+from tests.testbed.jobs import gpus, pytorch_job, role
 from tests.testbed.product import write
+from tests.testbed.services import SLOW_TOKENS, names, synthetic, users
 from tests.testbed.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
@@ -18,10 +17,11 @@ IMAGE = "localhost/headrace:test"
 
 def gang(each=2, pods=2, annotations=None, **predictor):
     workers = {"tensorParallelSize": each, "pipelineParallelSize": pods}
-    return synthetic(annotations=annotations, model=SLOW, workerSpec=workers, **predictor)
+    return synthetic(annotations=annotations, model=SLOW_TOKENS, workerSpec=workers, **predictor)
 
 
-def occupy(cluster, namespace, count):
+def occupy_gpus(cluster, namespace, count):
+    """Starts the pod `other`, which holds this many GPUs."""
     container = {
         "name": "c",
         "image": IMAGE,
@@ -34,13 +34,17 @@ def occupy(cluster, namespace, count):
     cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "pod/other", "--timeout=5m")
 
 
-def placed(cluster, namespace):
+def scheduled_pods(cluster, namespace):
     return [pod for pod in cluster.pods(namespace) if pod["spec"].get("nodeName")]
 
 
-def fault(cluster, namespace):
+def last_failure(cluster, namespace):
     status = cluster.get(namespace, "isvc", "demo").get("status", {})
     return status.get("modelStatus", {}).get("lastFailureInfo", {})
+
+
+def wait_for_failure(cluster, namespace, words):
+    wait_until(lambda: words in last_failure(cluster, namespace).get("message", ""), repr(words))
 
 
 def restarts(cluster, namespace):
@@ -48,23 +52,22 @@ def restarts(cluster, namespace):
     return [status[0].get("restartCount") for status in statuses]
 
 
-def test_only_a_whole_gang_gets_traffic_and_it_recovers_from_a_killed_worker(cluster, namespace):
-    allow_anything(cluster, namespace)
-    occupy(cluster, namespace, 5)
+def test_only_a_complete_gang_gets_traffic_and_it_recovers_from_a_killed_worker(cluster, namespace):
+    cluster.allow_privileged_pods(namespace)
+    occupy_gpus(cluster, namespace, 5)
     cluster.apply(namespace, gang())
-    wait_until(lambda: fault(cluster, namespace).get("reason") == "NoFreeGPUs")
+    wait_until(lambda: last_failure(cluster, namespace).get("reason") == "NoFreeGPUs", "NoFreeGPUs")
     cluster.wait_for(namespace, ready=0, starting=1)
     ask = {"model": f"{namespace}/demo", "prompt": "a", "max_tokens": 2}
     with ThreadPoolExecutor() as pool:
         early = pool.submit(cluster.http.post, "/v1/completions", json=ask)
         cluster.wait_for(namespace, ready=0, queued=1)
-        assert len(placed(cluster, namespace)) == 1
+        assert len(scheduled_pods(cluster, namespace)) == 1
         cluster.kubectl("delete", "-n", namespace, "pod/other")
-        assert early.result().status_code == 200
+        assert early.result(timeout=300).status_code == 200
 
     _, worker = cluster.pods(namespace)
-    container = worker["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-    cluster.script("ctr", "tasks", "kill", "--signal=SIGKILL", container)
+    cluster.signal_container(worker, "KILL")
     wait_until(lambda: restarts(cluster, namespace) == [1, 1], "both ranks to start again")
     assert cluster.http.post("/v1/completions", json=ask).status_code == 200
 
@@ -76,56 +79,69 @@ def test_it_scales_by_whole_gangs_and_rolls_over_without_losing_a_request(cluste
     cluster.wait_for(namespace, ready=1)
     with users(cluster, namespace, 8) as more:
         cluster.wait_for(namespace, ready=2)
-        assert len(placed(cluster, namespace)) == 4
+        assert len(scheduled_pods(cluster, namespace)) == 4
         for force in ([], ["--force", "--grace-period=0"]):
             before = restarts(cluster, namespace)
             worker = cluster.pods(namespace)[1]["metadata"]["name"]
             cluster.kubectl("delete", "-n", namespace, "pod", worker, *force)
-            wait_until(lambda: restarts(cluster, namespace)[0] > before[0])  # noqa: B023
+            wait_until(
+                lambda: restarts(cluster, namespace)[0] > before[0],  # noqa: B023
+                "rank 0 to start again",
+            )
             cluster.wait_for(namespace, ready=2)
     cluster.wait_for(namespace, ready=1, desired=1, draining=0)
     assert len(cluster.get(namespace, "statefulsets")) == 1
 
     with users(cluster, namespace, 2) as few:
-        for edited, count in [(gang(1, 3, **scaling), 3), (synthetic(model=SLOW), 1)]:
+        for edited, count in [(gang(1, 3, **scaling), 3), (synthetic(model=SLOW_TOKENS), 1)]:
             old = names(cluster.pods(namespace))
             cluster.apply(namespace, edited)
-            wait_until(lambda: not old & names(cluster.get(namespace, "pods")))  # noqa: B023
-            assert len(placed(cluster, namespace)) == count
+            cluster.wait_until_gone(namespace, old)
+            assert len(scheduled_pods(cluster, namespace)) == count
     assert few.failures == more.failures == []
-    wait_until(lambda: names(cluster.get(namespace, "statefulsets,services")) == {"demo-predictor"})
+    wait_until(
+        lambda: names(cluster.get(namespace, "statefulsets,services")) == {"demo-predictor"},
+        "the gangs' objects to go",
+    )
 
 
 @pytest.mark.slow
 def test_a_gang_that_cannot_be_placed_gives_its_gpus_back_and_tries_again(cluster, namespace):
-    allow_anything(cluster, namespace)
-    occupy(cluster, namespace, 2)
+    cluster.allow_privileged_pods(namespace)
+    occupy_gpus(cluster, namespace, 2)
     cluster.apply(
         namespace, gang(2, minReplicas=2, annotations={"headrace.dev/node-wait-seconds": "10"})
     )
-    wait_until(lambda: len(placed(cluster, namespace)) == 3)
-    wait_until(lambda: "only 1 of a gang's 2 pods" in fault(cluster, namespace).get("message", ""))
-    wait_until(lambda: len(cluster.get(namespace, "pods", "-l", "headrace.dev/service")) == 2)
+    wait_until(
+        lambda: len(scheduled_pods(cluster, namespace)) == 3, "a gang and a half to be scheduled"
+    )
+    wait_for_failure(cluster, namespace, "only 1 of a gang's 2 pods")
+    wait_until(
+        lambda: len(cluster.get(namespace, "pods", "-l", "headrace.dev/service")) == 2,
+        "the incomplete gang to go",
+    )
     cluster.wait_for(namespace, ready=1)
     cluster.kubectl("delete", "-n", namespace, "pod/other")
     cluster.wait_for(namespace, ready=2)
 
 
 @pytest.mark.slow
-def test_on_a_full_cluster_an_old_gang_gives_way_to_a_new_one(cluster, namespace):
+def test_on_a_full_cluster_an_old_gang_is_drained_to_free_gpus_for_a_new_one(cluster, namespace):
     quickly = {"minReplicas": 2, "annotations": {"headrace.dev/node-wait-seconds": "5"}}
     cluster.apply(namespace, gang(**quickly))
     cluster.wait_for(namespace, ready=2)
     old = names(cluster.pods(namespace))
     with users(cluster, namespace, 2) as streams:
         cluster.apply(namespace, gang(timeout=200, **quickly))
-        wait_until(lambda: not old & names(cluster.get(namespace, "pods")))
+        cluster.wait_until_gone(namespace, old)
         cluster.wait_for(namespace, ready=2)
     assert streams.failures == []
 
 
 @pytest.fixture
 def coreweave(cluster):
+    """Gives the node the label and the devices of CoreWeave's InfiniBand nodes."""
+
     def offer(label, amount):
         cluster.kubectl("label", "node", "node1", label)
         patch = {"status": {kind: {"rdma/ib": amount} for kind in ("capacity", "allocatable")}}
@@ -139,7 +155,7 @@ def coreweave(cluster):
 @pytest.mark.slow
 def test_pods_on_coreweave_s_nodes_get_the_fabric(cluster, namespace, coreweave, tmp_path):
     cluster.apply(namespace, gang(annotations=BEST))
-    wait_until(lambda: 'level "privileged"' in fault(cluster, namespace).get("message", ""))
+    wait_for_failure(cluster, namespace, 'level "privileged"')
     show = role(
         ["sh", "-c", "echo $NCCL_IB_HCA; python3 -c \"print(open('/proc/self/status').read())\""],
         image=IMAGE,
@@ -149,10 +165,11 @@ def test_pods_on_coreweave_s_nodes_get_the_fabric(cluster, namespace, coreweave,
     job = write(tmp_path / "job.yaml", pytorch_job(show, annotations=BEST))
     assert cluster.headrace("job", "run", job, "-n", namespace, "--detach").returncode == 0
     wait_until(
-        lambda: 'level "privileged"' in cluster.headrace("job", "status", "-n", namespace).stdout
+        lambda: 'level "privileged"' in cluster.headrace("job", "status", "-n", namespace).stdout,
+        "the job's status to name the Pod Security level",
     )
 
-    allow_anything(cluster, namespace)
+    cluster.allow_privileged_pods(namespace)
     cluster.wait_for(namespace, ready=1)
     cluster.headrace("job", "delete", f"{namespace}/train")
     done = cluster.headrace("job", "run", job, "-n", namespace)
@@ -166,17 +183,3 @@ def test_pods_on_coreweave_s_nodes_get_the_fabric(cluster, namespace, coreweave,
         assert main["resources"]["limits"]["rdma/ib"] == "1"
         assert main["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
         assert env_of(pod["spec"])["NCCL_SOCKET_IFNAME"] == "eth0"
-
-
-@pytest.mark.slow
-def test_tpu_objects_are_accepted_and_a_missing_fabric_is_reported(cluster, namespace, tmp_path):
-    allow_anything(cluster, namespace)
-    chips, slice = {"limits": {"google.com/tpu": 4}}, {"nodeSelector": TPU_SLICE}
-    cluster.apply(namespace, synthetic(annotations=BEST, model={"resources": chips}, **slice))
-    job = train_job("jax-distributed", ["true"], slice, annotations=BEST, resourcesPerNode=chips)
-    done = cluster.headrace("job", "run", write(tmp_path / "j.yaml", job), "-n", namespace, "-d")
-    assert (done.returncode, "no fabric was found" in done.stderr) == (0, True)
-    wait_until(lambda: len(cluster.get(namespace, "pods")) == 8)
-    for pod in cluster.get(namespace, "pods"):
-        assert len(env_of(pod["spec"])["TPU_WORKER_HOSTNAMES"].split(",")) == 4
-    assert "no fabric was found" in cluster.get(namespace, "isvc", "demo")["status"]["warnings"][0]

@@ -8,11 +8,11 @@ import pytest
 import yaml
 
 from headrace import JobClient
-from tests.cluster.conftest import INSTALL, allow_anything, names, synthetic
-from tests.cluster.test_scaling import SLOW, users
 from tests.testbed import PROJECT, jobs
+from tests.testbed.cluster_client import INSTALL
 from tests.testbed.jobs import gpus, mpi_job, python, pytorch_job, role, train_job
 from tests.testbed.product import write
+from tests.testbed.services import SLOW_TOKENS, names, synthetic, users
 from tests.testbed.streams import steady_streams
 from tests.testbed.waiting import wait_until
 from tests.training.test_client import total
@@ -27,7 +27,9 @@ exec {jobs.TOOLS}/bin/sshd -h /root/.ssh/id_rsa "$@"
 """
 
 
-class Jobs:
+class JobCommand:
+    """Runs `headrace job` in one namespace, for the job called `train`."""
+
     def __init__(self, cluster, namespace, folder):
         self.cluster, self.namespace, self.folder = cluster, namespace, folder
 
@@ -40,8 +42,12 @@ class Jobs:
     def status(self):
         return json.loads(self("status", "train", "--json").stdout)[0]
 
-    def await_phase(self, phase):
-        return wait_until(lambda: (s := self.status())["phase"] == phase and s, phase)
+    def wait_for_phase(self, phase):
+        def status_in_phase():
+            status = self.status()
+            return status if status["phase"] == phase else None
+
+        return wait_until(status_in_phase, f"the job to be {phase}")
 
     def pods(self):
         return self.cluster.get(self.namespace, "pods", "-l", "headrace.dev/job")
@@ -52,8 +58,8 @@ class Jobs:
 
 @pytest.fixture
 def job(cluster, namespace, tmp_path):
-    allow_anything(cluster, namespace)
-    return Jobs(cluster, namespace, tmp_path)
+    cluster.allow_privileged_pods(namespace)
+    return JobCommand(cluster, namespace, tmp_path)
 
 
 @pytest.fixture
@@ -70,7 +76,7 @@ def controller(cluster):
 
 
 def with_tools(**volumes):
-    """The fields of a pod and its container that lend it Open MPI, JAX and Ray."""
+    """Returns the fields of a pod and of its container that mount Open MPI, JAX and Ray."""
     jobs.require_tools()
     paths = {"tools": (jobs.TOOLS, jobs.TOOLS), **volumes}
     env = {"PATH": f"{jobs.TOOLS}/bin:/usr/bin", "JAX_PLATFORMS": "cpu"}
@@ -160,7 +166,7 @@ def test_no_line_is_lost_or_repeated_when_the_api_server_goes_away(job):
     with ThreadPoolExecutor() as pool:
         counting = pytorch_job(sh("for n in $(seq 200); do echo $n; sleep 0.2; done"))
         running = pool.submit(job.run, counting)
-        wait_until(lambda: "[master-0] 20\n" in job("logs", "train").stdout)
+        wait_until(lambda: "[master-0] 20\n" in job("logs", "train").stdout, "the line 20")
         job.cluster.script("bounce")
     done = running.result()
     assert (done.returncode, "trying again" in done.stderr) == (0, True), done.stderr
@@ -168,35 +174,38 @@ def test_no_line_is_lost_or_repeated_when_the_api_server_goes_away(job):
 
 
 @pytest.mark.slow
-def test_a_rank_that_cannot_mount_its_volume_is_named_and_the_others_make_room(job, controller):
+def test_a_rank_that_cannot_mount_its_volume_is_named_and_the_job_is_suspended(job, controller):
     volume = {"volumes": [{"name": "v", "configMap": {"name": "misspelt"}}]}
     worker = sh("true", pod=volume, volumeMounts=[{"name": "v", "mountPath": "/v"}])
     quickly = {"headrace.dev/node-wait-seconds": "10"}
     job.run(pytorch_job(sh("sleep 999"), worker, annotations=quickly), options=["--detach"])
-    assert '"misspelt" not found' in job.await_phase("Suspended")["message"]
-    wait_until(lambda: not job.pods())
+    assert '"misspelt" not found' in job.wait_for_phase("Suspended")["message"]
+    wait_until(lambda: not job.pods(), "its pods to go")
 
 
 @pytest.mark.slow
 def test_the_controller_suspends_resumes_and_removes_a_job(job, controller):
-    held = {"suspend": True, "activeDeadlineSeconds": 20, "ttlSecondsAfterFinished": 10}
-    manifest = pytorch_job(sh("sleep 999"), sh("sleep 999"), runPolicy=held)
+    policy = {"suspend": True, "activeDeadlineSeconds": 20, "ttlSecondsAfterFinished": 10}
+    manifest = pytorch_job(sh("sleep 999"), sh("sleep 999"), runPolicy=policy)
     assert "warning" not in job.run(manifest, options=["--detach"]).stderr
     assert (job.status()["phase"], job.pods()) == ("Suspended", [])
     job("resume", "train")
-    wait_until(lambda: len(job.running()) == 2)
+    wait_until(lambda: len(job.running()) == 2, "both ranks to run")
     job("suspend", "train")
-    wait_until(lambda: not job.pods())
+    wait_until(lambda: not job.pods(), "its pods to go")
     job("resume", "train")
-    assert "deadline of 20 s" in job.await_phase("Failed")["message"]
+    assert "deadline of 20 s" in job.wait_for_phase("Failed")["message"]
     kinds = "jobs,pods,services,configmaps"
-    wait_until(lambda: names(job.cluster.get(job.namespace, kinds)) == {"kube-root-ca.crt"})
+    wait_until(
+        lambda: names(job.cluster.get(job.namespace, kinds)) == {"kube-root-ca.crt"},
+        "its objects to go",
+    )
 
 
 @pytest.mark.slow
-def test_a_job_gives_way_to_a_burst_as_a_whole_and_finishes_later(job, controller, tmp_path):
+def test_a_burst_preempts_all_ranks_of_a_job_which_finishes_later(job, controller, tmp_path):
     cluster, namespace = job.cluster, job.namespace
-    service = synthetic(model=SLOW | {"resources": gpus(2)}, maxReplicas=2, scaleTarget=4)
+    service = synthetic(model=SLOW_TOKENS | {"resources": gpus(2)}, maxReplicas=2, scaleTarget=4)
     cluster.apply(namespace, service)
     cluster.wait_for(namespace, ready=1)
     (gate := tmp_path / "gate").mkdir(mode=0o755)
@@ -210,18 +219,18 @@ def test_a_job_gives_way_to_a_burst_as_a_whole_and_finishes_later(job, controlle
     script = "trap 'exit 0' TERM; until [ -e /gate/open ]; do sleep 0.2; done; echo finished"
     manifest = pytorch_job(sh(script, **rank), sh(script, replicas=2, **rank))
     job.run(manifest, options=["--detach"])
-    wait_until(lambda: len(job.running()) == 3)
+    wait_until(lambda: len(job.running()) == 3, "three ranks to run")
 
     with users(cluster, namespace, 8) as burst:
         cluster.wait_for(namespace, ready=2)
-        wait_until(lambda: not job.pods(), "the whole gang to give way")
+        wait_until(lambda: not job.pods(), "every rank to be preempted")
         enough = len(burst.answers) + 5 * 8
-        wait_until(lambda: len(burst.answers) > enough)
+        wait_until(lambda: len(burst.answers) > enough, "five more answers for each user")
         assert (job.status()["phase"], job.pods()) == ("Suspended", [])
     assert burst.failures == []
     wait_until(lambda: len(job.running()) == 3, "the job to start again")
     (gate / "open").touch()
-    assert job.await_phase("Succeeded")["retries"] == 0
+    assert job.wait_for_phase("Succeeded")["retries"] == 0
     assert job("logs", "train").stdout.count("finished") == 3
 
 
@@ -262,10 +271,10 @@ def test_a_service_rolls_over_to_the_model_that_a_job_has_tuned(job, store, real
 
     old = names(cluster.pods(namespace))
     with steady_streams(cluster.openai, 2, f"{namespace}/smollm2", max_tokens=8) as streams:
-        wait_until(lambda: streams.answers)
+        wait_until(lambda: streams.answers, "a first answer")
         service["spec"]["predictor"]["model"]["storageUri"] += "-tuned"
         cluster.apply(namespace, service)
-        wait_until(lambda: not old & names(cluster.get(namespace, "pods")), timeout_s=400)
+        cluster.wait_until_gone(namespace, old, timeout_s=400)
     assert streams.failures == []
     assert "mill wheel" in answer("What is a headrace?")
     assert "back to the river" in answer("What is a tailrace?")  # which only the worker saw

@@ -2,13 +2,14 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.cluster.conftest import INSTALL, names, s3_account, synthetic
+from tests.cluster.conftest import s3_account
 from tests.testbed import s3
+from tests.testbed.cluster_client import INSTALL
 from tests.testbed.product import manifest
+from tests.testbed.services import names, synthetic
 from tests.testbed.streams import assert_finished, open_stream
 from tests.testbed.waiting import wait_until
 
@@ -19,21 +20,6 @@ client = openai.OpenAI(base_url=sys.argv[1] + "/v1", api_key="none", max_retries
 messages = [{"role": "user", "content": "What is the capital of France?"}]
 print(client.chat.completions.create(model="demo", messages=messages, temperature=0))
 """
-
-
-def test_a_gpu_manifest_gives_two_pods_and_deleting_it_removes_everything(cluster, namespace):
-    cluster.kubectl("apply", "-n", namespace, "-f", Path(__file__).with_name("llama-3-8b.yaml"))
-    wait_until(lambda: len(cluster.pods(namespace)) == 2)
-    for pod in cluster.pods(namespace):
-        (container,) = pod["spec"]["containers"]
-        size = {"nvidia.com/gpu": "1", "memory": "20Gi"}
-        assert container["resources"] == {"limits": size, "requests": size}
-        assert container["image"] == "localhost/headrace-vllm:test"
-    kinds = "deployments,replicasets,pods,services,poddisruptionbudgets,networkpolicies"
-    assert len({item["kind"] for item in cluster.get(namespace, kinds)}) == 6
-    cluster.kubectl("delete", "-n", namespace, "isvc", "llama-3-8b")
-    wait_until(lambda: not cluster.get(namespace, kinds), "its objects to go")
-    wait_until(lambda: "llama-3-8b" not in cluster.http.get("/v1/models").text)
 
 
 def test_a_real_model_from_s3_answers_by_its_service_name(cluster, namespace, store, real_model):
@@ -56,8 +42,10 @@ def test_a_real_model_from_s3_answers_by_its_service_name(cluster, namespace, st
     seen = json.dumps(cluster.get(namespace, "isvc,deployments,pods,events"))
     seen += cluster.kubectl("logs", "-n", namespace, name).stdout + cluster.report()
     assert s3.SECRET_KEY not in seen and s3.ACCESS_KEY not in seen
-    around = cluster.http.post(f"http://{pod['status']['podIP']}:8080/v1/completions", json={})
-    assert around.status_code == 401
+    past_the_gateway = cluster.http.post(
+        f"http://{pod['status']['podIP']}:8080/v1/completions", json={}
+    )
+    assert past_the_gateway.status_code == 401
 
     statuses = json.loads(cluster.headrace("status", "--context=test", "--json").stdout)
     assert [s["ready"] for s in statuses if s["namespace"] == namespace] == [1]
@@ -89,9 +77,10 @@ def test_storage_config_and_a_node_cache(cluster, namespace, store, tmp_path):
 
 
 def claim(namespace, name, path):
-    room = {"storageClassName": "", "accessModes": ["ReadOnlyMany"]}
-    volume = room | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(path)}}
-    wanted = room | {
+    """Makes a read-only volume of a folder on the node, and the claim that binds it."""
+    shared = {"storageClassName": "", "accessModes": ["ReadOnlyMany"]}
+    volume = shared | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(path)}}
+    wanted = shared | {
         "resources": {"requests": {"storage": "1Gi"}},
         "volumeName": f"{namespace}-{name}",
     }
@@ -152,20 +141,7 @@ def test_a_custom_container_gets_its_weights_first_and_is_drained_before_it_stop
         assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
         cluster.kubectl("delete", "-n", namespace, "pod", pod["metadata"]["name"], "--wait=false")
         assert_finished(rest)
-    wait_until(lambda: not names([pod]) & names(cluster.get(namespace, "pods")), "the pod to end")
-
-
-def test_a_stopped_service_keeps_its_object_and_can_start_again(cluster, namespace):
-    ask = {"model": f"{namespace}/demo", "prompt": "a"}
-    cluster.apply(namespace, synthetic(annotations={"serving.kserve.io/stop": "True"}))
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Stopped", "isvc/demo", "--timeout=2m")
-    assert "Created pod" not in cluster.kubectl("get", "-n", namespace, "events").stdout
-    wait_until(lambda: "stopped" in cluster.http.post("/v1/completions", json=ask).text)
-    cluster.apply(namespace, synthetic())
-    cluster.wait_for(namespace, ready=1)
-    assert cluster.http.post("/v1/completions", json=ask).status_code == 200
-    cluster.apply(namespace, synthetic(annotations={"serving.kserve.io/stop": "true"}))
-    wait_until(lambda: not cluster.get(namespace, "pods"), "the pod to go")
+    cluster.wait_until_gone(namespace, names([pod]))
 
 
 def test_logs_shows_a_pod_s_json_lines_with_the_id_of_a_request(cluster, namespace):
@@ -178,5 +154,5 @@ def test_logs_shows_a_pod_s_json_lines_with_the_id_of_a_request(cluster, namespa
         shown = cluster.headrace("logs", f"{namespace}/demo").stdout
         return [line for line in shown.splitlines() if id in line]
 
-    prefix, _, line = wait_until(lines)[0].partition(" ")
+    prefix, _, line = wait_until(lines, "the request's log line")[0].partition(" ")
     assert (prefix, json.loads(line)["status"]) == (f"[{replica['id']}]", 200)

@@ -1,3 +1,5 @@
+"""The real vLLM in a pod, with its packages mounted from the testbed."""
+
 import shutil
 
 import pytest

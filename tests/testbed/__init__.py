@@ -8,7 +8,7 @@ PROJECT = Path(__file__).parents[2]
 
 
 def isolate():
-    """Nothing may find the user's credentials or cluster, and no library may call home."""
+    """Hides the user's credentials and cluster, and switches off libraries' outside calls."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "S3_", "HF_TOKEN"))]:
         del os.environ[name]
     os.environ.update(

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A real one-node Kubernetes cluster, sealed in its own net/mount/pid/uts/ipc/cgroup namespaces.
+# Runs a real one-node Kubernetes cluster, isolated in its own net/mount/pid/uts/ipc/cgroup namespaces.
 #
 #   cluster.sh up   DIR            start it (DIR must not exist); returns once pods can be created
 #   cluster.sh load DIR IMAGE.tar  import an OCI or docker archive; name images localhost/NAME:TAG
@@ -147,7 +147,7 @@ E
 
 # ---------------------------------------------------------------- inside the namespaces
 
-seal() { # -n keeps mount from making a directory in the host's /run
+isolate() { # -n keeps mount from making a directory in the host's /run
   hostname "$NODE"
   # Our own view of /sys, in which each cgroup tree starts at the cgroup made for us.
   umount -n -R /sys
@@ -181,7 +181,7 @@ seal() { # -n keeps mount from making a directory in the host's /run
   echo 1 >/proc/sys/net/bridge/bridge-nf-call-iptables
 }
 spawn() { "$@" >"log/$1.log" 2>&1 & }
-keep_running() { # the pause outlasts a leader's deadline
+keep_running() { # restarts a daemon after a pause that is long enough for clients to notice
   while :; do
     "$@" >>"log/$1.log" 2>&1 &
     echo $! >"$1.pid"
@@ -196,7 +196,7 @@ node_usable() {
 boot() {
   [ $$ = 1 ] || die "boot is internal"
   cd "$DIR"
-  seal
+  isolate
   spawn etcd --data-dir etcd --unsafe-no-fsync --logger zap --heartbeat-interval 50 --election-timeout 250 \
     --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 \
     --listen-peer-urls http://127.0.0.1:2380
@@ -248,11 +248,13 @@ make_cgroups() { # one child of the caller's cgroup per hierarchy, so the caller
       cat "$parent/cpuset.cpus" >"$own/cpuset.cpus"
       cat "$parent/cpuset.mems" >"$own/cpuset.mems"
     fi
+    # By default the whole cluster would weigh as much as one busy process of another test.
+    if [ -e "$own/cpu.shares" ]; then echo 4096 >"$own/cpu.shares"; fi
   done </proc/self/cgroup
 }
 up() {
   [ "$(id -u)" = 0 ] || die "needs root"
-  local tool pid own
+  local tool pid own deadline=$((SECONDS + 300))
   for tool in $NEEDED; do command -v "$tool" >/dev/null || die "$tool is not on PATH"; done
   grep -q :memory: /proc/self/cgroup || die "only cgroup v1 hosts are supported"
   case $DIR in /run/* | /var/lib/* | /var/log/*) die "$DIR would be hidden inside the cluster" ;; esac
@@ -273,9 +275,15 @@ up() {
       bash "$SELF" boot "$DIR"
   ) </dev/null >log/boot.log 2>&1 &
   outer=$!
-  until pid=$(pgrep -P "$outer"); do kill -0 "$outer" || die "could not make the namespaces"; sleep 0.05; done
+  until pid=$(pgrep -P "$outer"); do
+    kill -0 "$outer" && ((SECONDS < deadline)) || die "could not make the namespaces"
+    sleep 0.05
+  done
   echo "$pid $(started_at "$pid")" >pid
-  until [ -e ready ]; do init_pid >/dev/null || die "the cluster failed to start"; sleep 0.1; done
+  until [ -e ready ]; do
+    init_pid >/dev/null && ((SECONDS < deadline)) || die "the cluster failed to start"
+    sleep 0.1
+  done
   trap - EXIT
   echo "ready in ${SECONDS}s"
 }

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # images.sh DIR TARGET...   builds targets of the real Dockerfile into DIR/TARGET.tar
 #
+# With LAYERS_ONLY=1 it writes no archive, and only fills the cache of layers.
 # No registry is needed: the base image is made from Debian's packages. In the place of vLLM's
 # image stands that base with a `vllm` command, which runs the package from a volume at /vllm.
 set -euo pipefail
@@ -36,6 +37,9 @@ make_bases() {
 }
 
 mkdir -p "$STORE" "$OUT/cni"
+# Test workers share the store. One builds, and the others then find its layers.
+exec 9>"$STORE/lock"
+flock --timeout 1500 9 || { echo "images.sh: another build still holds $STORE/lock" >&2; exit 1; }
 has_image localhost/vllm-base:1 || make_bases
 
 # pip in the build gets this machine's certificates and local wheels.
@@ -54,6 +58,7 @@ for target in "$@"; do
   build bud --layers --pull-never --isolation chroot --network host --cni-config-dir "$OUT/cni" \
     "${mounts[@]}" --build-arg BASE_IMAGE=localhost/python-base:1 \
     --build-arg VLLM_IMAGE=localhost/vllm-base:1 --target "$target" --tag "$name" "$PROJECT"
+  [ -z "${LAYERS_ONLY:-}" ] || continue
   rm -f "$OUT/$target.tar"
   build push --quiet "$name" "docker-archive:$OUT/$target.tar:$name"
 done

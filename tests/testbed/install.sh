@@ -2,7 +2,9 @@
 # Installs the real parts that some tests need, outside the checkout:
 #   install.sh minio   an S3 server that checks signatures and policies (needs micromamba)
 #   install.sh vllm    the official vLLM, in an environment of its own (9 GB)
-#   install.sh cluster Kubernetes and an image builder (needs root, Debian and micromamba)
+#   install.sh controlplane  etcd and Kubernetes' control plane (needs micromamba, and no root)
+#   install.sh cluster that, a kubelet and an image builder (needs root and Debian too)
+#   install.sh images  the layers of the cluster's images, which its first test would build
 #   install.sh browser Debian's Chromium, unless one is on PATH
 #   install.sh prometheus (needs Debian)
 #   install.sh node    the openai client for Node.js (needs npm)
@@ -13,12 +15,15 @@ set -euo pipefail
 
 TESTBED=${HEADRACE_TESTBED:-$HOME/.cache/headrace-testbed}
 VLLM_VERSION=0.33.0  # vllm_worker.py uses its internals
-PYTHON=$(cd "$(dirname "$0")/../.." && pwd)/.venv/bin/python
+KUBERNETES_VERSION=1.34
+PROJECT=$(cd "$(dirname "$0")/../.." && pwd)
+PYTHON=$PROJECT/.venv/bin/python
 
-conda() { # FOLDER PACKAGE...
+conda() { # FOLDER PACKAGE...: adds packages to an environment, which it makes if need be
   command -v micromamba >/dev/null || { echo "install micromamba first" >&2; exit 1; }
-  rm -rf "${TESTBED:?}/$1"
-  micromamba create --quiet --yes --prefix "$TESTBED/$1" --channel conda-forge "${@:2}"
+  local verb=create
+  if [ -d "$TESTBED/$1/conda-meta" ]; then verb=install; else rm -rf "${TESTBED:?}/$1"; fi
+  micromamba "$verb" --quiet --yes --prefix "$TESTBED/$1" --channel conda-forge "${@:2}"
 }
 
 debian() { # PACKAGE...
@@ -43,17 +48,29 @@ install_vllm() {
   [ -x "$PYTHON" ] || { echo "run 'make lint' first, which makes .venv" >&2; exit 1; }
   "$PYTHON" -m venv "$env"
   "$env/bin/python" -m pip install --quiet uv
-  # Compiled bytecode halves vLLM's start.
-  "$env/bin/uv" pip install --quiet --compile-bytecode --python "$env/bin/python" "vllm==$VLLM_VERSION"
+  # It is left without bytecode: the first test compiles the small part that vLLM imports.
+  "$env/bin/uv" pip install --quiet --python "$env/bin/python" "vllm==$VLLM_VERSION"
   touch "$env/installed-$VLLM_VERSION"
 }
 
+install_controlplane() {
+  [ -x "$TESTBED/kubernetes/bin/kube-apiserver" ] ||
+    conda kubernetes kubernetes-{server,client}="$KUBERNETES_VERSION" etcd
+}
+
 install_cluster() {
+  install_controlplane
   [ -x "$TESTBED/kubernetes/bin/coredns" ] ||
-    conda kubernetes kubernetes-{server,node,client}=1.34 etcd coredns
+    conda kubernetes kubernetes-node="$KUBERNETES_VERSION" coredns
   debian containerd runc containernetworking-plugins iptables iproute2 catatonit buildah \
     mmdebstrap openssl curl procps
 }
+
+install_images() (
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  LAYERS_ONLY=1 "$PROJECT/tests/testbed/images.sh" "$scratch" slim cpu
+)
 
 install_browser() { debian chromium; }
 

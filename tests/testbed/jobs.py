@@ -1,4 +1,4 @@
-"""Training manifests, and programs that sum across their ranks."""
+"""Makes training manifests, and holds programs that sum across their ranks."""
 
 import ctypes
 import os
@@ -62,15 +62,15 @@ def loopback_only():
     torch, JAX, Open MPI and Ray listen on every interface, and some look for an outward one.
     """
     libc = ctypes.CDLL(None)
-    if os.geteuid() or not hasattr(libc, "unshare") or not shutil.which("ip"):
+    if os.geteuid() != 0 or not hasattr(libc, "unshare") or not shutil.which("ip"):
         pytest.skip("needs root and iproute2: tests/testbed/install.sh cluster")
-    with Path("/proc/thread-self/ns/net").open() as home:
+    with Path("/proc/thread-self/ns/net").open() as original:
         assert libc.unshare(_CLONE_NEWNET) == 0
         try:
-            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=60)
             yield
         finally:
-            assert libc.setns(home.fileno(), _CLONE_NEWNET) == 0
+            assert libc.setns(original.fileno(), _CLONE_NEWNET) == 0
 
 
 def python(code):

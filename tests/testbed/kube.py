@@ -1,33 +1,29 @@
-"""A real cluster of the tests' own, and the images to run in it."""
+"""Runs a full one-node cluster with a real kubelet, and builds the images to run in it."""
 
 import ctypes
-import json
 import os
 import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
-import openai
 import pytest
-import yaml
 
-from tests.testbed import PROJECT, TESTBED
-from tests.testbed.product import headrace
-from tests.testbed.waiting import wait_until
+from tests.testbed import PROJECT
+from tests.testbed.cluster_client import BIN, ClusterClient
+from tests.testbed.cluster_client import SYSTEM as SYSTEM
 
-BIN = TESTBED / "kubernetes" / "bin"
 NODE_IP = "10.244.0.1"
-SYSTEM = "headrace-system"
 NEEDS = "needs root and a cluster: tests/testbed/install.sh cluster"
 _SCRIPTS = PROJECT / "tests" / "testbed"
 _CLONE_NEWNET = 0x40000000
+_BUILD_TIMEOUT_S = 1800
+_SCRIPT_TIMEOUT_S = 600
 
 
 def has_tools():
     tools = [BIN / "kubelet", "buildah", "containerd", "mmdebstrap"]
-    return all(map(shutil.which, tools)) and not os.geteuid()
+    return all(map(shutil.which, tools)) and os.geteuid() == 0
 
 
 def require_tools():
@@ -36,96 +32,50 @@ def require_tools():
 
 
 def build_images(folder, *targets):
-    subprocess.run([_SCRIPTS / "images.sh", folder, *targets], check=True)
+    """Builds these targets of the Dockerfile, and returns their archives in `folder`."""
+    command = [_SCRIPTS / "images.sh", folder, *targets]
+    subprocess.run(command, check=True, timeout=_BUILD_TIMEOUT_S)
     return [folder / f"{target}.tar" for target in targets]
 
 
-class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
-        self.env = {"KUBECONFIG": str(folder / "admin.conf"), "KUBECACHEDIR": str(folder / "cache")}
+class Cluster(ClusterClient):
+    """A cluster that cluster.sh runs, in namespaces with no route to the outside."""
 
     def script(self, verb, *args):
-        env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"}
-        command = [_SCRIPTS / "cluster.sh", verb, self.folder, *args]
+        """Runs a command of cluster.sh, and returns what it printed."""
         return subprocess.run(
-            command, env=env, check=True, stdout=subprocess.PIPE, text=True
+            [_SCRIPTS / "cluster.sh", verb, self.folder, *args],
+            env=os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"},
+            check=True,
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=_SCRIPT_TIMEOUT_S,
         ).stdout
+
+    def signal_container(self, pod, signal):
+        """Sends a signal, such as KILL, to a pod's container behind the kubelet's back."""
+        (container,) = pod["status"]["containerStatuses"]
+        self.script("ctr", "task", "kill", "-s", signal, container["containerID"].split("//")[1])
 
     @contextmanager
     def network(self):
-        """Moves this thread, and what it starts, into the cluster's sealed network."""
+        """Moves this thread, and what it starts, into the cluster's network namespace."""
         pid = (self.folder / "pid").read_text().split()[0]
         setns = ctypes.CDLL(None).setns
         with (
-            Path("/proc/thread-self/ns/net").open() as home,
-            Path(f"/proc/{pid}/ns/net").open() as away,
+            Path("/proc/thread-self/ns/net").open() as original,
+            Path(f"/proc/{pid}/ns/net").open() as inside,
         ):
-            assert setns(away.fileno(), _CLONE_NEWNET) == 0
+            assert setns(inside.fileno(), _CLONE_NEWNET) == 0
             try:
                 yield
             finally:
-                assert setns(home.fileno(), _CLONE_NEWNET) == 0
-
-    def kubectl(self, *args, input=None, check=True):
-        command = [BIN / "kubectl", *map(str, args)]
-        env = os.environ | self.env
-        done = subprocess.run(command, env=env, input=input, capture_output=True, text=True)
-        assert not check or done.returncode == 0, done.stderr
-        return done
-
-    def headrace(self, *args, **options):
-        return headrace(*args, env=self.env, **options)
-
-    def apply(self, namespace, *objects, check=True):
-        text = yaml.safe_dump_all(objects)
-        return self.kubectl("apply", "-n", namespace, "-f", "-", input=text, check=check)
-
-    def get(self, namespace, *what):
-        found = json.loads(self.kubectl("get", "-n", namespace, *what, "-o", "json").stdout)
-        return found.get("items", found)
-
-    def pods(self, namespace, label="headrace.dev/service"):
-        """Those that are not terminating."""
-        pods = self.get(namespace, "pods", "-l", label)
-        return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-
-    def ip(self, service):
-        return self.get(SYSTEM, "service", service)["spec"]["clusterIP"]
-
-    def connect(self):
-        self.admin_url = f"http://{self.ip('headrace-autoscaler')}:8081"
-        url = f"http://{self.ip('headrace-gateway')}"
-        self.http = httpx.Client(base_url=url, timeout=180)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-        wait_until(lambda: self.http.get("/ready").is_success, "the gateway")
-
-    def status(self, namespace, name="demo"):
-        services = self.http.get(f"{self.admin_url}/status", timeout=5).raise_for_status().json()
-        return next((s for s in services if (s["namespace"], s["name"]) == (namespace, name)), {})
-
-    def wait_for(self, namespace, name="demo", **expected):
-        def matches():
-            status = self.status(namespace, name)
-            return expected.items() <= status.items() and all(map(routes_it, gateways)) and status
-
-        def routes_it(gateway):
-            card = self.http.get(f"http://{gateway}:8080/v1/models/{namespace}/{name}", timeout=5)
-            return card.is_success and (card.json()["ready"] or not expected.get("ready"))
-
-        pods = self.pods(SYSTEM, "app.kubernetes.io/name=headrace-gateway")
-        gateways = [pod["status"]["podIP"] for pod in pods]
-        return wait_until(matches, f"{name} to have {expected}", timeout_s=400)
-
-    def report(self):
-        """What a failed test shows."""
-        pods = self.kubectl("get", "isvc,deploy,sts,jobs,pods", "-A", check=False).stdout
-        selector = ["-n", SYSTEM, "-l", "app.kubernetes.io/part-of=headrace"]
-        return pods + self.kubectl("logs", *selector, "--prefix", "--tail=25", check=False).stdout
+                assert setns(original.fileno(), _CLONE_NEWNET) == 0
 
 
 @contextmanager
 def running(folder, images):
+    """Starts an empty cluster that has these image archives, and enters its network."""
     cluster = Cluster(folder)
     cluster.script("up")
     try:

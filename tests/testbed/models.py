@@ -1,6 +1,8 @@
-"""A real model, and tiny random ones for tests that need many."""
+"""Downloads a real model, and makes tiny random ones for tests that need many."""
 
 import json
+
+from filelock import FileLock
 
 from serve.weights.fetch import pull
 
@@ -13,13 +15,14 @@ CHAT_TEMPLATE = (
 
 def download_real(parent):
     folder = parent / "smollm2"
-    if not (folder / "vocab.json").exists():  # the last file to be moved into place
-        pull(f"hf://{REAL}", folder, lambda done, total: None)
+    with FileLock(parent / "smollm2.lock", timeout=600):  # workers may ask at the same time
+        if not (folder / "vocab.json").exists():  # the last file to be moved into place
+            pull(f"hf://{REAL}", folder, lambda done, total: None)
     return folder
 
 
 def byte_tokenizer(chat=True):
-    """One token for each byte, so every character past ASCII is split across tokens."""
+    """Makes a tokenizer with one token for each byte, which splits every character past ASCII."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -58,7 +61,7 @@ def save_tiny(folder, architecture="llama", chat=True, seed=0, **settings):
 
 
 def save_adapter(folder, seed):
-    """A LoRA adapter for the tiny Llama, as PEFT saves one, strong enough to change its answers."""
+    """Saves a LoRA adapter in PEFT's format, strong enough to change the tiny Llama's answers."""
     import torch
     from safetensors.torch import save_file
 

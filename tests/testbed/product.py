@@ -19,7 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.testbed.waiting import free_port, wait_until
 
 HEADRACE = (sys.executable, "-m", "headrace")
-_MARK = "HEADRACE_TEST_RUN"
+_RUN_ID_VARIABLE = "HEADRACE_TEST_RUN"
+_COMMAND_TIMEOUT_S = 600
 QUICK = '--profile={"step_s": 0.005}'  # for the synthetic engine
 
 
@@ -39,24 +40,27 @@ def write(path, *manifests):
 
 
 def headrace(*args, env=None, input=None):
+    """Runs a command to its end. A traceback fails the test, whatever the exit code."""
     done = subprocess.run(
         [*HEADRACE, *map(str, args)],
         env=os.environ | (env or {}),
         input=input,
         capture_output=True,
         text=True,
+        timeout=_COMMAND_TIMEOUT_S,
     )
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
 
 def events(response):
-    """The data of each server-sent event."""
+    """Yields the data of each server-sent event."""
     data = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
     return (item if item == "[DONE]" else json.loads(item) for item in data)
 
 
 def metric(url, name, **labels):
+    """Sums the samples of a Prometheus metric that have these labels."""
     families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
     samples = [s for family in families for s in family.samples if s.name == name]
     assert samples, f"{name} is missing"
@@ -64,15 +68,17 @@ def metric(url, name, **labels):
 
 
 class Running:
+    """A server process with clients for its port. `close` kills it and all that it started."""
+
     def __init__(self, command, port, env, cwd=None):
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=180, limits=httpx.Limits())
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-        self._mark = uuid.uuid4().hex
+        self._run_id = uuid.uuid4().hex
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
         self.process = subprocess.Popen(
             list(map(str, command)),
-            env=os.environ | (env or {}) | {_MARK: self._mark},
+            env=os.environ | (env or {}) | {_RUN_ID_VARIABLE: self._run_id},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
@@ -88,24 +94,26 @@ class Running:
         self._log.truncate(0)
 
     def wait_until(self, condition, what=""):
+        """Waits for a condition, and fails at once if the process exits."""
+
         def while_alive():
             assert self.process.poll() is None, f"it exited:\n{self.output}"
             return condition()
 
-        return wait_until(while_alive, what)
+        return wait_until(while_alive, what or condition)
 
     def processes(self, containing=""):
-        """The live processes that descend from this one, orphans included."""
+        """Lists the live processes that descend from this one, orphans included."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                ours = process.environ().get(_MARK) == self._mark
-                if ours and containing in " ".join(process.cmdline()):
+                is_descendant = process.environ().get(_RUN_ID_VARIABLE) == self._run_id
+                if is_descendant and containing in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
     def close(self):
-        # A process that sets its own title overwrites its environment, and so our mark.
+        # A process that sets its own title overwrites its environment, and so our id.
         family = self.processes()
         for process in list(family):
             with suppress(psutil.Error):
@@ -114,7 +122,7 @@ class Running:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
         self.process.kill()
-        self.process.wait()
+        self.process.wait(timeout=60)
         print(self.output, end="", file=sys.stderr)  # pytest shows it when a test fails
         self.http.close()
         self.openai.close()
@@ -122,6 +130,8 @@ class Running:
 
 
 class Up(Running):
+    """A running `headrace up`."""
+
     admin_url = ""
 
     def status(self, name=None):
@@ -140,7 +150,7 @@ class Up(Running):
         return process
 
     def spares(self):
-        """The replica processes that are still held."""
+        """Lists the replica processes that were started in advance and are not in use yet."""
         return [
             process
             for process in self.processes("--hold-file=")
@@ -151,6 +161,7 @@ class Up(Running):
 
 @contextmanager
 def up(*args, env=None, command=HEADRACE, cwd=None):
+    """Runs `headrace up` on free ports, and waits for its gateway."""
     port, admin_port = free_port(), free_port()
     ports = ["--port", port, "--admin-port", admin_port]
     with tempfile.TemporaryDirectory() as scratch:  # a killed `up` cannot remove its own folder
@@ -165,6 +176,7 @@ def up(*args, env=None, command=HEADRACE, cwd=None):
 
 @contextmanager
 def replica(uri, *args, env=None, wait=True):
+    """Runs `headrace serve` on a free port, for a model called `demo`."""
     port = free_port()
     running = Running([*HEADRACE, "serve", uri, "--name=demo", "--port", port, *args], port, env)
     try:

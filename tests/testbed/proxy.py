@@ -1,4 +1,4 @@
-"""A TCP proxy in front of a local server, to count bytes, add TLS, slow it or break off a body."""
+"""Proxies TCP to a local server, to count bytes, add TLS, slow it down or cut a body short."""
 
 import select
 import socket
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 
 class Throttle:
-    """Called with the size of each piece, it returns when that piece may be sent."""
+    """Limits a rate: called with the size of a chunk, it returns when that chunk may be sent."""
 
     def __init__(self, bytes_per_s):
         self._bytes_per_s, self._free_at_s, self._lock = bytes_per_s, 0.0, threading.Lock()
@@ -35,7 +35,9 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.bytes_down = 0
         self.requests = []  # their first lines
         self.delay_s = 0  # before each request
-        self.pace = lambda: lambda size: None  # makes what paces a new connection
+        self.pace = lambda: (
+            lambda size: None
+        )  # returns the Throttle, or the like, of a new connection
         self.faults = []  # "stall" or "close", each used on one connection
         self.fault_after_bytes = 100_000
         self.on_fault = lambda: None
@@ -68,7 +70,7 @@ class _Connection(socketserver.BaseRequestHandler):
             if fault:
                 proxy.on_fault()
                 if fault == "stall":
-                    proxy.closing.wait()
+                    proxy.closing.wait()  # set when the test leaves `proxy_to`
                 return
             pace(len(data))
             client.sendall(data)

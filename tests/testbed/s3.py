@@ -1,4 +1,4 @@
-"""An S3 server: MinIO where it is installed, and else moto's."""
+"""Runs an S3 server: MinIO where it is installed, and else moto's."""
 
 import json
 import os
@@ -35,7 +35,7 @@ class Bucket:
         return self.uri(prefix)
 
     def allow_anonymous(self, prefix):
-        """List under the prefix and Get, and nothing else."""
+        """Lets anyone list and get the objects under the prefix, and do nothing else."""
         anyone = {"Effect": "Allow", "Principal": {"AWS": ["*"]}}
         arn = f"arn:aws:s3:::{self.name}"
         under = {"StringLike": {"s3:prefix": [f"{prefix}/*"]}}
@@ -89,4 +89,4 @@ def running(folder, host="127.0.0.1", minio=None):
         yield server
     finally:
         process.kill()
-        process.wait()
+        process.wait(timeout=60)

@@ -1,36 +1,51 @@
-"""Tests wait on conditions. The deadlines only keep a broken test from waiting for ever."""
+"""Waits on conditions, and hands out ports. A deadline only ends the wait of a broken test."""
 
 import socket
 import time
+from collections import deque
 
 import httpx
 
+_MAX_RESERVED_PORTS = 64
+_used_ports = set()
+_port_reservations = deque()
+
 
 def wait_until(condition, what="", timeout_s=180):
-    """The first true value of `condition`. A server that is not up yet counts as false."""
-    deadline = time.monotonic() + timeout_s
+    """Returns the first true value of `condition`. A server that is not up yet counts as false."""
+    began_s = time.monotonic()
     while True:
         try:
             if value := condition():
                 return value
         except httpx.HTTPError as error:
             value = error
-        if time.monotonic() > deadline:
-            raise AssertionError(f"gave up waiting for {what or condition}; last: {value!r}")
-        time.sleep(0.05)
-
-
-_given_out = set()
+        waited_s = time.monotonic() - began_s
+        if waited_s > timeout_s:
+            raise AssertionError(f"waited {timeout_s} s for {what or condition}; last: {value!r}")
+        # A check may cost a process, so a long wait checks less often.
+        time.sleep(min(0.05 + waited_s / 20, 0.25))
 
 
 def free_port(host="127.0.0.1"):
-    """Below the ephemeral range, so no outgoing connection takes it before its server binds."""
+    """Returns a TCP port that nothing else takes before its server binds it.
+
+    It lies below the ephemeral range, which keeps outgoing connections off it. A UDP socket on the
+    same number keeps it from tests in other processes, which try to bind one too.
+    """
     for port in range(21000 + time.time_ns() % 9000, 32000):
-        if port not in _given_out:
-            try:
-                socket.create_server((host, port)).close()
-            except OSError:
-                continue
-            _given_out.add(port)
-            return port
+        if port in _used_ports:
+            continue
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind((host, port))
+            socket.create_server((host, port)).close()
+        except OSError:
+            reservation.close()
+            continue
+        _used_ports.add(port)
+        _port_reservations.append(reservation)
+        if len(_port_reservations) > _MAX_RESERVED_PORTS:
+            _port_reservations.popleft().close()
+        return port
     raise AssertionError("no free port")

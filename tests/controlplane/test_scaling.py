@@ -1,0 +1,92 @@
+"""Scaling, and the fail-over of the autoscaler's leader."""
+
+import pytest
+
+from tests.testbed.cluster_client import AUTOSCALERS, SYSTEM
+from tests.testbed.product import metric
+from tests.testbed.services import SLOW_TOKENS, names, no_pod_restarted, synthetic, users
+from tests.testbed.streams import assert_finished, open_stream
+from tests.testbed.waiting import wait_until
+
+pytestmark = pytest.mark.heavy
+
+
+def scaling_events(cluster, namespace):
+    selector = "involvedObject.kind=InferenceService,involvedObject.name=demo,type=Normal"
+    return [e["message"] for e in cluster.get(namespace, "events", f"--field-selector={selector}")]
+
+
+def test_replicas_follow_steady_streams_and_another_service_sleeps_and_wakes(cluster, namespace):
+    service = synthetic(model=SLOW_TOKENS, minReplicas=2, maxReplicas=8, scaleTarget=5)
+    cluster.apply(namespace, service, synthetic("sleeper", minReplicas=0))
+    cluster.wait_for(namespace, ready=2)
+    cluster.wait_for(namespace, "sleeper", desired=0)
+    ask = {"model": f"{namespace}/sleeper", "prompt": "a"}
+    assert cluster.http.post("/v1/completions", json=ask).status_code == 200
+
+    with users(cluster, namespace, 23) as first:
+        cluster.wait_for(namespace, ready=5)
+        enough = len(first.answers) + 5 * 23
+        wait_until(lambda: len(first.answers) > enough, "five more answers for each user")
+        assert len(cluster.pods(namespace, "headrace.dev/service=demo")) == 5
+        with users(cluster, namespace, 37) as more:
+            cluster.wait_for(namespace, ready=8)
+    cluster.wait_for(namespace, ready=2, desired=2, draining=0)
+    assert first.failures == more.failures == []
+    assert any(
+        "-> 8 replicas: " in event and "target of 5" in event
+        for event in scaling_events(cluster, namespace)
+    )
+
+    cluster.wait_for(namespace, "sleeper", replicas=[])
+    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "isvc/sleeper")
+    by_host = {"host": f"sleeper-predictor.{namespace}"}
+    answer = cluster.http.post("/v1/completions", json={"prompt": "a"}, headers=by_host)
+    assert answer.status_code == 200
+
+
+def test_the_busy_pod_stays_and_any_pod_drains_safely(cluster, namespace):
+    cluster.apply(namespace, synthetic(minReplicas=3))
+    cluster.wait_for(namespace, ready=3)
+    with open_stream(cluster.http, f"{namespace}/demo", max_tokens=1200) as rest:
+        for _ in range(100):  # two seconds of it, by which time both autoscalers have seen it
+            next(rest)
+        (busy,) = (r["id"] for r in cluster.status(namespace)["replicas"] if r["running"])
+        cluster.apply(namespace, synthetic(minReplicas=1))
+        wait_until(lambda: len(cluster.pods(namespace)) == 1, "one pod to be left")
+        assert names(cluster.pods(namespace)) == {busy}
+        cluster.kubectl("delete", "-n", namespace, "pod", busy, "--wait=false")
+        assert_finished(rest)
+
+
+def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
+    def lease():
+        return cluster.get(SYSTEM, "lease", "headrace-autoscaler")["spec"]
+
+    def leaders():
+        return [
+            pod
+            for pod in autoscalers
+            if metric(f"http://{pod['status']['podIP']}:8081", "headrace_autoscaler_leader")
+        ]
+
+    autoscalers = cluster.pods(SYSTEM, AUTOSCALERS)
+    cluster.apply(namespace, synthetic(model=SLOW_TOKENS, maxReplicas=8, scaleTarget=5))
+    cluster.wait_for(namespace, ready=1)
+    with users(cluster, namespace, 13) as first:
+        cluster.wait_for(namespace, ready=3)
+        with no_pod_restarted(cluster, namespace):
+            killed, (leader,) = lease()["holderIdentity"], leaders()
+            cluster.process_of(leader).kill()
+            wait_until(lambda: lease()["holderIdentity"] != killed, "a new leader")
+            wait_until(leaders, "the new leader to say so")
+
+            with cluster.api_server_down():
+                wait_until(lambda: not leaders(), "the leader to step down, unable to renew")
+            renewed = lease()
+            wait_until(lambda: lease() != renewed, "a renewal of the Lease")
+        with users(cluster, namespace, 5) as more:
+            cluster.wait_for(namespace, ready=4)
+        assert "ScaledDown" not in cluster.kubectl("get", "-n", namespace, "events").stdout
+    cluster.wait_for(namespace, ready=1)
+    assert first.failures == more.failures == []
