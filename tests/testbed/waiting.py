@@ -1,5 +1,6 @@
 """Waits on conditions, and hands out ports. A deadline only ends the wait of a broken test."""
 
+import os
 import socket
 import time
 from collections import deque
@@ -13,18 +14,19 @@ _port_reservations = deque()
 
 def wait_until(condition, what="", timeout_s=180):
     """Returns the first true value of `condition`. A server that is not up yet counts as false."""
-    began_s = time.monotonic()
+    deadline_s = time.monotonic() + timeout_s
     while True:
+        cpu_before_s = os.times().children_user
         try:
             if value := condition():
                 return value
         except httpx.HTTPError as error:
             value = error
-        waited_s = time.monotonic() - began_s
-        if waited_s > timeout_s:
+        if time.monotonic() > deadline_s:
             raise AssertionError(f"waited {timeout_s} s for {what or condition}; last: {value!r}")
-        # A check may cost a process, so a long wait checks less often.
-        time.sleep(min(0.05 + waited_s / 20, 0.25))
+        # A check that runs a command, such as kubectl, must leave the cores to the other tests.
+        commands_cpu_s = os.times().children_user - cpu_before_s
+        time.sleep(0.05 + min(4 * commands_cpu_s, 1))
 
 
 def free_port(host="127.0.0.1"):
