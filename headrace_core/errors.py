@@ -1,4 +1,4 @@
-"""Errors whose message is the whole story: they are shown without a traceback."""
+"""Defines the errors that are shown to users as a message alone, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -27,11 +27,12 @@ class BadField(BadInput):
 
 
 def dotted(path: FieldPath) -> str:
+    """Formats a field's path as manifests' errors show it, such as `spec.args[0]`."""
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in path).removeprefix(".")
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is probably a misspelling of."""
+    """Returns the choice that `word` is probably a misspelling of."""
     by_lower = {choice.lower(): choice for choice in choices}
     matches = get_close_matches(word.lower().replace("_", ""), by_lower, n=1, cutoff=0.75)
     return by_lower[matches[0]] if matches else None

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU. Its memory is unknown for a MIG slice."""
+
     id: str  # as CUDA_VISIBLE_DEVICES takes it
     memory_bytes: int | None
 
 
 def nvidia_smi(*args: str) -> str:
+    """Runs nvidia-smi and returns its output, or nothing if it is missing or fails."""
     try:
         done = subprocess.run(["nvidia-smi", *args], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
@@ -20,6 +23,7 @@ def nvidia_smi(*args: str) -> str:
 
 
 def visible_gpus() -> list[Gpu]:
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES lets this process use."""
     listing = nvidia_smi("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
     rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines()]
     rows = [row for row in rows if len(row) == 3]

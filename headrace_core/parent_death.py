@@ -46,9 +46,12 @@ def _run(grace_s: str, stdin: str, *command: str) -> None:
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
+    except FileNotFoundError:
+        print(f"{command[0]}: not found", file=sys.stderr)
+        sys.exit(_NOT_FOUND)
     except OSError as error:
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)
-        sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+        sys.exit(_NOT_EXECUTABLE)
 
 
 def _watch(grace_s: str, command_pid: str) -> None:

@@ -6,5 +6,5 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def strip_controls(text: str) -> str:
-    """Without the control characters by which text could drive a terminal."""
+    """Removes the control characters by which text could drive a terminal."""
     return _CONTROLS.sub("", text)

@@ -1,4 +1,4 @@
-"""Runs a Python function as a training job."""
+"""Provides `JobClient`, which runs a Python function as a training job."""
 
 import asyncio
 import secrets
@@ -31,7 +31,7 @@ _Result = TypeVar("_Result")
 
 
 class JobClient:
-    """Jobs in one namespace of the kubeconfig's cluster or, with `local`, on this machine.
+    """Runs jobs in a namespace of the kubeconfig's cluster or, with `local`, on this machine.
 
     >>> client = JobClient()
     >>> name = client.submit(train, args=[3], nodes=2, resources={"nvidia.com/gpu": 8})
@@ -44,7 +44,7 @@ class JobClient:
     def __init__(
         self, *, local: bool = False, namespace: str | None = None, context: str | None = None
     ) -> None:
-        self._backend = _Here() if local else _Cluster(namespace, context)
+        self._backend = _LocalBackend() if local else _ClusterBackend(namespace, context)
 
     def submit(
         self,
@@ -64,14 +64,14 @@ class JobClient:
     ) -> str:
         """Starts a TrainJob that calls `function`, and returns its name.
 
-        The function travels as source, so it must do its own imports. `resources` are each
-        node's, and `pod` is laid over each pod's spec.
+        The function is sent as source, so it must do its own imports. `resources` are each
+        node's, and `pod` is merged into each pod's spec.
         """
         trainer = trainer_for(function, args, kwargs or {}, runtime, self._backend.python)
         trainer["env"] += variables({k: str(v).replace("$", "$$") for k, v in (env or {}).items()})
         trainer["resourcesPerNode"] = {"limits": dict(resources or {})}
-        given = {"numNodes": nodes, "numProcPerNode": processes_per_node, "image": image}
-        trainer |= {field: value for field, value in given.items() if value is not None}
+        options = {"numNodes": nodes, "numProcPerNode": processes_per_node, "image": image}
+        trainer |= {field: value for field, value in options.items() if value is not None}
         stem = valid_name(function.__name__)[: MAX_NAME - 7].rstrip("-")
         name = name or f"{stem}-{secrets.token_hex(3)}"
         overrides = [{"targetJobs": [{"name": "node"}], "spec": dict(pod or {})}]
@@ -91,60 +91,68 @@ class JobClient:
         return name
 
     def wait(self, name: str, timeout_s: float | None = None) -> JobStatus:
-        """Until it has succeeded or failed. After a `TimeoutError` the job runs on."""
+        """Waits until the job has succeeded or failed. After a `TimeoutError` it runs on."""
         self._backend.wait(name, timeout_s)
         return self.status(name)
 
     def status(self, name: str) -> JobStatus:
+        """Returns the job's present status."""
         return self._backend.status(name)
 
     def logs(self, name: str) -> list[str]:
-        """What its ranks have written so far, each line after its rank's name in brackets."""
+        """Returns the ranks' output so far, each line after its rank's name in brackets."""
         return self._backend.logs(name)
 
     def delete(self, name: str) -> None:
-        """Stops it if it runs, and removes it with its logs."""
+        """Stops the job if it runs, and removes it with its logs."""
         self._backend.delete(name)
 
 
-class _Cluster:
+class _ClusterBackend:
+    """Runs jobs on a cluster, with a new connection for each call."""
+
     python = "python3"
 
     def __init__(self, namespace: str | None, context: str | None) -> None:
         self._namespace, self._context = namespace, context
 
     def submit(self, manifest: Object) -> list[str]:
-        return self._call(lambda api, at: manage.submit(api, parse_job(manifest, RunTarget(at))))
+        return self._call(
+            lambda api, namespace: manage.submit(api, parse_job(manifest, RunTarget(namespace)))
+        )
 
     def wait(self, name: str, timeout_s: float | None) -> None:
-        self._call(lambda api, at: wait_for_job(api, at, name, None, lambda _: None), timeout_s)
+        self._call(
+            lambda api, namespace: wait_for_job(api, namespace, name, None, lambda _: None),
+            timeout_s,
+        )
 
     def status(self, name: str) -> JobStatus:
-        return self._call(lambda api, at: manage.status_of(api, at, name))
+        return self._call(lambda api, namespace: manage.status_of(api, namespace, name))
 
     def logs(self, name: str) -> list[str]:
-        async def read(api: KubeClient, at: str) -> None:
-            found = await read_job(api, at, name)
-            await read_logs(api, found, lambda rank, line: lines.append(format_line(rank, line)))
+        async def read(api: KubeClient, namespace: str) -> None:
+            snapshot = await read_job(api, namespace, name)
+            await read_logs(api, snapshot, lambda rank, line: lines.append(format_line(rank, line)))
 
         lines: list[str] = []
         self._call(read)
         return lines
 
     def delete(self, name: str) -> None:
-        self._call(lambda api, at: manage.delete(api, at, name))
+        self._call(lambda api, namespace: manage.delete(api, namespace, name))
 
     def _call(
         self, work: Callable[[KubeClient, str], Awaitable[_Result]], timeout_s: float | None = None
     ) -> _Result:
-        """On a thread of its own, since a notebook's has an event loop already."""
+        """Runs `work` on a thread of its own, since a notebook's already has an event loop."""
 
         async def main() -> _Result:
             async with connect(self._context) as api, asyncio.timeout(timeout_s):
                 return await work(api, self._namespace or api.namespace)
 
         def run() -> None:
-            with runner:  # which cancels the work, if it is the caller's Ctrl-C that stops it
+            with runner:  # closing it cancels the work, as after the caller's Ctrl-C
                 runner.run(stop.wait())
 
         runner, stop = asyncio.Runner(loop_factory=asyncio.new_event_loop), asyncio.Event()
@@ -156,37 +164,39 @@ class _Cluster:
             loop.call_soon_threadsafe(stop.set)
 
 
-class _Local:
-    """A job that runs on a thread, with its output in a file."""
+class _LocalJob:
+    """Runs one job on a thread, with its output in a file."""
 
     def __init__(self, job: Job) -> None:
         self.run = LocalRun(job, [], [gpu.id for gpu in visible_gpus()])
-        self.output = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115, as long as the job
+        self.output = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115, `delete` closes it
         self.ended: Future[None] = Future()
         threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
-        def keep(rank: str, line: bytes) -> None:
+        def save_line(rank: str, line: bytes) -> None:
             self.output.write(f"{format_line(rank, line)}\n".encode())
 
         try:
-            self.run.run(keep, lambda _: None)
+            self.run.run(save_line, lambda _: None)
             self.ended.set_result(None)
         except Exception as error:
             self.ended.set_exception(HeadraceError(f"the job could not be run: {error}"))
 
 
-class _Here:
+class _LocalBackend:
+    """Runs jobs on this machine. Only the client that submitted a job knows it."""
+
     python = sys.executable
 
     def __init__(self) -> None:
-        self._jobs: dict[str, _Local] = {}
+        self._jobs: dict[str, _LocalJob] = {}
 
     def submit(self, manifest: Object) -> list[str]:
         job = parse_job(manifest, this_machine())
         if job.name in self._jobs:
             raise BadInput(f"the job {job.name} exists; delete it, or rename this one")
-        self._jobs[job.name] = _Local(job)
+        self._jobs[job.name] = _LocalJob(job)
         return self._jobs[job.name].run.warnings
 
     def wait(self, name: str, timeout_s: float | None) -> None:
@@ -206,7 +216,7 @@ class _Here:
         job.output.close()
         del self._jobs[name]
 
-    def _job(self, name: str) -> _Local:
+    def _job(self, name: str) -> _LocalJob:
         if name not in self._jobs:
             raise BadInput(f"this client has no job {name}")
         return self._jobs[name]

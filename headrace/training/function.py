@@ -1,4 +1,4 @@
-"""Turns a function into a TrainJob's command. It travels as source, and its arguments as JSON."""
+"""Turns a Python function into a TrainJob's command, sent as source with JSON arguments."""
 
 import ast
 import builtins
@@ -31,7 +31,7 @@ def trainer_for(
     runtime: str,
     python: str,
 ) -> Object:
-    """The `command` and `env` of a TrainJob's trainer."""
+    """Returns the `command` and `env` of a trainer that calls the function."""
     try:
         arguments = json.dumps([list(args), dict(kwargs)])
     except (TypeError, ValueError) as error:
@@ -56,6 +56,7 @@ def trainer_for(
 
 
 def _source(function: Callable[..., object]) -> str:
+    """Returns the function's source, and refuses one that uses names from outside itself."""
     try:
         text = inspect.getsource(function)
         # Dedenting the text would also dedent the strings in it.
@@ -64,8 +65,12 @@ def _source(function: Callable[..., object]) -> str:
         node = node.body[0] if isinstance(node, ast.If) else node
     except (OSError, TypeError, SyntaxError):
         node = ast.Pass()
-    plain = inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
-    if not plain or not isinstance(node, ast.FunctionDef) or node.name != function.__name__:
+    is_plain_function = inspect.isfunction(function) and not inspect.isgeneratorfunction(function)
+    if (
+        not is_plain_function
+        or not isinstance(node, ast.FunctionDef)
+        or node.name != function.__name__
+    ):
         raise BadInput("the function must be a plain `def` whose source is in a file or a notebook")
     source = f"from __future__ import annotations\n{ast.unparse(node)}"
     used = set(_outside_names(compile(source, "job.py", "exec")))
@@ -78,7 +83,7 @@ def _source(function: Callable[..., object]) -> str:
 
 
 def _outside_names(code: CodeType, outermost: bool = True) -> Iterator[str]:
-    """Defaults and decorators are evaluated in the outermost code."""
+    """Yields the globals that code reads. The outermost code has defaults and decorators."""
     loads = ("LOAD_GLOBAL", "LOAD_NAME") if outermost else ("LOAD_GLOBAL",)
     yield from (op.argval for op in dis.get_instructions(code) if op.opname in loads)
     for constant in code.co_consts:

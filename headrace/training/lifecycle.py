@@ -1,26 +1,29 @@
-"""The course of a job: when its gang has succeeded, failed, must start again or must give way."""
+"""Decides when a job has succeeded or failed, and when its gang must restart or be suspended."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from headrace.training.job import JobPolicy, Role
+from headrace_core.backoff import Backoff
 
 Phase = Literal["Created", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 LAST_LINES = 20
-HELD = "it is held; `headrace job resume` starts it"
-_STRAGGLER_S = 20  # for a peer to follow its lead, as after the last barrier
-_LONGEST_BACK_OFF_S = 60
-_GIVE_WAY_S = 5  # for whatever took a rank's place to ask for the rest
+SUSPENDED_BY_USER = "it was suspended; `headrace job resume` starts it"
+_STRAGGLER_S = 20  # how long a worker may run on after the master, as after the last barrier
+_RETRY = Backoff(first_s=1, max_s=60)
+_PREEMPTION_WAIT_S = 5  # lets the preemptor's other pods be scheduled before the gang resumes
 
 
 @dataclass(frozen=True)
 class JobState:
+    """Where a job stands. A cluster stores it in the job's record."""
+
     phase: Phase = "Created"
     message: str = ""
-    attempt: int = 0  # counts every start of the gang, and `retries` only those that it caused
+    attempt: int = 0  # counts every start of the gang; `retries` only those after a failure
     retries: int = 0
-    held: bool = False  # by its user
+    suspended_by_user: bool = False
     began_s: float | None = None
     resume_s: float = 0  # the earliest start of the next attempt
     ended_s: float | None = None
@@ -34,24 +37,24 @@ class JobState:
 
     @property
     def stopped(self) -> bool:
-        """Between two attempts."""
+        """Returns whether the job is between two attempts, and so should have no pods."""
         return self.phase in ("Restarting", "Suspended")
 
 
 class RankStatus(NamedTuple):
-    """One rank of the current attempt. A `taken` one was stopped from outside."""
+    """The state of one rank of the current attempt."""
 
     role: Role
-    stage: Literal["unplaced", "starting", "running", "ended", "taken"]
+    stage: Literal["unplaced", "starting", "running", "ended", "preempted"]
     since_s: float = 0
     exit_code: int = 0
-    cause: str = ""  # of its end, or of a wait that something must give for
+    cause: str = ""  # why it ended, or why it cannot start
 
 
 def next_state(
     state: JobState, policy: JobPolicy, ranks: Sequence[RankStatus], now_s: float
 ) -> JobState:
-    """For a job whose gang has been started."""
+    """Returns the state that follows from the ranks of a gang that has been started."""
     began_s = now_s if state.began_s is None else state.began_s
     state = replace(state, began_s=began_s)
     # A cluster times ends to the second. A rank that has only lost a peer most often exits with 1.
@@ -59,9 +62,9 @@ def next_state(
     unfinished = [r for r in ranks if r.stage != "ended" or r.exit_code]
     if not any(rank.role.part == "lead" for rank in unfinished):
         failed = [rank for rank in failed if rank.role.part == "peer"]
-        led_s = max(rank.since_s for rank in ranks if rank.role.part == "lead")
+        leads_ended_s = max(rank.since_s for rank in ranks if rank.role.part == "lead")
         peers = [rank.role.name for rank in unfinished if rank.role.part == "peer"]
-        if not failed and (not peers or now_s - led_s >= _STRAGGLER_S):
+        if not failed and (not peers or now_s - leads_ended_s >= _STRAGGLER_S):
             message = f"{', '.join(peers)} did not end with the master" if peers else ""
             return _ended(replace(state, failed_rank="", last_lines=()), 0, message, now_s)
         if not failed:
@@ -69,63 +72,72 @@ def next_state(
     if policy.deadline_s and now_s - began_s >= policy.deadline_s:
         message = f"it ran past its deadline of {policy.deadline_s} s"
         return _ended(replace(state, failed_rank="", last_lines=()), 1, message, now_s)
-    if state.held:
-        return _suspended(state, HELD, now_s)
-    # The others crash when one is taken away, and that is no fault of theirs.
-    if taken := next((rank for rank in ranks if rank.stage == "taken"), None):
-        message = f"{taken.role.name} {taken.cause}, so the gang gave way until all of it fits"
-        return _suspended(state, message, now_s + _GIVE_WAY_S)
+    if state.suspended_by_user:
+        return _suspended(state, SUSPENDED_BY_USER, now_s)
+    # The other ranks crash when one is preempted, so this is checked before failures.
+    if preempted := next((rank for rank in ranks if rank.stage == "preempted"), None):
+        message = (
+            f"{preempted.role.name} {preempted.cause}, so the gang gave way until all of it fits"
+        )
+        return _suspended(state, message, now_s + _PREEMPTION_WAIT_S)
 
     blocked = next((r for r in ranks if r.cause and r.stage in ("unplaced", "starting")), None)
-    holds_room = any(rank.stage in ("starting", "running") for rank in ranks)
+    holds_gpus = any(rank.stage in ("starting", "running") for rank in ranks)
     wait_s = policy.node_wait_s
     overdue = now_s - max(rank.since_s for rank in ranks) >= wait_s
-    if blocked and ((holds_room and overdue) or (failed and blocked.stage == "unplaced")):
-        message = f"it could not start whole, and gave its GPUs back; {blocked.cause}"
+    if blocked and ((holds_gpus and overdue) or (failed and blocked.stage == "unplaced")):
+        message = f"it could not start all its ranks, and gave its GPUs back; {blocked.cause}"
         return _suspended(state, message, now_s + wait_s)
     if failed:
         return _after_failure(state, policy, failed[0], now_s)
-    whole = all(rank.stage in ("running", "ended") for rank in ranks)
+    all_started = all(rank.stage in ("running", "ended") for rank in ranks)
     message = f"{blocked.role.name}: {blocked.cause}" if blocked else ""
-    return replace(state, phase="Running" if whole else "Created", message=message)
+    return replace(state, phase="Running" if all_started else "Created", message=message)
 
 
 def may_resume(state: JobState, now_s: float) -> bool:
-    return state.stopped and not state.held and now_s >= state.resume_s
+    """Returns whether a stopped job's back-off is over, and its user has not suspended it."""
+    return state.stopped and not state.suspended_by_user and now_s >= state.resume_s
 
 
-def with_hold(state: JobState, held: bool) -> JobState:
+def with_user_suspension(state: JobState, suspended_by_user: bool) -> JobState:
+    """Returns the state after `job suspend` or `job resume`."""
     if not state.stopped:
-        return replace(state, held=held)
-    message = HELD if held else "it waits for room"
-    return replace(state, held=held, phase="Suspended", message=message, began_s=None)
+        return replace(state, suspended_by_user=suspended_by_user)
+    message = SUSPENDED_BY_USER if suspended_by_user else "it waits for free GPUs"
+    return replace(
+        state, suspended_by_user=suspended_by_user, phase="Suspended", message=message, began_s=None
+    )
 
 
 def resumed(state: JobState) -> JobState:
+    """Returns the state in which the next attempt begins."""
     return replace(state, phase="Created", message="")
 
 
 def _after_failure(state: JobState, policy: JobPolicy, rank: RankStatus, now_s: float) -> JobState:
+    """Applies the failed rank's restart policy: the job fails, or retries with back-off."""
     cause = f"{rank.role.name} {rank.cause or f'exited with {rank.exit_code}'}"
     state = replace(state, failed_rank=rank.role.name, last_lines=())
     restart = rank.role.restart
     if restart == "Never" or (restart == "ExitCode" and rank.exit_code < 128):
         return _ended(state, rank.exit_code, cause, now_s)
     if state.retries >= policy.max_retries:
-        spent = f", and its {policy.max_retries} retries are spent" * bool(policy.max_retries)
-        return _ended(state, rank.exit_code, cause + spent, now_s)
+        if policy.max_retries:
+            cause += f", and its {policy.max_retries} retries are spent"
+        return _ended(state, rank.exit_code, cause, now_s)
     return replace(
         state,
         phase="Restarting",
         message=f"{cause}; retry {state.retries + 1} of {policy.max_retries}",
         attempt=state.attempt + 1,
         retries=state.retries + 1,
-        resume_s=now_s + min(2 ** min(state.retries, 10), _LONGEST_BACK_OFF_S),
+        resume_s=now_s + _RETRY.delay_s(state.retries + 1),
     )
 
 
 def _suspended(state: JobState, message: str, resume_s: float) -> JobState:
-    """As in Kubernetes, the deadline starts afresh after a suspension."""
+    """Ends the attempt at no cost in retries. As in Kubernetes, the deadline starts afresh."""
     changed = replace(state, phase="Suspended", message=message, began_s=None)
     return replace(changed, attempt=state.attempt + 1, resume_s=resume_s)
 

@@ -4,7 +4,6 @@ from headrace_core.text import strip_controls
 
 
 def format_line(rank: str, line: bytes) -> str:
-    """Of a progress bar that redraws itself, only the last picture."""
-    return strip_controls(
-        f"[{rank}] {line.decode(errors='replace').rstrip().rpartition(chr(13))[2]}"
-    )
+    """Prefixes a line with its rank. Of a progress bar, only the last state is kept."""
+    last_drawn = line.decode(errors="replace").rstrip().rpartition("\r")[2]
+    return strip_controls(f"[{rank}] {last_drawn}")

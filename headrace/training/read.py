@@ -1,4 +1,4 @@
-"""From documents to jobs."""
+"""Finds the training jobs among manifests, and parses each into a `Job`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,22 +18,24 @@ MAX_NAME = 45  # leaves a label's 63 characters room for a rank and an attempt
 
 
 def is_job(document: Document) -> bool:
-    """Also true when the kind is misspelt, so that it is reported, not skipped."""
+    """Returns whether a document is a job. A misspelt kind counts, so that it is reported."""
     return closest(str(document.body.get("kind")), KINDS) is not None
 
 
-def jobs_in(documents: Sequence[Document], place: RunTarget) -> list[Job]:
+def jobs_in(documents: Sequence[Document], target: RunTarget) -> list[Job]:
+    """Parses every job among the documents. An error names the file and line."""
     jobs = []
     for document in filter(is_job, documents):
         try:
-            jobs.append(parse_job(document.body, place))
+            jobs.append(parse_job(document.body, target))
         except BadField as error:
             raise BadInput(f"{document.locate(error.path)}: {error}") from None
     return jobs
 
 
-def one_job(documents: Sequence[Document], place: RunTarget) -> Job:
-    if len(jobs := jobs_in(documents, place)) == 1:
+def one_job(documents: Sequence[Document], target: RunTarget) -> Job:
+    """Parses the only job among the documents, and refuses none or several."""
+    if len(jobs := jobs_in(documents, target)) == 1:
         return jobs[0]
     files = ", ".join(dict.fromkeys(document.file for document in documents))
     if not jobs:
@@ -42,8 +44,8 @@ def one_job(documents: Sequence[Document], place: RunTarget) -> Job:
     raise BadInput(f"{files}: holds {len(jobs)} jobs; give each a file of its own")
 
 
-def parse_job(body: Object, place: RunTarget) -> Job:
-    """Raises `BadField`."""
+def parse_job(body: Object, target: RunTarget) -> Job:
+    """Validates one job manifest and fills in its defaults. Raises `BadField`."""
     # Imported here, so that `check` pays nothing for them when it reads only services.
     from headrace.training import schema
     from headrace.training.kinds.mpi import read_mpi
@@ -51,8 +53,8 @@ def parse_job(body: Object, place: RunTarget) -> Job:
     from headrace.training.kinds.trainjob import read_trainjob
 
     kind = closest(str(body["kind"]), KINDS) or ""
-    shapes = dict(zip(KINDS, (schema.PyTorchJob, schema.MpiJob, schema.TrainJob), strict=True))
-    manifest = validate_as(shapes[kind], body)
+    schemas = dict(zip(KINDS, (schema.PyTorchJob, schema.MpiJob, schema.TrainJob), strict=True))
+    manifest = validate_as(schemas[kind], body)
     metadata = manifest.metadata
     check_names(metadata)
     if len(metadata.name) > MAX_NAME:
@@ -61,21 +63,23 @@ def parse_job(body: Object, place: RunTarget) -> Job:
         validate_own_annotation(
             name, value, (NETWORK_TIER, NODE_WAIT), ("metadata", "annotations", name)
         )
-    place = place._replace(namespace=metadata.written().get("namespace") or place.namespace)
+    target = target._replace(namespace=metadata.written().get("namespace") or target.namespace)
     if isinstance(manifest, schema.PyTorchJob):
-        job = read_pytorch(manifest, place)
+        job = read_pytorch(manifest, target)
     elif isinstance(manifest, schema.MpiJob):
-        job = read_mpi(manifest, place)
+        job = read_mpi(manifest, target)
     else:
         assert isinstance(manifest, schema.TrainJob)
-        job = read_trainjob(manifest, place)
+        job = read_trainjob(manifest, target)
 
     warnings = list(job.warnings)
     if "kueue.x-k8s.io/queue-name" in metadata.labels:
         warnings.append("Kueue's queue is ignored: Headrace suspends and resumes the gang itself")
     for rank in job.ranks:
-        if own_class := rank.template["spec"].get("priorityClassName"):
-            warnings.append(f"with the priority {own_class}, the job may not give way to services")
+        if priority_class := rank.template["spec"].get("priorityClassName"):
+            warnings.append(
+                f"with the priority {priority_class}, the job may not give way to services"
+            )
         if NETWORK_TIER in rank.template["metadata"]["annotations"]:
             warnings.append(f"{NETWORK_TIER} has no effect on a pod; put it on the job's metadata")
     wait_s = int(metadata.annotations.get(NODE_WAIT, JobPolicy.node_wait_s))

@@ -1,4 +1,4 @@
-"""What a cluster keeps of a job, in a ConfigMap. It and the labels here are a stored format."""
+"""Stores a job's state in a ConfigMap. The record and the labels here are a stored format."""
 
 import json
 from dataclasses import asdict
@@ -17,6 +17,7 @@ ATTEMPT_LABEL = "headrace.dev/attempt"
 RECORD_LABEL = "headrace.dev/job-record"
 _KEY = "record.json"
 _VERSION = 1
+_SUSPENDED_KEY = "held"  # the stored name of `JobState.suspended_by_user`
 
 
 def record_name(job: str) -> str:
@@ -24,7 +25,10 @@ def record_name(job: str) -> str:
 
 
 class JobRecord(NamedTuple):
-    """It holds no pod template, so the right to write a ConfigMap is no right to run a pod."""
+    """What a cluster keeps of a job.
+
+    It holds no pod template, so the right to write a ConfigMap is no right to run a pod.
+    """
 
     kind: str
     roles: tuple[Role, ...]
@@ -33,10 +37,13 @@ class JobRecord(NamedTuple):
 
     @classmethod
     def of(cls, config_map: Object) -> "JobRecord":
+        """Reads the record in a ConfigMap. Raises `HeadraceError`."""
         try:
             stored = json.loads(config_map["data"][_KEY])
             if stored.pop("version") != _VERSION:
                 raise ValueError("it was written by a later release")
+            state = stored["state"]
+            state["suspended_by_user"] = state.pop(_SUSPENDED_KEY, False)
             record = _ADAPTER.validate_python([stored[field] for field in cls._fields])
             if not any(role.part == "lead" for role in record.roles):
                 raise ValueError("it has no leading rank")
@@ -46,7 +53,12 @@ class JobRecord(NamedTuple):
             raise HeadraceError(f"the ConfigMap {name} cannot be read as a job: {cause}") from None
 
     def data(self) -> dict[str, str]:
-        parts = {"policy": asdict(self.policy), "state": asdict(self.state)}
+        """Returns the ConfigMap's `data`."""
+        state = {
+            _SUSPENDED_KEY if field == "suspended_by_user" else field: value
+            for field, value in asdict(self.state).items()
+        }
+        parts = {"policy": asdict(self.policy), "state": state}
         return {_KEY: json.dumps({"version": _VERSION, **self._asdict(), **parts})}
 
 

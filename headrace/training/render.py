@@ -1,16 +1,16 @@
-"""The Kubernetes objects of a job: a plain Job for each rank, and a headless Service.
+"""Renders a job's Kubernetes objects: a plain Job for each rank, and a headless Service.
 
-One Indexed Job would not do: ranks may differ in image and resources, and a worker's RANK, which
-is its index plus one, could only be worked out by a shell in the user's image.
+One Indexed Job would not do: ranks may differ in image and resources, and a worker's RANK, which is
+its index plus one, could only be worked out by a shell in the user's image.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.training.job import Job, Rank
-from headrace.training.kinds import parts
+from headrace.training.kinds import common
 from headrace.training.kinds.mpi import SSHD
-from headrace.training.lifecycle import HELD, JobState
+from headrace.training.lifecycle import SUSPENDED_BY_USER, JobState
 from headrace.training.record import (
     ATTEMPT_LABEL,
     JOB_LABEL,
@@ -30,22 +30,27 @@ from manifests.render.volumes import SHARED_MEMORY
 _DEADLINE_MARGIN_S = 30
 # A Job counts a pod as failed once it sees it stopping. Were a preempted rank to save its work
 # and exit with 0 before that, it would count as finished.
-_LINGER = {"preStop": {"exec": {"command": ["sleep", "2"]}}}
+_PRE_STOP_DELAY = {"preStop": {"exec": {"command": ["sleep", "2"]}}}
 
 
-class Rendered(NamedTuple):
+class RenderedJob(NamedTuple):
+    """A job's objects, and the warnings for its user."""
+
     objects: list[Object]  # in the order to make them; the record is the last
     warnings: list[str]
 
 
-def render_job(job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY) -> Rendered:
+def render_job(
+    job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY
+) -> RenderedJob:
+    """Returns the objects of a job's first attempt. `nodes` decide which fabric it gets."""
     gang = GangNetwork(job.name, job.name, tuple(rank.hostname for rank in job.ranks))
-    wanting = [
+    fabric_ranks = [
         r
         for r in job.ranks
         if job.wants_fabric and (r.role.name != "launcher" or accelerators(r.main))
     ]
-    fabrics = {rank.role: find_fabric(nodes, rank.template["spec"]) for rank in wanting}
+    fabrics = {rank.role: find_fabric(nodes, rank.template["spec"]) for rank in fabric_ranks}
     lacks_fabric = job.wants_fabric and not (fabrics and all(fabrics.values()))
     ranks = []
     for number, rank in enumerate(job.ranks):
@@ -56,22 +61,35 @@ def render_job(job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIO
     service["spec"] = headless_service({JOB_LABEL: job.name})
     state = JobState()
     if job.suspended:
-        state = JobState("Suspended", HELD, held=True)
+        state = JobState("Suspended", SUSPENDED_BY_USER, suspended_by_user=True)
     record = JobRecord(job.kind, tuple(rank.role for rank in job.ranks), job.policy, state)
     metadata = {"name": record_name(job.name), "labels": {RECORD_LABEL: "true"}}
-    kept = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": record.data()}
-    ours = {"metadata": {"namespace": job.namespace, "labels": {JOB_LABEL: job.name}}}
-    objects = [merge(item, ours) for item in [*job.objects, service, *ranks, kept]]
-    return Rendered(objects, [*job.warnings, *[NO_FABRIC] * lacks_fabric])
+    record_config_map = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": metadata,
+        "data": record.data(),
+    }
+    job_metadata = {"metadata": {"namespace": job.namespace, "labels": {JOB_LABEL: job.name}}}
+    objects = [
+        merge(item, job_metadata) for item in [*job.objects, service, *ranks, record_config_map]
+    ]
+    warnings = list(job.warnings)
+    if lacks_fabric:
+        warnings.append(NO_FABRIC)
+    return RenderedJob(objects, warnings)
 
 
 def _template(rank: Rank, fabric: Fabric | None, priority_class: str) -> Object:
-    template = parts.with_env(rank.template, {"PYTHONUNBUFFERED": 1})
-    template = parts.with_volume(template, "shm", SHARED_MEMORY.source, "/dev/shm")
-    template = parts.with_fields(template, lifecycle=_LINGER | (rank.main.get("lifecycle") or {}))
-    if fabric and rank.main.get("command") == SSHD:  # which passes its own variables to nobody
+    """Returns a rank's pod template, with shared memory, the fabric and our defaults added."""
+    template = common.with_env(rank.template, {"PYTHONUNBUFFERED": 1})
+    template = common.with_volume(template, "shm", SHARED_MEMORY.source, "/dev/shm")
+    template = common.with_fields(
+        template, lifecycle=_PRE_STOP_DELAY | (rank.main.get("lifecycle") or {})
+    )
+    if fabric and rank.main.get("command") == SSHD:  # sshd does not pass its environment on
         settings = " ".join(f"{name}=$({name})" for name in fabric.env)
-        template = parts.with_fields(template, command=[*SSHD, "-o", f"SetEnv={settings}"])
+        template = common.with_fields(template, command=[*SSHD, "-o", f"SetEnv={settings}"])
     spec = with_accelerators(with_fabric(template["spec"], fabric) if fabric else template["spec"])
     defaults = {
         "priorityClassName": priority_class,
@@ -86,8 +104,9 @@ def _template(rank: Rank, fabric: Fabric | None, priority_class: str) -> Object:
 
 
 def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
+    """Returns the batch/v1 Job that runs one rank once."""
     labels = {JOB_LABEL: job.name, RANK_LABEL: rank.role.name, ATTEMPT_LABEL: "0"}
-    kubeflows = {"training.kubeflow.org/job-name": job.name}
+    kubeflow_labels = {"training.kubeflow.org/job-name": job.name}
     main = {MAIN_ANNOTATION: rank.main["name"]}  # a webhook may put its own container first
     spec = {
         "completions": 1,
@@ -95,17 +114,17 @@ def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
         "backoffLimit": 0,
         "suspend": job.suspended,
         "template": merge(
-            template, {"metadata": {"labels": kubeflows | labels, "annotations": main}}
+            template, {"metadata": {"labels": kubeflow_labels | labels, "annotations": main}}
         ),
     }
-    if job.policy.deadline_s:  # for a job that nobody steers
+    if job.policy.deadline_s:  # holds even when no controller reconciles the job
         spec["activeDeadlineSeconds"] = job.policy.deadline_s + _DEADLINE_MARGIN_S
     metadata = {"name": rank.hostname, "labels": labels}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
 def next_attempt(rank_job: Object, attempt: int) -> Object:
-    """A suspended copy of a rank's Job. One that has ended cannot be run again."""
+    """Returns a suspended copy of a rank's Job, since one that has ended cannot run again."""
     metadata, spec = rank_job["metadata"], rank_job["spec"]
     template, number = spec["template"], {ATTEMPT_LABEL: str(attempt)}
     generated = ("controller-uid", "job-name")

@@ -1,10 +1,10 @@
-"""The shapes of Kubeflow's PyTorchJob, MPIJob and TrainJob."""
+"""Defines the schemas of Kubeflow's PyTorchJob, MPIJob and TrainJob."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from headrace.training.job import Clean
+from headrace.training.job import CleanPodPolicy
 from manifests.kinds.inference_service.schema import (
     MAX_RANKS,
     Container,
@@ -46,7 +46,7 @@ class ReplicaSpec(Fields):
 
 
 class RunPolicy(Fields):
-    clean_pod_policy: Clean | None = None
+    clean_pod_policy: CleanPodPolicy | None = None
     backoff_limit: Count | None = None
     active_deadline_seconds: Positive | None = None
     ttl_seconds_after_finished: Count | None = None
@@ -101,7 +101,7 @@ class MpiSpec(Fields):
     mpi_replica_specs: MpiRoles
     slots_per_worker: Positive = 1
     run_policy: RunPolicy = Field(default_factory=RunPolicy)
-    clean_pod_policy: Clean | None = None
+    clean_pod_policy: CleanPodPolicy | None = None
     main_container: Text = ""
     ssh_auth_mount_path: Text = "/root/.ssh"
     mpi_implementation: Literal["OpenMPI", "Intel", "MPICH"] = "OpenMPI"

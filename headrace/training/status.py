@@ -1,4 +1,4 @@
-"""What users are told of a job."""
+"""Defines the status that `job status` prints and `JobClient` returns."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from headrace.training.lifecycle import JobState, Phase
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's phase and, once it has finished, its exit code."""
+
     name: str
     namespace: str
     kind: str
@@ -19,5 +21,14 @@ class JobStatus:
 
     @classmethod
     def of(cls, name: str, namespace: str, kind: str, ranks: int, state: JobState) -> "JobStatus":
-        told = (state.retries, state.exit_code, state.message, state.last_lines)
-        return cls(name, namespace, kind, state.phase, ranks, *told)
+        return cls(
+            name=name,
+            namespace=namespace,
+            kind=kind,
+            phase=state.phase,
+            ranks=ranks,
+            retries=state.retries,
+            exit_code=state.exit_code,
+            message=state.message,
+            last_lines=state.last_lines,
+        )

@@ -1,6 +1,8 @@
-"""The Python client, on this machine."""
+"""Tests `JobClient` on this machine."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -83,6 +85,47 @@ def has_a_default(path=os.devnull):
         (total, {"args": [1], "resources": {"gpu": 1}}, "unknown resource"),
     ],
 )
-def test_what_cannot_travel_is_refused_at_once(function, options, words):
+def test_a_function_that_cannot_be_sent_is_refused_at_once(function, options, words):
     with pytest.raises(BadInput, match=words):
         JobClient(local=True).submit(function, **options)
+
+
+USERS_PROGRAM = """
+import sys
+
+from headrace import BadInput, HeadraceError, JobClient, JobStatus
+
+
+def greet():
+    print("hello")
+
+
+client = JobClient(local=True)
+print(client.logs(client.wait(client.submit(greet, runtime="jax-distributed")).name))
+print(sorted({"serve", "autoscaler", "loadtest"} & set(sys.modules)))
+"""
+USERS_FILES = ["serve.py", "training.py", "autoscaler.py", "loadtest.py"]
+
+
+def run_python(file):
+    done = subprocess.run([sys.executable, file], capture_output=True, text=True, cwd=file.parent)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", [*USERS_FILES, "main.py"])
+def test_the_client_works_in_and_beside_files_named_like_our_packages(tmp_path, name):
+    for other in USERS_FILES:
+        (tmp_path / other).write_text("raise SystemExit('a file of the user was imported')")
+    (tmp_path / name).write_text(USERS_PROGRAM)
+    assert run_python(tmp_path / name) == ["['[node-0] hello']", "[]"]
+
+
+def test_a_user_s_training_folder_is_not_hidden(tmp_path):
+    (tmp_path / "training").mkdir()  # with no __init__.py, so any package of ours would win
+    (tmp_path / "training" / "data.py").write_text("ROWS = 7")
+    (tmp_path / "main.py").write_text(
+        "from headrace import JobClient\nfrom training.data import ROWS\nprint(ROWS)"
+    )
+    assert run_python(tmp_path / "main.py") == ["7"]

@@ -60,12 +60,14 @@ def test_retries_back_off_and_run_out():
     assert (waits_s, state.retries, state.exit_code) == ([1, 2, 4], 3, 2)
 
 
-def test_giving_way_costs_no_retry_though_the_others_crash():
+def test_a_preemption_costs_no_retry_though_the_others_crash():
     never = MASTER._replace(restart="Never")
-    state = step(ended(never, 1), RankStatus(WORKER, "taken", cause="was preempted"), max_retries=0)
+    state = step(
+        ended(never, 1), RankStatus(WORKER, "preempted", cause="was preempted"), max_retries=0
+    )
     assert (state.phase, state.retries, state.attempt) == ("Suspended", 0, 1)
     assert may_resume(state, 60)
-    assert not may_resume(replace(state, held=True), 60)
+    assert not may_resume(replace(state, suspended_by_user=True), 60)
 
 
 def test_a_part_of_a_gang_does_not_hold_its_gpus_for_ever():
@@ -77,8 +79,8 @@ def test_a_part_of_a_gang_does_not_hold_its_gpus_for_ever():
     gave_back = step(RankStatus(MASTER, "running", 100), waiting, now_s=400)
     assert (gave_back.phase, gave_back.resume_s) == ("Suspended", 700)
     assert step(waiting._replace(role=MASTER), waiting, now_s=10**6).phase == "Created"
-    tired_of_waiting = step(ended(MASTER, 1), waiting)
-    assert (tired_of_waiting.phase, tired_of_waiting.retries) == ("Suspended", 0)
+    timed_out_waiting = step(ended(MASTER, 1), waiting)
+    assert (timed_out_waiting.phase, timed_out_waiting.retries) == ("Suspended", 0)
 
 
 def test_the_deadline_fails_only_what_has_not_succeeded():
@@ -86,20 +88,20 @@ def test_the_deadline_fails_only_what_has_not_succeeded():
     assert step(ended(MASTER), now_s=60, deadline_s=60).phase == "Succeeded"
 
 
-stages = st.sampled_from(["unplaced", "starting", "running", "ended", "taken"])
-sightings = st.tuples(stages, st.sampled_from([0, 1, 137]), st.sampled_from(["", "no room"]))
+stages = st.sampled_from(["unplaced", "starting", "running", "ended", "preempted"])
+rank_states = st.tuples(stages, st.sampled_from([0, 1, 137]), st.sampled_from(["", "no room"]))
 
 
-@given(st.lists(st.tuples(sightings, sightings), max_size=20), st.integers(0, 3))
-def test_whatever_happens_retries_are_bounded_and_the_record_reads_back(steps, most):
-    state, policy = JobState(), JobPolicy(max_retries=most)
+@given(st.lists(st.tuples(rank_states, rank_states), max_size=20), st.integers(0, 3))
+def test_whatever_happens_retries_are_bounded_and_the_record_reads_back(steps, max_retries):
+    state, policy = JobState(), JobPolicy(max_retries=max_retries)
     for number, pair in enumerate(steps):
         ranks = [
-            RankStatus(role, stage, 0, code * (stage == "ended"), cause)
+            RankStatus(role, stage, 0, code if stage == "ended" else 0, cause)
             for role, (stage, code, cause) in zip((MASTER, WORKER), pair, strict=True)
         ]
         before, state = state, next_state(resumed(state), policy, ranks, number * 100.0)
-        assert before.retries <= state.retries <= min(most, state.attempt)
+        assert before.retries <= state.retries <= min(max_retries, state.attempt)
         assert state.attempt == before.attempt + state.stopped
         assert state.phase != "Succeeded" or not any(rank.exit_code for rank in ranks)
         record = JobRecord("PyTorchJob", (MASTER, WORKER), policy, state)

@@ -1,4 +1,4 @@
-"""`headrace job run --local`."""
+"""Tests `headrace job run --local`."""
 
 import os
 import re
@@ -25,13 +25,13 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def sealed():
+def loopback_only_network():
     with jobs.loopback_only():
         yield
 
 
 @pytest.fixture
-def tools(sealed):
+def tools(loopback_only_network):
     jobs.require_tools()
     path = f"{jobs.TOOLS}/bin:{os.environ['PATH']}"
     return {"PATH": path, "CONDA_PREFIX": str(jobs.TOOLS), "JAX_PLATFORMS": "cpu"}
@@ -41,7 +41,7 @@ def sh(script):
     return ["sh", "-c", script]
 
 
-def test_three_torch_ranks_sum(run, sealed):
+def test_three_torch_ranks_sum(run, loopback_only_network):
     done = run(pytorch_job(role(python(jobs.TORCH_SUM)), role(python(jobs.TORCH_SUM), 2)))
     assert done.returncode == 0, done.stdout + done.stderr
     expected = {f"[{rank}] sum 6" for rank in ("master-0", "worker-0", "worker-1")}
@@ -79,7 +79,7 @@ def test_ray_nodes_sum_and_none_is_left(run, tools):
 
 
 @pytest.mark.slow
-def test_the_all_reduce_example_reports_bus_bandwidth_by_size(sealed, tmp_path):
+def test_the_all_reduce_example_reports_bus_bandwidth_by_size(loopback_only_network, tmp_path):
     text = (PROJECT / "manifests/examples/training/all-reduce.yaml").read_text()
     (tmp_path / "job.yaml").write_text(
         text.replace("numNodes: 2", "numNodes: 2\n    numProcPerNode: 2")
@@ -112,7 +112,7 @@ def test_the_whole_gang_starts_again_until_its_retries_are_spent(run, tmp_path):
 
 
 def test_config_maps_and_secrets_among_the_files_are_mounted_and_read(run):
-    def holder(kind, **data):
+    def source(kind, **data):
         return {"apiVersion": "v1", "kind": kind, "metadata": {"name": "c"}, **data}
 
     secret = {"name": "WORD", "valueFrom": {"secretKeyRef": {"name": "c", "key": "word"}}}
@@ -124,8 +124,8 @@ def test_config_maps_and_secrets_among_the_files_are_mounted_and_read(run):
     )
     done = run(
         pytorch_job(master),
-        holder("ConfigMap", data={"run.sh": 'echo "$WORD $1 $2"'}),
-        holder("Secret", stringData={"word": "hello"}),
+        source("ConfigMap", data={"run.sh": 'echo "$WORD $1 $2"'}),
+        source("Secret", stringData={"word": "hello"}),
     )
     assert (done.returncode, done.stdout) == (0, "[master-0] hello 0 $(RANK) `id` *\n")
 
@@ -156,4 +156,4 @@ def test_no_rank_outlives_the_command(tmp_path, number):
         except psutil.NoSuchProcess:
             return True
 
-    wait_until(lambda: all(map(ended, ranks)))
+    wait_until(lambda: all(map(ended, ranks)), "the ranks to end")

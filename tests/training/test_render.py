@@ -1,4 +1,4 @@
-"""From a job's manifest to its objects."""
+"""Tests the objects that a job's manifest is rendered to."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""The remote shell of MPIJob v1."""
+"""Tests the remote shell of MPIJob v1."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from tests.testbed import PROJECT
 from tests.testbed.jobs import loopback_only
 
 pytestmark = pytest.mark.heavy
-RSH = [sys.executable, PROJECT / "training/scripts/rsh.py"]
+RSH = [sys.executable, PROJECT / "headrace/training/scripts/rsh.py"]
 
 
 def test_it_runs_a_command_for_the_job_s_key_alone(tmp_path):

@@ -1,1 +1,1 @@
-"""What each of Kubeflow's kinds promises its ranks."""
+"""Turns each of Kubeflow's kinds into ranks, with the variables and files that it promises."""

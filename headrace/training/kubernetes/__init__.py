@@ -1,1 +1,1 @@
-"""Jobs on Kubernetes."""
+"""Runs jobs on Kubernetes."""

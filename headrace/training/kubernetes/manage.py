@@ -1,4 +1,4 @@
-"""Submits, holds and deletes jobs, with the user's own credentials."""
+"""Submits, suspends and deletes jobs, with the user's own credentials."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from headrace.training.kubernetes.observe import (
     read_job,
 )
 from headrace.training.kubernetes.reconcile import observed_state, reconcile_job, save_state
-from headrace.training.lifecycle import with_hold
+from headrace.training.lifecycle import with_user_suspension
 from headrace.training.record import JOB_LABEL, RECORD_LABEL, record_name
 from headrace.training.render import render_job
 from headrace.training.status import JobStatus
@@ -39,11 +39,11 @@ from manifests.render.installation import priority_class
 _KINDS = {"ConfigMap": CONFIG_MAPS, "Job": JOBS, "Service": SERVICES, "Secret": SECRETS}
 _PRIORITIES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 _POLL_S = 0.5
-_LONGEST_STOP_S = 300
+_STOP_TIMEOUT_S = 300
 
 
-async def submit(api: KubeClient, job: Job, companions: Sequence[Object] = ()) -> list[str]:
-    """Returns the warnings. `companions` are the user's other objects, such as a ConfigMap."""
+async def submit(api: KubeClient, job: Job, other_objects: Sequence[Object] = ()) -> list[str]:
+    """Creates a job and the user's `other_objects`, such as a ConfigMap. Returns the warnings."""
     if await api.get(CONFIG_MAPS.path(job.namespace, record_name(job.name))):
         raise BadInput(
             f"the job {job.name} exists in {job.namespace}; "
@@ -51,22 +51,29 @@ async def submit(api: KubeClient, job: Job, companions: Sequence[Object] = ()) -
         )
     warnings: list[str] = []
     nodes = await _nodes(api, warnings) if job.wants_fabric else []
-    (*objects, record), own = render_job(job, nodes, await _ensure_priority(api, warnings))
-    await apply_all(api, [merge({"metadata": {"namespace": job.namespace}}, c) for c in companions])
+    (*objects, record), render_warnings = render_job(
+        job, nodes, await _ensure_priority(api, warnings)
+    )
+    await apply_all(
+        api, [merge({"metadata": {"namespace": job.namespace}}, c) for c in other_objects]
+    )
 
-    # It owns the rest, so it comes first; but until it has its label, nobody steers half a job.
-    unseen = record | {"metadata": record["metadata"] | {"labels": {JOB_LABEL: job.name}}}
-    made = await _create(api, unseen)
-    name, uid = made["metadata"]["name"], made["metadata"]["uid"]
+    # The record owns the rest, so it comes first. It gets its label last, so that no controller
+    # reconciles half a job.
+    unlabelled = record | {"metadata": record["metadata"] | {"labels": {JOB_LABEL: job.name}}}
+    created = await _create(api, unlabelled)
+    name, uid = created["metadata"]["name"], created["metadata"]["uid"]
     owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": name, "uid": uid}
     try:
         for item in objects:
             await _create(api, merge(item, {"metadata": {"ownerReferences": [owner]}}))
-        await api.patch(CONFIG_MAPS.path_of(made), {"metadata": {"labels": {RECORD_LABEL: "true"}}})
+        await api.patch(
+            CONFIG_MAPS.path_of(created), {"metadata": {"labels": {RECORD_LABEL: "true"}}}
+        )
     except BaseException:
         await delete(api, job.namespace, job.name)
         raise
-    return own + warnings
+    return render_warnings + warnings
 
 
 async def _create(api: KubeClient, item: Object) -> Object:
@@ -92,7 +99,8 @@ async def _nodes(api: KubeClient, warnings: list[str]) -> list[Object]:
 
 
 async def _ensure_priority(api: KubeClient, warnings: list[str]) -> str:
-    with ignore_status(403):  # who may not look may still use it
+    """Returns the jobs' PriorityClass, created if need be; empty if there can be none."""
+    with ignore_status(403):  # a user who may not read the class may still use it
         if not await api.get(_PRIORITIES.path(None, JOB_PRIORITY)):
             with ignore_status(403):
                 await apply_all(api, [priority_class()])
@@ -106,13 +114,14 @@ async def _ensure_priority(api: KubeClient, warnings: list[str]) -> str:
 
 
 async def status_of(api: KubeClient, namespace: str, name: str) -> JobStatus:
-    """True also of a job that nobody steers."""
+    """Returns a job's status from its pods, so it is right even without a controller."""
     snapshot = await read_job(api, namespace, name)
     kind, roles = snapshot.record.kind, snapshot.record.roles
     return JobStatus.of(name, namespace, kind, len(roles), await observed_state(api, snapshot))
 
 
 async def statuses_in(api: KubeClient, namespace: str) -> list[JobStatus]:
+    """Returns the status of every job in a namespace."""
     check_job_name(namespace, "any")
     listing = await api.request("GET", CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
     statuses = []
@@ -122,21 +131,24 @@ async def statuses_in(api: KubeClient, namespace: str) -> list[JobStatus]:
     return statuses
 
 
-async def set_suspended(api: KubeClient, namespace: str, name: str, held: bool) -> None:
-    """Returns once the gang has been told to stop or, if there is room for it, to start."""
+async def set_suspended(api: KubeClient, namespace: str, name: str, suspended: bool) -> None:
+    """Suspends or resumes a job.
+
+    Returns once the gang has been told to stop or, if it fits, to start.
+    """
     while True:
         snapshot = await read_job(api, namespace, name)
         if (state := snapshot.record.state).finished:
             raise BadInput(f"the job {name} has {state.phase.lower()} already")
-        if state.held != held:
+        if state.suspended_by_user != suspended:
             with ignore_status(409):
-                await save_state(api, snapshot, with_hold(state, held))
-        elif (await reconcile_job(api, snapshot, CapacityCache(api)))[0].stopped or not held:
+                await save_state(api, snapshot, with_user_suspension(state, suspended))
+        elif (await reconcile_job(api, snapshot, CapacityCache(api)))[0].stopped or not suspended:
             return
 
 
 async def delete(api: KubeClient, namespace: str, name: str) -> None:
-    """Returns once its pods have gone, and so its name and its GPUs are free."""
+    """Deletes a job, and waits until its pods have gone and so its name and its GPUs are free."""
     check_job_name(namespace, name)
 
     async def listed(kind: Resource) -> list[Object]:
@@ -145,7 +157,7 @@ async def delete(api: KubeClient, namespace: str, name: str) -> None:
         return []
 
     deleted = False
-    for _ in range(int(_LONGEST_STOP_S / _POLL_S)):
+    for _ in range(int(_STOP_TIMEOUT_S / _POLL_S)):
         paths = [kind.path_of(item) for kind in _KINDS.values() for item in await listed(kind)]
         for path in paths:
             await api.delete(path)

@@ -1,4 +1,4 @@
-"""Reads a job's record, Jobs and pods."""
+"""Reads a job's record, Jobs and pods from the cluster."""
 
 import re
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from headrace.training.record import (
     record_name,
 )
 from headrace_core.errors import BadInput
-from headrace_core.kube import pods as pod_facts
+from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient, Resource
 from headrace_core.kube.events import pod_creation_problem, pod_setup_problem
 from headrace_core.kube.objects import Object, dig
@@ -26,11 +26,11 @@ _NOT_SET_UP_AFTER_S = 5
 
 
 class NoSuchJob(BadInput):
-    pass
+    """The namespace has no job of that name."""
 
 
 class JobSnapshot(NamedTuple):
-    """One job. Its Jobs and pods are of every attempt."""
+    """A job's objects at one moment. Its Jobs and pods are those of every attempt."""
 
     config_map: Object
     record: JobRecord
@@ -42,7 +42,7 @@ class JobSnapshot(NamedTuple):
         return str(self.config_map["metadata"]["namespace"])
 
     def current(self, items: list[Object]) -> dict[str, Object]:
-        """By rank."""
+        """Returns the Jobs or pods of the current attempt, by rank."""
         return {rank_of(i): i for i in items if attempt_of(i) == self.record.state.attempt}
 
 
@@ -56,7 +56,7 @@ def attempt_of(item: Object) -> int:
 
 
 def check_job_name(namespace: str, name: str) -> None:
-    """They become parts of paths and selectors."""
+    """Refuses a name that could not be a job's, before it goes into a path or a selector."""
     if not re.fullmatch(r"[a-z0-9][-a-z0-9]*/[a-z][-a-z0-9]*", f"{namespace}/{name}"):
         raise NoSuchJob(f"{namespace}/{name} cannot be the name of a job")
 
@@ -64,11 +64,13 @@ def check_job_name(namespace: str, name: str) -> None:
 async def list_job_objects(
     api: KubeClient, namespace: str, name: str, kind: Resource
 ) -> list[Object]:
+    """Lists the objects of one resource that carry a job's label."""
     listing = await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
     return list(listing["items"])
 
 
 async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
+    """Reads a consistent snapshot of a job. Raises `NoSuchJob`."""
     check_job_name(namespace, name)
     config_map = await api.get(CONFIG_MAPS.path(namespace, record_name(name)))
     labels = dig(config_map, "metadata", "labels") or {}
@@ -78,13 +80,16 @@ async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
     pods = await list_job_objects(api, namespace, name, PODS)
     jobs = await list_job_objects(api, namespace, name, JOBS)
     snapshot = JobSnapshot(config_map, JobRecord.of(config_map), jobs, pods)
-    lacking = len(snapshot.current(jobs)) < len(snapshot.record.roles)
-    if lacking and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
-        return await read_job(api, namespace, name)  # somebody has moved it on since we read it
+    jobs_missing = len(snapshot.current(jobs)) < len(snapshot.record.roles)
+    if jobs_missing and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
+        return await read_job(
+            api, namespace, name
+        )  # a new attempt has begun since we read the record
     return snapshot
 
 
 async def rank_statuses(api: KubeClient, snapshot: JobSnapshot, now_s: float) -> list[RankStatus]:
+    """Returns every rank's status. For one that is slow to start, events give the cause."""
     jobs, pods = snapshot.current(snapshot.jobs), snapshot.current(snapshot.pods)
     ranks = [
         rank_status(role, jobs.get(role.name), pods.get(role.name))
@@ -104,51 +109,54 @@ async def rank_statuses(api: KubeClient, snapshot: JobSnapshot, now_s: float) ->
 
 
 def rank_status(role: Role, job: Object | None, pod: Object | None) -> RankStatus:
-    for_good = role._replace(restart="Never")
+    """Derives a rank's status from its Job and its pod."""
+    no_restart = role._replace(restart="Never")
     if not job:
-        return RankStatus(for_good, "ended", 0, 1, "lost its Job, which was deleted")
-    if pod_facts.condition(job, "FailureTarget").get("reason") == "DeadlineExceeded":
-        return RankStatus(for_good, "ended", 0, 1, "ran past the job's deadline")
+        return RankStatus(no_restart, "ended", 0, 1, "lost its Job, which was deleted")
+    if pod_status.condition(job, "FailureTarget").get("reason") == "DeadlineExceeded":
+        return RankStatus(no_restart, "ended", 0, 1, "ran past the job's deadline")
     began = dig(job, "status", "startTime") or job["metadata"]["creationTimestamp"]
     if not pod or "deletionTimestamp" in pod["metadata"]:
         if dig(job, "status", "succeeded"):
             ended = job["status"].get("completionTime", began)
-            return RankStatus(role, "ended", pod_facts.parse_timestamp_s(ended))
+            return RankStatus(role, "ended", pod_status.parse_timestamp_s(ended))
         counted = dig(job, "status", "failed") or dig(job, "status", "uncountedTerminatedPods")
         if pod or counted:
             return RankStatus(
-                role, "taken", cause=_disruption(pod or {}) or "had its pod taken away"
+                role, "preempted", cause=_disruption(pod or {}) or "had its pod deleted"
             )
-        return RankStatus(role, "unplaced", pod_facts.parse_timestamp_s(began))
+        return RankStatus(role, "unplaced", pod_status.parse_timestamp_s(began))
 
-    reason, moved_s = dig(pod, "status", "reason") or "", pod_facts.scheduled_at_s(pod)
+    reason, scheduled_s = dig(pod, "status", "reason") or "", pod_status.scheduled_at_s(pod)
     if reason == "Evicted" and role.part == "helper":  # as MPIJob has it
-        return RankStatus(for_good, "ended", moved_s, 137, "was evicted")
+        return RankStatus(no_restart, "ended", scheduled_s, 137, "was evicted")
     if disruption := _disruption(pod):
-        return RankStatus(role, "taken", cause=disruption)
-    if end := dig(deciding_container(pod), "state", "terminated"):
+        return RankStatus(role, "preempted", cause=disruption)
+    if end := dig(main_container_status(pod), "state", "terminated"):
         cause = {"OOMKilled": "was killed for lack of memory"}.get(end.get("reason"), "")
         if reason or end.get("reason") == "StartError":
             cause = f"was stopped: {dig(pod, 'status', 'message') or end.get('message')}"
         ended_s = (
-            pod_facts.parse_timestamp_s(end["finishedAt"]) if end.get("finishedAt") else moved_s
+            pod_status.parse_timestamp_s(end["finishedAt"])
+            if end.get("finishedAt")
+            else scheduled_s
         )
         return RankStatus(role, "ended", ended_s, end["exitCode"], cause)
-    if pod_facts.has_ended(pod):
+    if pod_status.has_ended(pod):
         return RankStatus(
-            role, "ended", moved_s, 1, f"was stopped: {dig(pod, 'status', 'message')}"
+            role, "ended", scheduled_s, 1, f"was stopped: {dig(pod, 'status', 'message')}"
         )
-    if dig(deciding_container(pod), "state", "running"):
-        return RankStatus(role, "running", moved_s)
-    problem = pod_facts.pod_problem(pod)
+    if dig(main_container_status(pod), "state", "running"):
+        return RankStatus(role, "running", scheduled_s)
+    problem = pod_status.pod_problem(pod)
     cause = problem.message if problem else ""
     return RankStatus(
-        role, "starting" if pod["spec"].get("nodeName") else "unplaced", moved_s, 0, cause
+        role, "starting" if pod["spec"].get("nodeName") else "unplaced", scheduled_s, 0, cause
     )
 
 
-def deciding_container(pod: Object) -> Object | None:
-    """The status of the main container, or of an init container that has failed the pod."""
+def main_container_status(pod: Object) -> Object | None:
+    """Returns the main container's status, or that of an init container that failed."""
     if dig(pod, "status", "phase") == "Failed":
         sidecars = {
             c["name"] for c in pod["spec"].get("initContainers", []) if c.get("restartPolicy")
@@ -162,9 +170,10 @@ def deciding_container(pod: Object) -> Object | None:
 
 
 def _disruption(pod: Object) -> str:
+    """Says how the cluster took a pod away; empty if it did not."""
     if str(dig(pod, "status", "reason")).startswith(("OutOf", "UnexpectedAdmissionError")):
         return "was turned away by its node"
-    target = pod_facts.condition(pod, "DisruptionTarget")
+    target = pod_status.condition(pod, "DisruptionTarget")
     if target.get("status") != "True":
         return ""
     return "was preempted" if target.get("reason") == "PreemptionByScheduler" else "was evicted"

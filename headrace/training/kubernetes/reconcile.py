@@ -1,36 +1,36 @@
-"""Takes one job a step along its course.
+"""Reconciles one job: records its next state, and makes its ranks' Jobs match that.
 
-The controller and a waiting `headrace job run` both do this, and need no election: a decision is
-written to the record only if nobody else has written, and every act follows from the record.
+The controller and a waiting `headrace job run` both do this, and need no leader election. The
+record is written only if nobody else has written it, and every action follows from the record.
 """
 
 import time
 from contextlib import suppress
 from dataclasses import replace
 
-from headrace.training.kubernetes.capacity import CapacityCache, worth_starting
+from headrace.training.kubernetes.capacity import CapacityCache, should_resume
 from headrace.training.kubernetes.observe import (
     JOBS,
     JobSnapshot,
     attempt_of,
-    deciding_container,
+    main_container_status,
     rank_of,
     rank_statuses,
 )
 from headrace.training.lifecycle import LAST_LINES, JobState, may_resume, next_state, resumed
 from headrace.training.render import next_attempt
-from headrace_core.kube import pods as pod_facts
+from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient, KubeError, ignore_status
 from headrace_core.kube.objects import Object, dig
 
-_LONGEST_LINE = 1000
+_MAX_LINE_BYTES = 1000
 _LOST_AFTER_S = 60  # a pod on a dead node never finishes stopping
 _TRY_ANYWAY_S = 600  # the count of free GPUs knows nothing of nodes that could be added
-_READ_LOGS_S = 3  # before cleanPodPolicy All removes them
+_LOG_RETENTION_S = 3  # before cleanPodPolicy All removes them
 
 
 async def observed_state(api: KubeClient, snapshot: JobSnapshot) -> JobState:
-    """Changes nothing."""
+    """Returns the state that follows from the job's pods, and writes nothing."""
     record, now_s = snapshot.record, time.time()
     before = record.state
     if before.finished or before.stopped:
@@ -45,7 +45,7 @@ async def observed_state(api: KubeClient, snapshot: JobSnapshot) -> JobState:
 async def reconcile_job(
     api: KubeClient, snapshot: JobSnapshot, capacity: CapacityCache
 ) -> tuple[JobState, bool]:
-    """Its state, and whether nothing is left to do but to remove it when its time is up."""
+    """Makes one pass. Returns the state, and whether the job is finished and cleaned up."""
     state = await observed_state(api, snapshot)
     if may_resume(state, time.time()) and await _can_start(snapshot, capacity):
         state = resumed(state)
@@ -66,7 +66,7 @@ async def reconcile_job(
 
 
 async def save_state(api: KubeClient, snapshot: JobSnapshot, state: JobState) -> JobSnapshot:
-    """Raises a `KubeError` of 409 if the record has changed since it was found."""
+    """Writes the record. Raises a `KubeError` of 409 if it has changed since the snapshot."""
     record = snapshot.record._replace(state=state)
     body = snapshot.config_map | {"data": record.data()}
     saved = await api.request("PUT", CONFIG_MAPS.path_of(body), body)
@@ -74,7 +74,10 @@ async def save_state(api: KubeClient, snapshot: JobSnapshot, state: JobState) ->
 
 
 async def _replace_old_jobs(api: KubeClient, snapshot: JobSnapshot) -> None:
-    """The copy comes first, so that a rank's template is never only in our memory."""
+    """Replaces the Jobs of earlier attempts with suspended copies.
+
+    The copy is created first, so that a rank's template is never only in our memory.
+    """
     attempt = snapshot.record.state.attempt
     copied = {rank_of(job) for job in snapshot.jobs if attempt_of(job) >= attempt}
     old = [job for job in snapshot.jobs if attempt_of(job) < attempt]
@@ -88,43 +91,48 @@ async def _replace_old_jobs(api: KubeClient, snapshot: JobSnapshot) -> None:
 
 
 async def _can_start(snapshot: JobSnapshot, capacity: CapacityCache) -> bool:
+    """Returns whether the last attempt's pods have gone, and the gang is likely to fit."""
     state, now_s = snapshot.record.state, time.time()
     for item in [*snapshot.jobs, *snapshot.pods]:
         if (
             attempt_of(item) < state.attempt
-            and pod_facts.past_grace_period_s(item, now_s) < _LOST_AFTER_S
+            and pod_status.past_grace_period_s(item, now_s) < _LOST_AFTER_S
         ):
             return False
     if now_s - state.resume_s > _TRY_ANYWAY_S:
         return True
     specs = [job["spec"]["template"]["spec"] for job in snapshot.current(snapshot.jobs).values()]
     with ignore_status(403):  # then only trying can tell
-        return worth_starting(specs, *await capacity.read())
+        return should_resume(specs, *await capacity.read())
     return True
 
 
 async def _clean_up(api: KubeClient, snapshot: JobSnapshot) -> bool:
+    """Applies a finished job's `cleanPodPolicy`, and returns whether that is done."""
     state, clean = snapshot.record.state, snapshot.record.policy.clean
     pods = snapshot.current(snapshot.pods)
     # The ranks of a failed gang would only wait for the lost one, whatever the policy.
     if state.phase == "Failed" or clean != "None":
         for rank, job in snapshot.current(snapshot.jobs).items():
-            if not _is_over(pods.get(rank, {})):
+            if not _has_exited(pods.get(rank, {})):
                 await _set_suspended(api, job, True)
     if clean != "All":
         return True
-    if time.time() - (state.ended_s or 0) < _READ_LOGS_S:
+    if time.time() - (state.ended_s or 0) < _LOG_RETENTION_S:
         return False
     for job in snapshot.jobs:
         await api.delete(JOBS.path_of(job))
     return True
 
 
-def _is_over(pod: Object) -> bool:
-    """A pod is marked so a moment after its only container ends, and stopping it loses its log."""
-    alone = len(dig(pod, "spec", "containers") or []) == 1
-    return pod_facts.has_ended(pod) or (
-        alone and bool(dig(deciding_container(pod), "state", "terminated"))
+def _has_exited(pod: Object) -> bool:
+    """Returns whether a pod has ended, or is about to be marked so.
+
+    The phase lags the exit of a pod's only container, and suspending it then would lose its log.
+    """
+    single_container = len(dig(pod, "spec", "containers") or []) == 1
+    return pod_status.has_ended(pod) or (
+        single_container and bool(dig(main_container_status(pod), "state", "terminated"))
     )
 
 
@@ -135,8 +143,11 @@ async def _set_suspended(api: KubeClient, job: Object, suspended: bool) -> None:
 
 
 async def _last_lines(api: KubeClient, pod: Object) -> tuple[str, ...]:
-    query = {"container": dig(deciding_container(pod), "name") or "", "tailLines": str(LAST_LINES)}
+    query = {
+        "container": dig(main_container_status(pod), "name") or "",
+        "tailLines": str(LAST_LINES),
+    }
     with suppress(KubeError):  # its node may be what failed
         lines = [line async for line in api.lines(f"{PODS.path_of(pod)}/log", **query)]
-        return tuple(line[-_LONGEST_LINE:].decode(errors="replace") for line in lines)
+        return tuple(line[-_MAX_LINE_BYTES:].decode(errors="replace") for line in lines)
     return ()

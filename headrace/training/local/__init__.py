@@ -1,1 +1,1 @@
-"""Jobs as processes on this machine."""
+"""Runs jobs as processes on this machine."""

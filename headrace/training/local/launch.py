@@ -1,4 +1,4 @@
-"""What the kubelet would make of a rank's container, on this machine and without its image."""
+"""Works out how to run a rank's container as a process on this machine, without its image."""
 
 import os
 import re
@@ -23,6 +23,8 @@ _DEFAULTS = {
 
 
 class Launch(NamedTuple):
+    """The command, environment and working directory of a rank's process."""
+
     command: list[str]
     env: dict[str, str]
     folder: str | None
@@ -31,22 +33,31 @@ class Launch(NamedTuple):
 def plan_launch(
     job: Job, rank: Rank, documents: Sequence[Document], scratch: Path, warnings: list[str]
 ) -> Launch:
-    """Mounted ConfigMaps and Secrets are written under `scratch`, and their paths rewritten."""
+    """Resolves a rank's command, variables and mounts as the kubelet would.
+
+    Mounted ConfigMaps and Secrets are written under `scratch`, and their paths are rewritten.
+    """
     main = rank.main
     if not main.get("command"):
         raise BadInput(
             f"{rank.role.name} has no command, and here it has no image to take one from; add it"
         )
-    moved = _write_mounts(job, rank, documents, scratch, warnings)
+    local_paths = _write_mounts(job, rank, documents, scratch, warnings)
 
-    def here(text: str) -> str:
-        return paths_pattern(*moved).sub(lambda path: moved[path[0]], text) if moved else text
+    def localize(text: str) -> str:
+        return (
+            paths_pattern(*local_paths).sub(lambda path: local_paths[path[0]], text)
+            if local_paths
+            else text
+        )
 
     fields = {"metadata.name": rank.hostname, "metadata.namespace": job.namespace}
     fields["status.podIP"] = "127.0.0.1"
-    given = container_variables(main, job.namespace, documents, warnings, fields)
-    command = [here(expand(word, given)) for word in [*main["command"], *main.get("args", [])]]
-    folder = here(main.get("workingDir", "")) or None
+    variables = container_variables(main, job.namespace, documents, warnings, fields)
+    command = [
+        localize(expand(word, variables)) for word in [*main["command"], *main.get("args", [])]
+    ]
+    folder = localize(main.get("workingDir", "")) or None
     if folder and not Path(folder).is_dir():
         warnings.append(f"workingDir {folder} is not on this machine, so the current one is used")
         folder = None
@@ -55,11 +66,13 @@ def plan_launch(
     threads = max(1, (os.cpu_count() or 1) // len(job.ranks))
     env = _DEFAULTS | {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
     env["PATH"] = _path(os.environ)
-    return Launch(command, env | {name: here(value) for name, value in given.items()}, folder)
+    return Launch(
+        command, env | {name: localize(value) for name, value in variables.items()}, folder
+    )
 
 
 def _path(shell: Mapping[str, str]) -> str:
-    """`python` is that of an activated environment, and otherwise Headrace's own."""
+    """Returns a PATH whose `python` is an activated environment's, and otherwise Headrace's own."""
     folders = [str(Path(sys.executable).parent), shell.get("PATH", os.defpath)]
     activated = shell.get("VIRTUAL_ENV") or shell.get("CONDA_PREFIX")
     return os.pathsep.join(reversed(folders) if activated else folders)
@@ -68,8 +81,9 @@ def _path(shell: Mapping[str, str]) -> str:
 def _write_mounts(
     job: Job, rank: Rank, documents: Sequence[Document], scratch: Path, warnings: list[str]
 ) -> dict[str, str]:
+    """Writes a rank's volumes under `scratch`, and returns each mount path's local path."""
     volumes = {str(v.get("name")): v for v in rank.template["spec"].get("volumes", [])}
-    moved = {}
+    local_paths = {}
     for index, mount in enumerate(rank.main.get("volumeMounts", [])):
         path = str(mount.get("mountPath")).rstrip("/")
         volume = volumes.get(str(mount.get("name")), {})
@@ -85,11 +99,12 @@ def _write_mounts(
         for name, text in files.items():
             (folder / name).write_text(text)
             (folder / name).chmod(0o700)
-        moved[path] = str(folder / Path(str(mount.get("subPath", ""))).name)
-    return dict(sorted(moved.items(), key=lambda pair: -len(pair[0])))
+        local_paths[path] = str(folder / Path(str(mount.get("subPath", ""))).name)
+    return dict(sorted(local_paths.items(), key=lambda pair: -len(pair[0])))
 
 
 def _files(job: Job, volume: Object, documents: Sequence[Document]) -> dict[str, str]:
+    """Returns the files of a ConfigMap, Secret or emptyDir volume, by name."""
     if "emptyDir" in volume:
         return {}
     if name := dig(volume, "configMap", "name"):

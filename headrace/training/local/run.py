@@ -1,4 +1,4 @@
-"""Runs a job's gang on this machine, along the same course as on a cluster."""
+"""Runs a job's gang on this machine, through the same lifecycle as on a cluster."""
 
 import socket
 import tempfile
@@ -23,12 +23,13 @@ MAX_LOCAL_RANKS = 64
 
 
 def this_machine() -> RunTarget:
+    """Returns the target of a local run, with a free port for the rendezvous."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return RunTarget(local_port=probe.getsockname()[1])
 
 
 class LocalRun:
-    """Making one finds every fault that can be found before a process starts."""
+    """Runs one job. Its constructor raises every error that needs no process to be found."""
 
     def __init__(self, job: Job, documents: Sequence[Document], gpu_ids: Sequence[str]) -> None:
         if job.suspended:
@@ -39,24 +40,24 @@ class LocalRun:
             )
         self.job, self.state, self.stop = job, JobState(), threading.Event()
         self._scratch = tempfile.TemporaryDirectory(prefix="headrace-job-")
-        # Those that name no namespace are the job's, as they would be on a cluster.
-        home = {"namespace": job.namespace}
+        # Objects that name no namespace are the job's, as they would be on a cluster.
+        default_metadata = {"namespace": job.namespace}
         bodies = [*job.objects, *(document.body for document in documents)]
-        known = [
-            Document(body | {"metadata": home | body["metadata"]}, "", {})
+        objects = [
+            Document(body | {"metadata": default_metadata | body["metadata"]}, "", {})
             for body in bodies
             if isinstance(body.get("metadata"), dict)
         ]
         warnings = list(job.warnings)
         scratch = Path(self._scratch.name)
-        launches = [plan_launch(job, rank, known, scratch, warnings) for rank in job.ranks]
+        launches = [plan_launch(job, rank, objects, scratch, warnings) for rank in job.ranks]
         self._launches = _share_gpus(job, launches, list(gpu_ids), warnings)
         self.warnings = list(dict.fromkeys(warnings))
 
     def run(
         self, on_line: Callable[[str, bytes], None], on_state: Callable[[JobState], None]
     ) -> JobState:
-        """Returns once the job has finished, or `stop` is set, and no process of it is left."""
+        """Runs attempts until the job has finished or `stop` is set, and leaves no process."""
         with self._scratch:
             state = self.state
             while not self.stop.wait(max(0, state.resume_s - time.monotonic())):
@@ -74,15 +75,17 @@ class LocalRun:
         return self.state
 
     def _watch(self, gang: Sequence[RankProcess], state: JobState) -> JobState:
+        """Polls the ranks until the attempt is over, and returns the state after it."""
         while not (state.finished or state.stopped):
             self.state = state
             if self.stop.wait(_POLL_S):
                 break
-            state = next_state(state, self.job.policy, [p.see() for p in gang], time.monotonic())
+            state = next_state(state, self.job.policy, [p.status for p in gang], time.monotonic())
         return state
 
     @contextmanager
     def _gang(self, on_line: Callable[[str, bytes], None]) -> Iterator[list[RankProcess]]:
+        """Starts every rank, and on leaving stops them all."""
         gang: list[RankProcess] = []
         try:
             for rank, launch in zip(self.job.ranks, self._launches, strict=True):
@@ -92,12 +95,13 @@ class LocalRun:
             with ExitStack() as closing:
                 for process in gang:
                     closing.callback(process.close, time.monotonic() + _GRACE_S)
-                    process.ask_to_stop()
+                    process.terminate()
 
 
 def _share_gpus(
     job: Job, launches: list[Launch], free: list[str], warnings: list[str]
 ) -> list[Launch]:
+    """Gives each rank GPUs of its own, if the machine has enough for all."""
     counts = [count_accelerators(rank.main) for rank in job.ranks]
     if sum(counts) > len(free):
         warnings.append(

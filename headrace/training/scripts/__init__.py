@@ -1,1 +1,1 @@
-"""Programs that run in the user's image, so they use nothing of Headrace and suit Python 3.8."""
+"""Holds programs that run in the user's image. They import no Headrace, and suit Python 3.8."""

@@ -1,10 +1,10 @@
-"""What the kinds have in common: templates, policies, and the files that we mount."""
+"""Reads what Kubeflow's kinds share, and edits a rank's pod template."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from headrace.training.job import JobPolicy, Restart, RunTarget
+from headrace.training.job import JobPolicy, RestartPolicy, RunTarget
 from headrace.training.schema import PodTemplate, ReplicaSpec, RunPolicy
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
@@ -15,30 +15,32 @@ _SCRIPTS = Path(__file__).parents[1] / "scripts"
 
 
 def read_template(
-    template: PodTemplate, main_name: str, at: FieldPath, place: RunTarget, ranks: int
+    template: PodTemplate, main_name: str, at: FieldPath, target: RunTarget, ranks: int
 ) -> Object:
-    """With the main container first. `ranks` is the whole job's."""
+    """Returns a pod template with the main container first. `ranks` counts the job's."""
     spec, at = template.spec.written(), (*at, "spec")
     if not (containers := spec.pop("containers", [])):
         raise BadField((*at, "containers"), "is missing; add one, with an image and a command")
     index = next((i for i, c in enumerate(containers) if c.get("name") == main_name), 0)
     main = {field: value for field, value in containers.pop(index).items() if value != []}
-    if not main.get("image") and not place.local:
+    if not main.get("image") and not target.local:
         raise BadField((*at, "containers", index, "image"), "is missing; add it")
     check_resources(main.get("resources", {}), (*at, "containers", index, "resources"))
-    require_whole_slice(main, spec, (*at, "nodeSelector"), ranks)
+    require_full_tpu_slice(main, spec, (*at, "nodeSelector"), ranks)
     spec["containers"] = [main | {"name": main.get("name") or main_name}, *containers]
     metadata = {"labels": template.metadata.labels, "annotations": template.metadata.annotations}
     return {"metadata": metadata, "spec": spec}
 
 
-def require_whole_slice(main: Object, spec: Object, at: FieldPath, ranks: int) -> None:
+def require_full_tpu_slice(main: Object, spec: Object, at: FieldPath, ranks: int) -> None:
+    """Refuses a TPU job that does not have one pod for each host of its slice."""
     if (hosts := tpu_hosts(main, spec.get("nodeSelector", {}), at)) not in (None, ranks):
         problem = f"this TPU slice has {hosts} host(s), and the job {ranks} pod(s)"
         raise BadField(at, f"{problem}; each pod must be one of its hosts")
 
 
-def read_restart(spec: ReplicaSpec, default: Restart, warnings: list[str]) -> Restart:
+def read_restart(spec: ReplicaSpec, default: RestartPolicy, warnings: list[str]) -> RestartPolicy:
+    """Returns a role's restart policy, or the default of its kind."""
     if spec.restart_policy == "Always":
         warnings.append("restartPolicy Always is read as OnFailure: a rank that succeeds is done")
         return "OnFailure"
@@ -46,6 +48,7 @@ def read_restart(spec: ReplicaSpec, default: Restart, warnings: list[str]) -> Re
 
 
 def read_policy(run: RunPolicy, warnings: list[str]) -> JobPolicy:
+    """Converts Kubeflow's `runPolicy`."""
     if run.scheduling_policy:
         warnings.append("schedulingPolicy is ignored: Headrace starts and stops the gang itself")
     return JobPolicy(
@@ -56,25 +59,27 @@ def read_policy(run: RunPolicy, warnings: list[str]) -> JobPolicy:
     )
 
 
-def check_processes(value: str, at: FieldPath) -> str:
+def validate_process_count(value: str, at: FieldPath) -> str:
+    """Returns a value for torchrun's `--nproc-per-node`, or raises `BadField`."""
     if not re.fullmatch("auto|cpu|gpu|xpu|[1-9][0-9]{0,3}", value):
         raise BadField(at, f"must be auto, cpu, gpu or a whole number from 1, not {value!r}")
     return value
 
 
 def with_env(template: Object, values: Mapping[str, object]) -> Object:
+    """Returns the template with variables added to its main container."""
     main = with_variables(template["spec"]["containers"][0], variables(values))
     return template | {"spec": with_main(template["spec"], main)}
 
 
 def with_fields(template: Object, **fields: object) -> Object:
-    """Of the main container."""
+    """Returns the template with these fields set on its main container."""
     spec = template["spec"]
     return template | {"spec": with_main(spec, spec["containers"][0] | fields)}
 
 
 def with_volume(template: Object, name: str, source: Object, path: str) -> Object:
-    """Unless the user has mounted something there."""
+    """Returns the template with a volume at `path`, unless the user has mounted one there."""
     mounts = template["spec"]["containers"][0].get("volumeMounts", [])
     if any(str(mount.get("mountPath")).rstrip("/") == path for mount in mounts):
         return template
@@ -85,11 +90,12 @@ def with_volume(template: Object, name: str, source: Object, path: str) -> Objec
 
 
 def with_files(template: Object, job: str, path: str) -> Object:
+    """Returns the template with the job's `files_config_map` mounted at `path`."""
     source = {"configMap": {"name": f"{job}-config", "defaultMode": 0o555}}
     return with_volume(template, "files", source, path)
 
 
-def files_object(job: str, files: dict[str, str]) -> Object:
+def files_config_map(job: str, files: dict[str, str]) -> Object:
     metadata = {"name": f"{job}-config"}
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files}
 
@@ -99,4 +105,5 @@ def secret_object(name: str, entries: dict[str, str]) -> Object:
 
 
 def script(name: str) -> dict[str, str]:
+    """Returns one of the programs in scripts/ as a ConfigMap entry."""
     return {name: (_SCRIPTS / name).read_text()}

@@ -1,8 +1,8 @@
-"""What the controller makes of pods and nodes."""
+"""Tests when a suspended gang resumes, and the stored record."""
 
 import pytest
 
-from headrace.training.kubernetes.capacity import worth_starting
+from headrace.training.kubernetes.capacity import should_resume
 from headrace.training.record import JobRecord
 from headrace_core.errors import HeadraceError
 from tests.manifests.test_gangs import node
@@ -19,11 +19,11 @@ def pod(count, on=None):
 
 def test_a_gang_starts_again_only_if_all_of_it_fits():
     nodes, gang = [node({}, "a"), node({}, "b")], [spec(6), spec(6)]
-    assert worth_starting(gang, nodes, [pod(2, "a")])
-    assert not worth_starting(gang, nodes, [pod(3, "a")])
-    assert not worth_starting(gang, nodes, [pod(4)])  # a service's pod is waiting for them
-    assert worth_starting(gang, nodes, [pod(16)])  # this one will wait whatever we do
-    assert worth_starting(gang, nodes[:1], [pod(3, "a")])  # only waiting pods can bring a node
+    assert should_resume(gang, nodes, [pod(2, "a")])
+    assert not should_resume(gang, nodes, [pod(3, "a")])
+    assert not should_resume(gang, nodes, [pod(4)])  # a service's pod is waiting for them
+    assert should_resume(gang, nodes, [pod(16)])  # this one will wait whatever we do
+    assert should_resume(gang, nodes[:1], [pod(3, "a")])  # only waiting pods can bring a node
 
 
 def test_a_record_of_version_1_opens_and_a_later_one_is_refused():
