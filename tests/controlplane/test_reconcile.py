@@ -228,7 +228,6 @@ def test_tpu_objects_are_accepted_and_a_missing_fabric_is_reported(cluster, name
     assert "no fabric was found" in cluster.get(namespace, "isvc", "demo")["status"]["warnings"][0]
 
 
-@pytest.mark.slow
 def test_a_service_follows_the_cluster_s_runtime_as_it_comes_changes_and_goes(
     cluster, namespace, tmp_path
 ):
