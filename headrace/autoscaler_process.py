@@ -13,13 +13,12 @@ from autoscaler.admin import admin_app
 from autoscaler.fleets.interface import Fleet
 from autoscaler.fleets.local.fleet import LocalFleet
 from autoscaler.fleets.local.machine import Machine
-from autoscaler.fleets.local.process import Launcher
+from autoscaler.fleets.local.process import HEADRACE_COMMAND, Launcher
 from autoscaler.fleets.local.run_dir import RunDir
 from autoscaler.load import LoadReader
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import Recorder
 from autoscaler.probe import Prober
-from headrace.lifeline import COMMAND
 from headrace_core.gpus import visible_gpus
 from manifests.names import Group
 from manifests.spec import EngineName
@@ -34,7 +33,7 @@ async def local_fleet(
     gpu_ids = tuple(gpu.id for gpu in visible_gpus())
     machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1, spares)
     run_dir = RunDir(folder)
-    launcher = Launcher(COMMAND, run_dir, machine, token)
+    launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token)
     fleet = LocalFleet(run_dir, machine, launcher, Prober(), token)
     yield fleet
     await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ from manifests.parse.flags import expand, paths_pattern
 from manifests.spec import ServiceSpec
 from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
+# -P keeps a `serve.py` or `manifests/` in the working directory from shadowing ours.
+HEADRACE_COMMAND = (sys.executable, "-P", "-m", "headrace")
 _LAST_LINES = 5
 
 
