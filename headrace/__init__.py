@@ -13,7 +13,10 @@ __all__ = ["BadInput", "HeadraceError", "JobClient", "JobStatus"]
 
 
 def __getattr__(name: str) -> object:
-    """The command line imports this package too, and must start quickly."""
+    """Imports `JobClient` and `JobStatus` on first use.
+
+    They load the Kubernetes client, and every command imports this package and must start quickly.
+    """
     if name in __all__:
         return getattr(import_module("headrace.training.client"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,50 +1,125 @@
-"""`headrace apply` and `headrace render`."""
+"""Defines `headrace apply`, which validates manifests and applies them to a cluster."""
 
-from headrace.cli.options import Context, Files
-from headrace_core.errors import BadInput
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from typer import Typer
+
+from headrace.cli.options import Context, Files, examples
+from headrace.cli.terminal import out, print_warning
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.kube.objects import Object, dig
+from headrace_core.text import strip_controls
+
+if TYPE_CHECKING:
+    from headrace_core.kube.client import KubeClient
+    from manifests.parse.documents import Document
+
+app = Typer()
+_USER_METADATA = ("name", "namespace", "labels", "annotations")
 
 
+@app.command(rich_help_panel="Kubernetes", epilog=examples("headrace apply llama.yaml"))
 def apply(files: Files, context: Context = None) -> None:
     """Check manifests and apply them to a cluster, in whichever API group Headrace has there."""
-    import asyncio
-
-    from headrace.apply import prepare
-    from headrace.terminal import out, print_warning
     from headrace_core.kube.apply import apply_all
     from headrace_core.kube.client import connect
-    from headrace_core.kube.objects import dig
-    from headrace_core.text import strip_controls
     from manifests.read import read_all, services_in
 
     documents = read_all(files)
-    services_in(documents, for_cluster=True)  # a fault needs no cluster to be found
+    services_in(documents, for_cluster=True)  # a bad manifest is reported without a cluster
     for document in documents:
-        if not (document.body.get("apiVersion") and dig(document.body, "metadata", "name")):
-            raise BadInput(f"{document.locate()}: an object needs apiVersion and metadata.name")
+        require_identity(document)
 
-    async def send() -> None:
+    async def main() -> None:
         async with connect(context) as api:
-            objects, warnings = await prepare(api, documents)
+            objects, warnings = await _prepare(api, documents)
             for warning in warnings:
                 print_warning(warning)
             for item in objects:
                 await apply_all(api, [item])
                 out.print(strip_controls(f"{item['kind']} {item['metadata']['name']} applied"))
 
-    asyncio.run(send())
+    asyncio.run(main())
 
 
-def render(files: Files) -> None:
-    """Print the Kubernetes objects that manifests become, with the default settings."""
-    import asyncio
+def require_identity(document: "Document") -> None:
+    """Raises `BadInput` unless the object has the fields that its API path is made from."""
+    if not (document.body.get("apiVersion") and dig(document.body, "metadata", "name")):
+        raise BadInput(f"{document.locate()}: an object needs apiVersion and metadata.name")
 
-    from headrace.terminal import print_warning
-    from manifests.read import read_all, require_services
-    from manifests.render.services import render_services, to_yaml
-    from manifests.render.settings import Settings
 
-    require_services(documents := read_all(files), files)
-    objects, warnings = asyncio.run(render_services(documents, Settings()))
-    for warning in warnings:
-        print_warning(warning)
-    print(to_yaml(objects), end="")
+async def _prepare(
+    api: "KubeClient", documents: Sequence["Document"]
+) -> tuple[list[Object], list[str]]:
+    """Returns the objects in the order to apply them, and the services' warnings.
+
+    Namespaces go first and services last, so that what an object refers to exists. A runtime
+    whose CRD the cluster lacks is not applied, but embedded in the services that use it.
+    """
+    from autoscaler.fleets.kubernetes.resources import RUNTIMES, inference_services
+    from headrace.cli.cluster import read_installed_state
+    from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
+    from manifests.kinds.inference_service.validate import validate
+    from manifests.read import find_runtime, is_service, services_in
+    from manifests.render.children import spec_of
+
+    group = (await read_installed_state(api)).group
+    if not group:
+        raise HeadraceError(f"Headrace is not in {api.context}; run `headrace install`")
+    discovery = await api.get(RUNTIMES["ServingRuntime"].root) or {}
+    missing_kinds = RUNTIMES.keys() - {item["kind"] for item in discovery.get("resources", [])}
+    objects = [
+        _without_server_fields(document.body)
+        for document in documents
+        if not is_service(document) and document.body["kind"] not in missing_kinds
+    ]
+    objects.sort(key=lambda item: item["kind"] != "Namespace")
+
+    cluster_runtimes = []
+    for document in filter(is_service, documents):
+        manifest = validate(document.body).written()
+        service: Object = spec_of(manifest) | {"apiVersion": inference_services(group).api_version}
+        service["metadata"]["labels"] = manifest["metadata"].get("labels", {})
+        runtime = find_runtime(documents, document)
+        if not runtime:
+            if cluster_runtime := await _read_cluster_runtime(api, document):
+                cluster_runtimes.append(cluster_runtime)
+        elif runtime["kind"] in missing_kinds:
+            service["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(runtime)
+        objects.append(service)
+    specs = services_in([*documents, *cluster_runtimes], for_cluster=True)
+    return objects, [f"{spec.name}: {warning}" for spec in specs for warning in spec.warnings]
+
+
+async def _read_cluster_runtime(api: "KubeClient", service: "Document") -> "Document | None":
+    """Returns the runtime that a service names, if the cluster has it and the user may read it."""
+    from autoscaler.fleets.kubernetes.resources import RUNTIMES
+    from headrace_core.kube.client import ignore_status
+    from manifests.kinds.inference_service.runtime import runtime_name
+    from manifests.parse.documents import Document
+
+    name = runtime_name(service.body)
+    if not name:
+        return None
+    namespace = service.body["metadata"].get("namespace")
+    scopes = {"ServingRuntime": namespace or api.namespace, "ClusterServingRuntime": None}
+    for kind, scope in scopes.items():
+        with ignore_status(403):
+            if runtime := await api.get(RUNTIMES[kind].path(scope, quote(name, safe=""))):
+                runtime["metadata"]["namespace"] = namespace
+                return Document(runtime, api.context, {(): 1})
+    return None
+
+
+def _without_server_fields(body: Object) -> Object:
+    """Removes the fields that another API server wrote, which this one would refuse."""
+    if "uid" not in body["metadata"]:
+        return body
+    cleaned = {name: value for name, value in body.items() if name != "status"}
+    cleaned["metadata"] = {
+        name: value for name, value in body["metadata"].items() if name in _USER_METADATA
+    }
+    return cleaned

@@ -1,10 +1,171 @@
-"""`headrace check`."""
+"""Defines `headrace check`, which validates manifests and says what they will run."""
 
-from headrace.cli.options import Files, Json
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from typer import Typer
+
+from headrace.cli.options import Files, Json, examples
+from headrace.cli.terminal import out
+from headrace_core.text import strip_controls
+
+if TYPE_CHECKING:
+    from headrace.training.job import Job
+    from manifests.spec import ServiceSpec
+
+app = Typer()
+_SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S+")
 
 
+@app.command(
+    rich_help_panel="Services",
+    epilog=examples("headrace check llama.yaml", "headrace check manifests/ --json"),
+)
 def check(files: Files, as_json: Json = False) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
-    from headrace.check import check
+    from headrace.training.job import RunTarget
+    from headrace.training.read import jobs_in
+    from manifests.read import read_all, require_services, services_in
 
-    check(files, as_json)
+    documents = read_all(files)
+    jobs = jobs_in(documents, RunTarget())
+    services = services_in(documents) if jobs else require_services(documents, files)
+    if as_json:
+        # The list never holds both, so that a program finds the same keys in every row.
+        if services:
+            rows = [_service_row(service) for service in services]
+        else:
+            rows = [_job_row(job) for job in jobs]
+        print(json.dumps(rows, indent=2))
+        return
+    for job in jobs:
+        _print_summary(f"{job.namespace}/{job.name}", _job_summary(job), job.warnings)
+    for service in services:
+        _print_summary(service.key, _service_summary(service), service.warnings)
+
+
+def _service_row(service: "ServiceSpec") -> dict[str, object]:
+    return {
+        "name": service.name,
+        "namespace": service.namespace,
+        "served_name": service.served_name,
+        "storage_uri": service.storage_uri,
+        "min_replicas": service.scaling.min_replicas,
+        "max_replicas": service.scaling.max_replicas,
+        "scale_metric": service.scaling.metric,
+        "scale_target": service.scaling.target,
+        "adapters": service.adapters,
+        "mounts": dict(service.mounts),
+        "canary_percent": service.canary_percent,
+        "key_sources": _describe_key_sources(service),
+        "warnings": service.warnings,
+    }
+
+
+def _job_row(job: "Job") -> dict[str, object]:
+    return {
+        "name": job.name,
+        "namespace": job.namespace,
+        "kind": job.kind,
+        "ranks": len(job.ranks),
+        "gpus": job.gpus,
+        "warnings": job.warnings,
+    }
+
+
+def _print_summary(title: str, summary: Mapping[str, str], warnings: Sequence[str]) -> None:
+    """Prints the lines that are not empty, and hides the values of flags that hold a secret."""
+    out.print(title, style="bold")
+    for label, text in summary.items():
+        if text:
+            out.print(strip_controls(_SECRET_FLAG.sub(r"\1...", f"  {label:9} {text}")))
+    for warning in warnings:
+        out.print(strip_controls(f"  {'warning':9} {warning}"), style="yellow")
+
+
+def _job_summary(job: "Job") -> dict[str, str]:
+    roles = Counter(rank.role.name.partition("-")[0] for rank in job.ranks)
+    summary = {
+        "kind": job.kind,
+        "pods": ", ".join(f"{count} {role}" for role, count in roles.items()),
+    }
+    if job.gpus:
+        summary["GPUs"] = f"{job.gpus} in all"
+    if job.wants_fabric:
+        summary["network"] = "the nodes' fabric"
+    restartable = any(rank.role.restart != "Never" for rank in job.ranks)
+    max_retries = job.policy.max_retries
+    summary["retries"] = str(max_retries) if restartable and max_retries else "none"
+    return summary
+
+
+def _service_summary(service: "ServiceSpec") -> dict[str, str]:
+    summary = {
+        "model": service.served_name,
+        "adapters": ", ".join(service.adapters),
+        "weights": _describe_weights(service),
+        "mounts": ", ".join(f"{uri} at {path}" for path, uri in service.mounts),
+    }
+    if service.custom:
+        container = service.container
+        command = [*container.get("command", []), *container.get("args", [])]
+        summary["server"] = " ".join([container["image"], *command])
+    else:
+        summary["engine"] = " ".join([service.engine, *service.engine_args])
+    summary["replicas"] = f"{service.scaling.min_replicas} to {service.scaling.max_replicas}"
+    summary["target"] = _describe_target(service)
+    summary["shrinks"] = _describe_scale_down(service)
+    if service.gpus:
+        summary["GPUs"] = f"{service.gpus * service.pods} for each replica"
+    if service.parallelism and service.pods > 1:
+        pods, tensor, pipeline = service.parallelism
+        summary["gang"] = f"{pods} pods, at tensor size {tensor} and pipeline size {pipeline}"
+    if service.wants_fabric:
+        summary["network"] = "the nodes' fabric"
+    summary["timeout"] = f"{service.timeout_s} s"
+    if service.canary_percent is not None:
+        summary["canary"] = f"{service.canary_percent}% of requests go to a new revision"
+    summary["keys"] = ", ".join(_describe_key_sources(service))
+    return summary
+
+
+def _describe_weights(service: "ServiceSpec") -> str:
+    text = service.storage_uri or ""
+    if service.subfolder:
+        text += f", its folder {service.subfolder}"
+    if text.startswith("s3:///"):
+        text += " in the bucket that its storage key names"
+    return text
+
+
+def _describe_target(service: "ServiceSpec") -> str:
+    unit = "requests a second" if service.scaling.metric == "rps" else "requests at once"
+    text = f"{service.scaling.target:g} {unit} on each"
+    if service.container_concurrency:
+        text += f", never over {service.container_concurrency}"
+    return text
+
+
+def _describe_scale_down(service: "ServiceSpec") -> str:
+    scaling, parts = service.scaling, []
+    if scaling.window_s:
+        parts.append(f"by the load of the last {scaling.window_s:g} s")
+    if scaling.scale_down_delay_s:
+        parts.append(f"{scaling.scale_down_delay_s:g} s after the load fell")
+    if scaling.last_replica_s:
+        parts.append(f"to zero after a further {scaling.last_replica_s:g} s")
+    return ", ".join(parts)
+
+
+def _describe_key_sources(service: "ServiceSpec") -> list[str]:
+    sources = service.key_sources
+    if not sources:
+        return []
+    descriptions = ["the manifest"] if sources.digests else []
+    descriptions += [f"the Secret {name}" for name, _ in sources.secrets]
+    if sources.file:
+        descriptions.append(f"the file {sources.file}")
+    return descriptions

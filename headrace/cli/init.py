@@ -1,15 +1,26 @@
-"""`headrace init`."""
+"""Defines `headrace init`, which writes a first manifest."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
+from headrace.cli.options import examples
+from headrace.cli.terminal import out
 from headrace_core.errors import BadField, BadInput
+from headrace_core.text import strip_controls
 
+app = Typer()
 _SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@app.command(
+    rich_help_panel="Services",
+    epilog=examples(
+        "headrace init", "headrace init llama.yaml --weights s3://models/llama --gpus 1"
+    ),
+)
 def init(
     file: Annotated[str, Argument(help="A new file, or - to print. Default: NAME.yaml.")] = "",
     weights: Annotated[str, Option(help="s3://, hf://, pvc:// or a folder.")] = _SMALL_MODEL,
@@ -17,7 +28,7 @@ def init(
     gpus: Annotated[int, Option(min=0, help="GPUs for each replica.")] = 0,
     min_replicas: Annotated[int, Option(min=0, help="0 scales to zero.")] = 1,
     max_replicas: Annotated[
-        int | None, Option(min=1, help="Default: two more than the least.")
+        int | None, Option(min=1, help="Default: two more than the minimum.")
     ] = None,
     target: Annotated[
         int | None,
@@ -25,23 +36,18 @@ def init(
     ] = None,
 ) -> None:
     """Write a first manifest."""
-    import shlex
-
-    from headrace.terminal import out
-    from headrace_core.text import strip_controls
     from manifests.kinds.inference_service.scaffold import name_for, scaffold_manifest
 
     if "://" in file:
         raise BadInput(f"that is no file name; write --weights {shlex.quote(file)}")
     name = name or name_for(weights)
-    most = max_replicas or min_replicas + 2
+    file = file or f"{name}.yaml"
+    max_replicas = max_replicas or min_replicas + 2
+    target = target or (16 if gpus else 2)
     try:
-        text = scaffold_manifest(
-            name, weights, gpus, min_replicas, most, target or (16 if gpus else 2)
-        )
+        text = scaffold_manifest(name, weights, gpus, min_replicas, max_replicas, target)
     except BadField as error:
         raise BadInput(f"that would not be a valid manifest: {error}") from None
-    file = file or f"{name}.yaml"
     if file == "-":
         print(text, end="")
         return

@@ -1,29 +1,45 @@
-"""`headrace install` and `headrace uninstall`."""
+"""Defines `headrace install`, which installs or upgrades Headrace in a cluster."""
 
+import asyncio
 import re
-import sys
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-from typer import Option
+from typer import Option, Typer
 
-from headrace.cli.options import Context, GroupChoice
+from headrace.cli.options import Context, GroupChoice, Timeout, examples
+from headrace.cli.terminal import out, print_warning
 from headrace_core.errors import BadInput
+from headrace_core.kube.objects import Object, dig
+from headrace_core.text import strip_controls
+from headrace_core.version import VERSION
+from manifests import names
 
-Timeout = Annotated[float, Option(min=1, help="Seconds to wait.")]
-_IMAGES = {"image": "headrace", "cpuImage": "headrace-cpu", "vllmImage": "headrace-vllm"}
+if TYPE_CHECKING:
+    from headrace_core.kube.client import KubeClient
+
+app = Typer()
+_REPOSITORIES = {"image": "headrace", "cpuImage": "headrace-cpu", "vllmImage": "headrace-vllm"}
+_TAG_AND_DIGEST = re.compile(r"(:[^/@]*)?(@.*)?$")
+_TAINT = re.compile(r"([^=:]+)(?:=([^:]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?")
 
 
 def _setting(help: str, metavar: str) -> Any:
     return Option(help=help, metavar=metavar, rich_help_panel="Settings (kept by an upgrade)")
 
 
+@app.command(
+    rich_help_panel="Kubernetes",
+    epilog=examples(
+        "headrace install --registry registry.example.com/me", "headrace install --dry-run"
+    ),
+)
 def install(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the objects instead.")] = False,
     wait: Annotated[bool, Option(help="Wait until Headrace is ready.")] = True,
     timeout: Timeout = 300,
     group: Annotated[
-        GroupChoice | None, Option(help="Default: KServe's, unless it is taken.")
+        GroupChoice | None, Option(help="Default: KServe's, unless KServe is installed.")
     ] = None,
     context: Context = None,
     registry: Annotated[str | None, _setting("Holds the three images.", "PREFIX")] = None,
@@ -41,117 +57,130 @@ def install(
     bare_names: Annotated[list[str] | None, _setting("Limit bare names.", "NAMESPACE")] = None,
     cluster_domain: Annotated[str | None, _setting("Default: cluster.local.", "DOMAIN")] = None,
     job_controller: Annotated[
-        bool | None, _setting("Steer jobs that nobody waits for.", "")
+        bool | None, _setting("Reconcile jobs that nobody waits for.", "")
     ] = None,
 ) -> None:
     """Install Headrace in a cluster, or upgrade it. An empty value clears a setting."""
-    import asyncio
-    from importlib.metadata import version
-
-    from headrace import install as cluster
-    from headrace.terminal import out, print_warning
+    from headrace.cli.cluster import InstalledState, read_installed_state
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
-    from headrace_core.text import strip_controls
     from manifests.render.installation import installation
     from manifests.render.services import to_yaml
     from manifests.render.settings import check_settings
 
-    given: dict[str, Any] = {
+    options: dict[str, Any] = {
         "image": image,
         "cpuImage": cpu_image,
         "vllmImage": vllm_image,
         "externalUrl": external_url,
-        "tolerations": toleration and [_toleration(text) for text in toleration if text],
-        "nodeSelector": node_selector and _pairs(node_selector, "--node-selector"),
         "serviceAccount": service_account,
-        "env": env and _pairs(env, "--env"),
-        "pullSecrets": pull_secret and list(filter(None, pull_secret)),
         "nodeCache": node_cache,
-        "bareNameNamespaces": bare_names and list(filter(None, bare_names)),
         "clusterDomain": cluster_domain,
     }
-    given = {name: value for name, value in given.items() if value is not None}
-    check_settings(given)
+    overrides = {name: value for name, value in options.items() if value is not None}
+    if toleration:
+        overrides["tolerations"] = [_parse_toleration(text) for text in toleration if text]
+    if node_selector:
+        overrides["nodeSelector"] = _parse_pairs(node_selector, "--node-selector")
+    if env:
+        overrides["env"] = _parse_pairs(env, "--env")
+    if pull_secret:
+        overrides["pullSecrets"] = [name for name in pull_secret if name]
+    if bare_names:
+        overrides["bareNameNamespaces"] = [namespace for namespace in bare_names if namespace]
+    check_settings(overrides)  # a bad option is reported without a cluster
 
-    def objects_for(found: cluster.InstalledState) -> list[dict[str, Any]]:
-        fields = found.settings.model_dump(by_alias=True)
-        for name, repository in _IMAGES.items():
+    def objects_for(installed: InstalledState) -> list[Object]:
+        """Renders the installation, with the options laid over the cluster's settings."""
+        fields = installed.settings.model_dump(by_alias=True)
+        for name, repository in _REPOSITORIES.items():
             if registry:
-                fields[name] = f"{registry.rstrip('/')}/{repository}:{tag or version('headrace')}"
+                fields[name] = f"{registry.rstrip('/')}/{repository}:{tag or VERSION}"
             elif tag:
-                fields[name] = re.sub(r"(:[^/@]*)?(@.*)?$", "", fields[name], count=1) + f":{tag}"
-        chosen = found.choose_group(group.value if group else None)
-        is_leader = found.job_controller if job_controller is None else job_controller
-        return installation(check_settings(fields | given), chosen, is_leader)
+                fields[name] = _TAG_AND_DIGEST.sub("", fields[name], count=1) + f":{tag}"
+        api_group = installed.choose_group(group.value if group else None)
+        with_controller = installed.job_controller if job_controller is None else job_controller
+        return installation(check_settings(fields | overrides), api_group, with_controller)
 
-    async def show() -> None:
-        found = cluster.InstalledState()
+    async def print_objects() -> None:
+        installed = InstalledState()
         if has_kubeconfig():
             try:
                 async with connect(context) as api:
-                    found = await cluster.read_installed_state(api)
+                    installed = await read_installed_state(api)
             except KubeError as error:
                 print_warning(f"{error}; assuming a cluster without KServe or Headrace")
-        print(to_yaml(objects_for(found)), end="")
+        print(to_yaml(objects_for(installed)), end="")
 
-    async def apply() -> None:
+    async def apply_objects() -> None:
         async with connect(context) as api:
-            objects = objects_for(await cluster.read_installed_state(api))
+            objects = objects_for(await read_installed_state(api))
             out.print(strip_controls(f"Installing Headrace in {api.context}."))
-            await cluster.install(api, objects, timeout if wait else None)
-            served = (await cluster.read_installed_state(api)).group
-        out.print(f"Headrace serves {served}/v1beta1. Next: headrace apply FILE")
+            await _apply_installation(api, objects, timeout if wait else None)
+            api_group = (await read_installed_state(api)).group
+        out.print(f"Headrace serves {api_group}/v1beta1. Next: headrace apply FILE")
 
-    asyncio.run(show() if dry_run else apply())
+    asyncio.run(print_objects() if dry_run else apply_objects())
 
 
-def uninstall(
-    yes: Annotated[bool, Option("--yes", "-y", help="Remove services without asking.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
-    timeout: Timeout = 300,
-    context: Context = None,
+async def _apply_installation(
+    api: "KubeClient", objects: Sequence[Object], timeout_s: float | None
 ) -> None:
-    """Remove Headrace from a cluster, with all its services."""
-    import asyncio
+    """Applies the objects, and removes a job controller that is not among them.
 
-    from headrace import install as cluster
-    from headrace.terminal import out
-    from headrace_core.kube.client import connect
-    from headrace_core.text import strip_controls
+    Unless `timeout_s` is None, it waits until only the new pods run and all are ready.
+    """
+    from headrace.cli.cluster import has_job_controller, wait_until
+    from headrace_core.kube.apply import apply_all, object_path
+    from headrace_core.kube.client import DEPLOYMENTS, SECRETS
+    from manifests.render.installation import controller_objects
 
-    async def remove() -> None:
-        async with connect(context) as api:
-            group = (await cluster.read_installed_state(api)).group
-            services = await cluster.list_services(api, group)
-            doomed = ["the namespace headrace-system, and Headrace's roles and PriorityClass"]
-            doomed += [f"the CRD inferenceservices.{group}"] if group else []
-            doomed += ["the service {namespace}/{name}".format_map(s["metadata"]) for s in services]
-            out.print(strip_controls("\n  ".join([f"From {api.context}, this removes:", *doomed])))
-            if dry_run:
-                return
-            if services and not yes:
-                if not sys.stdin.isatty():
-                    raise BadInput(
-                        f"nothing was removed; add --yes to remove {len(services)} service(s)"
-                    )
-                typer.confirm("Remove them?", abort=True)
-            await cluster.uninstall(api, group, timeout)
-            out.print("Removed.")
+    deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
 
-    asyncio.run(remove())
+    async def token_exists() -> bool:
+        return bool(await api.get(SECRETS.path(names.SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
 
+    async def all_rolled_out() -> bool:
+        for name in deployments:
+            deployment = await api.request("GET", DEPLOYMENTS.path(names.SYSTEM_NAMESPACE, name))
+            if not _is_rolled_out(deployment):
+                return False
+        return True
 
-def _pairs(items: list[str], option: str) -> dict[str, str]:
-    if bad := [item for item in items if item and not re.match("[^=]+=", item)]:
-        raise BadInput(f"{option} {bad[0]}: write KEY=VALUE")
-    return {key: value for key, _, value in (item.partition("=") for item in items if item)}
+    for item in objects:
+        # The autoscaler creates the token. A gateway that starts before that waits out a back-off.
+        if timeout_s and item["kind"] == "Deployment" and item["metadata"]["name"] == names.GATEWAY:
+            await wait_until(api, token_exists, timeout_s)
+        await apply_all(api, [item])
+    if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
+        for item in reversed(controller_objects()):
+            await api.delete(await object_path(api, item))
+    if timeout_s:
+        await wait_until(api, all_rolled_out, timeout_s)
 
 
-def _toleration(text: str) -> dict[str, str]:
-    """As `kubectl taint` writes one."""
-    match = re.fullmatch(
-        r"([^=:]+)(?:=([^:]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?", text
+def _is_rolled_out(deployment: Object) -> bool:
+    if dig(deployment, "status", "observedGeneration") != deployment["metadata"]["generation"]:
+        return False
+    return all(
+        dig(deployment, "status", count) == deployment["spec"]["replicas"]
+        for count in ("replicas", "updatedReplicas", "readyReplicas")
     )
+
+
+def _parse_pairs(texts: list[str], option: str) -> dict[str, str]:
+    """Parses the `KEY=VALUE` values of an option, and skips empty ones."""
+    pairs = {}
+    for text in filter(None, texts):
+        key, equals_sign, value = text.partition("=")
+        if not key or not equals_sign:
+            raise BadInput(f"{option} {text}: write KEY=VALUE")
+        pairs[key] = value
+    return pairs
+
+
+def _parse_toleration(text: str) -> dict[str, str]:
+    """Returns the toleration of a taint that is written as for `kubectl taint`."""
+    match = _TAINT.fullmatch(text)
     if not match:
         raise BadInput(f"--toleration {text}: write KEY[=VALUE][:EFFECT], like gpu=true:NoSchedule")
     key, value, effect = match.groups()

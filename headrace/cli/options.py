@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options and help text that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -8,6 +8,8 @@ from typer import Argument, Option
 
 
 class EngineChoice(StrEnum):
+    """The values of `--engine`."""
+
     auto = "auto"
     vllm = "vllm"
     transformers = "transformers"
@@ -15,10 +17,16 @@ class EngineChoice(StrEnum):
 
 
 class GroupChoice(StrEnum):
+    """The API groups in which Headrace can serve InferenceServices."""
+
     kserve = "serving.kserve.io"
-    own = "headrace.dev"
+    headrace = "headrace.dev"
 
 
+_DEFAULT_URL = "Default: this machine's if `up` is running, and else the cluster's."
+
+AdminUrl = Annotated[str | None, Option(help=f"The admin port. {_DEFAULT_URL}")]
+GatewayUrl = Annotated[str | None, Option(help=f"The gateway. {_DEFAULT_URL}")]
 Context = Annotated[str | None, Option(help="A kubeconfig context. Default: the current one.")]
 Files = Annotated[
     list[Path],
@@ -31,4 +39,11 @@ EngineOption = Annotated[
     EngineChoice, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")
 ]
 MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for each service.")]
-Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON.")]
+Timeout = Annotated[float, Option(min=1, help="Seconds to wait.")]
+WeightsUri = Annotated[str, Argument(help="s3://BUCKET/PATH, hf://OWNER/MODEL, file:// or a path.")]
+
+
+def examples(*command_lines: str) -> str:
+    """Formats command lines as the epilog of a command's help."""
+    return "\n\n".join(["Examples:", *(f"$ {line}" for line in command_lines)])

@@ -1,1 +1,1 @@
-"""Runs `headrace up`: the supervisor and the manifest watcher."""
+"""Holds the parts of `headrace up`: the process supervisor and the manifest watcher."""

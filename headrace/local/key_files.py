@@ -1,4 +1,4 @@
-"""Follows files of API keys, without taking one that is being written for what it says."""
+"""Watches files of API keys. A change is debounced, so that a half-written file is never used."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,37 +7,45 @@ from pathlib import Path
 from autoscaler.api_keys import BadKeys
 from manifests.parse.documents import MAX_FILE_BYTES
 
-STILL_POLLS = 5  # a second, at the pace of `up`
+STILL_POLLS = 5  # for which new content must stay the same: a second, at the pace of `up`
+_Content = bytes | str  # a file's bytes, or why it cannot be read
 
 
 @dataclass
-class _File:
-    taken: bytes | str  # its content, or why it has none
-    seen: bytes | str
-    still_polls: int = 0
+class _WatchedFile:
+    accepted: _Content
+    latest: _Content
+    unchanged_polls: int = 0
 
 
-class KeyFiles:
+class KeyFileWatcher:
+    """Holds the content that each key file had when it last stopped changing."""
+
     def __init__(self) -> None:
-        self._files: dict[Path, _File] = {}
+        self._files: dict[Path, _WatchedFile] = {}
 
     def poll(self, paths: Collection[Path]) -> bool:
-        """Follows exactly these from now on. Whether what one of them holds has changed."""
-        known, self._files, changed = self._files, {}, False
+        """Reads these files, forgets all others, and returns whether new content was accepted."""
+        self._files = {path: file for path, file in self._files.items() if path in paths}
+        changed = False
         for path in paths:
-            now = _read(path)
-            file = self._files[path] = known.get(path) or _File(now, now)
-            file.still_polls, file.seen = file.still_polls + 1 if now == file.seen else 0, now
-            if file.still_polls >= STILL_POLLS and file.taken != now:
-                file.taken, changed = now, True
+            content = _read(path)
+            file = self._files.setdefault(path, _WatchedFile(accepted=content, latest=content))
+            if content == file.latest:
+                file.unchanged_polls += 1
+            else:
+                file.latest, file.unchanged_polls = content, 0
+            if file.unchanged_polls >= STILL_POLLS and file.accepted != content:
+                file.accepted, changed = content, True
         return changed
 
     def content(self, path: Path) -> bytes | BadKeys:
-        taken = self._files[path].taken
-        return taken if isinstance(taken, bytes) else BadKeys(f"{path} {taken}")
+        """Returns the accepted content of a polled file, or the error of reading it."""
+        content = self._files[path].accepted
+        return content if isinstance(content, bytes) else BadKeys(f"{path} {content}")
 
 
-def _read(path: Path) -> bytes | str:
+def _read(path: Path) -> _Content:
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             return "is not a file"

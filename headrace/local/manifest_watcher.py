@@ -1,14 +1,15 @@
-"""Follows edits to manifest files and their keys. A broken edit changes nothing that runs."""
+"""Watches manifests and their API keys for edits. An invalid edit changes nothing that runs."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from autoscaler.api_keys import Access, BadKeys, closed_by_rejected_edit, read_access
 from autoscaler.fleets.local.environment import with_secrets
 from autoscaler.fleets.local.run_dir import LocalService
-from headrace.local.key_files import KeyFiles
+from headrace.local.key_files import KeyFileWatcher
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
 from manifests.kinds.inference_service.key_sources import asks_for_other_keys
@@ -18,132 +19,160 @@ from manifests.read import is_service, read_all, read_services, services_in
 from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
-Stamp = tuple[int, int, int] | None
+_DocumentsByFile = dict[Path, list[Document]]
+
+
+class _FileVersion(NamedTuple):
+    """The parts of a file's metadata that an edit changes."""
+
+    inode: int
+    size_bytes: int
+    modified_ns: int
 
 
 class ManifestWatcher:
+    """Holds the services of the last valid version of each manifest file.
+
+    `services` has their specs, and `served` has each spec with its API keys.
+    """
+
     def __init__(self, paths: Sequence[Path]) -> None:
-        """Raises `BadInput`: at the start there is nothing good to fall back on."""
+        """Raises `BadInput` for an invalid file, since there is no earlier version to keep."""
         read_services(paths, local=True)
         self._paths = paths
-        self._read: dict[Path, Stamp] = {}
-        self._refused: dict[Path, BadInput] = {}
-        self._seen = self._stamps()
-        # All at once, since a service may not do without a runtime from a later file.
-        self._good = {file: read_all([file]) for file in self._seen}
+        self._polled_versions = self._file_versions()
+        self._loaded_versions: dict[Path, _FileVersion | None] = {}
+        # All are accepted at once, since a service may need a runtime from a later file.
+        self._accepted: _DocumentsByFile = {f: read_all([f]) for f in self._polled_versions}
+        self._last_parsed: _DocumentsByFile = {}  # whether or not it was then accepted
+        self._rejected: dict[Path, BadInput] = {}
+        self._key_files = KeyFileWatcher()
+        self._key_file_paths: dict[str, Path] = {}  # by service key
         self.services: list[ServiceSpec] = []
         self.served: list[LocalService] = []
-        self._attempted: dict[Path, list[Document]] = {}  # each file as it last parsed
-        self._key_files = KeyFiles()
-        self._key_paths: dict[str, Path] = {}  # by service
         self.poll()
 
     def poll(self) -> bool:
-        """Whether `served` changed."""
-        edited = self._poll_manifests()
-        if not self._key_files.poll(set(self._key_paths.values())) and not edited:
+        """Takes in edits to the manifests and key files, and returns whether `served` changed."""
+        manifests_changed = self._poll_manifests()
+        keys_changed = self._key_files.poll(set(self._key_file_paths.values()))
+        if not manifests_changed and not keys_changed:
             return False
-        before, self.served = self.served, [LocalService(s, self._access(s)) for s in self.services]
-        known = {(service.key, access.problem) for service, access in before}
+        previous = self.served
+        self.served = [LocalService(s, self._read_access(s)) for s in self.services]
+        logged_problems = {(service.key, access.problem) for service, access in previous}
         for service, access in self.served:
-            if access.problem and (service.key, access.problem) not in known:
+            if access.problem and (service.key, access.problem) not in logged_problems:
                 log.error("%s: %s", service.key, access.problem)
-        return self.served != before
+        return self.served != previous
 
-    def _access(self, service: ServiceSpec) -> Access:
-        for file, refusal in self._refused.items():
-            for edit in filter(is_service, self._attempted.get(file, [])):
-                ours = is_named(edit, service.namespace, service.name)
-                if ours and asks_for_other_keys(edit.body, service.key_sources):
-                    return closed_by_rejected_edit(str(refusal))
+    def _read_access(self, service: ServiceSpec) -> Access:
+        """Returns a service's API keys. A rejected edit that asks for other keys closes it."""
+        for file, error in self._rejected.items():
+            for edit in filter(is_service, self._last_parsed.get(file, [])):
+                same_service = is_named(edit, service.namespace, service.name)
+                if same_service and asks_for_other_keys(edit.body, service.key_sources):
+                    return closed_by_rejected_edit(str(error))
 
-        def secret(name: str) -> Object:
-            # A key is revoked even by an edit that is refused for something else.
-            latest = _documents(self._attempted)
-            if found := find_object(latest, "Secret", service.namespace, name):
-                return found
+        def find_secret(name: str) -> Object:
+            # A key is revoked even by an edit that is rejected for another reason.
+            documents = _flatten(self._last_parsed)
+            if secret := find_object(documents, "Secret", service.namespace, name):
+                return secret
             raise BadKeys(f"the Secret {name} of {service.namespace} is not among the manifests")
 
-        path = self._key_paths.get(service.key)
-        return read_access(
-            service.key_sources, secret, self._key_files.content(path) if path else b""
-        )
+        path = self._key_file_paths.get(service.key)
+        file_content = self._key_files.content(path) if path else b""
+        return read_access(service.key_sources, find_secret, file_content)
 
     def _poll_manifests(self) -> bool:
-        """Whether any was read. A file is read once it has stood still for one poll."""
-        stamps, before, self._seen = (now := self._stamps()), self._seen, now
-        if stamps != before or stamps == self._read:
+        """Reloads edited files once a whole poll has seen no change, and returns whether it did."""
+        versions = self._file_versions()
+        still_changing = versions != self._polled_versions
+        self._polled_versions = versions
+        if still_changing or versions == self._loaded_versions:
             return False
-        self._good = {file: found for file, found in self._good.items() if file in stamps}
-        self._attempted = {file: found for file, found in self._attempted.items() if file in stamps}
-        edited = [f for f in stamps if f not in self._read or self._read[f] != stamps[f]]
-        # A file that was refused as a duplicate may be fine now that another has changed.
-        retried = [f for f in stamps if f in self._refused and f not in edited]
-        self._refused = {f: error for f in (*edited, *retried) if (error := self._take(f))}
-        for file in filter(self._refused.get, edited):
-            log.error(
-                "%s\n  The edit is not applied; what was running runs on.", self._refused[file]
-            )
-        self._read = stamps
-        # Services keep their order, since the oldest owns a name that several claim.
-        age = {service.key: index for index, service in enumerate(self.services)}
-        found, documents = _services(self._good), _documents(self._good)
-        self.services = sorted(
-            (with_secrets(s, documents) for s, _ in found), key=lambda s: age.get(s.key, len(age))
-        )
-        self._key_paths = {
-            service.key: folder / service.key_sources.file
-            for service, folder in found
-            if service.key_sources and service.key_sources.file
-        }
+        self._accepted = {f: docs for f, docs in self._accepted.items() if f in versions}
+        self._last_parsed = {f: docs for f, docs in self._last_parsed.items() if f in versions}
+        edited = [f for f in versions if (f, versions[f]) not in self._loaded_versions.items()]
+        # A file that was rejected as a duplicate may be valid now that another has changed.
+        retried = [f for f in versions if f in self._rejected and f not in edited]
+        self._rejected = {}
+        for file in (*edited, *retried):
+            try:
+                self._load(file)
+            except BadInput as error:
+                self._rejected[file] = error
+                if file in edited:
+                    log.error("%s\n  The edit is not applied; what was running runs on.", error)
+        self._loaded_versions = versions
+        self._update_services()
         return True
 
-    def _take(self, file: Path) -> BadInput | None:
-        if not (stamp := _stamp(file)) or not stamp[1]:  # gone, or empty
-            self._attempted[file] = []
-        try:
-            self._attempted[file] = read_all([file])
-            candidate = self._good | {file: self._attempted[file]}
-            if candidate != self._good:
-                _services(candidate)
-        except BadInput as error:
-            return error
-        self._good = candidate
-        return None
+    def _load(self, file: Path) -> None:
+        """Accepts a file's content, or raises `BadInput` if it is invalid beside the others."""
+        version = _file_version(file)
+        if not version or version.size_bytes == 0:
+            self._last_parsed[file] = []  # reading it will fail, but its Secrets are gone
+        self._last_parsed[file] = read_all([file])
+        candidate = self._accepted | {file: self._last_parsed[file]}
+        if candidate != self._accepted:
+            _services_with_folders(candidate)  # validates them
+        self._accepted = candidate
 
-    def _stamps(self) -> dict[Path, Stamp]:
-        return {file: _stamp(file) for path in self._paths for file in manifest_files(path)}
+    def _update_services(self) -> None:
+        """Rebuilds `services`, and the paths of their key files, from the accepted files."""
+        services_with_folders = _services_with_folders(self._accepted)
+        documents = _flatten(self._accepted)
+        # Services keep their order, since the oldest owns a model name that several claim.
+        positions = {service.key: index for index, service in enumerate(self.services)}
+        self.services = sorted(
+            (with_secrets(service, documents) for service, _ in services_with_folders),
+            key=lambda service: positions.get(service.key, len(positions)),
+        )
+        self._key_file_paths = {
+            service.key: folder / service.key_sources.file
+            for service, folder in services_with_folders
+            if service.key_sources and service.key_sources.file
+        }
+
+    def _file_versions(self) -> dict[Path, _FileVersion | None]:
+        return {file: _file_version(file) for path in self._paths for file in manifest_files(path)}
 
 
-def _stamp(file: Path) -> Stamp:
+def _file_version(file: Path) -> _FileVersion | None:
     try:
         stat = file.stat()
     except OSError:
         return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    return _FileVersion(inode=stat.st_ino, size_bytes=stat.st_size, modified_ns=stat.st_mtime_ns)
 
 
-def _documents(files: dict[Path, list[Document]]) -> list[Document]:
-    return [document for found in files.values() for document in found]
+def _flatten(files: _DocumentsByFile) -> list[Document]:
+    return [document for documents in files.values() for document in documents]
 
 
-def _services(files: dict[Path, list[Document]]) -> list[tuple[ServiceSpec, Path]]:
-    """Each with the folder of its manifest."""
-    documents = _documents(files)
+def _services_with_folders(files: _DocumentsByFile) -> list[tuple[ServiceSpec, Path]]:
+    """Returns each service with the folder of its manifest. Raises `BadInput`."""
+    documents = _flatten(files)
     folders = [Path(document.file).parent for document in documents if is_service(document)]
     pairs = zip(services_in(documents, local=True), folders, strict=True)
-    return [(_anchored(service, folder), folder) for service, folder in pairs]
+    return [(_resolve_paths(service, folder), folder) for service, folder in pairs]
 
 
-def _anchored(service: ServiceSpec, folder: Path) -> ServiceSpec:
-    """A relative path is looked for beside the manifest, then in the working directory."""
+def _resolve_paths(service: ServiceSpec, folder: Path) -> ServiceSpec:
+    """Makes the relative paths of a service's weights absolute, if they exist beside its manifest.
 
-    def beside(text: str) -> str:
+    Any other relative path is left to be found from the working directory.
+    """
+
+    def resolve(text: str) -> str:
         uri = parse_uri(text)
-        here = isinstance(uri, FolderUri) and folder / uri.path
-        return str(here.absolute()) if here and here.exists() else text
+        if isinstance(uri, FolderUri) and (folder / uri.path).exists():
+            return str((folder / uri.path).absolute())
+        return text
 
-    mounts = tuple(mount._replace(uri=beside(mount.uri)) for mount in service.mounts)
-    return replace(
-        service, storage_uri=service.storage_uri and beside(service.storage_uri), mounts=mounts
-    )
+    if service.storage_uri:
+        service = replace(service, storage_uri=resolve(service.storage_uri))
+    mounts = tuple(mount._replace(uri=resolve(mount.uri)) for mount in service.mounts)
+    return replace(service, mounts=mounts)

@@ -1,4 +1,8 @@
-"""The processes of `headrace up`: a gateway, and an autoscaler that starts the replicas."""
+"""Starts, restarts and stops the gateway and the autoscaler of `headrace up`.
+
+The autoscaler starts the replicas. All of these processes are tied to `up`, not to each other: none
+outlives `up`, and replicas outlive an autoscaler that is killed.
+"""
 
 import logging
 import os
@@ -16,143 +20,191 @@ from contextlib import suppress
 
 import psutil
 
-from autoscaler.fleets.local.process import is_alive
+from autoscaler.fleets.local.process import HEADRACE_COMMAND, is_alive
 from autoscaler.fleets.local.run_dir import RunDir
-from headrace import lifeline
+from headrace.local.drain_notice import DRAIN_FD_VARIABLE
 from headrace_core.errors import HeadraceError
+from headrace_core.parent_death import tie_to_parent
 from serve.protocol import SOCKETS_VARIABLE, TOKEN_VARIABLE
 from serve.server import url_of
 
 log = logging.getLogger(__name__)
-_QUICK_DEATH_S = 5
-_MOST_QUICK_DEATHS = 5
+_EARLY_EXIT_S = 5  # a process that exits sooner than this may be in a crash loop
+_MAX_EARLY_EXITS = 5  # in a row
+_KILL_TIMEOUT_S = 2
 
 
-class _Part:
-    """One run of the gateway or of the autoscaler."""
+class _ChildProcess:
+    """Runs one gateway or autoscaler, and copies its output to our standard error."""
 
     def __init__(
-        self, args: Sequence[str], sockets: Sequence[socket.socket], stdin: int, token: str
+        self,
+        args: Sequence[str],
+        listeners: Sequence[socket.socket],
+        stdin: socket.socket,
+        token: str,
+        keep_stdin: bool = False,
     ) -> None:
         self.name, self.started_s = args[0], time.monotonic()
-        fds = [listener.fileno() for listener in sockets]
-        self._notice, theirs = socket.socketpair()
-        ours = {
-            lifeline.VARIABLE: "1",
-            lifeline.NOTICE_VARIABLE: str(theirs.fileno()),
+        listener_fds = [listener.fileno() for listener in listeners]
+        self._drain_reader, drain_writer = socket.socketpair()
+        variables = {
+            DRAIN_FD_VARIABLE: str(drain_writer.fileno()),
             TOKEN_VARIABLE: token,
-            SOCKETS_VARIABLE: " ".join(map(str, fds)),
+            SOCKETS_VARIABLE: " ".join(map(str, listener_fds)),
         }
-        with theirs:
+        with drain_writer:
             self.process = subprocess.Popen(
-                [*lifeline.COMMAND, *args],
-                env=os.environ | ours,
-                stdin=stdin,
+                tie_to_parent([*HEADRACE_COMMAND, *args], keep_stdin=keep_stdin),
+                env=os.environ | variables,
+                stdin=stdin.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[*fds, theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for `up`, which stops the parts in order
+                pass_fds=[*listener_fds, drain_writer.fileno()],
+                start_new_session=True,  # also keeps Ctrl-C for `up`, which stops them in order
                 errors="replace",
             )
-        threading.Thread(target=self._relay_output, daemon=True).start()
+        threading.Thread(target=self._copy_output, daemon=True).start()
 
-    def _relay_output(self) -> None:
+    def _copy_output(self) -> None:
         for line in self.process.stdout or ():
-            with suppress(OSError):  # the terminal has gone, and the part must not block on it
+            with suppress(OSError):  # the terminal has gone; keep reading, or the child would block
                 sys.stderr.write(line)
 
     @property
     def running(self) -> bool:
         return self.process.poll() is None
 
-    @property
-    def gave_notice(self) -> bool:
-        return bool(select.select([self._notice], [], [], 0)[0]) and bool(self._notice.recv(1))
+    def began_draining(self) -> bool:
+        """Returns True, once, after the process has called `notify_draining`."""
+        readable, _, _ = select.select([self._drain_reader], [], [], 0)
+        return bool(readable) and self._drain_reader.recv(1) != b""
 
 
 class Supervisor:
-    """Replaces a part that ends. The ports stay open in between, so callers wait and none fails."""
+    """Keeps a gateway and an autoscaler running.
+
+    It holds their listening sockets open during a restart, so that callers wait and none fails.
+    """
 
     def __init__(
         self,
         run_dir: RunDir,
-        public: socket.socket,
-        admin: socket.socket,
-        options: dict[str, list[str]],
+        api_socket: socket.socket,
+        admin_socket: socket.socket,
+        gateway_flags: Sequence[str],
+        autoscaler_flags: Sequence[str],
     ) -> None:
-        """`options` has the extra flags of each part, by its name."""
-        self._run_dir, self._public, self._admin, self._options = run_dir, public, admin, options
-        self._stdin, self._lifeline = os.pipe()
+        self._run_dir, self._api_socket, self._admin_socket = run_dir, api_socket, admin_socket
+        self._gateway_flags, self._autoscaler_flags = gateway_flags, autoscaler_flags
+        # This is the pipe of `tie_to_parent`. As a socket pair, it also tells us when the last
+        # watcher has exited.
+        self._parent_end, self._children_end = socket.socketpair()
         self._token = secrets.token_urlsafe()
-        self._quick_deaths: Counter[str] = Counter()
-        self._gateways: dict[_Part, str] = {}  # with their admin URLs; all but one are draining
+        self._early_exits: Counter[str] = Counter()
+        self._gateway_admin_urls: dict[_ChildProcess, str] = {}  # all but the newest are draining
         self._gateway = self._start_gateway()
         self._autoscaler = self._start_autoscaler()
 
-    def _start_gateway(self) -> _Part:
-        # A port for each, so that the autoscaler reads the load of one that drains as well.
-        with socket.create_server(("127.0.0.1", 0)) as load:
-            args = ["gateway", f"--port={_port(self._public)}", f"--admin-port={_port(load)}"]
-            args += [*self._options["gateway"], f"--autoscaler-url={url_of(self._admin)}"]
-            part = _Part(args, [self._public, load], self._stdin, self._token)
-            self._keep_gateways(self._gateways | {part: url_of(load)})
-        return part
+    def restart_stopped(self) -> None:
+        """Replaces a process that has exited, and a gateway that is draining.
 
-    def _start_autoscaler(self) -> _Part:
-        args = ["autoscaler", f"--port={_port(self._admin)}", f"--run-dir={self._run_dir.path}"]
-        return _Part([*args, *self._options["autoscaler"]], [self._admin], self._stdin, self._token)
-
-    def _keep_gateways(self, gateways: dict[_Part, str]) -> None:
-        if (running := {p: url for p, url in gateways.items() if p.running}) != self._gateways:
-            self._gateways = running
-            self._run_dir.save_gateways(list(running.values()))
-
-    def revive(self) -> None:
-        if self._gateway.gave_notice:
+        Raises `HeadraceError` for a process that is in a crash loop.
+        """
+        if self._gateway.began_draining():
             log.info("the gateway is finishing its requests; starting it again beside that one")
             self._gateway = self._start_gateway()
-        elif self._has_died(self._gateway):
+        elif not self._gateway.running:
+            self._record_exit(self._gateway)
             self._gateway = self._start_gateway()
-        self._keep_gateways(self._gateways)
-        if self._has_died(self._autoscaler):
+        self._publish_gateways(self._gateway_admin_urls)
+        if not self._autoscaler.running:
+            self._record_exit(self._autoscaler)
             self._autoscaler = self._start_autoscaler()
 
-    def _has_died(self, part: _Part) -> bool:
-        if part.running:
-            return False
-        quick = time.monotonic() - part.started_s < _QUICK_DEATH_S
-        self._quick_deaths[part.name] = self._quick_deaths[part.name] + 1 if quick else 0
-        if self._quick_deaths[part.name] > _MOST_QUICK_DEATHS:
-            raise HeadraceError(f"the {part.name} keeps exiting; its messages are above")
-        log.warning("the %s exited with %d; starting it again", part.name, part.process.returncode)
-        return True
-
     def drain(self) -> None:
-        """The gateways go first: the requests that they hold still need replicas."""
-        for listener, parts in (
-            (self._public, list(self._gateways)),
-            (self._admin, [self._autoscaler]),
-        ):
-            listener.close()
-            for part in parts:
-                part.process.terminate()
-            for part in parts:
-                part.process.wait()
+        """Stops the gateways and then the autoscaler, which drains the replicas.
+
+        The gateways go first because the requests that they hold still need replicas.
+        """
+        self._api_socket.close()
+        _terminate(list(self._gateway_admin_urls))
+        self._admin_socket.close()
+        _terminate([self._autoscaler])
 
     def kill(self) -> None:
-        """Ends whatever is left, and returns when it is gone."""
-        roots = [part.process.pid for part in (*self._gateways, self._autoscaler) if part.running]
-        roots += [record.pid for record in self._run_dir.records() if is_alive(record)]
-        family: list[psutil.Process] = []
-        for pid in roots:
+        """Kills whatever is left, and returns when it is gone."""
+        children = [*self._gateway_admin_urls, self._autoscaler]
+        root_pids = [child.process.pid for child in children if child.running]
+        root_pids += [record.pid for record in self._run_dir.records() if is_alive(record)]
+        processes: list[psutil.Process] = []
+        for pid in root_pids:
             with suppress(psutil.Error):
                 root = psutil.Process(pid)
-                family += [root, *root.children(recursive=True)]
-        os.close(self._lifeline)
-        for process in family:
+                processes += [root, *root.children(recursive=True)]
+        # End of file makes every watcher kill its process group. That reaches what the list lacks:
+        # a spare whose autoscaler has died, and the watcher of a process that has just exited.
+        self._parent_end.shutdown(socket.SHUT_WR)
+        for process in processes:
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGKILL)
-        psutil.wait_procs(family, timeout=2)
+        # Our end becomes readable when no process has the other end open any more.
+        self._children_end.close()
+        select.select([self._parent_end], [], [], _KILL_TIMEOUT_S)
+        psutil.wait_procs(processes, timeout=_KILL_TIMEOUT_S)
+
+    def _start_gateway(self) -> _ChildProcess:
+        # Each has its own admin port, so that the autoscaler also reads a draining one's load.
+        with socket.create_server(("127.0.0.1", 0)) as gateway_admin:
+            args = [
+                "gateway",
+                f"--port={_port(self._api_socket)}",
+                f"--admin-port={_port(gateway_admin)}",
+                *self._gateway_flags,
+                f"--autoscaler-url={url_of(self._admin_socket)}",
+            ]
+            listeners = [self._api_socket, gateway_admin]
+            gateway = _ChildProcess(args, listeners, self._children_end, self._token)
+            self._publish_gateways(self._gateway_admin_urls | {gateway: url_of(gateway_admin)})
+        return gateway
+
+    def _start_autoscaler(self) -> _ChildProcess:
+        args = [
+            "autoscaler",
+            f"--port={_port(self._admin_socket)}",
+            f"--run-dir={self._run_dir.path}",
+            *self._autoscaler_flags,
+        ]
+        # It keeps the pipe, with which it ties the replicas to `up`.
+        return _ChildProcess(
+            args, [self._admin_socket], self._children_end, self._token, keep_stdin=True
+        )
+
+    def _publish_gateways(self, admin_urls: dict[_ChildProcess, str]) -> None:
+        """Tells the autoscaler, through the run directory, which of these gateways still run."""
+        running = {gateway: url for gateway, url in admin_urls.items() if gateway.running}
+        if running != self._gateway_admin_urls:
+            self._gateway_admin_urls = running
+            self._run_dir.save_gateways(list(running.values()))
+
+    def _record_exit(self, child: _ChildProcess) -> None:
+        """Logs that a process has exited, or raises `HeadraceError` if it is in a crash loop."""
+        if time.monotonic() - child.started_s < _EARLY_EXIT_S:
+            self._early_exits[child.name] += 1
+        else:
+            self._early_exits[child.name] = 0
+        if self._early_exits[child.name] > _MAX_EARLY_EXITS:
+            raise HeadraceError(f"the {child.name} keeps exiting; its messages are above")
+        exit_code = child.process.returncode
+        log.warning("the %s exited with %d; starting it again", child.name, exit_code)
+
+
+def _terminate(children: Sequence[_ChildProcess]) -> None:
+    """Sends SIGTERM to all of them, and waits until they have exited."""
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        child.process.wait()
 
 
 def _port(listener: socket.socket) -> int:

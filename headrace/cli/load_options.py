@@ -1,22 +1,25 @@
-"""The options that `load`, `simulate` and `plan` share, and what they mean."""
+"""Defines the options that `load`, `simulate`, `plan` and `report` share, and interprets them.
 
+Typer has no way to share a group of options, so each of those commands lists them itself.
+"""
+
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from headrace_core.errors import BadInput
-
-if TYPE_CHECKING:
-    from loadtest.results import Objective
-    from loadtest.workload import Lengths, Workload
+from headrace_core.units import parse_duration
+from loadtest.results import Objective
+from loadtest.workload import Lengths, Workload, from_steps, parse_steps
 
 
 def _load(help: str, **settings: Any) -> Any:
     return Option(help=help, rich_help_panel="Load", **settings)
 
 
-def _aim(help: str, **settings: Any) -> Any:
+def _slo(help: str, **settings: Any) -> Any:
     return Option(help=help, rich_help_panel="Objective", **settings)
 
 
@@ -29,10 +32,10 @@ PromptTokens = Annotated[int, _load("Unless the trace has lengths.", min=1, max=
 OutputTokens = Annotated[int, _load("Unless the trace has lengths.", min=1, max=10_000_000)]
 Spread = Annotated[float, _load("The log-normal sigma of both lengths.", min=0, max=2)]
 Seed = Annotated[int, _load("Fixes the schedule.")]
-SloTtft = Annotated[str | None, _aim("To the first token. Default: 2s.", metavar="TIME")]
-SloTpot = Annotated[str | None, _aim("For each later token.", metavar="TIME")]
-SloE2e = Annotated[str | None, _aim("To the last token.", metavar="TIME")]
-SloPercent = Annotated[float | None, _aim("Of requests. Default: 99.", min=1, max=100)]
+SloTtft = Annotated[str | None, _slo("To the first token. Default: 2s.", metavar="TIME")]
+SloTpot = Annotated[str | None, _slo("For each later token.", metavar="TIME")]
+SloE2e = Annotated[str | None, _slo("To the last token.", metavar="TIME")]
+SloPercent = Annotated[float | None, _slo("Of requests. Default: 99.", min=1, max=100)]
 Report = Annotated[Path | None, Option(help="Write an HTML report here.")]
 Records = Annotated[Path | None, Option(help="Write one JSON line for each request here.")]
 
@@ -41,13 +44,13 @@ def build_workload(
     steps: str | None,
     repeat: int,
     trace: Path | None,
-    lengths: "Lengths",
+    lengths: Lengths,
     seed: int,
     rate_scale: float,
     time_scale: float,
-) -> "Workload":
+) -> Workload:
+    """Returns the requests that `--steps` or `--trace` describes."""
     from loadtest.traces import read_trace
-    from loadtest.workload import from_steps, parse_steps
 
     if steps and not trace:
         workload = from_steps(parse_steps(steps) * repeat, lengths, seed, rate_scale, time_scale)
@@ -64,21 +67,30 @@ def build_workload(
 
 def build_objective(
     ttft: str | None, tpot: str | None, e2e: str | None, percent: float | None
-) -> "Objective":
-    from headrace_core.units import parse_duration
-    from loadtest.results import Objective
+) -> Objective:
+    """Returns the objective of the `--slo-*` options. With no limit given, the default applies."""
+    attainment = (percent or 99) / 100
+    if ttft is None and tpot is None and e2e is None:
+        return Objective(attainment=attainment)
+    return Objective(
+        first_token_s=_parse_limit(ttft),
+        per_token_s=_parse_limit(tpot),
+        total_s=_parse_limit(e2e),
+        attainment=attainment,
+    )
 
-    limits_s = [None if text is None else parse_duration(text) for text in (ttft, tpot, e2e)]
-    if 0 in limits_s:
+
+def _parse_limit(text: str | None) -> float | None:
+    if text is None:
+        return None
+    limit_s = parse_duration(text)
+    if limit_s == 0:
         raise BadInput("an objective of no time at all cannot be met")
-    first_s, each_s, whole_s = limits_s if any(limits_s) else Objective()[:3]
-    return Objective(first_s, each_s, whole_s, (percent or 99) / 100)
+    return limit_s
 
 
 def require_writable(*paths: Path | None) -> None:
-    """Before a run, so that none is lost to a wrong path."""
-    import os
-
+    """Raises `BadInput` for a path that cannot be written, so that no run's result is lost."""
     for path in filter(None, paths):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"{path} cannot be written; name a file in a folder that exists")

@@ -1,30 +1,43 @@
-"""Shows each service's replicas and load."""
+"""Defines `headrace status`, which shows each service's replicas and load."""
 
 import json
+from typing import Any
 
 from rich.table import Table
 from rich.text import Text
+from typer import Typer
 
-from headrace.connection import connection, json_of
-from headrace.locate import located
-from headrace.terminal import out
+from headrace.cli.connect import ADMIN_PORT, http_client, json_or_none, server_url
+from headrace.cli.options import AdminUrl, Context, Json, examples
+from headrace.cli.terminal import out
 from headrace_core.errors import HeadraceError
 from headrace_core.text import strip_controls
 from manifests.names import AUTOSCALER
 
+app = Typer()
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
 
 
-def show_status(url: str | None, context: str | None = None, as_json: bool = False) -> None:
-    with located(url, context, AUTOSCALER, 8081) as url, connection(url) as http:
+@app.command(
+    rich_help_panel="Services",
+    epilog=examples("headrace status", "headrace status --context production --json"),
+)
+def status(url: AdminUrl = None, context: Context = None, as_json: Json = False) -> None:
+    """Show each service's replicas and load, and why it has that many."""
+    with server_url(url, context, AUTOSCALER, ADMIN_PORT) as url, http_client(url) as http:
         response = http.get("/status")
     if response.status_code == 503:
         raise HeadraceError(f"the autoscaler at {url} is still starting")
-    if not isinstance(services := json_of(response), list):
-        raise HeadraceError(f"{url} is not Headrace's admin port, which is 8081 by default")
+    services = json_or_none(response)
+    if not isinstance(services, list):
+        raise HeadraceError(f"{url} is not Headrace's admin port, which is {ADMIN_PORT} by default")
     if as_json:
         print(json.dumps(services, indent=2))
-        return
+    else:
+        _print_services(services)
+
+
+def _print_services(services: list[dict[str, Any]]) -> None:
     table = Table("SERVICE", *(count.upper() for count in _COUNTS), box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for service in services:
@@ -33,6 +46,7 @@ def show_status(url: str | None, context: str | None = None, as_json: bool = Fal
     out.print(table, "")
     for service in services:
         out.print(strip_controls(f"{service['name']}: {service['reason']}"))
-        if len(shares := service.get("traffic", [])) > 1:
+        shares = service.get("traffic", [])
+        if len(shares) > 1:
             split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)
             out.print(strip_controls(f"{service['name']}: {split}"))

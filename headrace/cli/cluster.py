@@ -1,0 +1,95 @@
+"""Reads what a cluster has of Headrace, with the user's own credentials."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.kube import pods
+from headrace_core.kube.client import (
+    CONFIG_MAPS,
+    DEPLOYMENTS,
+    PODS,
+    KubeClient,
+    Resource,
+    ignore_status,
+)
+from headrace_core.kube.objects import Object
+from manifests import names
+from manifests.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group
+from manifests.render.installation import is_ours
+from manifests.render.settings import Settings, read_settings
+
+_CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
+_POLL_S = 0.5
+
+
+class InstalledState(NamedTuple):
+    """What is installed in a cluster. The defaults describe one without Headrace or KServe."""
+
+    group: Group | None = None  # the API group of Headrace's CRD
+    foreign_groups: tuple[Group, ...] = ()  # groups whose CRD somebody else has installed
+    settings: Settings = Settings()
+    job_controller: bool = False
+
+    def choose_group(self, requested: Group | None) -> Group:
+        """Returns the API group to install in. Raises `BadInput` if it cannot be used."""
+        default = OWN_GROUP if KSERVE_GROUP in self.foreign_groups else KSERVE_GROUP
+        group = requested or self.group or default
+        if group in self.foreign_groups:
+            raise BadInput(
+                f"the CRD inferenceservices.{group} is not Headrace's, and is left alone; "
+                f"use --group={OWN_GROUP}"
+            )
+        if self.group not in (None, group):
+            raise BadInput(f"Headrace serves {self.group} here; uninstall it to change the group")
+        return group
+
+
+async def read_installed_state(api: KubeClient) -> InstalledState:
+    crds: dict[Group, Object] = {}
+    for group in (KSERVE_GROUP, OWN_GROUP):
+        if crd := await api.get(_CRDS.path(None, f"inferenceservices.{group}")):
+            crds[group] = crd
+    config_map = await api.get(CONFIG_MAPS.path(SYSTEM_NAMESPACE, names.SETTINGS))
+    return InstalledState(
+        group=next((group for group, crd in crds.items() if is_ours(crd)), None),
+        foreign_groups=tuple(group for group, crd in crds.items() if not is_ours(crd)),
+        settings=read_settings(config_map or {}),
+        job_controller=await has_job_controller(api),
+    )
+
+
+async def has_job_controller(api: KubeClient) -> bool:
+    """Returns whether the job controller is installed, or True if the user may not look."""
+    with ignore_status(403):
+        return bool(await api.get(DEPLOYMENTS.path(SYSTEM_NAMESPACE, names.JOB_CONTROLLER)))
+    return True
+
+
+async def ready_system_pod(api: KubeClient, component: str) -> Object:
+    """Returns a ready pod of the gateway or of the autoscaler."""
+    for pod in await _system_pods(api, f"{names.COMPONENT}={component}"):
+        if pods.condition(pod, "Ready").get("status") == "True":
+            return pod
+    raise HeadraceError(f"{api.context} has no ready {component}; has `headrace install` run?")
+
+
+async def wait_until(
+    api: KubeClient, condition: Callable[[], Awaitable[bool]], timeout_s: float
+) -> None:
+    """Polls until the condition holds. A timeout's error says what is wrong with our pods."""
+    deadline_s = time.monotonic() + timeout_s
+    while not await condition():
+        if time.monotonic() > deadline_s:
+            problem = pods.diagnose(None, await _system_pods(api, f"{names.PART_OF}=headrace"))
+            cause = problem.message if problem else f"see kubectl get pods -n {SYSTEM_NAMESPACE}"
+            raise HeadraceError(f"not finished after {timeout_s:g} s: {cause}")
+        await asyncio.sleep(_POLL_S)
+
+
+async def _system_pods(api: KubeClient, selector: str) -> list[Object]:
+    """Lists the matching pods of Headrace's own namespace, except those that are terminating."""
+    listing = await api.request("GET", PODS.path(SYSTEM_NAMESPACE), labelSelector=selector)
+    return [pod for pod in listing["items"] if "deletionTimestamp" not in pod["metadata"]]

@@ -1,0 +1,117 @@
+"""Defines `headrace plan`, which searches the simulator for the cheapest scaling settings."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option, Typer
+
+from headrace.cli import load_options as options
+from headrace.cli.options import Json, MaxQueue, examples
+from headrace.cli.simulate import ColdStart, ManifestFile, Profile, ServiceName, read_setup
+from headrace.cli.terminal import err, out, print_table
+from loadtest.results import Objective
+from loadtest.workload import Lengths
+
+if TYPE_CHECKING:
+    from loadtest.planner import Candidate, CapacityPlan
+
+app = Typer()
+_MANIFEST_SNIPPET = """\
+spec:
+  predictor:
+    minReplicas: {min_replicas}
+    maxReplicas: {max_replicas}
+    scaleTarget: {scale_target}
+    scaleMetric: concurrency
+"""
+
+
+@app.command(
+    rich_help_panel="Load testing",
+    epilog=examples("headrace plan llama.yaml --trace monday.csv --slo-ttft 2s"),
+)
+def plan(
+    file: ManifestFile,
+    trace: options.Trace = None,
+    steps: options.Steps = None,
+    cold_start: ColdStart = None,
+    profile: Profile = None,
+    name: ServiceName = None,
+    max_replicas: Annotated[
+        int, Option("--most-replicas", min=1, max=10_000, help="The largest maxReplicas to try.")
+    ] = 64,
+    max_queue: MaxQueue = 1000,
+    repeat: options.Repeat = 1,
+    rate_scale: options.RateScale = 1,
+    time_scale: options.TimeScale = 1,
+    prompt_tokens: options.PromptTokens = 256,
+    output_tokens: options.OutputTokens = 128,
+    spread: options.Spread = 0,
+    seed: options.Seed = 0,
+    slo_ttft: options.SloTtft = None,
+    slo_tpot: options.SloTpot = None,
+    slo_e2e: options.SloE2e = None,
+    slo_percent: options.SloPercent = None,
+    as_json: Json = False,
+) -> None:
+    """Find the cheapest minReplicas, maxReplicas and scaleTarget that meet an objective."""
+    from loadtest.planner import make_plan
+
+    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent)
+    setup = read_setup(file, name, profile, cold_start, max_queue)
+    lengths = Lengths(prompt_tokens, output_tokens, spread)
+    workload = options.build_workload(steps, repeat, trace, lengths, seed, rate_scale, time_scale)
+    with err.status("simulating") as status:
+
+        def show_progress(candidate: "Candidate") -> None:
+            status.update(
+                f"tried min {candidate.min_replicas}, max {candidate.max_replicas}, "
+                f"target {candidate.scale_target}"
+            )
+
+        result = make_plan(setup, workload, objective, max_replicas, show_progress)
+    if as_json:
+        _print_json(result)
+    else:
+        _print_text(result, objective)
+    if not result.best:
+        raise Exit(1)
+
+
+def _print_json(result: "CapacityPlan") -> None:
+    document = {
+        "best": result.best._asdict() if result.best else None,
+        "fixed": result.fixed._asdict(),
+        "curve": [candidate._asdict() for candidate in result.curve],
+    }
+    print(json.dumps(document, indent=2))
+
+
+def _print_text(result: "CapacityPlan", objective: Objective) -> None:
+    from loadtest.report.figures import percent
+
+    best, fixed = result.best, result.fixed
+    if not best:
+        out.print(f"Nothing meets the objective that {objective}.", style="bold red")
+        out.print(
+            f"Even {fixed.max_replicas} fixed replicas reach only {percent(fixed.slo_attainment)}. "
+            "Loosen the objective, raise --most-replicas, or use faster replicas."
+        )
+        return
+    out.print(f"The cheapest found for which {objective}:\n", style="bold green")
+    out.print(_MANIFEST_SNIPPET.format_map(best._asdict()))
+    out.print(
+        f"It costs {best.replica_seconds:,.0f} replica-seconds. The smallest fixed fleet that "
+        f"meets it has {fixed.max_replicas} and costs {fixed.replica_seconds:,.0f}.\n"
+    )
+    rows = [
+        [
+            str(candidate.min_replicas),
+            str(candidate.max_replicas),
+            str(candidate.scale_target),
+            f"{candidate.replica_seconds:,.0f}",
+            percent(candidate.slo_attainment),
+        ]
+        for candidate in result.curve
+    ]
+    print_table(["min", "max", "target", "replica-seconds", "attainment"], rows)
