@@ -1,4 +1,4 @@
-"""What a policy is told, and what it answers."""
+"""Defines a policy's input (`Observation`) and its output (`Decision`)."""
 
 from typing import NamedTuple
 
@@ -11,23 +11,27 @@ class Traffic(NamedTuple):
     arrivals_per_s: float = 0  # refused requests included
     refusals_per_s: float = 0
     completions_per_s: float = 0
-    service_s_per_s: float = 0  # the run time of the completed requests
-    mean_running: float = 0
+    service_s_per_s: float = 0  # the summed run time of the requests completed each second
+    mean_running: float = 0  # the means are over that interval
     mean_waiting: float = 0
-    running: float = 0
+    running: float = 0  # and these two are the counts at its end
     waiting: float = 0
 
 
 class Observation(NamedTuple):
+    """One service's settings, load and replicas at one moment."""
+
     scaling: Scaling
     traffic: Traffic
-    size: int  # what the fleet has been asked for, however much of it is ready
+    size: int  # the replica count last asked for, whether or not they are ready yet
     ready: int
-    start_s: float  # how long a replica takes to start, as far as is known
+    start_s: float  # the current estimate of how long a replica takes to start
     metrics_complete: bool = True  # false when some of the load could not be read
     stalled: int = 0  # replicas that have requests and make no progress
 
 
 class Decision(NamedTuple):
+    """A replica count, and the reason for it that users read in logs and in `status`."""
+
     replicas: int
     reason: str
