@@ -1,1 +1,1 @@
-"""Measurements. Each runs as `python -m benchmarks.NAME`, and uses the tests' servers."""
+"""Holds the benchmarks. Each runs as `python -m benchmarks.NAME`, and uses the tests' servers."""

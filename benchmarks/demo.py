@@ -27,13 +27,13 @@ def main(out: Path) -> None:
         print("Starting the service; then a little over two minutes of load.")
         with up(file) as system:
             system.wait_for(ready=1)
-            where = [system.url, "--model=smollm2", f"--admin-url={system.admin_url}"]
-            saved = [f"--report={out}/report.html", f"--records={out}/records.jsonl"]
+            target = [system.url, "--model=smollm2", f"--admin-url={system.admin_url}"]
+            outputs = [f"--report={out}/report.html", f"--records={out}/records.jsonl"]
             subprocess.run(
-                [*HEADRACE, "load", *where, *LOAD, f"--slo-ttft={FIRST_TOKEN_S}", *saved]
+                [*HEADRACE, "load", *target, *LOAD, f"--slo-ttft={FIRST_TOKEN_S}", *outputs]
             )
-    picture = timeline([load_run(out / "records.jsonl")], Objective(FIRST_TOKEN_S))
-    (out / "timeline.svg").write_text(picture + "\n")
+    svg = timeline([load_run(out / "records.jsonl")], Objective(FIRST_TOKEN_S))
+    (out / "timeline.svg").write_text(svg + "\n")
     print(f"Open {out}/report.html")
 
 

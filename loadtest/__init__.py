@@ -1,1 +1,1 @@
-"""Workloads, the load generator, the simulator, peer policies and reports."""
+"""Holds the workloads, the load generator, the simulator, baseline policies and reports."""

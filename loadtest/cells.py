@@ -1,4 +1,4 @@
-"""Numbers and times as spreadsheets write them. Faults raise `ValueError` with the cause."""
+"""Parses numbers and times as spreadsheets write them. A bad cell raises `ValueError`."""
 
 import math
 import re
@@ -7,21 +7,25 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-_GROUPED = re.compile(r"\d{1,3}([,. '\u2019\xa0\u202f])\d{3}(\1\d{3})*")
+_GROUPED_THOUSANDS = re.compile(r"\d{1,3}([,. '\u2019\xa0\u202f])\d{3}(\1\d{3})*")
 _DAY_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _SERIAL_DAYS = (30_000, 80_000)  # spreadsheets count days from 1900; these are 1982 and 2119
-_EPOCH_MS_FROM = 1e11
+_MIN_EPOCH_MS = 1e11
 
 
-def count(cell: str) -> int:
-    """A whole number has no decimals, so here any separator before three digits groups them."""
-    value = number(re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell)
+def parse_count(cell: str) -> int:
+    """Parses a whole number. Any separator before three digits is a thousands separator here."""
+    value = parse_number(re.sub(r"\D", "", cell) if _GROUPED_THOUSANDS.fullmatch(cell) else cell)
     if value % 1:
         raise ValueError(f"{cell!r} is not a whole number")
     return int(value)
 
 
-def number(cell: str, decimal_comma: bool = False) -> float:
+def parse_number(cell: str, decimal_comma: bool = False) -> float:
+    """Parses a number of 0 or more, with a decimal point or comma and thousands separators.
+
+    `decimal_comma` settles cells that could be read either way, such as `2,500`.
+    """
     text = re.sub(r"[ '\u2019\xa0\u202f]", "", cell)
     if "," in text and "." in text:
         decimal_comma = text.rindex(",") > text.rindex(".")
@@ -38,28 +42,35 @@ def number(cell: str, decimal_comma: bool = False) -> float:
     return value
 
 
-def clock_for(cells: Sequence[str], decimal_comma: bool) -> Callable[[str], float]:
-    """Reads one cell as seconds. The whole column decides what its cells mean."""
+def time_parser(cells: Sequence[str], decimal_comma: bool) -> Callable[[str], float]:
+    """Returns a function that parses a cell of this column of times into seconds.
+
+    The column as a whole decides the format: dates, seconds, epoch milliseconds or serial days.
+    """
     try:
-        first, last = (number(cell, decimal_comma) for cell in (cells[0], cells[-1]))
+        first, last = (parse_number(cell, decimal_comma) for cell in (cells[0], cells[-1]))
     except ValueError:
         if ":" in cells[0] or not cells[0][:1].isdigit():
-            return _date_reader(cells)
-        first = last = 0  # the caller meets the same fault, and knows its line
-    # As seconds, such a column would be a trace of under half a minute that begins after hours.
-    serial = _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and abs(last - first) < 31
-    unit_s = 86_400 if serial else 0.001 if first > _EPOCH_MS_FROM else 1
-    return lambda cell: number(cell, decimal_comma) * unit_s
+            return _date_parser(cells)
+        first = last = 0  # the caller will get the same error, and can name its line
+    unit_s: float = 1
+    # Read as seconds, serial days would be a trace of under half a minute that begins hours in.
+    if _SERIAL_DAYS[0] < first < _SERIAL_DAYS[1] and abs(last - first) < 31:
+        unit_s = 86_400
+    elif first > _MIN_EPOCH_MS:
+        unit_s = 0.001
+    return lambda cell: parse_number(cell, decimal_comma) * unit_s
 
 
-def _date_reader(cells: Sequence[str]) -> Callable[[str], float]:
+def _date_parser(cells: Sequence[str]) -> Callable[[str], float]:
+    """Returns a function that parses a date of this column into epoch seconds."""
     dates = {(int(m[1]), int(m[3]), m[2]) for cell in cells if (m := _DAY_MONTH.match(cell))}
-    day_first = any(first > 12 or mark == "." for first, _, mark in dates)
-    # Within one day the order changes no interval.
-    known = day_first or len(dates) < 2 or any(second > 12 for _, second, _ in dates)
+    day_first = any(first > 12 or separator == "." for first, _, separator in dates)
+    # If all times are on one day, the order of day and month changes no interval.
+    unambiguous = day_first or len(dates) < 2 or any(second > 12 for _, second, _ in dates)
 
-    def read(cell: str) -> float:
-        if not known:
+    def parse(cell: str) -> float:
+        if not unambiguous:
             raise ValueError(f"{cell!r} may be day/month or month/day; write dates as 2023-11-16")
         try:
             moment = datetime.fromisoformat(cell)
@@ -74,4 +85,4 @@ def _date_reader(cells: Sequence[str]) -> Callable[[str], float]:
                 raise ValueError(f"{cell!r} is not a time like 2023-11-16 18:15:46.68") from None
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
-    return read
+    return parse

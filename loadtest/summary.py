@@ -1,4 +1,4 @@
-"""A run's figures, under the names that `--json` prints."""
+"""Computes a run's figures, under the names that `--json` prints."""
 
 import itertools
 import math
@@ -9,11 +9,12 @@ from typing import Any
 from loadtest.results import FleetSample, Objective, Outcome, Run
 
 Summary = dict[str, Any]
-BEHIND_S = 0.1  # a generator later than this for 1% of requests distorts what it measures
-_NEED_SPAN_S = 30
+_MAX_LAG_S = 0.1  # a generator later than this for 1% of requests distorts what it measures
+_PEAK_SPAN_S = 30
 
 
 def percentiles(values: Iterable[float]) -> dict[str, float] | None:
+    """Returns p50, p90 and p99 by the nearest rank, or None if there are no values."""
     ordered = sorted(values)
     if not ordered:
         return None
@@ -23,9 +24,9 @@ def percentiles(values: Iterable[float]) -> dict[str, float] | None:
 def summarize(run: Run, objective: Objective) -> Summary:
     outcomes = run.outcomes
     answered = [outcome for outcome in outcomes if not outcome.failure]
-    good = sum(map(objective.met_by, outcomes))
+    within_objective = sum(map(objective.met_by, outcomes))
     span_s = max([run.duration_s, 1e-9, *(o.at_s + o.total_s for o in outcomes)])
-    attainment = good / len(outcomes) if outcomes else 0.0
+    attainment = within_objective / len(outcomes) if outcomes else 0.0
     lag = percentiles(outcome.lag_s for outcome in outcomes)
     summary = {
         "label": run.label,
@@ -39,29 +40,34 @@ def summarize(run: Run, objective: Objective) -> Summary:
         "e2e_s": percentiles(o.total_s for o in answered),
         "requests_per_s": len(answered) / span_s,
         "output_tokens_per_s": sum(o.output_tokens for o in answered) / span_s,
-        "goodput_per_s": good / span_s,
+        "goodput_per_s": within_objective / span_s,
         "duration_s": span_s,
-        "generator_behind": bool(lag and lag["p99"] > BEHIND_S),
+        "generator_behind": lag is not None and lag["p99"] > _MAX_LAG_S,
         "interrupted": run.interrupted,
     }
     if run.samples:
         peak = max(sample.replicas for sample in run.samples)
+        time_to_react_s = overshoot = None
+        if run.target:
+            time_to_react_s = _time_to_react_s(run.samples, run.target)
+            if answered and peak:
+                overshoot = peak / _peak_replicas_needed(run, answered, run.target)
         summary |= {
             "replica_seconds": replica_seconds(run.samples),
             "peak_replicas": peak,
-            "time_to_react_s": run.target and _time_to_react_s(run.samples, run.target),
-            "overshoot": run.target and answered and peak / _peak_need(run, answered, run.target),
+            "time_to_react_s": time_to_react_s,
+            "overshoot": overshoot,
         }
-        summary["overshoot"] = summary["overshoot"] or None
     return summary
 
 
 def replica_seconds(samples: Sequence[FleetSample]) -> float:
+    """Returns a run's cost: its replica count, integrated over time."""
     return sum(a.replicas * (b.at_s - a.at_s) for a, b in itertools.pairwise(samples))
 
 
 def _time_to_react_s(samples: Sequence[FleetSample], target: float) -> float | None:
-    """From when the load passed what the fleet was sized for, to the first decision to grow."""
+    """Returns the time from the load passing the replicas' target to the first scale-up."""
     over_since_s = None
     for before, sample in itertools.pairwise(samples):
         if sample.running + sample.queued <= before.desired * target:
@@ -73,10 +79,14 @@ def _time_to_react_s(samples: Sequence[FleetSample], target: float) -> float | N
     return None
 
 
-def _peak_need(run: Run, answered: Sequence[Outcome], target: float) -> int:
-    """Replicas for the busiest 30 s of arrivals, had each request run at the better half's pace."""
-    paces = sorted(o.total_s / max(1, o.output_tokens) for o in answered)
+def _peak_replicas_needed(run: Run, answered: Sequence[Outcome], target: float) -> int:
+    """Returns the replicas that the busiest 30 s of arrivals needed, by Little's law.
+
+    It takes the lower quartile of the time per token, so that queueing does not count as need.
+    """
+    token_times_s = sorted(o.total_s / max(1, o.output_tokens) for o in answered)
+    token_s = token_times_s[len(token_times_s) // 4]
     mean_tokens = sum(o.output_tokens for o in answered) / len(answered)
-    span_s = min(_NEED_SPAN_S, max(1.0, run.duration_s))
+    span_s = min(_PEAK_SPAN_S, max(1.0, run.duration_s))
     busiest = max(Counter(outcome.at_s // span_s for outcome in run.outcomes).values())
-    return max(1, math.ceil(busiest / span_s * paces[len(paces) // 4] * mean_tokens / target))
+    return max(1, math.ceil(busiest / span_s * token_s * mean_tokens / target))

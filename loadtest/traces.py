@@ -33,20 +33,23 @@ T = TypeVar("T")
 
 
 class _Table(NamedTuple):
+    """The data rows of a CSV file, and where its columns are."""
+
     path: Path
     columns: dict[str, tuple[int, str]]  # by role: the position and the heading
-    rows: list[tuple[int, list[str]]]  # with their lines
+    rows: list[tuple[int, list[str]]]  # each with its line number
     decimal_comma: bool
 
     def texts(self, role: str) -> list[str]:
         index = self.columns[role][0]
         return [row[index].strip() if index < len(row) else "" for _, row in self.rows]
 
-    def values(self, role: str, read: Callable[[str], T]) -> list[T]:
+    def values(self, role: str, parse: Callable[[str], T]) -> list[T]:
+        """Parses a column. Raises `BadInput` with the line and heading of a bad cell."""
         values = []
         for (line, _), text in zip(self.rows, self.texts(role), strict=True):
             try:
-                values.append(read(text))
+                values.append(parse(text))
             except ValueError as error:
                 raise BadInput(f"{self.path}:{line}: {self.columns[role][1]}: {error}") from None
         return values
@@ -55,25 +58,29 @@ class _Table(NamedTuple):
 def read_trace(
     path: Path, lengths: Lengths, seed: int, rate_scale: float = 1, time_scale: float = 1
 ) -> Workload:
-    """`lengths` is for a series of rates, which has none of its own."""
+    """Reads a trace in any of the formats. `lengths` is used only for a series of rates."""
     text = _read_text(path)
     if re.match(r"\s*\[\s*\{", text):
         raise BadInput(f"{path}:1: is a JSON array; write one request a line, as JSON Lines")
     if re.search(r"^[ \t]*\{", text[:4096], re.MULTILINE):
         requests = list(_json_requests(path, text))
-    elif "rate" in (table := _read_table(path, text)).columns:
-        return from_steps(_rate_steps(table), lengths, seed, rate_scale, time_scale)
     else:
-        times = table.values("time", cells.clock_for(table.texts("time"), table.decimal_comma))
-        counts = (table.values(role, cells.count) for role in ("prompt", "output"))
+        table = _read_table(path, text)
+        if "rate" in table.columns:
+            return from_steps(_rate_steps(table), lengths, seed, rate_scale, time_scale)
+        times = table.values("time", cells.time_parser(table.texts("time"), table.decimal_comma))
+        counts = (table.values(role, cells.parse_count) for role in ("prompt", "output"))
         requests = list(map(ScheduledRequest, times, *counts))
     first_s = min(request.at_s for request in requests)
     # A server gives at least one token, and a float of epoch seconds is exact to about 1 µs.
     requests = [
         ScheduledRequest(
-            round(r.at_s - first_s, 5), max(1, r.prompt_tokens), max(1, r.output_tokens), r.blocks
+            at_s=round(request.at_s - first_s, 5),
+            prompt_tokens=max(1, request.prompt_tokens),
+            output_tokens=max(1, request.output_tokens),
+            blocks=request.blocks,
         )
-        for r in requests
+        for request in requests
     ]
     return from_requests(sorted(requests), seed, rate_scale, time_scale)
 
@@ -99,10 +106,10 @@ def _json_requests(path: Path, text: str) -> Iterator[ScheduledRequest]:
         try:
             fields = {name.lower(): value for name, value in json.loads(row).items()}
             yield ScheduledRequest(
-                _field(fields, "timestamp", cells.number) / 1000,
-                _field(fields, "input_length", cells.count),
-                _field(fields, "output_length", cells.count),
-                tuple(map(int, fields.get("hash_ids") or ())),
+                at_s=_field(fields, "timestamp", cells.parse_number) / 1000,
+                prompt_tokens=_field(fields, "input_length", cells.parse_count),
+                output_tokens=_field(fields, "output_length", cells.parse_count),
+                blocks=tuple(map(int, fields.get("hash_ids") or ())),
             )
         except KeyError as error:
             raise BadInput(f"{path}:{line}: the field {error} is missing") from None
@@ -110,14 +117,15 @@ def _json_requests(path: Path, text: str) -> Iterator[ScheduledRequest]:
             raise BadInput(f"{path}:{line}: not one request as a JSON object: {error}") from None
 
 
-def _field(fields: dict[str, object], name: str, read: Callable[[str], T]) -> T:
+def _field(fields: dict[str, object], name: str, parse: Callable[[str], T]) -> T:
     try:
-        return read(str(fields[name]))
+        return parse(str(fields[name]))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
 def _read_table(path: Path, text: str) -> _Table:
+    """Tries each delimiter until one gives a known header near the top of the file."""
     for delimiter in ",;\t|":
         reader = csv.reader(
             io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
@@ -139,30 +147,36 @@ def _read_table(path: Path, text: str) -> _Table:
 
 
 def _columns(header: list[str]) -> dict[str, tuple[int, str]]:
-    found = {
+    """Returns the position and heading of each role's column, or nothing if this is no header."""
+    by_role = {
         role: (index, heading.strip())
         for index, heading in reversed(list(enumerate(header)))
         for role, names in _COLUMNS.items()
         if re.sub("[^a-z]", "", heading.lower()) in names
     }
     for roles in (("time", "prompt", "output"), ("time", "rate")):
-        if all(role in found for role in roles):
-            return {role: found[role] for role in roles}
+        if all(role in by_role for role in roles):
+            return {role: by_role[role] for role in roles}
     return {}
 
 
 def _is_data(row: list[str], header: list[str]) -> bool:
+    """Returns False for a blank row, a repeated header and a comment."""
     return bool("".join(row).strip()) and row != header and not row[0].startswith("#")
 
 
 def _rate_steps(table: _Table) -> list[LoadStep]:
-    def number(cell: str) -> float:
-        return cells.number(cell, table.decimal_comma)
+    """Turns a series of rates into steps. The last lasts as long as the one before it."""
+
+    def parse_number(cell: str) -> float:
+        return cells.parse_number(cell, table.decimal_comma)
 
     texts = table.texts("time")
-    dated = ":" in texts[0]
-    times = table.values("time", cells.clock_for(texts, table.decimal_comma) if dated else number)
-    points = sorted(zip(times, table.values("rate", number), table.rows, strict=True))
+    if ":" in texts[0]:
+        times = table.values("time", cells.time_parser(texts, table.decimal_comma))
+    else:
+        times = table.values("time", parse_number)
+    points = sorted(zip(times, table.values("rate", parse_number), table.rows, strict=True))
     if len(points) < 2:
         raise BadInput(f"{table.path}: a series of rates needs two rows, to tell their length")
     steps = []
@@ -170,4 +184,5 @@ def _rate_steps(table: _Table) -> list[LoadStep]:
         if at_s == next_s:
             raise BadInput(f"{table.path}:{line}: this time is given twice")
         steps.append(LoadStep(next_s - at_s, rate, rate))
-    return [*steps, LoadStep(steps[-1].seconds, points[-1][1], points[-1][1])]
+    _, last_rate, _ = points[-1]
+    return [*steps, LoadStep(steps[-1].seconds, last_rate, last_rate)]

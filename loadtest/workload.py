@@ -1,4 +1,4 @@
-"""What to send and when. The same seed gives the same schedule."""
+"""Builds workloads: which requests to send, and when. The same seed gives the same workload."""
 
 import math
 import random
@@ -9,13 +9,15 @@ from typing import NamedTuple
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 
-BLOCK_TOKENS = 512  # in Mooncake's traces
+BLOCK_TOKENS = 512  # the size of a prefix block in Mooncake's traces
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 31 * 86_400
 _NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
 
 
 class ScheduledRequest(NamedTuple):
+    """A request to send, `at_s` after the start of the run."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -23,11 +25,15 @@ class ScheduledRequest(NamedTuple):
 
 
 class Workload(NamedTuple):
+    """The requests of an open-loop run, and the time that the run lasts at least."""
+
     requests: list[ScheduledRequest]  # in order of time
     duration_s: float
 
 
 class LoadStep(NamedTuple):
+    """A period whose request rate goes linearly from `first_rate` to `last_rate` a second."""
+
     seconds: float
     first_rate: float
     last_rate: float
@@ -35,19 +41,23 @@ class LoadStep(NamedTuple):
 
 
 class Lengths(NamedTuple):
+    """The distribution of prompt and output lengths."""
+
     prompt_tokens: int = 256
     output_tokens: int = 128
     spread: float = 0  # the sigma of a log-normal with these means
 
-    def draw(self, at_s: float, chance: random.Random) -> ScheduledRequest:
+    def draw(self, at_s: float, rng: random.Random) -> ScheduledRequest:
+        """Returns a request with random lengths."""
+
         def around(mean: int) -> int:
-            return max(1, round(mean * chance.lognormvariate(-(self.spread**2) / 2, self.spread)))
+            return max(1, round(mean * rng.lognormvariate(-(self.spread**2) / 2, self.spread)))
 
         return ScheduledRequest(at_s, around(self.prompt_tokens), around(self.output_tokens))
 
 
 def parse_steps(text: str) -> list[LoadStep]:
-    """`60s@2` is a steady rate, `60s@2-15` a ramp, and `burst@100` that many at once."""
+    """Parses `--steps`: `60s@2` is a steady rate, `60s@2-15` a ramp, and `burst@100` a burst."""
     steps = []
     for item in text.split(","):
         length, _, rates = (part.strip() for part in item.partition("@"))
@@ -55,11 +65,10 @@ def parse_steps(text: str) -> list[LoadStep]:
         if not match or (length == "burst" and not rates.isdigit()):
             raise BadInput(f"{item!r} is not a step; write it like 60s@2, 60s@2-15 or burst@100")
         if length == "burst":
-            steps.append(LoadStep(0, 0, 0, int(rates)))
+            steps.append(LoadStep(seconds=0, first_rate=0, last_rate=0, burst=int(rates)))
         else:
-            steps.append(
-                LoadStep(parse_duration(length), float(match[1]), float(match[2] or match[1]))
-            )
+            first_rate, last_rate = float(match[1]), float(match[2] or match[1])
+            steps.append(LoadStep(parse_duration(length), first_rate, last_rate))
     return steps
 
 
@@ -70,49 +79,58 @@ def from_steps(
     rate_scale: float = 1,
     time_scale: float = 1,
 ) -> Workload:
-    """Poisson arrivals. Scaling time shortens or stretches the steps and keeps their rates."""
+    """Draws Poisson arrivals for the steps. `time_scale` changes their lengths, not their rates."""
     duration_s = time_scale * sum(step.seconds for step in steps)
     expected = sum(
         s.burst + time_scale * s.seconds * (s.first_rate + s.last_rate) / 2 for s in steps
     )
-    _require_bounded(expected * rate_scale, duration_s)
-    chance, start_s = random.Random(seed), 0.0
+    _check_limits(expected * rate_scale, duration_s)
+    rng, start_s = random.Random(seed), 0.0
     requests = []
     for step in steps:
-        rates = step.first_rate * rate_scale, step.last_rate * rate_scale
-        step = LoadStep(step.seconds * time_scale, *rates, round(step.burst * rate_scale))
-        requests += [lengths.draw(start_s + at_s, chance) for at_s in _arrivals(step, chance)]
-        start_s += step.seconds
+        scaled = LoadStep(
+            seconds=step.seconds * time_scale,
+            first_rate=step.first_rate * rate_scale,
+            last_rate=step.last_rate * rate_scale,
+            burst=round(step.burst * rate_scale),
+        )
+        requests += [lengths.draw(start_s + at_s, rng) for at_s in _arrivals(scaled, rng)]
+        start_s += scaled.seconds
     return Workload(requests, duration_s)
 
 
 def from_requests(
     requests: Sequence[ScheduledRequest], seed: int, rate_scale: float = 1, time_scale: float = 1
 ) -> Workload:
-    """Requests are dropped or repeated at random, so that here too time scaling keeps the rate."""
+    """Scales a trace by dropping or repeating requests at random. `time_scale` keeps the rate."""
     copies, duration_s = rate_scale * time_scale, requests[-1].at_s * time_scale
-    _require_bounded(len(requests) * copies, duration_s)
-    chance = random.Random(seed)
+    _check_limits(len(requests) * copies, duration_s)
+    rng = random.Random(seed)
     scaled = [
         # A copy comes up to a second later, or repeating would make a burst of every request.
-        request._replace(at_s=request.at_s * time_scale + (chance.random() if copy else 0))
+        request._replace(at_s=request.at_s * time_scale + (rng.random() if copy else 0))
         for request in requests
-        for copy in range(math.floor(copies + chance.random()))
+        for copy in range(math.floor(copies + rng.random()))
     ]
     return Workload(sorted(scaled), duration_s)
 
 
-def _arrivals(step: LoadStep, chance: random.Random) -> Iterator[float]:
+def _arrivals(step: LoadStep, rng: random.Random) -> Iterator[float]:
+    """Yields a step's arrival times. A ramp is drawn at its peak rate, and then thinned."""
     yield from [0.0] * step.burst
-    peak, at_s = max(step.first_rate, step.last_rate), 0.0
-    while peak and (at_s := at_s + chance.expovariate(peak)) < step.seconds:
+    peak = max(step.first_rate, step.last_rate)
+    if not peak:
+        return
+    at_s = rng.expovariate(peak)
+    while at_s < step.seconds:
         rate = step.first_rate + (step.last_rate - step.first_rate) * at_s / step.seconds
-        if chance.random() * peak < rate:
+        if rng.random() * peak < rate:
             yield at_s
+        at_s += rng.expovariate(peak)
 
 
-def _require_bounded(requests: float, duration_s: float) -> None:
-    if not requests <= MAX_REQUESTS:
+def _check_limits(requests: float, duration_s: float) -> None:
+    if not requests <= MAX_REQUESTS:  # written so that NaN is refused too
         raise BadInput(
             f"that is {requests:,.0f} requests, over the limit of {MAX_REQUESTS:,}; "
             "lower --rate-scale or --time-scale"

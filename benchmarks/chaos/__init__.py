@@ -1,1 +1,1 @@
-"""Streams under faults, with every answer checked."""
+"""Injects faults into a system that is streaming answers, and checks every answer."""

@@ -1,4 +1,7 @@
-"""python -m benchmarks.chaos [--streams N] [--seed N]"""
+"""Runs the chaos test, and exits with 1 if an answer was wrong or a process's memory grew.
+
+python -m benchmarks.chaos [--streams N] [--seed N]
+"""
 
 import argparse
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 from benchmarks.chaos.run import run_chaos
 from tests.testbed import isolate
 
-FLAT_WITHIN = 1.05
+MAX_MEMORY_GROWTH = 1.05
 
 
 def main() -> int:
@@ -18,15 +21,18 @@ def main() -> int:
     options = parser.parse_args()
     isolate()
     with tempfile.TemporaryDirectory() as scratch:
-        outcome = run_chaos(Path(scratch), options.seed, options.streams)
-    print(f"{outcome.streams} streams, {outcome.resumed} resumed, {len(outcome.failures)} wrong")
-    print(", ".join(f"{name} {count}" for name, count in sorted(outcome.faults.items())))
-    for part, sizes in outcome.resident_mib.items():
-        print(f"{part}, MiB after each round since its last restart:", *(f"{s:.1f}" for s in sizes))
-    for failure in outcome.failures[:20]:
+        result = run_chaos(Path(scratch), options.seed, options.streams)
+    print(f"{result.streams} streams, {result.resumed} resumed, {len(result.failures)} wrong")
+    print(", ".join(f"{name} {count}" for name, count in sorted(result.faults.items())))
+    for process, sizes in result.resident_mib.items():
+        print(
+            f"{process}, MiB after each round since its last restart:", *(f"{s:.1f}" for s in sizes)
+        )
+    for failure in result.failures[:20]:
         print(failure)
-    grew = any(sizes[-1] > FLAT_WITHIN * sizes[0] for sizes in outcome.resident_mib.values())
-    return 1 if outcome.failures or grew else 0
+    grew = any(sizes[-1] > MAX_MEMORY_GROWTH * sizes[0] for sizes in result.resident_mib.values())
+    return 1 if result.failures or grew else 0
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

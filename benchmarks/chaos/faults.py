@@ -1,4 +1,4 @@
-"""What is done to a running system. Each fault returns once the system is over it."""
+"""Injects faults into a running system. Each one returns once the system has recovered."""
 
 import random
 import signal
@@ -9,12 +9,12 @@ from typing import Any
 
 import psutil
 
-from benchmarks.chaos.clients import MOST_USERS, Users
+from benchmarks.chaos.clients import MAX_USERS, Users
 from tests.testbed.product import Up, manifest, write
 
 
-def write_manifest(file: Path, uri: str, most: int = 3) -> Path:
-    return write(file, manifest(uri=uri, minReplicas=2, maxReplicas=most, scaleTarget=8))
+def write_manifest(file: Path, uri: str, max_replicas: int = 3) -> Path:
+    return write(file, manifest(uri=uri, minReplicas=2, maxReplicas=max_replicas, scaleTarget=8))
 
 
 class Faults:
@@ -29,21 +29,21 @@ class Faults:
         seed: int,
     ) -> None:
         self._system, self._users, self._file, self._uris = system, users, file, list(uris)
-        self._s3, self._open_s3, self._dice = s3, open_s3, random.Random(seed)
+        self._s3, self._open_s3, self._rng = s3, open_s3, random.Random(seed)
 
     def kill_replica(self) -> None:
-        self._until_replaced(self._strike(signal.SIGKILL))
+        self._wait_until_replaced(self._signal_busy_replica(signal.SIGKILL))
 
     def freeze_replica(self) -> None:
-        self._until_replaced(self._strike(signal.SIGSTOP))
+        self._wait_until_replaced(self._signal_busy_replica(signal.SIGSTOP))
 
     def scale(self) -> None:
-        """Up by the load; and down by the manifest, which drains a replica that has streams."""
-        self._users.active = MOST_USERS
+        """Scales up by load, and down by the manifest, which drains a replica that has streams."""
+        self._users.active = MAX_USERS
         self._system.wait_for(ready=3)
-        write_manifest(self._file, self._uris[0], most=2)
+        write_manifest(self._file, self._uris[0], max_replicas=2)
         self._system.wait_for(ready=2, draining=0)
-        self._users.active = MOST_USERS // 2
+        self._users.active = MAX_USERS // 2
         write_manifest(self._file, self._uris[0])
 
     def roll_out(self) -> None:
@@ -62,25 +62,29 @@ class Faults:
         )
 
     def kill_autoscaler(self) -> None:
-        """And a replica with it, so the gateway is on its own."""
+        """Kills the autoscaler and a replica together, so the gateway must fail over by itself."""
         replica = self._busy_replica()
         self.process("autoscaler").kill()
         self._system.replica_process(replica).kill()
-        self._until_replaced(replica)
+        self._wait_until_replaced(replica)
 
-    def take_s3_away(self) -> None:
-        """And a replica with it, whose successor must start from the cache."""
+    def cut_off_s3(self) -> None:
+        """Cuts off S3 and kills a replica, whose replacement must start from the weight cache."""
         self._s3.close()
         self.kill_replica()
         self._s3.enter_context(self._open_s3())
 
-    def process(self, part: str) -> psutil.Process:
-        found = self._system.wait_until(lambda: self._system.processes(f"headrace {part}"), part)
-        return max(found, key=psutil.Process.create_time)
+    def process(self, command: str) -> psutil.Process:
+        """Returns the newest process of the gateway or the autoscaler."""
+        processes = self._system.wait_until(
+            lambda: self._system.processes(f"headrace {command}"), command
+        )
+        return max(processes, key=psutil.Process.create_time)
 
     def settle(self) -> None:
+        """Waits until streams are flowing again and two replicas are ready."""
         streams = self._users.streams
-        self._system.wait_until(lambda: self._users.streams > streams + 2 * MOST_USERS, "streams")
+        self._system.wait_until(lambda: self._users.streams > streams + 2 * MAX_USERS, "streams")
         self._system.wait_until(lambda: self._system.status()["ready"] >= 2, "two replicas")
 
     def _replicas(self) -> list[dict[str, Any]]:
@@ -90,18 +94,17 @@ class Faults:
         def busy() -> list[dict[str, Any]]:
             return [r for r in self._replicas() if r["phase"] == "ready" and r["running"]]
 
-        return dict(self._dice.choice(self._system.wait_until(busy, "a busy replica")))
+        return dict(self._rng.choice(self._system.wait_until(busy, "a busy replica")))
 
-    def _strike(self, number: signal.Signals) -> dict[str, Any]:
+    def _signal_busy_replica(self, number: signal.Signals) -> dict[str, Any]:
         replica = self._busy_replica()
         self._system.replica_process(replica).send_signal(number)
         return replica
 
-    def _until_replaced(self, replica: dict[str, Any]) -> None:
+    def _wait_until_replaced(self, replica: dict[str, Any]) -> None:
         def replaced() -> bool:
             status = self._system.status()
-            return status["ready"] >= 2 and replica["id"] not in (
-                r["id"] for r in status["replicas"]
-            )
+            ids = [other["id"] for other in status["replicas"]]
+            return status["ready"] >= 2 and replica["id"] not in ids
 
-        self._system.wait_until(replaced, f"a successor to {replica['id']}")
+        self._system.wait_until(replaced, f"a replacement for {replica['id']}")

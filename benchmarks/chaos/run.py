@@ -1,4 +1,4 @@
-"""One seeded run: a real S3 server, `headrace up`, and a tiny real model in two revisions."""
+"""Runs the chaos test on a real S3 server, `headrace up`, and two revisions of a tiny model."""
 
 import random
 from collections import Counter
@@ -9,19 +9,21 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.chaos.clients import Users, answers_of, questions
+from benchmarks.chaos.clients import Users, answers_of, make_questions
 from benchmarks.chaos.faults import Faults, write_manifest
 from tests.testbed import models, s3
 from tests.testbed.product import Up, replica, up
 from tests.testbed.proxy import proxy_to
 from tests.testbed.waiting import free_port
 
-_ON_REPLICAS = ["kill_replica", "freeze_replica", "scale", "roll_out", "take_s3_away"]
+_REPLICA_FAULTS = ["kill_replica", "freeze_replica", "scale", "roll_out", "cut_off_s3"]
 _RESTARTS = ["restart_gateway", "kill_autoscaler"]
 
 
 @dataclass
-class Outcome:
+class ChaosResult:
+    """What one run did, and which answers were wrong."""
+
     streams: int = 0
     resumed: int = 0
     failures: list[str] = field(default_factory=list)
@@ -30,17 +32,17 @@ class Outcome:
     resident_mib: dict[str, list[float]] = field(default_factory=dict)
 
 
-def run_chaos(folder: Path, seed: int, streams: int) -> Outcome:
-    """Rounds of every fault, until `streams` are done. Raises if a count stays above zero."""
-    asked, outcome, dice = questions(seed), Outcome(), random.Random(seed)
+def run_chaos(folder: Path, seed: int, streams: int) -> ChaosResult:
+    """Injects rounds of every fault until `streams` are done. Raises if a request is leaked."""
+    questions, result, rng = make_questions(seed), ChaosResult(), random.Random(seed)
     with ExitStack() as stack:
         server = stack.enter_context(s3.running(folder))
-        bucket, uris, right = server.new_bucket(), [], []
+        bucket, uris, answers_by_revision = server.new_bucket(), [], []
         for version in range(2):
             model = models.save_tiny(folder / f"model-{version}", seed=version)
             uris.append(bucket.put_folder(model.name, model))
             with replica(model, "--engine=transformers") as undisturbed:
-                right.append(answers_of(undisturbed.url, asked))
+                answers_by_revision.append(answers_of(undisturbed.url, questions))
         port = free_port()
         open_s3, s3_open = partial(proxy_to, server.port, own_port=port), ExitStack()
         stack.enter_context(s3_open).enter_context(open_s3())
@@ -49,27 +51,31 @@ def run_chaos(folder: Path, seed: int, streams: int) -> Outcome:
         env["XDG_CACHE_HOME"] = str(folder / "cache")
         system = stack.enter_context(up(file, "--engine=transformers", env=env))
         system.wait_for(ready=2)
-        users = Users(system.url, {q: list(a) for q, *a in zip(asked, *right, strict=True)}, seed)
+        expected = {
+            question: answers
+            for question, *answers in zip(questions, *answers_by_revision, strict=True)
+        }
+        users = Users(system.url, expected, seed)
         faults = Faults(system, users, file, uris, s3_open, open_s3, seed)
         with users.asking():
-            while not outcome.faults or users.streams < streams:
-                # The last half restarts neither, so that a leak in them would show.
-                restarts = _RESTARTS if users.streams <= streams / 2 or not outcome.faults else []
-                for name in dice.sample(_ON_REPLICAS + restarts, len(_ON_REPLICAS + restarts)):
+            while not result.faults or users.streams < streams:
+                # The second half restarts neither process, so that a memory leak would show.
+                restarting = users.streams <= streams / 2 or not result.faults
+                names = _REPLICA_FAULTS + _RESTARTS if restarting else _REPLICA_FAULTS
+                for name in rng.sample(names, len(names)):
                     faults.settle()
                     getattr(faults, name)()
-                    outcome.faults[name] += 1
+                    result.faults[name] += 1
                 faults.settle()
-                for part in ("gateway", "autoscaler"):
-                    sizes = [] if restarts else outcome.resident_mib[part]
-                    outcome.resident_mib[part] = [
-                        *sizes,
-                        faults.process(part).memory_info().rss / 2**20,
-                    ]
+                for command in ("gateway", "autoscaler"):
+                    if restarting:
+                        result.resident_mib[command] = []
+                    resident_mib = faults.process(command).memory_info().rss / 2**20
+                    result.resident_mib[command].append(resident_mib)
         system.wait_until(lambda: _nothing_in_flight(system), "every count to be back at zero")
-        outcome.resumed = system.output.count("resuming its answer")
-    outcome.streams, outcome.failures = users.streams, users.failures
-    return outcome
+        result.resumed = system.output.count("resuming its answer")
+    result.streams, result.failures = users.streams, users.failures
+    return result
 
 
 def _nothing_in_flight(system: Up) -> bool:

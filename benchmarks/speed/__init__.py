@@ -1,4 +1,5 @@
-"""Headrace beside its fastest peers. A row is a module with `measure(runs, scratch)`.
+"""Measures Headrace's speed beside its fastest peers.
 
-That function yields `Figure`s, and the first line of the module's docstring is the row's title.
+Each row of the benchmark is a module whose `measure(runs, scratch)` yields `Figure`s. The first
+line of that module's docstring is printed as the row's title.
 """

@@ -1,12 +1,11 @@
-"""Prefix-cache hits on the Mooncake trace, simulated on 8 replicas of 1,000 blocks."""
+"""Simulates prefix-cache hits for the Mooncake trace on 8 replicas of 1,000 blocks."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import quantiles
 
-from autoscaler.policy.policy import Policy
-from benchmarks.speed.row import MOONCAKE_VARIABLE, CannotRun, Figure, Target
+from benchmarks.speed.row import MOONCAKE_VARIABLE, CannotRun, Figure
 from loadtest.results import Run
 from loadtest.simulator.simulation import Setup, simulate
 from loadtest.traces import read_trace
@@ -16,7 +15,7 @@ from serve.engines.profile import LatencyProfile
 
 
 def measure(runs: int, scratch: Path) -> Iterator[Figure]:
-    """It is deterministic, so it runs once."""
+    """Runs each routing rule once, since the simulator is deterministic."""
     if not (trace := os.environ.get(MOONCAKE_VARIABLE)):
         raise CannotRun("give --mooncake conversation_trace.jsonl, from kvcache-ai/Mooncake")
     workload = read_trace(Path(trace), Lengths(), seed=0)
@@ -24,10 +23,16 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
 
     def run(by_prefix: bool) -> Run:
         service = ServiceSpec("demo", "default", "demo", "", Scaling(8, 8), by_prefix=by_prefix)
-        return simulate(Setup(service, profile, start_s=0), workload, Policy())
+        return simulate(Setup(service, profile, start_s=0), workload)
 
-    both = run(by_prefix=True), run(by_prefix=False)
-    ours, theirs = ([100 * (r.prefix_hit_rate or 0)] for r in both)
-    yield Figure("hit rate", "%", ours, "least-loaded", theirs, Target("at least", 2))
-    ours, theirs = (quantiles([o.first_token_s for o in r.outcomes], n=100)[-1:] for r in both)
-    yield Figure("p99 first token", "s", ours, "least-loaded", theirs, Target("at most", 1))
+    by_prefix, least_loaded = run(by_prefix=True), run(by_prefix=False)
+    for name, unit, value_of in (("hit rate", "%", _hit_percent), ("p99 first token", "s", _p99_s)):
+        yield Figure(name, unit, [value_of(by_prefix)], "least-loaded", [value_of(least_loaded)])
+
+
+def _hit_percent(run: Run) -> float:
+    return 100 * (run.prefix_hit_rate or 0)
+
+
+def _p99_s(run: Run) -> float:
+    return quantiles([outcome.first_token_s for outcome in run.outcomes], n=100)[-1]

@@ -1,4 +1,4 @@
-"""The gateway and its peers in front of the stand-in replicas, and what requests cost them."""
+"""Runs the gateway or a peer in front of stub replicas, and measures what requests cost it."""
 
 import asyncio
 import sys
@@ -12,8 +12,8 @@ import orjson
 import psutil
 import uvloop
 
-from benchmarks.speed.row import installed
-from benchmarks.speed.standin import API_KEY
+from benchmarks.speed.row import RequestsFailed, installed
+from benchmarks.speed.stub_upstream import API_KEY
 from serve.server import raise_file_limit
 from tests.testbed.product import HEADRACE, Running
 from tests.testbed.waiting import free_port
@@ -35,9 +35,10 @@ http {{
 
 
 class Cost(NamedTuple):
-    cpu_us: float  # of the proxy, for each request
-    failed: int
-    most_open: int
+    """What a load cost the proxy."""
+
+    cpu_us: float  # for each request
+    max_open: int
     resident_mb: float
 
 
@@ -50,15 +51,16 @@ def _running(command: list[object], port: int) -> Iterator[Running]:
 
 
 @contextmanager
-def proxy(name: str, scratch: Path) -> Iterator[Running]:
+def running_proxy(name: str, scratch: Path) -> Iterator[Running]:
+    """Runs "headrace", "vllm-router" or "nginx" in front of two stub replicas."""
     raise_file_limit()
     ports, port = [free_port(), free_port()], free_port()
-    urls = [f"http://127.0.0.1:{replica}" for replica in ports]
+    urls = [f"http://127.0.0.1:{replica_port}" for replica_port in ports]
     command: list[object]
     if name == "nginx":
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         temporary = " ".join(f"{kind}_temp_path {scratch};" for kind in kinds)
-        servers = " ".join(f"server 127.0.0.1:{replica};" for replica in ports)
+        servers = " ".join(f"server 127.0.0.1:{replica_port};" for replica_port in ports)
         settings = scratch / "nginx.conf"
         settings.write_text(
             _NGINX.format(folder=scratch, port=port, servers=servers, temporary=temporary)
@@ -72,18 +74,24 @@ def proxy(name: str, scratch: Path) -> Iterator[Running]:
     else:
         command = [*HEADRACE, "gateway", f"--port={port}", f"--admin-port={free_port()}"]
         command.append(f"--autoscaler-url={urls[0]}")
-    replicas = [sys.executable, "-m", "benchmarks.speed.standin", *ports]
+    replicas = [sys.executable, "-m", "benchmarks.speed.stub_upstream", *ports]
     with _running(replicas, ports[0]), _running(command, port) as server:
         yield server
 
 
-def cost(server: Running, users: int, requests: int, chunks: int = 0, gap_s: float = 0) -> Cost:
-    """A closed loop, whose users begin evenly over the time of one stream."""
+def measure_cost(
+    server: Running, users: int, requests: int, chunks: int = 0, gap_s: float = 0
+) -> Cost:
+    """Sends `requests` in a closed loop, whose users begin evenly over the time of one stream.
+
+    With `chunks`, each answer is a stream of that many, `gap_s` apart. Raises `RequestsFailed`.
+    """
     process = psutil.Process(server.process.pid)
     numbers = iter(range(requests))
-    failed = now_open = most_open = resident_bytes = 0
+    failed = now_open = max_open = resident_bytes = 0
 
     async def ask(session: aiohttp.ClientSession, number: int) -> bool:
+        """Sends one request, and returns whether its answer was complete."""
         messages = [{"role": "user", "content": f"Question {number}. " + "Why is that? " * 40}]
         fields = {"model": "demo", "messages": messages, "stream": bool(chunks), "user": str(gap_s)}
         body = orjson.dumps(fields | {"max_tokens": chunks or 1})
@@ -91,20 +99,22 @@ def cost(server: Running, users: int, requests: int, chunks: int = 0, gap_s: flo
             return (await response.read()).count(b"water") == (chunks or 1)
 
     async def user(session: aiohttp.ClientSession, index: int) -> None:
-        nonlocal failed, now_open, most_open, resident_bytes
+        nonlocal failed, now_open, max_open, resident_bytes
         await asyncio.sleep(index / users * chunks * gap_s * 0.9)
         for number in numbers:
             now_open += 1
-            most_open = max(most_open, now_open)
+            max_open = max(max_open, now_open)
             try:
-                whole = await ask(session, number)
+                complete = await ask(session, number)
             except (aiohttp.ClientError, TimeoutError):
-                whole = False
-            failed, now_open = failed + (not whole), now_open - 1
+                complete = False
+            now_open -= 1
+            if not complete:
+                failed += 1
             if number % 100 == 0:
                 resident_bytes = max(resident_bytes, process.memory_info().rss)
 
-    async def everyone() -> None:
+    async def run_users() -> None:
         headers = {"authorization": f"Bearer {API_KEY}", "content-type": "application/json"}
         headers["x-headrace-priority"] = "high"
         connector = aiohttp.TCPConnector(limit=0)
@@ -112,6 +122,8 @@ def cost(server: Running, users: int, requests: int, chunks: int = 0, gap_s: flo
             await asyncio.gather(*(user(session, index) for index in range(users)))
 
     before_s = sum(process.cpu_times()[:2])
-    uvloop.run(everyone())
+    uvloop.run(run_users())
     cpu_us = (sum(process.cpu_times()[:2]) - before_s) / requests * 1e6
-    return Cost(cpu_us, failed, most_open, resident_bytes / 1e6)
+    if failed:
+        raise RequestsFailed(f"{failed} of {requests} requests failed:\n{server.output}")
+    return Cost(cpu_us, max_open, resident_bytes / 1e6)

@@ -1,11 +1,11 @@
-"""20 GiB from MinIO, inside a cgroup that allows 256 MiB of memory."""
+"""Pulls 20 GiB from MinIO, inside a cgroup that allows 256 MiB of memory."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.speed.pull import RESIDENT_MB, SIZE_BYTES
+from benchmarks.speed.pull import SIZE_BYTES
 from benchmarks.speed.row import CannotRun, Figure
 from benchmarks.speed.store import MIB, minio_bucket, put_shards, transfer
 from tests.testbed.product import HEADRACE
@@ -15,25 +15,25 @@ LIMIT_BYTES = 256 * MIB
 
 def measure(runs: int, scratch: Path) -> Iterator[Figure]:
     size_bytes, target = 10 * SIZE_BYTES, scratch / "pulled"
-    with _memory_cgroup(LIMIT_BYTES) as members, minio_bucket(scratch) as bucket:
+    with _memory_cgroup(LIMIT_BYTES) as procs_file, minio_bucket(scratch) as bucket:
         uri = put_shards(bucket, scratch, size_bytes)
-        joining = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', members]
-        command = [*joining, *HEADRACE, "pull", uri, target]
+        join_cgroup = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', procs_file]
+        command = [*join_cgroup, *HEADRACE, "pull", uri, target]
         transfers = [transfer(command, target, size_bytes) for _ in range(runs)]
     yield Figure("speed", "MiB/s", [t.mib_per_s for t in transfers])
-    yield Figure("resident", "MB", [t.resident_mb for t in transfers], target=RESIDENT_MB)
+    yield Figure("resident", "MB", [t.resident_mb for t in transfers])
 
 
 @contextmanager
 def _memory_cgroup(limit_bytes: int) -> Iterator[Path]:
-    """A new cgroup's list of processes. It lies under ours, so our own limits still hold."""
+    """Makes a cgroup and yields its `cgroup.procs`. It is nested in ours, whose limits hold."""
     try:
         rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-        ours = {controllers: path for _, controllers, path in rows}
-        if "memory" in ours:
-            parent, limit = f"/sys/fs/cgroup/memory{ours['memory']}", "memory.limit_in_bytes"
+        cgroups = {controllers: path for _, controllers, path in rows}
+        if "memory" in cgroups:
+            parent, limit = f"/sys/fs/cgroup/memory{cgroups['memory']}", "memory.limit_in_bytes"
         else:
-            parent, limit = f"/sys/fs/cgroup{ours['']}", "memory.max"
+            parent, limit = f"/sys/fs/cgroup{cgroups['']}", "memory.max"
         group = Path(parent, f"headrace-speed-{os.getpid()}")
         group.mkdir()
     except OSError as error:

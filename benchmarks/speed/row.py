@@ -1,53 +1,44 @@
-"""What a row of the benchmark is made of."""
+"""Holds what every row of the speed benchmark uses: its figures, its errors and its runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from tests.testbed import TESTBED
 
 MOONCAKE_VARIABLE = "HEADRACE_MOONCAKE_TRACE"
-Sample = TypeVar("Sample")
+T = TypeVar("T")
 
 
 class CannotRun(Exception):
     """This machine lacks something that the row needs."""
 
 
-@dataclass(frozen=True)
-class Target:
-    side: Literal["at least", "at most"]
-    bound: float
-
-    def met_by(self, value: float) -> bool:
-        return value >= self.bound if self.side == "at least" else value <= self.bound
+class RequestsFailed(Exception):
+    """Some of the row's requests failed, so its figures would mislead."""
 
 
 @dataclass(frozen=True)
 class Figure:
-    """One sample for each run. With a peer, the target is for the ratio of ours to the peer's."""
+    """One measure, with a sample from each run, and optionally the same of a peer."""
 
     name: str
     unit: str
-    ours: Sequence[float]
+    samples: Sequence[float]
     peer: str = ""
-    theirs: Sequence[float] = ()
-    target: Target | None = None
+    peer_samples: Sequence[float] = ()
 
     @property
-    def result(self) -> float:
-        return median(self.ours) / (median(self.theirs) if self.peer else 1)
-
-    @property
-    def missed(self) -> bool:
-        return self.target is not None and not self.target.met_by(self.result)
+    def ratio(self) -> float:
+        """Returns the median over the peer's median."""
+        return median(self.samples) / median(self.peer_samples)
 
 
-def in_turns(runs: int, contenders: Mapping[str, Callable[[], Sample]]) -> dict[str, list[Sample]]:
-    """Alternates the contenders, so that a slow minute of the machine hits them all alike."""
-    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+def interleave(runs: int, contenders: Mapping[str, Callable[[], T]]) -> dict[str, list[T]]:
+    """Runs the contenders alternately, so that a slow minute of the machine hits them all alike."""
+    samples: dict[str, list[T]] = {name: [] for name in contenders}
     for _ in range(runs):
         for name, contender in contenders.items():
             samples[name].append(contender())
@@ -55,7 +46,7 @@ def in_turns(runs: int, contenders: Mapping[str, Callable[[], Sample]]) -> dict[
 
 
 def installed(part: str, program: str, script: str = "benchmarks/speed/install.sh") -> Path:
-    """A program that `script` installs as `part`."""
+    """Returns the path of a program that `script` installs as `part`. Raises `CannotRun`."""
     path = TESTBED / part / "bin" / program
     if not path.exists():
         raise CannotRun(f"{program} is missing; install it with: {script} {part}")

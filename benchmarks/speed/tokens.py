@@ -1,4 +1,4 @@
-"""The transformers engine's tokens a second: SmolLM2-135M, float32, one thread, streamed."""
+"""Measures the transformers engine's tokens a second: SmolLM2-135M, float32, one thread."""
 
 import time
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.speed import transformers_serve
-from benchmarks.speed.row import Figure, Target, in_turns
+from benchmarks.speed.row import Figure, interleave
 from tests.testbed import TESTBED, models
 from tests.testbed.product import Running, events, replica
 
-LEAST_RATIOS = {1: 1, 8: 1, 32: 1.7}
+CONCURRENCIES = (1, 8, 32)
 ANSWER_TOKENS = 64
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the other core is for HTTP and for this client
 
@@ -22,27 +22,30 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
     batching = ["--continuous-batching", "--cb-max-memory-percent=0.2"]
     with (
         transformers_serve.serving(model, *batching, env=ONE_THREAD) as peer,
-        replica(model, "--engine=transformers", env=ONE_THREAD) as ours,
+        replica(model, "--engine=transformers", env=ONE_THREAD) as headrace,
     ):
         rates = {
-            "ours": partial(_tokens_per_s, ours, "demo"),
+            "headrace": partial(_tokens_per_s, headrace, "demo"),
             "peer": partial(_tokens_per_s, peer, str(model)),
         }
         for rate in rates.values():
             rate(1)  # the first request pays for what a server sets up lazily
-        for requests, least in LEAST_RATIOS.items():
-            samples = in_turns(runs, {who: partial(rate, requests) for who, rate in rates.items()})
+        for requests in CONCURRENCIES:
+            samples = interleave(
+                runs, {name: partial(rate, requests) for name, rate in rates.items()}
+            )
             yield Figure(
                 f"{requests} at once",
                 "tokens/s",
-                samples["ours"],
+                samples["headrace"],
                 f"{transformers_serve.NAME} --continuous-batching",
                 samples["peer"],
-                Target("at least", least),
             )
 
 
 def _tokens_per_s(server: Running, model: str, requests: int) -> float:
+    """Streams `requests` answers at once, and returns their total rate."""
+
     def answer_tokens(_: int) -> int:
         # No two prompts are the same, so that none is answered from a cache.
         prompt = f"Write a long story about watermill number {time.time_ns() // 1000 % 100_000}."

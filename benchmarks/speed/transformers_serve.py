@@ -1,4 +1,4 @@
-"""The peer of the transformers engine."""
+"""Runs `transformers serve`, the peer of the transformers engine."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

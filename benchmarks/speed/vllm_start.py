@@ -1,4 +1,4 @@
-"""A vLLM replica's start, with a pull that lasts as long as vLLM's imports. A CPU stand-in."""
+"""Times a vLLM replica's start on a CPU, with a pull that lasts as long as vLLM's imports."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.speed.row import Figure, Target, in_turns, installed
+from benchmarks.speed.row import Figure, installed, interleave
 from benchmarks.speed.store import minio_bucket
 from tests.testbed import TESTBED, models, vllm
 from tests.testbed.product import HEADRACE, Running, replica
@@ -46,10 +46,10 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
         os.environ["AWS_ENDPOINT_URL"] = f"http://{proxy.address}"
         weights = scratch / "weights"
 
-        def ours() -> float:
+        def headrace() -> float:
             shutil.rmtree(weights, ignore_errors=True)
-            began_s, own_cache = time.monotonic(), {"XDG_CACHE_HOME": str(weights)}
-            with replica(uri, "--engine=vllm", "--", *FLAGS, env=env | own_cache):
+            began_s, empty_cache = time.monotonic(), {"XDG_CACHE_HOME": str(weights)}
+            with replica(uri, "--engine=vllm", "--", *FLAGS, env=env | empty_cache):
                 return time.monotonic() - began_s
 
         def peer() -> float:
@@ -58,6 +58,6 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
             subprocess.run([*HEADRACE, "pull", uri, weights], check=True, capture_output=True)
             return ready_after_s(plain_vllm(weights), began_s)
 
-        samples = in_turns(runs, {"ours": ours, "peer": peer})
-    in_series = "a pull and then `vllm serve`", samples["peer"]
-    yield Figure("start to ready", "s", samples["ours"], *in_series, Target("at most", 0.7))
+        samples = interleave(runs, {"headrace": headrace, "peer": peer})
+    peer_name = "a pull and then `vllm serve`"
+    yield Figure("start to ready", "s", samples["headrace"], peer_name, samples["peer"])

@@ -1,51 +1,62 @@
-"""Ray Serve's default policy, with its default delays and gains."""
+"""Models Ray Serve's default policy, with its default delays and scaling factors."""
 
 import math
 from collections import deque
 
 from autoscaler.policy.observation import Decision, Observation
-from loadtest.baselines.signal import bounded, load_of
+from loadtest.baselines.common import clamped, metric_value
 
-_SAMPLE_S = 6
-_PUSH_S = 10
+_SAMPLE_INTERVAL_S = 6
+_PUSH_INTERVAL_S = 10
+_CONTROL_LOOP_S = 0.1
 _LOOK_BACK_S = 30
-_UP_DELAY_S = 30
-_DOWN_DELAY_S = 600
+_UPSCALE_DELAY_S = 30
+_DOWNSCALE_DELAY_S = 600
 
 
 class RayServe:
+    """Changes the size once the wanted size has been above it, or below it, for a whole delay."""
+
     def __init__(self) -> None:
+        # Both hold (time, load): as replicas sample it, and as the controller last received it.
         self._samples: deque[tuple[float, float]] = deque()
         self._pushed: list[tuple[float, float]] = []
-        self._direction, self._since_s = 0, 0.0
+        self._direction = 0  # 1 while more replicas are wanted, and -1 while fewer are
+        self._direction_since_s = 0.0
 
-    def __call__(self, seen: Observation, now_s: float) -> Decision:
-        load, goal = self._signal(seen, now_s), seen.size
+    def __call__(self, observation: Observation, now_s: float) -> Decision:
+        load, size = self._mean_load(observation, now_s), observation.size
         reason = f"{load:.1f} requests over {_LOOK_BACK_S} s"
-        if not seen.ready:  # from zero it starts one, whatever the backlog
-            return bounded(max(goal, int(load > 0)), seen, reason)
-        wanted = bounded(math.ceil(load / seen.scaling.target), seen, reason).replicas
-        direction = (wanted > goal) - (wanted < goal)
+        if not observation.ready:  # from zero it starts one, whatever the backlog
+            return clamped(max(size, 1) if load > 0 else size, observation, reason)
+        wanted = clamped(math.ceil(load / observation.scaling.target), observation, reason).replicas
+        if wanted > size:
+            direction, delay_s = 1, _UPSCALE_DELAY_S
+        elif wanted < size:
+            direction, delay_s = -1, _DOWNSCALE_DELAY_S
+        else:
+            direction, delay_s = 0, 0
         if direction != self._direction:
-            self._direction, self._since_s = direction, now_s
-        if direction and now_s - self._since_s >= (_UP_DELAY_S if direction > 0 else _DOWN_DELAY_S):
-            goal, self._direction = max(wanted, int(goal > 1)), 0  # 1 to 0 takes a wait of its own
-        return bounded(goal, seen, reason)
+            self._direction, self._direction_since_s = direction, now_s
+        if direction and now_s - self._direction_since_s >= delay_s:
+            self._direction = 0
+            size = max(wanted, 1) if size > 1 else wanted  # from 1 to 0 takes a delay of its own
+        return clamped(size, observation, reason)
 
-    def _signal(self, seen: Observation, now_s: float) -> float:
-        second, load = round(now_s), load_of(seen, averaged=False)
-        urgent = not seen.size and load > 0
-        if urgent or second % _SAMPLE_S == 0:
+    def _mean_load(self, observation: Observation, now_s: float) -> float:
+        """Returns the time-weighted mean of the samples that the controller has received."""
+        second, load = round(now_s), metric_value(observation, averaged=False)
+        activating = observation.size == 0 and load > 0
+        if activating or second % _SAMPLE_INTERVAL_S == 0:
             self._samples.append((now_s, load))
-        if urgent or second % _PUSH_S == 0:
+        if activating or second % _PUSH_INTERVAL_S == 0:
             while self._samples and self._samples[0][0] < now_s - _LOOK_BACK_S:
                 self._samples.popleft()
             self._pushed = list(self._samples)
         if not self._pushed:
             return 0.0
-        # Each sample stands until the next, and the last until now; the loop runs every 0.1 s.
-        ends = [at_s for at_s, _ in self._pushed[1:]] + [now_s + 0.1]
-        area = sum(
-            (end - at_s) * value for (at_s, value), end in zip(self._pushed, ends, strict=True)
-        )
-        return area / (ends[-1] - self._pushed[0][0])
+        # Each sample holds until the next one, and the last until the control loop next runs.
+        ends_s = [at_s for at_s, _ in self._pushed[1:]] + [now_s + _CONTROL_LOOP_S]
+        spans = zip(self._pushed, ends_s, strict=True)
+        area = sum((end_s - at_s) * value for (at_s, value), end_s in spans)
+        return area / (ends_s[-1] - self._pushed[0][0])

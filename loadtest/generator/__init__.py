@@ -1,1 +1,1 @@
-"""Load against a real server."""
+"""Sends load to a real server, and measures it."""

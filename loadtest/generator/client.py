@@ -12,15 +12,19 @@ import orjson
 
 from loadtest.results import Outcome
 from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
+from serve.api import sse
 
-_LONGEST_LINE_BYTES = 1 << 20
+_ENDED_EARLY = "the stream ended early"
 _NOT_A_STREAM = "the stream is not OpenAI's"
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")  # of a chat delta
 # Each is one token in the common vocabularies, so a prompt has about as many tokens as words.
 _WORDS = "the of and to in is was for on as with by at from that it this are be or an not".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
 class Target:
+    """The server and model to send load to, and how to ask them."""
+
     url: str  # up to, and without, /v1
     model: str
     chat: bool = True
@@ -37,19 +41,21 @@ class Target:
 
 
 @lru_cache(maxsize=4096)
-def _block(id: int) -> list[str]:
-    return random.Random(id).choices(_WORDS, k=BLOCK_TOKENS)
+def _block_words(block: int) -> list[str]:
+    return random.Random(block).choices(_WORDS, k=BLOCK_TOKENS)
 
 
 def prompt_for(request: ScheduledRequest, seed: str) -> str:
-    """Prompts share exactly the prefixes that their blocks say, so caches hit as in the trace."""
-    words = [word for id in request.blocks for word in _block(id)][: request.prompt_tokens]
-    return " ".join(
-        words + random.Random(seed).choices(_WORDS, k=request.prompt_tokens - len(words))
-    )
+    """Makes up a prompt. Equal blocks give equal text, so prefix caches hit as in the trace."""
+    words = [word for block in request.blocks for word in _block_words(block)]
+    words = words[: request.prompt_tokens]
+    words += random.Random(seed).choices(_WORDS, k=request.prompt_tokens - len(words))
+    return " ".join(words)
 
 
 class _Reply:
+    """Collects the timing and the token counts of one streamed answer."""
+
     def __init__(self) -> None:
         self.first_token_at_s: float | None = None
         self.chunks = 0
@@ -57,30 +63,33 @@ class _Reply:
         self.finished = False
 
     async def read(self, response: aiohttp.ClientResponse) -> str:
-        """The failure, if any."""
-        unfinished = b""
+        """Reads the stream to its end. Returns the failure, or "" if the answer was complete."""
+        reader = sse.EventReader()
         while chunk := await response.content.readany():
-            *lines, unfinished = (unfinished + chunk).split(b"\n")
-            if len(unfinished) > _LONGEST_LINE_BYTES:
-                return _NOT_A_STREAM
-            for data in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                if data != b"[DONE]" and (failure := self._add(orjson.loads(data))):
+            # Some servers put no blank line between events. Every line is made to end one, so
+            # that their tokens too are timed when they arrive.
+            events = reader.feed(chunk.replace(b"\n", b"\n\n"))
+            for data in sse.event_data(events):
+                if data == sse.DONE:
+                    continue
+                if failure := self._add(orjson.loads(data)):
                     return failure
         if self.finished:
             return ""
-        whole = response.content_type in ("application/json", "text/html") and not self.chunks
-        return _NOT_A_STREAM if whole else "the stream ended early"
+        if response.content_type in ("application/json", "text/html") and not self.chunks:
+            return _NOT_A_STREAM
+        return _ENDED_EARLY
 
     def _add(self, event: dict[str, Any]) -> str:
+        """Counts one event. Returns the failure that it reports, or ""."""
         if event.get("error"):
-            return f"error event: {_message(event)}"
+            return f"error event: {_error_message(event)}"
         counts = (event.get("usage") or {}).items()
         self.usage |= {name: count for name, count in counts if isinstance(count, int)}
         for choice in event.get("choices") or ():
             delta = choice.get("delta") or {}
             ended = bool(choice.get("finish_reason"))
-            said = any(delta.get(name) for name in ("content", "reasoning", "reasoning_content"))
-            if said or choice.get("text"):
+            if choice.get("text") or any(delta.get(name) for name in _TEXT_FIELDS):
                 self.chunks += 1
             if self.first_token_at_s is None and (self.chunks or ended):
                 self.first_token_at_s = time.monotonic()
@@ -95,49 +104,52 @@ async def send(
     zero_s: float,
     seed: str,
 ) -> Outcome:
-    """`zero_s` is the monotonic time from which the schedule counts."""
+    """Sends one request and returns its outcome. `zero_s` is the monotonic start of the run."""
     prompt, due_s = prompt_for(request, seed), zero_s + request.at_s
-    body = {
+    body: dict[str, Any] = {
         "model": target.model,
-        **(
-            {"messages": [{"role": "user", "content": prompt}]}
-            if target.chat
-            else {"prompt": prompt}
-        ),
         "max_tokens": request.output_tokens,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **({"ignore_eos": True} if target.ignore_eos else {}),
     }
-    url = f"{target.url}/v1/{'chat/' * target.chat}completions"
+    if target.ignore_eos:
+        body["ignore_eos"] = True
+    if target.chat:
+        url = f"{target.url}/v1/chat/completions"
+        body["messages"] = [{"role": "user", "content": prompt}]
+    else:
+        url = f"{target.url}/v1/completions"
+        body["prompt"] = prompt
     reply, lag_s = _Reply(), max(0.0, time.monotonic() - due_s)
     try:
         async with asyncio.timeout(target.timeout_s), session.post(url, json=body) as response:
             if response.status == 200:
                 failure = await reply.read(response)
             else:
-                failure = f"HTTP {response.status}: {_message(await response.content.read(4096))}"
+                failure = (
+                    f"HTTP {response.status}: {_error_message(await response.content.read(4096))}"
+                )
     except TimeoutError:
         failure = "timed out"
     except aiohttp.ClientConnectorError as error:
         failure = f"no connection: {error.os_error.strerror}".partition(" (")[0]
     except (aiohttp.ClientError, OSError):
-        failure = "the stream ended early"
-    except (ValueError, AttributeError, TypeError):
+        failure = _ENDED_EARLY
+    except (sse.BrokenStream, ValueError, AttributeError, TypeError):
         failure = _NOT_A_STREAM
     return Outcome(
         at_s=request.at_s,
         prompt_tokens=reply.usage.get("prompt_tokens") or request.prompt_tokens,
         output_tokens=reply.usage.get("completion_tokens") or reply.chunks,
-        first_token_s=reply.first_token_at_s and reply.first_token_at_s - due_s,
+        first_token_s=None if reply.first_token_at_s is None else reply.first_token_at_s - due_s,
         total_s=time.monotonic() - due_s,
         failure=failure,
         lag_s=lag_s,
     )
 
 
-def _message(body: Any) -> str:
-    """Without its numbers, so that failures of one cause are counted together."""
+def _error_message(body: Any) -> str:
+    """Returns an error body's message, with N for each number, so that like failures group."""
     try:
         error = (orjson.loads(body) if isinstance(body, bytes) else body)["error"]
         text = str(error["message"] if isinstance(error, dict) else error)

@@ -1,4 +1,4 @@
-"""Summaries in words, for the terminal and the page alike."""
+"""Formats summaries as text, for both the terminal and the HTML report."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,17 +6,19 @@ from typing import Any
 from loadtest.results import Objective
 from loadtest.summary import Summary
 
+_MAX_FAILURE_ROWS = 10
+
 
 def seconds(value: float) -> str:
     return f"{value * 1000:.0f} ms" if value < 0.9995 else f"{value:.1f} s"
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that a miss never reads as the objective itself."""
+    """Formats a share, rounded down so that a near miss never reads as the objective itself."""
     return f"{int(share * 10_000 + 1e-9) / 100:g}%"
 
 
-def _spread(percentiles: dict[str, float]) -> str:
+def _p50_and_p99(percentiles: dict[str, float]) -> str:
     return f"{seconds(percentiles['p50'])} / {seconds(percentiles['p99'])}"
 
 
@@ -28,9 +30,9 @@ _ROWS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("Peak replicas", "peak_replicas", str),
     ("Overshoot", "overshoot", "{:.1f}x".format),
     ("Time to react", "time_to_react_s", seconds),
-    ("First token, p50 / p99", "ttft_s", _spread),
-    ("Per token, p50 / p99", "tpot_s", _spread),
-    ("End to end, p50 / p99", "e2e_s", _spread),
+    ("First token, p50 / p99", "ttft_s", _p50_and_p99),
+    ("Per token, p50 / p99", "tpot_s", _p50_and_p99),
+    ("End to end, p50 / p99", "e2e_s", _p50_and_p99),
     ("Requests a second", "requests_per_s", "{:,.2f}".format),
     ("Goodput a second", "goodput_per_s", "{:,.2f}".format),
     ("Tokens a second", "output_tokens_per_s", "{:,.0f}".format),
@@ -38,19 +40,20 @@ _ROWS: list[tuple[str, str, Callable[[Any], str]]] = [
 
 
 def figure_rows(summaries: Sequence[Summary]) -> list[list[str]]:
-    """A title, then a cell for each run."""
-    rows = [
-        [title, *("-" if s.get(key) is None else show(s[key]) for s in summaries)]
-        for title, key, show in _ROWS
-        if any(summary.get(key) is not None for summary in summaries)
-    ]
+    """Returns the rows of the results table: each is a title, and then a cell for each run."""
+    rows = []
+    for title, key, format_value in _ROWS:
+        values = [summary.get(key) for summary in summaries]
+        if any(value is not None for value in values):
+            rows.append([title, *("-" if v is None else format_value(v) for v in values)])
     causes = dict.fromkeys(cause for summary in summaries for cause in summary["failures"])
-    return rows + [
-        [c, *(str(s["failures"].get(c, 0)) for s in summaries)] for c in list(causes)[:10]
-    ]
+    for cause in list(causes)[:_MAX_FAILURE_ROWS]:
+        rows.append([cause, *(str(summary["failures"].get(cause, 0)) for summary in summaries)])
+    return rows
 
 
 def verdict(summaries: Sequence[Summary], objective: Objective) -> str:
+    """Returns one sentence on whether the objective was met, and by which run most cheaply."""
     passed = [summary for summary in summaries if summary["slo_met"]]
     if len(summaries) == 1:
         share = percent(summaries[0]["slo_attainment"])
@@ -62,6 +65,7 @@ def verdict(summaries: Sequence[Summary], objective: Objective) -> str:
 
 
 def cautions(summaries: Sequence[Summary]) -> list[str]:
+    """Returns a warning for each thing that makes the figures less reliable."""
     texts = {
         "generator_behind": "The generator fell behind, so latencies include its own delay.",
         "interrupted": "The run was interrupted; requests still open then are not counted.",

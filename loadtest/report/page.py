@@ -1,4 +1,4 @@
-"""The HTML report. It has no script, and all text in it is escaped."""
+"""Renders the HTML report. It has no script, and all text in it is escaped."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -10,13 +10,13 @@ from loadtest.report.figures import cautions, figure_rows, verdict
 from loadtest.results import Objective, Run
 from loadtest.summary import Summary
 
-_MOST_DECISIONS = 300
+_MAX_DECISIONS = 300
 
 
 def html_report(runs: Sequence[Run], summaries: Sequence[Summary], objective: Objective) -> str:
     passed = any(summary["slo_met"] for summary in summaries)
     headline, _, detail = verdict(summaries, objective).partition(": ")
-    keys = "".join(
+    legend = "".join(
         f'<th><i style="background:{colour}"></i>{escape(run.label)}</th>'
         for run, colour in zip(runs, itertools.cycle(COLOURS))
     )
@@ -28,7 +28,7 @@ def html_report(runs: Sequence[Run], summaries: Sequence[Summary], objective: Ob
 <style>{files("loadtest.report").joinpath("style.css").read_text()}</style>
 <h1 class="{"met" if passed else "missed"}">{escape(headline)}</h1>
 <p>{escape(detail[:1].upper() + detail[1:])}</p>{notes}
-<table class="figures"><tr><th></th>{keys}</tr>{_rows(figure_rows(summaries))}</table>
+<table class="figures"><tr><th></th>{legend}</tr>{_rows(figure_rows(summaries))}</table>
 {timeline(runs, objective)}
 {"".join(map(_decisions, runs))}
 </html>
@@ -42,6 +42,7 @@ def _rows(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _decisions(run: Run) -> str:
+    """Renders a collapsed table of the run's changes in size, each with its reason."""
     changes = [
         (f"{after.at_s:,.0f} s", f"{before.desired} to {after.desired}", after.reason)
         for before, after in itertools.pairwise(run.samples)
@@ -50,5 +51,5 @@ def _decisions(run: Run) -> str:
     if not changes:
         return ""
     title = escape(f"{len(changes)} decisions of {run.label}")
-    table = _rows(changes[:_MOST_DECISIONS])
+    table = _rows(changes[:_MAX_DECISIONS])
     return f"<details><summary>{title}</summary><table>{table}</table></details>"

@@ -1,1 +1,1 @@
-"""The product's queue, balancer and policy against modelled replicas, in virtual time."""
+"""Runs the product's own queue, balancer and scaler against modelled replicas, in virtual time."""

@@ -1,32 +1,35 @@
-"""A replica's prefix cache, and what the gateway would make of a trace's shared blocks."""
+"""Models a replica's prefix cache, and the hashes by which the gateway routes a request to it."""
 
 from collections import OrderedDict
 
 from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
 from serve.api.prefixes import prefix_hashes
 
-BYTES_PER_TOKEN = 4  # of English, roughly
+BYTES_PER_TOKEN = 4  # roughly, for English
+_HASHED_BLOCKS = 4  # the gateway hashes only the start of a prompt
 
 
-class PrefixCache:
-    """Drops the least recently used block, and of one prompt the last, as vLLM does."""
+class SimulatedPrefixCache:
+    """Evicts the least recently used block first, and a prompt's last block first, as vLLM does."""
 
     def __init__(self, size_tokens: int) -> None:
-        self._size = size_tokens // BLOCK_TOKENS
+        self._max_blocks = size_tokens // BLOCK_TOKENS
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def read(self, blocks: tuple[int, ...]) -> int:
-        """How many leading blocks were there. Afterwards all are."""
-        hits = next((i for i, id in enumerate(blocks) if id not in self._blocks), len(blocks))
-        for id in reversed(blocks):
-            self._blocks[id] = None
-            self._blocks.move_to_end(id)
-        while len(self._blocks) > self._size:
+    def add(self, blocks: tuple[int, ...]) -> int:
+        """Caches a prompt's blocks, and returns how many leading ones were already cached."""
+        misses = (index for index, block in enumerate(blocks) if block not in self._blocks)
+        hits = next(misses, len(blocks))
+        for block in reversed(blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._max_blocks:
             self._blocks.popitem(last=False)
         return hits
 
 
-def affinities_of(request: ScheduledRequest) -> tuple[int, ...]:
-    """The gateway's own rule, on a text that is alike where the blocks are. It reads the start."""
-    text = "".join(str(id).ljust(BLOCK_TOKENS * BYTES_PER_TOKEN) for id in request.blocks[:4])
+def prefix_hashes_of(request: ScheduledRequest) -> tuple[int, ...]:
+    """Returns the gateway's prefix hashes for a made-up prompt that has the request's blocks."""
+    block_bytes = BLOCK_TOKENS * BYTES_PER_TOKEN
+    text = "".join(str(block).ljust(block_bytes) for block in request.blocks[:_HASHED_BLOCKS])
     return prefix_hashes({"prompt": text[: request.prompt_tokens * BYTES_PER_TOKEN]})

@@ -1,7 +1,7 @@
-"""A replica that batches, at the pace of a latency profile.
+"""Models a replica with continuous batching, at the speed of a latency profile.
 
-Between events the batch does not change, so any number of steps is one multiplication. Progress
-is counted in steps: each gives every generating request one token.
+Progress is counted in engine steps, each of which gives every decoding request one token. The
+batch does not change between events, so any number of steps costs one multiplication.
 """
 
 import heapq
@@ -9,94 +9,103 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from loadtest.simulator.prefixes import PrefixCache
+from loadtest.simulator.prefixes import SimulatedPrefixCache
 from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
 from serve.engines.profile import LatencyProfile
 from serve.gateway.fair_queue import QueuedRequest
 
 
 @dataclass(slots=True, eq=False)
-class RunningRequest:
-    request: ScheduledRequest
-    ticket: QueuedRequest
+class SimulatedRequest:
+    """A request between its arrival and its outcome."""
+
+    scheduled: ScheduledRequest
+    queued: QueuedRequest  # what the gateway's queue knows of it
+    closed_loop: bool  # its client sends another when it ends
     first_token_at_s: float = 0.0
     cached_blocks: int = 0
-    unread_tokens: int = 0
+    prefill_tokens: int = 0  # those of its prompt that were not in the prefix cache
 
 
-class ModelledReplica:
-    def __init__(self, id: str, profile: LatencyProfile, born_s: float, ready_s: float) -> None:
-        self.id, self.born_s, self.ready_s = id, born_s, ready_s
-        self.draining = False
-        self.jobs = 0
-        self.next_s = math.inf  # when `advance` is next due
+class SimulatedReplica:
+    """Prefills and decodes its requests. Call `advance` whenever `next_event_s` is reached."""
+
+    def __init__(self, id: str, profile: LatencyProfile, created_s: float) -> None:
+        self.id, self.created_s = id, created_s
+        self.ready = self.draining = self.stalled = False
+        self.running = 0
+        self.next_event_s = math.inf
         self._profile = profile
-        self._free_tokens = profile.memory_tokens
-        self._cache = PrefixCache(profile.memory_tokens)
-        self._unread: deque[RunningRequest] = deque()
-        self._reading: list[RunningRequest] = []
-        self._generating: list[
-            tuple[float, int, RunningRequest]
-        ] = []  # a heap, by the step that ends each
-        self._steps = self._counted_s = 0.0
+        self._free_tokens = profile.memory_tokens  # of its KV cache
+        self._prefix_cache = SimulatedPrefixCache(profile.memory_tokens)
+        self._awaiting_prefill: deque[SimulatedRequest] = deque()
+        self._prefilling: list[SimulatedRequest] = []
+        # A heap, ordered by each request's last step.
+        self._decoding: list[tuple[float, int, SimulatedRequest]] = []
+        self._steps = 0.0
+        self._scheduled_s = 0.0  # when the batch last changed
 
-    def admit(self, job: RunningRequest, now_s: float) -> bool:
-        """False when its memory is full, as a real replica refuses."""
-        tokens = job.request.prompt_tokens + job.request.output_tokens
+    def admit(self, request: SimulatedRequest, now_s: float) -> bool:
+        """Accepts a request, or returns False if the KV cache is full, as a real replica does."""
+        scheduled = request.scheduled
+        tokens = scheduled.prompt_tokens + scheduled.output_tokens
         if tokens > self._free_tokens:
             return False
         self._free_tokens -= tokens
-        self.jobs += 1
-        job.unread_tokens = job.request.prompt_tokens
-        if job.request.blocks:
-            job.cached_blocks = self._cache.read(job.request.blocks)
-            job.unread_tokens = max(1, job.unread_tokens - job.cached_blocks * BLOCK_TOKENS)
-        self._unread.append(job)
-        if not self._reading:
-            if self._generating:  # the step under way ends first
-                step_s = self._profile.step_time_s(len(self._generating), 0)
-                steps = math.ceil((now_s - self._counted_s) / step_s)
-                self._steps, now_s = self._steps + steps, self._counted_s + steps * step_s
-            self._plan(now_s)
+        self.running += 1
+        request.prefill_tokens = scheduled.prompt_tokens
+        if scheduled.blocks:
+            request.cached_blocks = self._prefix_cache.add(scheduled.blocks)
+            cached_tokens = request.cached_blocks * BLOCK_TOKENS
+            request.prefill_tokens = max(1, scheduled.prompt_tokens - cached_tokens)
+        self._awaiting_prefill.append(request)
+        if not self._prefilling:
+            if self._decoding:  # the step under way ends first
+                step_s = self._profile.step_time_s(len(self._decoding), 0)
+                steps = math.ceil((now_s - self._scheduled_s) / step_s)
+                self._steps += steps
+                now_s = self._scheduled_s + steps * step_s
+            self._schedule(now_s)
         return True
 
-    def advance(self) -> list[RunningRequest]:
-        """Moves to `next_s`, and returns the jobs that are finished then."""
-        now_s, generating = self.next_s, self._generating
-        if self._reading:
-            for job in self._reading:
-                job.first_token_at_s = now_s
-                job.ticket.prefill_done()
-                last_step = self._steps + job.request.output_tokens - 1
-                heapq.heappush(generating, (last_step, job.ticket.number, job))
-            self._reading = []
+    def advance(self) -> list[SimulatedRequest]:
+        """Moves to `next_event_s`, and returns the requests that finish then."""
+        now_s, decoding = self.next_event_s, self._decoding
+        if self._prefilling:
+            for request in self._prefilling:
+                request.first_token_at_s = now_s
+                request.queued.prefill_done()
+                last_step = self._steps + request.scheduled.output_tokens - 1
+                heapq.heappush(decoding, (last_step, request.queued.number, request))
+            self._prefilling = []
         else:
-            self._steps = generating[0][0]
+            self._steps = decoding[0][0]
         finished = []
-        while generating and generating[0][0] <= self._steps:
-            job = heapq.heappop(generating)[2]
-            self._free_tokens += job.request.prompt_tokens + job.request.output_tokens
-            finished.append(job)
-        self.jobs -= len(finished)
-        self._plan(now_s)
+        while decoding and decoding[0][0] <= self._steps:
+            _, _, request = heapq.heappop(decoding)
+            self._free_tokens += request.scheduled.prompt_tokens + request.scheduled.output_tokens
+            finished.append(request)
+        self.running -= len(finished)
+        self._schedule(now_s)
         return finished
 
-    def _plan(self, now_s: float) -> None:
-        profile, unread, generating = self._profile, self._unread, self._generating
-        self._counted_s = now_s
-        if unread:
+    def _schedule(self, now_s: float) -> None:
+        """Sets the next event: the end of a prefill if one waits, or else of the next request."""
+        profile, waiting, decoding = self._profile, self._awaiting_prefill, self._decoding
+        self._scheduled_s = now_s
+        if waiting:
             tokens = 0
-            while unread and (
-                not tokens or tokens + unread[0].unread_tokens <= profile.prompt_tokens_per_step
+            while waiting and (
+                not tokens or tokens + waiting[0].prefill_tokens <= profile.prompt_tokens_per_step
             ):
-                tokens += unread[0].unread_tokens
-                self._reading.append(unread.popleft())
+                tokens += waiting[0].prefill_tokens
+                self._prefilling.append(waiting.popleft())
             steps = math.ceil(tokens / profile.prompt_tokens_per_step)
-            step_s = profile.step_time_s(len(generating) + len(self._reading), 0)
+            step_s = profile.step_time_s(len(decoding) + len(self._prefilling), 0)
             self._steps += steps
-            self.next_s = now_s + steps * step_s + tokens * profile.prompt_token_s
-        elif generating:
-            step_s = profile.step_time_s(len(generating), 0)
-            self.next_s = now_s + (generating[0][0] - self._steps) * step_s
+            self.next_event_s = now_s + steps * step_s + tokens * profile.prompt_token_s
+        elif decoding:
+            step_s = profile.step_time_s(len(decoding), 0)
+            self.next_event_s = now_s + (decoding[0][0] - self._steps) * step_s
         else:
-            self.next_s = math.inf
+            self.next_event_s = math.inf

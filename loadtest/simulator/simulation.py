@@ -1,230 +1,297 @@
-"""The event loop: arrivals, replicas' steps, and a decision each second."""
+"""Runs the simulator's event loop: arrivals, replicas' progress, and a decision each second."""
 
 import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from autoscaler.load import traffic_between
-from autoscaler.policy.observation import Decision, Observation
-from autoscaler.replica_plan import ReplicaInfo, plan_replicas
+from autoscaler.policy.observation import Decision, Observation, Traffic
+from autoscaler.routes import build_routes
+from autoscaler.scaler import RevisionScaler
 from loadtest.results import FleetSample, Outcome, Run
-from loadtest.simulator.prefixes import BYTES_PER_TOKEN, affinities_of
-from loadtest.simulator.replica import ModelledReplica, RunningRequest
+from loadtest.simulator.fleet import SimulatedFleet
+from loadtest.simulator.prefixes import BYTES_PER_TOKEN, prefix_hashes_of
+from loadtest.simulator.replica import SimulatedRequest
 from loadtest.workload import ScheduledRequest, Workload
 from manifests.spec import ServiceSpec
 from serve.engines.profile import LatencyProfile
 from serve.gateway.fair_queue import QueuedRequest
 from serve.gateway.queue import DEFAULT_MAX_WAITING, QueueFull, ServiceQueue
-from serve.protocol import Endpoint, LoadReport, ReplicaStatus, Route
+from serve.protocol import LoadReport, Route
 
-Decider = Callable[[Observation, float], Decision]
+# A policy to compare Headrace's with. It is given an observation and the time.
+Baseline = Callable[[Observation, float], Decision]
+_TIMED_OUT = "HTTP 504: timed out"
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The service to simulate, and how its replicas and its gateway behave."""
+
     service: ServiceSpec
     profile: LatencyProfile
-    start_s: float
+    start_s: float  # how long a replica takes to start
     initial_replicas: int | None = None  # ready at time zero; default: the minimum
     max_waiting: int = DEFAULT_MAX_WAITING
+    # What Headrace assumes for `start_s` until it has seen a start; default: the true value.
+    assumed_start_s: float | None = None
 
 
 def simulate(
     setup: Setup,
     workload: Workload,
-    decide: Decider,
+    baseline: Baseline | None = None,
     label: str = "",
-    give_up: Callable[[Run], bool] | None = None,
+    should_stop: Callable[[Run], bool] | None = None,
 ) -> Run:
-    """`give_up` is asked each second, so that a search can drop a run that is already lost."""
-    return _Simulation(setup, decide, label).play(workload, give_up)
+    """Runs a workload to its end, scaled by Headrace or else by `baseline`.
+
+    `should_stop` is called each second, so that a search can abandon a run that cannot win.
+    """
+    simulation = Simulation(setup, baseline, label)
+    simulation.schedule(workload.requests)
+    run = simulation.run
+    while True:
+        simulation.step()
+        run.interrupted = should_stop is not None and should_stop(run)
+        if run.interrupted or (simulation.idle and simulation.now_s >= workload.duration_s):
+            return run
 
 
-def _nothing() -> None:
-    pass
+class Simulation:
+    """Simulates one gateway, one autoscaler and one service's replicas, a second at a time.
 
+    Between steps a caller may add load, stall a replica, restart the autoscaler, or clear
+    `metrics_available` to make the gateway's counters unreadable.
+    """
 
-class _Simulation:
-    def __init__(self, setup: Setup, decide: Decider, label: str) -> None:
+    def __init__(self, setup: Setup, baseline: Baseline | None = None, label: str = "") -> None:
         scaling = setup.service.scaling
-        self._setup, self._decide = setup, decide
-        self._run = Run(label, target=scaling.target if scaling.metric == "concurrency" else None)
-        self._ids = map(str, itertools.count())
-        self._size = (
-            scaling.min_replicas if setup.initial_replicas is None else setup.initial_replicas
-        )
-        self._replicas: dict[str, ModelledReplica] = {}
-        self._starting: deque[ModelledReplica] = deque()
-        self._ready: dict[str, Endpoint] = {}
-        self._events: list[tuple[float, str]] = []  # a heap; those out of date are skipped
-        self._blocks = self._cached_blocks = 0
-        self._refused: deque[QueuedRequest] = deque()
-        self._longest_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
-        self._unfinished: dict[RunningRequest, None] = {}  # oldest first
+        size = scaling.min_replicas if setup.initial_replicas is None else setup.initial_replicas
+        # The question is how the service would scale, even if its manifest has stopped it for now.
+        service = replace(setup.service, stopped=False)
+        self.now_s: float = 0
+        self.metrics_available = True
+        self.run = Run(label, target=scaling.target if scaling.metric == "concurrency" else None)
+        self.fleet = SimulatedFleet(service, setup.profile, setup.start_s, size)
+        self._setup, self._baseline = setup, baseline
+        self._scaler = self._new_scaler()
         self._queue = ServiceQueue(self._route(), 0, setup.max_waiting)
-        self._start(self._size, -setup.start_s)
-        self._welcome(0)
-        self._queue = ServiceQueue(self._route(), 0, setup.max_waiting)  # these are not new
-        self._report = LoadReport("", 0, {})
+        self._last_report: LoadReport | None = LoadReport("", 0, {})
+        self._arrivals: deque[ScheduledRequest] = deque()
+        self._events: list[tuple[float, str]] = []  # a heap of (time, replica id); some are stale
+        self._unfinished: dict[SimulatedRequest, None] = {}  # an ordered set, oldest first
+        self._refused: deque[QueuedRequest] = deque()  # by a replica whose KV cache was full
+        self._max_request_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
+        self._clients = self._busy_clients = 0
+        self._next_request: Callable[[float], ScheduledRequest] | None = None
+        self._blocks = self._cached_blocks = 0
+        self._sample("")
 
-    def play(self, workload: Workload, give_up: Callable[[Run], bool] | None) -> Run:
-        events, arrivals = self._events, iter(workload.requests)
-        arrival, tick_s = next(arrivals, None), 1.0
-        self._sample(0, "")
+    @property
+    def idle(self) -> bool:
+        """Returns whether every request that was scheduled or sent has its outcome."""
+        return not self._arrivals and not self._unfinished
+
+    def schedule(self, requests: Iterable[ScheduledRequest]) -> None:
+        """Adds open-loop arrivals, in order of time, none before `now_s` or an earlier one."""
+        self._arrivals.extend(requests)
+
+    def set_clients(self, count: int, next_request: Callable[[float], ScheduledRequest]) -> None:
+        """Runs `count` closed-loop clients, each of which sends a request when its last one ends.
+
+        `next_request` makes the request for a given time. Surplus clients finish theirs first.
+        """
+        self._clients, self._next_request = count, next_request
+
+    def stall(self, replica_id: str) -> None:
+        """Makes a replica stop all progress for good, and report at once that it has stalled."""
+        self.fleet.replicas[replica_id].stalled = True
+        self._update_route()
+
+    def restart_autoscaler(self) -> None:
+        """Makes Headrace forget all that it has learnt. The replicas and the gateway run on."""
+        self._scaler, self._last_report = self._new_scaler(), None
+
+    def step(self) -> FleetSample:
+        """Simulates the next second, which ends with a decision, and returns its sample."""
+        events, arrivals, end_s = self._events, self._arrivals, self.now_s + 1.0
+        self._send_from_idle_clients(self.now_s)
         while True:
             if self._refused:
-                self._put_back_refused()
-            arrival_s = arrival.at_s if arrival else math.inf
-            if events and events[0][0] <= arrival_s and events[0][0] <= tick_s:
-                self._step(*heapq.heappop(events))
-            elif arrival and arrival_s <= tick_s:
-                self._arrive(arrival)
-                arrival = next(arrivals, None)
+                self._requeue_refused()
+            arrival_s = arrivals[0].at_s if arrivals else math.inf
+            if events and events[0][0] <= arrival_s and events[0][0] <= end_s:
+                self._advance_replica(*heapq.heappop(events))
+            elif arrival_s <= end_s:
+                self._arrive(arrivals.popleft(), closed_loop=False)
             else:
-                self._tick(tick_s)
-                self._run.interrupted = bool(give_up and give_up(self._run))
-                done = not arrival and not self._unfinished and tick_s >= workload.duration_s
-                if done or self._run.interrupted:
-                    self._run.duration_s = tick_s
-                    return self._run
-                tick_s += 1
+                break
+        self.now_s = self.run.duration_s = end_s
+        self._reconcile()
+        return self.run.samples[-1]
 
-    def _arrive(self, request: ScheduledRequest) -> None:
-        job = RunningRequest(request, ticket := QueuedRequest(0, _nothing))
-        if request.prompt_tokens + request.output_tokens > self._longest_tokens:
-            return self._fail(job, request.at_s, "HTTP 400: longer than the context")
-        if request.blocks and self._setup.service.by_prefix:
-            ticket.prefix_hashes, ticket.streams = affinities_of(request), True
-            ticket.size_bytes = request.prompt_tokens * BYTES_PER_TOKEN
-        ticket.wake = partial(self._deliver, job)
+    # The request path.
+
+    def _send_from_idle_clients(self, now_s: float) -> None:
+        """Sends one request for each idle client. One that is rejected retries at the next call."""
+        if self._next_request:
+            for _ in range(self._clients - self._busy_clients):
+                self._arrive(self._next_request(now_s), closed_loop=True)
+
+    def _arrive(self, scheduled: ScheduledRequest, *, closed_loop: bool) -> None:
+        if scheduled.prompt_tokens + scheduled.output_tokens > self._max_request_tokens:
+            self._fail(scheduled, scheduled.at_s, "HTTP 400: longer than the context")
+            return
+        queued = QueuedRequest(0, _do_nothing)
+        if scheduled.blocks and self._setup.service.by_prefix:
+            queued.prefix_hashes, queued.streams = prefix_hashes_of(scheduled), True
+            queued.size_bytes = scheduled.prompt_tokens * BYTES_PER_TOKEN
+        request = SimulatedRequest(scheduled, queued, closed_loop)
+        queued.wake = partial(self._send_to_replica, request)
         try:
-            self._queue.enqueue(ticket, request.at_s)
+            self._queue.enqueue(queued, scheduled.at_s)
         except QueueFull:
-            return self._fail(job, request.at_s, "HTTP 429: the queue is full")
-        self._unfinished[job] = None
-        return None
+            self._fail(scheduled, scheduled.at_s, "HTTP 429: the queue is full")
+            return
+        self._unfinished[request] = None
+        if closed_loop:
+            self._busy_clients += 1
 
-    def _deliver(self, job: RunningRequest) -> None:
-        backend = job.ticket.backend
+    def _send_to_replica(self, request: SimulatedRequest) -> None:
+        backend = request.queued.backend
         assert backend
-        replica = self._replicas[backend.endpoint.id]
-        due_s = replica.next_s
-        if not replica.admit(job, job.ticket.bound_s):
-            # A saturated engine refuses all until it finishes a request, which ends this pause.
-            # The retries in between would be most of the simulator's work.
+        replica = self.fleet.replicas[backend.endpoint.id]
+        known_event_s = replica.next_event_s
+        if not replica.admit(request, request.queued.bound_s):
+            # A full engine refuses every request until it finishes one, which ends this pause.
+            # The gateway's retries in between would be most of the simulator's work.
             backend.paused_until_s = math.inf
-            self._refused.append(job.ticket)
-        elif replica.next_s != due_s:
-            heapq.heappush(self._events, (replica.next_s, replica.id))
+            self._refused.append(request.queued)
+        elif replica.next_event_s != known_event_s:
+            heapq.heappush(self._events, (replica.next_event_s, replica.id))
 
-    def _put_back_refused(self) -> None:
+    def _requeue_refused(self) -> None:
         while self._refused:
-            ticket = self._refused.popleft()
-            self._queue.requeue(ticket, ticket.bound_s)
+            queued = self._refused.popleft()
+            self._queue.requeue(queued, queued.bound_s)
 
-    def _step(self, now_s: float, id: str) -> None:
-        replica = self._replicas.get(id)
-        if not replica or replica.next_s != now_s:
+    def _advance_replica(self, now_s: float, replica_id: str) -> None:
+        replica = self.fleet.replicas.get(replica_id)
+        if not replica or replica.next_event_s != now_s or replica.stalled:
             return
         finished = replica.advance()
-        if replica.jobs:
-            heapq.heappush(self._events, (replica.next_s, id))
-        elif replica.draining:
-            del self._replicas[id]
-        for job in finished:
-            del self._unfinished[job]
-            self._queue.release(job.ticket, now_s, completed=True)
-            job.ticket.wake = _nothing  # the cycle would wait for the garbage collector
-            at_s, prompt_tokens, output_tokens, blocks = job.request
-            if blocks:
-                self._blocks += len(blocks)
-                self._cached_blocks += job.cached_blocks
-                self._run.prefix_hit_rate = self._cached_blocks / self._blocks
-            # A request past its timeout is counted as failed, but is left to run to its end.
-            failure = "HTTP 504: timed out" if now_s - at_s > self._setup.service.timeout_s else ""
-            times = job.first_token_at_s - at_s, now_s - at_s
-            self._run.outcomes.append(Outcome(at_s, prompt_tokens, output_tokens, *times, failure))
+        if replica.running:
+            heapq.heappush(self._events, (replica.next_event_s, replica_id))
+        else:
+            self.fleet.remove_if_drained(replica)
+        for request in finished:
+            self._complete(request, now_s)
+        if finished and self._clients:
+            self._send_from_idle_clients(now_s)
 
-    def _tick(self, now_s: float) -> None:
-        queue, service = self._queue, self._setup.service
-        if self._welcome(now_s):
-            queue.update(self._route(), now_s)
-        if queue.waiting:
-            self._expire(now_s)
-            queue.dispatch(now_s)
-        self._put_back_refused()
-        before, self._report = self._report, LoadReport("", now_s, {"": queue.load(now_s)})
-        traffic = traffic_between(before, self._report)[""]
-        seen = Observation(
-            service.scaling, traffic, self._size, len(self._ready), self._setup.start_s
+    def _complete(self, request: SimulatedRequest, now_s: float) -> None:
+        self._release(request, now_s, completed=True)
+        scheduled = request.scheduled
+        if scheduled.blocks:
+            self._blocks += len(scheduled.blocks)
+            self._cached_blocks += request.cached_blocks
+            self.run.prefix_hit_rate = self._cached_blocks / self._blocks
+        total_s = now_s - scheduled.at_s
+        outcome = Outcome(
+            at_s=scheduled.at_s,
+            prompt_tokens=scheduled.prompt_tokens,
+            output_tokens=scheduled.output_tokens,
+            first_token_s=request.first_token_at_s - scheduled.at_s,
+            total_s=total_s,
+            # A request that passes its timeout on a replica runs to its end, and counts as failed.
+            failure=_TIMED_OUT if total_s > self._setup.service.timeout_s else "",
         )
-        size, reason = self._decide(seen, now_s)
-        changed, self._size = size != self._size, size
-        if changed:
-            self._resize(now_s)
-        self._sample(now_s, reason if changed else "")
+        self.run.outcomes.append(outcome)
 
-    def _expire(self, now_s: float) -> None:
-        oldest_s = now_s - self._setup.service.timeout_s
-        late = itertools.takewhile(lambda job: job.request.at_s < oldest_s, self._unfinished)
-        for job in [job for job in late if job.ticket.waiting]:
-            del self._unfinished[job]
-            self._queue.release(job.ticket, now_s, completed=False)
-            self._fail(job, now_s, "HTTP 504: timed out")
+    def _time_out_waiting(self) -> None:
+        oldest_s = self.now_s - self._setup.service.timeout_s
+        overdue = itertools.takewhile(lambda r: r.scheduled.at_s < oldest_s, self._unfinished)
+        for request in [request for request in overdue if request.queued.waiting]:
+            self._release(request, self.now_s, completed=False)
+            self._fail(request.scheduled, self.now_s, _TIMED_OUT)
 
-    def _resize(self, now_s: float) -> None:
-        def seen(replica: ModelledReplica) -> ReplicaInfo:
-            ready = replica.id in self._ready
-            status = ReplicaStatus(phase="ready" if ready else "loading", running=replica.jobs)
-            return ReplicaInfo(replica.id, "", "", status, now_s - replica.born_s)
+    def _release(self, request: SimulatedRequest, now_s: float, *, completed: bool) -> None:
+        del self._unfinished[request]
+        self._queue.release(request.queued, now_s, completed=completed)
+        request.queued.wake = _do_nothing  # or a reference cycle would await the garbage collector
+        if request.closed_loop:
+            self._busy_clients -= 1
 
-        live = [seen(replica) for replica in self._replicas.values() if not replica.draining]
-        plan = plan_replicas(live, "", self._size, room=self._size)
-        for replica in (self._replicas[drained.id] for drained in plan.drain):
-            replica.draining = True
-            if not self._ready.pop(replica.id, None):
-                self._starting.remove(replica)
-            if not replica.jobs:
-                del self._replicas[replica.id]
-        self._start(plan.start, now_s)
-        self._queue.update(self._route(), now_s)
-        self._put_back_refused()
+    def _fail(self, scheduled: ScheduledRequest, now_s: float, failure: str) -> None:
+        self.run.outcomes.append(Outcome.failed(scheduled, failure, now_s - scheduled.at_s))
 
-    def _start(self, count: int, now_s: float) -> None:
-        for id in itertools.islice(self._ids, count):
-            replica = ModelledReplica(id, self._setup.profile, now_s, now_s + self._setup.start_s)
-            self._replicas[id] = replica
-            self._starting.append(replica)
+    # The control loop.
 
-    def _welcome(self, now_s: float) -> bool:
-        before, capacity = len(self._ready), self._setup.profile.max_sequences
-        while self._starting and self._starting[0].ready_s <= now_s:
-            id = self._starting.popleft().id
-            self._ready[id] = Endpoint(id=id, url="", revision="", capacity=capacity)
-        return len(self._ready) > before
+    def _reconcile(self) -> None:
+        if self.fleet.finish_starts(self.now_s):
+            self._update_route()
+        if self._queue.waiting:
+            self._time_out_waiting()
+            self._queue.dispatch(self.now_s)
+        self._requeue_refused()
+        decision = self._decide(self._read_traffic())
+        if decision.replicas == self.fleet.size:
+            self._sample("")
+            return
+        self.fleet.resize(decision.replicas, self.now_s)
+        self._update_route()
+        self._requeue_refused()
+        self._sample(decision.reason)
+
+    def _read_traffic(self) -> Traffic:
+        if not self.metrics_available:
+            return Traffic()
+        report = LoadReport("", self.now_s, {"": self._queue.load(self.now_s)})
+        previous, self._last_report = self._last_report, report
+        return traffic_between(previous, report)[""]
+
+    def _decide(self, traffic: Traffic) -> Decision:
+        if self._baseline is None:
+            state = self.fleet.state(self.now_s)
+            return self._scaler.decide(state, traffic, self.metrics_available, self.now_s)
+        observation = Observation(
+            scaling=self._setup.service.scaling,
+            traffic=traffic,
+            size=self.fleet.size,
+            ready=self.fleet.ready_count,
+            start_s=self._setup.start_s,
+            metrics_complete=self.metrics_available,
+        )
+        return self._baseline(observation, self.now_s)
+
+    def _new_scaler(self) -> RevisionScaler:
+        assumed_s = self._setup.assumed_start_s
+        return RevisionScaler(self._setup.start_s if assumed_s is None else assumed_s)
 
     def _route(self) -> Route:
-        service = self._setup.service
-        return Route(
-            namespace=service.namespace,
-            name=service.name,
-            served_name=service.served_name,
-            target=service.scaling.target,
-            hard_limit=service.container_concurrency,
-            endpoints=tuple(self._ready.values()),
-            starting=len(self._starting),
-        )
+        (route,) = build_routes([self.fleet.state(self.now_s)], "")
+        return route
 
-    def _fail(self, job: RunningRequest, now_s: float, failure: str) -> None:
-        at_s, prompt_tokens = job.request[:2]
-        self._run.outcomes.append(Outcome(at_s, prompt_tokens, 0, None, now_s - at_s, failure))
+    def _update_route(self) -> None:
+        self._queue.update(self._route(), self.now_s)
 
-    def _sample(self, now_s: float, reason: str) -> None:
-        counts = len(self._ready), len(self._replicas), self._size
-        self._run.samples.append(
-            FleetSample(now_s, *counts, self._queue.running, self._queue.waiting, reason)
+    def _sample(self, reason: str) -> None:
+        sample = FleetSample(
+            at_s=self.now_s,
+            ready=self.fleet.ready_count,
+            replicas=len(self.fleet.replicas),
+            desired=self.fleet.size,
+            running=self._queue.running,
+            queued=self._queue.waiting,
+            reason=reason,
         )
+        self.run.samples.append(sample)
+
+
+def _do_nothing() -> None:
+    pass

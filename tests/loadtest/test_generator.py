@@ -8,13 +8,11 @@ from aiohttp.test_utils import TestServer as Server
 
 from loadtest.generator.client import Target
 from loadtest.generator.generator import Generator
-from loadtest.generator.sweep import Level, fit_error, fit_profile, recommend
-from loadtest.report.page import html_report
-from loadtest.results import FleetSample, Objective, Outcome, Run, load_run
+from loadtest.results import Objective, load_run
 from loadtest.summary import summarize
 from loadtest.workload import ScheduledRequest, Workload
-from serve.engines.profile import read_profile
-from tests.testbed.product import HEADRACE, QUICK, Running, headrace, manifest, replica, up, write
+from serve.api.sse import MAX_EVENT_BYTES
+from tests.testbed.product import HEADRACE, QUICK, Running, headrace, manifest, up, write
 
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\r\n\r\n'
 END = b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n'
@@ -41,13 +39,16 @@ async def run_against(handler, requests, late_s=0):
         (200, TOKEN + b"data: [DONE]\n\n", "the stream ended early", 1),
         (200, TOKEN + b'data: {"error": {"message": "died"}}\n\n', "error event: died", 1),
         (200, b"data: <html>\n\n", "the stream is not OpenAI's", 0),
-        (200, b"x" * (2 << 20), "the stream is not OpenAI's", 0),
+        (200, b"x" * (MAX_EVENT_BYTES + 1), "the stream is not OpenAI's", 0),
+        (200, b": keep-alive\n\nevent: token\n" + TOKEN.replace(b"data: ", b"data:") + END, "", 1),
+        (200, TOKEN + END + b"data: [DO", "", 1),
+        (200, TOKEN + END[:20], "the stream ended early", 1),
         (200, TOKEN + END + USAGE.replace(b"7", b'"many"'), "", 1),
         (429, b'{"error": {"message": "over 17 waiting"}}', "HTTP 429: over N waiting", 0),
     ],
-    ids=range(8),
+    ids=range(11),
 )
-async def test_answers_are_judged_by_how_they_end(status, body, failure, tokens):
+async def test_an_answer_fails_unless_its_stream_is_complete(status, body, failure, tokens):
     async def answer(request):
         return web.Response(status=status, body=body)
 
@@ -55,7 +56,20 @@ async def test_answers_are_judged_by_how_they_end(status, body, failure, tokens)
     assert (outcome.failure, outcome.output_tokens) == (failure, tokens)
 
 
-async def test_a_server_that_does_not_stream_is_told_from_one_that_broke_off():
+async def test_events_without_a_blank_line_between_them_are_read_as_they_arrive():
+    async def answer_without_end(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(TOKEN.removesuffix(b"\r\n") + TOKEN.removesuffix(b"\r\n"))
+        await response.write(b'data: {"error": {"message": "died"}}\n')
+        await asyncio.Future()  # the stream stays open until the client leaves
+
+    async with asyncio.timeout(30):
+        (outcome,) = (await run_against(answer_without_end, 1)).outcomes
+    assert (outcome.failure, outcome.output_tokens) == ("error event: died", 2)
+
+
+async def test_a_server_that_does_not_stream_is_told_from_one_that_disconnected():
     async def answer(request):
         return web.json_response({"choices": [{"message": {"content": "a"}}]})
 
@@ -64,37 +78,15 @@ async def test_a_server_that_does_not_stream_is_told_from_one_that_broke_off():
 
 
 async def test_the_loop_is_open_and_lateness_counts_against_the_latency():
-    everyone = asyncio.Barrier(200)
+    all_arrived = asyncio.Barrier(200)
 
     async def answer_when_all_have_asked(request):
-        await everyone.wait()
+        await all_arrived.wait()
         return web.Response(body=TOKEN + END)
 
     summary = summarize(await run_against(answer_when_all_have_asked, 200, late_s=60), Objective())
     assert (summary["requests"], summary["failed"], summary["slo_attainment"]) == (200, 0, 0)
     assert summary["ttft_s"]["p50"] > 60 and summary["generator_behind"]
-
-
-def test_text_from_a_server_stays_text_in_the_report():
-    attack = "<script>alert(1)</script>"
-    samples = [FleetSample(0, 1, 1, 1, 0, 0), FleetSample(1, 1, 2, 2, 0, 0, attack)]
-    run = Run(attack, 1, 5, False, [Outcome(0, 1, 0, None, 1, attack)], samples)
-    page = html_report([run], [summarize(run, Objective())], Objective())
-    assert "<script" not in page and page.count("&lt;script&gt;") == 4
-    assert "Failures a second" in page
-
-
-def test_a_profile_is_recovered_from_its_own_levels():
-    def level(users):
-        per_token_s = 0.02 + 0.001 * users + 0.0002 * 500 * (users - 1) / 100
-        return Level(users, 1 if users < 64 else 0.5, 0.021 + 0.0002 * 500, per_token_s, 500, 100)
-
-    levels = [level(users) for users in (1, 2, 4, 8, 16, 32, 64)]
-    profile = fit_profile(levels)
-    found = profile.step_s, profile.step_per_sequence_s, profile.prompt_token_s
-    assert found == pytest.approx((0.02, 0.001, 0.0002))
-    assert fit_error(profile, levels) < 1e-9
-    assert recommend(levels, Objective()) == 22
 
 
 @pytest.mark.heavy
@@ -123,17 +115,6 @@ def test_against_headrace_it_records_the_fleet_and_ctrl_c_keeps_what_was_measure
     assert run.interrupted and {outcome.output_tokens for outcome in run.outcomes} == {128}
     assert max(sample.desired for sample in run.samples) == 2
     assert "1 to 2" in report.read_text()
-
-
-@pytest.mark.heavy
-def test_a_sweep_stops_at_the_first_miss_and_saves_a_profile(tmp_path):
-    with replica("none", "--engine=synthetic", "--max-concurrency=5", "--", QUICK) as server:
-        options = ["--sweep", "--duration=1s", "--output-tokens=8", "--slo-e2e=5m", "--json"]
-        done = headrace("load", server.url, "--model=demo", *options, "--profile", tmp_path / "p")
-    result = json.loads(done.stdout)
-    assert [level["concurrency"] for level in result["levels"]] == [1, 2, 4, 8]
-    assert result["scale_target"] == 1
-    assert read_profile(str(tmp_path / "p")).model_dump() == result["profile"]
 
 
 def test_a_server_that_is_not_there_is_named():

@@ -22,7 +22,7 @@ _WRITES = re.compile(
 
 
 def flow_schemas() -> list[Object]:
-    """The first that matches has a request, so the Lease's renewals are not counted."""
+    """Returns the FlowSchemas. Only the first match counts, which keeps Lease renewals out."""
     return [_schema("autoscaler-lease", 500, "leases"), _schema("autoscaler-writes", 501, "*")]
 
 
@@ -46,14 +46,14 @@ def _schema(name: str, precedence: int, resource: str) -> Object:
 
 
 def autoscaler_kubeconfig(cluster: Cluster) -> Path:
-    """With the account and the rights that it has in a pod."""
+    """Writes a kubeconfig for the autoscaler's own service account, and returns its path."""
     admin = Path(cluster.env["KUBECONFIG"])
     config = yaml.safe_load(admin.read_text())
     token = cluster.kubectl("create", "token", AUTOSCALER, "-n", SYSTEM, "--duration=24h").stdout
     config["users"][0]["user"] = {"token": token.strip()}
-    own = admin.with_name("autoscaler.conf")
-    own.write_text(json.dumps(config))
-    return own
+    path = admin.with_name("autoscaler.conf")
+    path.write_text(json.dumps(config))
+    return path
 
 
 def autoscaler_writes(cluster: Cluster) -> float:

@@ -1,6 +1,6 @@
-"""The replicas and the clients of a crowd of services. They run in the test cluster's network.
+"""Runs stub replicas or clients for the `services` row, in the test cluster's network.
 
-python -m benchmarks.speed.extras replicas | clients SERVICES GATEWAY_URL...
+python -m benchmarks.speed.service_stubs replicas | clients SERVICES GATEWAY_URL...
 """
 
 import asyncio
@@ -21,7 +21,7 @@ BUSY_EVERY = 10
 REPLICA_PORT = 8080
 _FIRST_IP = IPv4Address("127.1.0.1")
 _MEAN_REQUEST_S = 3
-# A steady pair keeps a service's load from zero, and the others make it change all the time.
+# A busy service has a client for each mean pause. Two keep its load above zero, and two vary it.
 _PAUSES_S = (0, 0, 3, 3)
 
 
@@ -30,17 +30,18 @@ def name_of(number: int) -> str:
 
 
 def address_of(name: str) -> str:
-    """Each replica has its own, and so a connection of its own."""
+    """Returns a service's replica IP. Each has its own, so that no two share a connection."""
     return str(_FIRST_IP + int(name.rpartition("-")[2]))
 
 
 async def replicas() -> None:
+    """Serves as every service's replica, which it tells apart by the address called."""
     running = Counter[str]()
 
     async def status(request: web.Request) -> web.Response:
         name = name_of(int(IPv4Address(request.url.host)) - int(_FIRST_IP))
-        now = ReplicaStatus(phase="ready", served_name=name, capacity=64, running=running[name])
-        return web.json_response(text=now.model_dump_json())
+        body = ReplicaStatus(phase="ready", served_name=name, capacity=64, running=running[name])
+        return web.json_response(text=body.model_dump_json())
 
     async def complete(request: web.Request) -> web.Response:
         name = (await request.json())["model"]
@@ -62,7 +63,7 @@ async def replicas() -> None:
 
 
 async def clients(services: int, gateways: list[str]) -> None:
-    """Ends at the first request that fails."""
+    """Sends requests to every `BUSY_EVERY`th service, until one fails."""
 
     async def user(session: aiohttp.ClientSession, name: str, pause_s: float) -> None:
         while True:

@@ -1,7 +1,9 @@
-"""Two replicas and an autoscaler that cost next to nothing, for proxies to be measured against.
+"""Runs stubs of two replicas and an autoscaler, which cost almost no CPU, behind a measured proxy.
 
-python -m benchmarks.speed.standin PORT PORT. A request says how many chunks it wants, and how far
-apart. They have the shape of vLLM's, and each is a write of its own.
+python -m benchmarks.speed.stub_upstream PORT PORT
+
+A request gives the number of chunks in `max_tokens`, and the seconds between them in `user`. The
+chunks have the shape of vLLM's, and each is a separate write.
 """
 
 import asyncio
@@ -12,11 +14,12 @@ import httptools
 import orjson
 import uvloop
 
+from serve.api import sse
 from serve.protocol import RESUMABLE_HEADER, ApiKey, Endpoint, Route, RouteTable, token_digest
 from serve.server import raise_file_limit
 
 API_KEY = "benchmark-key"
-_HEAD = {
+_COMMON_FIELDS = {
     "id": "chatcmpl-" + "9" * 32,
     "object": "chat.completion.chunk",
     "created": 1,
@@ -25,19 +28,24 @@ _HEAD = {
 
 
 def _chunk(data: bytes) -> bytes:
+    """Frames data for HTTP's chunked transfer encoding."""
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
 def _event(with_ids: bool, finish_reason: str | None) -> bytes:
     choice = {"index": 0, "delta": {"content": " water"}, "logprobs": None}
     choice |= {"finish_reason": finish_reason, "token_ids": [1234] if with_ids else None}
-    return _chunk(b"data: %b\n\n" % orjson.dumps(_HEAD | {"choices": [choice]}))
+    return _chunk(sse.encode_event(orjson.dumps(_COMMON_FIELDS | {"choices": [choice]})))
 
 
-_EVENTS = {ids: (_event(ids, None), _event(ids, "length")) for ids in (False, True)}
+# A token's event and the last token's, without and with the token ids that resumption needs.
+_PLAIN_EVENTS = _event(False, None), _event(False, "length")
+_RESUMABLE_EVENTS = _event(True, None), _event(True, "length")
 
 
-class Connection(asyncio.Protocol):
+class StubConnection(asyncio.Protocol):
+    """Answers the route table's long poll, and completions, on one connection."""
+
     def __init__(self, table: bytes) -> None:
         self._table, self._parser = table, httptools.HttpRequestParser(self)
 
@@ -65,27 +73,28 @@ class Connection(asyncio.Protocol):
             head = (
                 "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked"
             )
-            resumable = f"\r\n{RESUMABLE_HEADER}: 0" * self._with_ids
-            self._transport.write(f"{head}{resumable}\r\n\r\n".encode())
+            if self._with_ids:
+                head += f"\r\n{RESUMABLE_HEADER}: 0"
+            self._transport.write(f"{head}\r\n\r\n".encode())
             self._stream(fields["max_tokens"], float(fields["user"]))
         else:
             choice = {"index": 0, "message": {"content": "water"}, "finish_reason": "length"}
-            self._answer(orjson.dumps(_HEAD | {"choices": [choice]}))
+            self._answer(orjson.dumps(_COMMON_FIELDS | {"choices": [choice]}))
 
     def _answer(self, body: bytes) -> None:
         head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         if not self._transport.is_closing():
             self._transport.write(head % len(body) + body)
 
-    def _stream(self, left: int, gap_s: float) -> None:
-        token, last = _EVENTS[self._with_ids]
+    def _stream(self, remaining: int, gap_s: float) -> None:
+        token, last = _RESUMABLE_EVENTS if self._with_ids else _PLAIN_EVENTS
         if self._transport.is_closing():
             return
-        if left > 1:
+        if remaining > 1:
             self._transport.write(token)
-            asyncio.get_running_loop().call_later(gap_s, self._stream, left - 1, gap_s)
+            asyncio.get_running_loop().call_later(gap_s, self._stream, remaining - 1, gap_s)
         else:
-            self._transport.write(last + _chunk(b"data: [DONE]\n\n") + _chunk(b""))
+            self._transport.write(last + _chunk(sse.encode_event(sse.DONE)) + _chunk(b""))
 
 
 async def main(ports: list[int]) -> None:
@@ -101,7 +110,7 @@ async def main(ports: list[int]) -> None:
     table = RouteTable(version="1", routes=(route,)).model_dump_json().encode()
     loop = asyncio.get_running_loop()
     for port in ports:
-        await loop.create_server(lambda: Connection(table), "127.0.0.1", port, backlog=4096)
+        await loop.create_server(lambda: StubConnection(table), "127.0.0.1", port, backlog=4096)
     await asyncio.Future()
 
 

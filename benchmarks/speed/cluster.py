@@ -1,6 +1,6 @@
-"""Many services in the test cluster, with a real autoscaler and two real gateways as processes.
+"""Fills the test cluster with services, under a real autoscaler and two real gateway processes.
 
-No pod is scheduled. This plays the kubelet, and gives each an address of the stand-in replicas.
+No pod is scheduled. This module plays the kubelet, and gives each pod a stub replica's address.
 """
 
 import asyncio
@@ -14,8 +14,9 @@ from unittest.mock import patch
 
 from autoscaler.fleets.kubernetes.resources import inference_services
 from autoscaler.fleets.kubernetes.writer import timestamp
-from benchmarks.speed.extras import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
-from benchmarks.speed.writes import FLOW_SCHEMAS, autoscaler_kubeconfig, flow_schemas
+from benchmarks.speed.api_writes import FLOW_SCHEMAS, autoscaler_kubeconfig, flow_schemas
+from benchmarks.speed.row import RequestsFailed
+from benchmarks.speed.service_stubs import API_KEY, BUSY_EVERY, REPLICA_PORT, address_of, name_of
 from headrace_core.kube.apply import apply_all
 from headrace_core.kube.client import PODS, SECRETS, KubeClient, connect
 from headrace_core.kube.objects import Object
@@ -29,23 +30,25 @@ from tests.testbed.kube import SYSTEM, Cluster
 from tests.testbed.product import HEADRACE, Running, manifest, metric
 from tests.testbed.waiting import free_port
 
-_EXTRAS = (sys.executable, "-m", "benchmarks.speed.extras")
+_STUBS = (sys.executable, "-m", "benchmarks.speed.service_stubs")
 _NAMESPACE, _SCHEDULER = "default", "nobody"
-_BATCH, _MOST_GROWING_S = 100, 1200
+_BATCH_SIZE, _GROW_TIMEOUT_S = 100, 1200
 
 
 @dataclass
-class Crowd:
+class BenchmarkCluster:
+    """The test cluster, Headrace's processes, and the number of services created so far."""
+
     cluster: Cluster
     autoscaler: Running
     gateways: list[Running]
     count: int = 0
 
     async def grow(self, count: int) -> None:
-        """Returns when the autoscaler has a ready replica for each of `count` services."""
-        async with connect(None) as api, asyncio.timeout(_MOST_GROWING_S):
+        """Creates services until there are `count`, and waits until each has a ready replica."""
+        async with connect(None) as api, asyncio.timeout(_GROW_TIMEOUT_S):
             while self.count < count:
-                first, self.count = self.count, min(count, self.count + _BATCH)
+                first, self.count = self.count, min(count, self.count + _BATCH_SIZE)
                 for number in range(first, self.count):
                     await _create(api, number)
                 while sum(service["ready"] for service in self._status()) < self.count:
@@ -54,14 +57,16 @@ class Crowd:
 
     @contextmanager
     def traffic(self) -> Iterator[None]:
-        command = [*_EXTRAS, "clients", self.count, *(gateway.url for gateway in self.gateways)]
+        """Keeps clients sending requests to some of the services. Raises `RequestsFailed`."""
+        command = [*_STUBS, "clients", self.count, *(gateway.url for gateway in self.gateways)]
         with closing(Running(command, 0, {})) as clients:
             clients.wait_until(self._sees_traffic, "the autoscaler to see the traffic")
             yield
-            assert clients.process.poll() is None, f"a request failed:\n{clients.output}"
+            if clients.process.poll() is not None:
+                raise RequestsFailed(f"a request failed:\n{clients.output}")
 
     def check(self) -> None:
-        """An autoscaler that had stopped doing its job would cost little."""
+        """Checks that the autoscaler still does its job, since a broken one would cost little."""
         assert self._sees_traffic(), "the autoscaler has lost sight of some traffic"
         assert all(service["ready"] == service["desired"] == 1 for service in self._status())
         assert metric(self.autoscaler.url, "headrace_autoscaler_leader"), "it does not lead"
@@ -75,7 +80,8 @@ class Crowd:
 
 
 @contextmanager
-def crowd(cluster: Cluster) -> Iterator[Crowd]:
+def running_headrace(cluster: Cluster) -> Iterator[BenchmarkCluster]:
+    """Installs Headrace, and runs its autoscaler, its gateways and the stub replicas."""
     with ExitStack() as stack:
 
         def start(command: list[object], port: int, **env: str) -> Running:
@@ -86,7 +92,7 @@ def crowd(cluster: Cluster) -> Iterator[Crowd]:
         stack.enter_context(patch.dict(os.environ, cluster.env))
         admin_ports = [free_port(), free_port()]
         asyncio.run(_install(admin_ports))
-        start([*_EXTRAS, "replicas"], REPLICA_PORT)
+        start([*_STUBS, "replicas"], REPLICA_PORT)
         port = free_port()
         account = str(autoscaler_kubeconfig(cluster))
         autoscaler = start([*HEADRACE, "autoscaler", f"--port={port}"], port, KUBECONFIG=account)
@@ -98,11 +104,11 @@ def crowd(cluster: Cluster) -> Iterator[Crowd]:
             ports = [f"--port={port}", f"--admin-port={admin_port}"]
             command = [*HEADRACE, "gateway", *ports, f"--autoscaler-url={autoscaler.url}"]
             gateways.append(start([*command], port))
-        yield Crowd(cluster, autoscaler, gateways)
+        yield BenchmarkCluster(cluster, autoscaler, gateways)
 
 
 async def _install(admin_ports: list[int]) -> None:
-    """With a pod for each gateway process, which is how an autoscaler finds them."""
+    """Installs Headrace, with a pod for each gateway process so that the autoscaler finds it."""
     objects = installation(Settings(), KSERVE_GROUP)
     deployments = {o["metadata"]["name"]: o for o in objects if o["kind"] == "Deployment"}
     pod = deployments[names.GATEWAY]["spec"]["template"]
