@@ -1,4 +1,4 @@
-"""Listening sockets, and uvicorn run inside a program that handles its own signals."""
+"""Opens listening sockets, and runs uvicorn inside a program that handles its own signals."""
 
 import asyncio
 import errno
@@ -18,10 +18,14 @@ from serve.protocol import SOCKETS_VARIABLE
 
 # Longer than the 60 s of cloud load balancers, which must be the side that closes.
 _KEEP_ALIVE_S = 75
+_BACKLOG = 4096
 
 
 def listen(host: str, port: int, option: str = "--port") -> socket.socket:
-    """A socket on this port: one that the parent process opened for us, or else a new one."""
+    """Returns a socket on this port: one that the parent process passed down, or else a new one.
+
+    `option` is the flag that the error names if the port is in use.
+    """
     for fd in os.environ.get(SOCKETS_VARIABLE, "").split():
         inherited = socket.socket(fileno=int(fd))
         if inherited.getsockname()[1] == port:
@@ -31,7 +35,7 @@ def listen(host: str, port: int, option: str = "--port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server(
-            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -42,20 +46,23 @@ def listen(host: str, port: int, option: str = "--port") -> socket.socket:
 
 
 def raise_file_limit() -> None:
-    """Each stream takes a descriptor or two, and macOS allows 256 unless asked."""
+    """Raises the limit on open files. Each stream takes one or two, and macOS starts at 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (10_240, 65_536):
+    for wanted in (10_240, 65_536):  # macOS may refuse the second, whatever its hard limit says
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(wanted, hard)), hard))
 
 
 def url_of(listener: socket.socket) -> str:
+    """Returns the URL at which this machine reaches a listening socket."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that leaves signals to the program."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -70,7 +77,11 @@ async def serving(
     drain_s: int | None = None,
     connection: type[asyncio.Protocol] = HttpToolsProtocol,
 ) -> AsyncIterator[None]:
-    """Serves meanwhile. On leaving: accepts for `linger_s` more, then lets requests finish."""
+    """Serves `app` while the block runs.
+
+    After the block, it accepts connections for `linger_s` more, while load balancers catch up, and
+    then drains: it waits for requests to finish, for at most `drain_s` if that is given.
+    """
     config = uvicorn.Config(
         app,
         http=connection,
@@ -82,7 +93,7 @@ async def serving(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        backlog=4096,
+        backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_lame_duck=linger_s,
         timeout_graceful_shutdown=drain_s,
@@ -92,12 +103,13 @@ async def serving(
     try:
         yield
     finally:
-        server.should_exit = server.server_state.lame_duck = True
+        server.server_state.lame_duck = True  # new connections close after one response
+        server.should_exit = True
         await task
 
 
 def stop_requested() -> asyncio.Event:
-    """Set by SIGTERM or Ctrl-C. A second Ctrl-C ends the process at once."""
+    """Returns an event that SIGTERM or Ctrl-C sets. A second Ctrl-C ends the process at once."""
     stop = asyncio.Event()
 
     def interrupt() -> None:

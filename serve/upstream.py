@@ -1,4 +1,7 @@
-"""Passes a request to another server, and its answer back as it comes."""
+"""Forwards a request to another server, and relays the response as it comes.
+
+The gateway uses this to reach replicas, and a replica to reach vLLM or a custom container.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -6,48 +9,59 @@ from contextlib import asynccontextmanager
 import aiohttp
 
 from serve.api.request_context import EVENT_STREAM, JSON, REQUEST_ID_HEADER, Header, RequestContext
+from serve.api.sse import BrokenStream, EventReader
 from serve.protocol import REFUSED_HEADER
 
-# Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a dying one.
-KEEP_ALIVE_S = 4
-_PASSED_ON = (REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3")
-_PASSED_BACK = (b"retry-after",)
-_BLANK = (b"\n\n", b"\n\r\n")
-_MAX_EVENT_BYTES = 16 << 20
+# Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a closing one.
+_KEEP_ALIVE_S = 4
+_CONNECT_TIMEOUT_S = 3
+_FORWARDED_REQUEST_HEADERS = (REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3")
+_FORWARDED_RESPONSE_HEADERS = (b"retry-after",)
 
 
 class UpstreamRefused(Exception):
-    """The server refused the request or never got it, so it can go elsewhere at no risk."""
+    """The server refused the request or never got it, so it is safe to send elsewhere."""
 
 
 class UpstreamUnreachable(UpstreamRefused):
-    pass
+    """No connection to the server could be made."""
 
 
 class UpstreamDisconnected(Exception):
-    """The server went away after it had the request."""
+    """The connection or the stream broke after the server had the request."""
 
 
 def upstream_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
+    """Returns a client for proxying, with no cookies and no limit on connections or time."""
     connector = (
-        aiohttp.UnixConnector(unix_socket, limit=0, keepalive_timeout=KEEP_ALIVE_S)
+        aiohttp.UnixConnector(unix_socket, limit=0, keepalive_timeout=_KEEP_ALIVE_S)
         if unix_socket
-        else aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S)
+        else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
     )
     return aiohttp.ClientSession(
         connector=connector,
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=3),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("accept-encoding", "user-agent"),
     )
 
 
 async def relay(
-    session: aiohttp.ClientSession, base_url: str, ctx: RequestContext, *added: Header
+    session: aiohttp.ClientSession, base_url: str, ctx: RequestContext, *stream_headers: Header
 ) -> None:
-    """`added` are headers for the answer."""
+    """Forwards the request unchanged and relays the response. A stream gets `stream_headers`."""
     async with forward(session, base_url + ctx.path, ctx, ctx.body) as response:
-        await pass_back(response, ctx, *added)
+        content_type, headers = client_headers(response)
+        if not content_type.startswith(EVENT_STREAM):
+            await ctx.send_response(response.status, await response.read(), content_type, headers)
+            return
+        async for events in whole_events(response):
+            if not ctx.status:  # as late as this, so a failure before any event keeps its status
+                await ctx.start_response(response.status, content_type, [*headers, *stream_headers])
+            await ctx.write(events)
+        if not ctx.status:
+            raise UpstreamDisconnected("the stream was empty")
+        await ctx.end()
 
 
 @asynccontextmanager
@@ -58,13 +72,23 @@ async def forward(
     body: bytes,
     headers: dict[str, str] | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Leaving early closes the connection, which tells the server to stop generating."""
-    passed = {name: v for name in _PASSED_ON if (v := ctx.headers.get(name)) and v.isprintable()}
-    headers = {"content-type": "application/json", **passed, **(headers or {})}
+    """Posts `body` with the request's id and trace headers, and yields the response.
+
+    Raises `UpstreamRefused` or `UpstreamDisconnected`, also while the block reads the response.
+    Leaving the block early closes the connection, which tells the server to stop generating.
+    """
+    all_headers = {"content-type": "application/json"}
+    for name in _FORWARDED_REQUEST_HEADERS:
+        value = ctx.headers.get(name)
+        if value and value.isprintable():
+            all_headers[name] = value
+    all_headers |= headers or {}
     try:
-        async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
+        async with session.post(
+            url, data=body, headers=all_headers, allow_redirects=False
+        ) as response:
             if reason := response.headers.get(REFUSED_HEADER):
-                await response.read()
+                await response.read()  # so that the connection can be reused
                 raise UpstreamRefused(reason)
             yield response
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
@@ -73,40 +97,25 @@ async def forward(
         raise UpstreamDisconnected(str(error)) from None
 
 
-async def pass_back(response: aiohttp.ClientResponse, ctx: RequestContext, *added: Header) -> None:
-    content_type, headers = head_of(response)
-    if not content_type.startswith(EVENT_STREAM):
-        await ctx.send_response(response.status, await response.read(), content_type, headers)
-        return
-    async for events in whole_events(response):
-        if not ctx.status:
-            await ctx.start_response(response.status, content_type, [*headers, *added])
-        await ctx.write(events)
-    if not ctx.status:
-        raise UpstreamDisconnected("the stream was empty")
-    await ctx.end()
-
-
-def head_of(response: aiohttp.ClientResponse) -> tuple[bytes, list[Header]]:
-    """The content type, and the other headers that go back to the caller."""
-    raw = {name.lower(): value for name, value in response.raw_headers}
-    return raw.get(b"content-type", JSON), [(n, raw[n]) for n in _PASSED_BACK if n in raw]
+def client_headers(response: aiohttp.ClientResponse) -> tuple[bytes, list[Header]]:
+    """Returns the response's content type, and those of its other headers that the client gets."""
+    headers = {name.lower(): value for name, value in response.raw_headers}
+    forwarded = [(name, headers[name]) for name in _FORWARDED_RESPONSE_HEADERS if name in headers]
+    return headers.get(b"content-type", JSON), forwarded
 
 
 async def whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """One or more at a time, so that an error or another replica's can follow a cut at any byte."""
-    data = b""
-    while chunk := await response.content.readany():
-        data += chunk
-        if data.endswith(b"\n\n"):
-            events, data = data, b""
+    """Yields a stream's complete events, one or more at a time.
+
+    The client thus never has half an event, so an error event or another replica's stream can
+    follow a break at any byte.
+    """
+    reader = EventReader()
+    try:
+        while chunk := await response.content.readany():
+            if events := reader.feed(chunk):
+                yield events
+        if events := reader.finish():
             yield events
-        elif end := max(data.rfind(blank) + len(blank) if blank in data else 0 for blank in _BLANK):
-            events, data = data[:end], data[end:]
-            yield events
-        elif len(data) > _MAX_EVENT_BYTES:
-            raise UpstreamDisconnected("an event has no end")
-    if data.endswith((b"\n", b"[DONE]")):  # some servers leave the last blank line out
-        yield data + b"\n\n"
-    elif data:
-        raise UpstreamDisconnected("the stream ended inside an event")
+    except BrokenStream as error:
+        raise UpstreamDisconnected(str(error)) from None

@@ -1,8 +1,8 @@
-"""HTTP errors in OpenAI's shape."""
+"""Defines HTTP errors in OpenAI's shape."""
 
 import orjson
 
-_TYPES = {
+_ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
     429: "rate_limit_error",
@@ -12,6 +12,8 @@ _TYPES = {
 
 
 class ApiError(Exception):
+    """An error that the client is sent, as a response or as the last event of a stream."""
+
     def __init__(
         self,
         status: int,
@@ -22,27 +24,33 @@ class ApiError(Exception):
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, headers or {}
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers or {}
 
     @classmethod
     def from_body(cls, status: int, body: bytes) -> "ApiError":
-        """Another server's error, in whatever shape it came."""
+        """Parses another server's error. A body in another shape becomes the message."""
         try:
             error = orjson.loads(body)["error"]
-            words = {name: v for name in ("param", "code") if isinstance(v := error.get(name), str)}
+            param, code = error.get("param"), error.get("code")
             return cls(
-                status, str(error["message"]), param=words.get("param"), code=words.get("code")
+                status,
+                str(error["message"]),
+                param=param if isinstance(param, str) else None,
+                code=code if isinstance(code, str) else None,  # vLLM's is a number
             )
         except (ValueError, LookupError, TypeError, AttributeError):
-            return cls(
-                status, body[:500].decode(errors="replace") or f"The replica answered {status}."
-            )
+            text = body[:500].decode(errors="replace")
+            return cls(status, text or f"The replica answered {status}.")
 
     def body(self) -> bytes:
-        general = "server_error" if self.status >= 500 else "invalid_request_error"
+        default_type = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {
+            # A message may quote a lone surrogate, which orjson refuses to encode.
             "message": str(self).encode(errors="replace").decode(),
-            "type": _TYPES.get(self.status, general),
+            "type": _ERROR_TYPES.get(self.status, default_type),
             "param": self.param,
             "code": self.code,
         }

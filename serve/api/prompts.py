@@ -4,7 +4,8 @@ from typing import Any
 
 
 def prompts_of(fields: dict[str, Any]) -> list[Any]:
-    """A completion's prompt is a text, a list of token ids, or a list of either."""
-    prompt: Any = fields.get("prompt")
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    return prompt if several else [prompt]
+    """Returns the prompts in `prompt`: a text, a list of token ids, or a list of either."""
+    prompt = fields.get("prompt")
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        return prompt
+    return [prompt]

@@ -1,11 +1,15 @@
-"""One inference request and its answer, over plain ASGI so that a hang-up is seen at once."""
+"""Reads one inference request and writes its response.
+
+This is plain ASGI, not FastAPI, so that a client's disconnect cancels its request at once.
+"""
 
 import asyncio
+import codecs
 import logging
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import orjson
 from starlette.types import Receive, Scope, Send
@@ -13,123 +17,123 @@ from starlette.types import Receive, Scope, Send
 from headrace_core.logs import request_id
 from serve.api.errors import ApiError
 from serve.api.paths import KSERVE_PREFIX
+from serve.api.sse import encode_event
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 << 20
 UPLOAD_TIMEOUT_S = 60
-MAX_UPLOADING_BYTES = 256 << 20  # of all unfinished bodies, whose keys are not yet checked
-_SMALL_BYTES = 256 << 10
+MAX_UPLOADING_BYTES = 256 << 20  # of all unfinished bodies, whose API keys are not yet checked
+_SMALL_BODY_BYTES = 256 << 10  # such a body is read even when the others have used that up
 MAX_JSON_DEPTH = 64
 MAX_BRACKETS = 200_000
 REQUEST_ID_HEADER = "x-request-id"
-_PLAIN_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+_VALID_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 CLIENT_CLOSED_REQUEST = 499  # nginx's code for it
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
-OUTLET = "headrace.outlet"
 DONE = b"data: [DONE]\n\n"
 
 Header = tuple[bytes, bytes]
 Headers = Iterable[Header]
-
-
-class Outlet(Protocol):
-    """A server may put one in the scope, for a stream that has begun."""
-
-    def has_room(self) -> bool: ...
-
-    def write_chunk(self, data: bytes) -> None: ...
+Handler = Callable[["RequestContext"], Awaitable[None]]
 
 
 class RequestContext:
-    _uploading_bytes: ClassVar[int] = 0
+    """Holds one inference request, and the state of the response to it."""
+
+    _uploading_bytes: ClassVar[int] = 0  # in the whole process
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
-        self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        if not _PLAIN_ID.fullmatch(self.headers.get(REQUEST_ID_HEADER, "")):
+        self.headers = {
+            name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
+        }
+        if not _VALID_REQUEST_ID.fullmatch(self.headers.get(REQUEST_ID_HEADER, "")):
             self.headers[REQUEST_ID_HEADER] = os.urandom(16).hex()
         self.body = b""
-        self.log_fields: dict[str, Any] = {}  # for its line in the log
-        self.error_status = 0  # which may come too late to be the answer's
-        self.status = 0  # until the answer has begun
+        self.log_fields: dict[str, Any] = {}  # added to its line in the request log
+        self.status = 0  # as sent; 0 until the response has started
         self.finished = False
-        self.writes = self.writing = 0  # so far, and those that wait for the reader
+        self.write_count = 0
+        self.pending_writes = 0  # those that wait for a slow client
+        self._error_status = 0
         self._streaming = False
-        self._receive, self._send = receive, send
-        self._outlet: Outlet | None = scope.get(OUTLET)
+        self._receive = receive
+        self._send = send
 
     @property
-    def outcome(self) -> int:
-        return self.error_status or self.status or CLIENT_CLOSED_REQUEST
+    def final_status(self) -> int:
+        """Returns the status to log and count: an error's, even one in a stream begun with 200."""
+        return self._error_status or self.status or CLIENT_CLOSED_REQUEST
 
     def json(self) -> dict[str, Any]:
-        # Parsing a body of nothing but these would hold every other request up for seconds.
-        if (brackets := self.body.count(b"[") + self.body.count(b"{")) > MAX_BRACKETS:
+        """Parses the body, anew at each call. Raises a 400 unless it is a JSON object."""
+        # Parsing a body of nothing but brackets would hold every other request up for seconds.
+        brackets = self.body.count(b"[") + self.body.count(b"{")
+        if brackets > MAX_BRACKETS:
             raise ApiError(400, f"The request body has over {MAX_BRACKETS:,} opening brackets.")
         try:
-            fields = orjson.loads(self.body.removeprefix(b"\xef\xbb\xbf"))
+            fields = orjson.loads(self.body.removeprefix(codecs.BOM_UTF8))
         except orjson.JSONDecodeError as error:
             raise ApiError(400, f"The request body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "The request body must be a JSON object.")
-        if brackets > MAX_JSON_DEPTH and _too_deep(fields):
+        if brackets > MAX_JSON_DEPTH and _is_too_deep(fields):
             raise ApiError(400, f"The request body is nested more than {MAX_JSON_DEPTH} deep.")
         return fields
 
     async def start_response(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
+        """Sends the status and the headers. `write` and `end` send the body."""
         self.status = status
         self._streaming = content_type.startswith(EVENT_STREAM)
-        id = REQUEST_ID_HEADER.encode(), self.headers[REQUEST_ID_HEADER].encode()
-        sent = [(b"content-type", content_type), id, *headers]
-        if self._streaming:  # the second tells nginx not to hold the stream back
-            sent += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-        await self._send({"type": "http.response.start", "status": status, "headers": sent})
+        all_headers = [
+            (b"content-type", content_type),
+            (REQUEST_ID_HEADER.encode(), self.headers[REQUEST_ID_HEADER].encode()),
+            *headers,
+        ]
+        if self._streaming:  # the second header tells nginx not to buffer the stream
+            all_headers += [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+        await self._send({"type": "http.response.start", "status": status, "headers": all_headers})
 
     async def write(self, data: bytes) -> None:
-        self.writes += 1
-        self.writing += 1
+        """Sends part of the body. It waits while the client is behind with reading."""
+        self.write_count += 1
+        self.pending_writes += 1
         try:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
         finally:
-            self.writing -= 1
-
-    def can_write_at_once(self) -> bool:
-        return not self.finished and self._outlet is not None and self._outlet.has_room()
-
-    def write_at_once(self, data: bytes) -> None:
-        assert self._outlet
-        self.writes += 1
-        self._outlet.write_chunk(data)
+            self.pending_writes -= 1
 
     async def end(self, data: bytes = b"") -> None:
+        """Sends the last part of the body."""
         self.finished = True
         await self._send({"type": "http.response.body", "body": data})
 
     async def send_response(
         self, status: int, body: bytes, content_type: bytes = JSON, headers: Headers = ()
     ) -> None:
-        await self.start_response(
-            status, content_type, [(b"content-length", b"%d" % len(body)), *headers]
-        )
+        """Sends a complete response that is not a stream."""
+        content_length = (b"content-length", b"%d" % len(body))
+        await self.start_response(status, content_type, [content_length, *headers])
         await self.end(body)
 
     async def send_error(self, error: ApiError) -> None:
-        self.error_status = error.status
+        """Sends an error as the response, or as the last event of a stream that has started."""
+        self._error_status = error.status
         if not self.status:
             headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
             await self.send_response(error.status, error.body(), headers=headers)
         elif self._streaming and not self.finished:
-            # The status is long gone; this event is what makes OpenAI's clients raise.
-            await self.end(b"data: " + error.body() + b"\n\n")
+            # The status has been sent; this event is what makes OpenAI's clients raise.
+            await self.end(encode_event(error.body()))
 
-    async def run(self, handle: Callable[["RequestContext"], Awaitable[None]]) -> None:
-        """Reads the request, then runs `handle` until it is done or the client has gone."""
+    async def run(self, handle: Handler) -> None:
+        """Reads the request, runs `handle` on it, and sends any error that either raises."""
         request_id.set(self.headers[REQUEST_ID_HEADER])
         try:
             if await self._read_body():
-                await self._until_hang_up(handle)
+                await self._run_until_disconnect(handle)
         except ApiError as error:
             await self.send_error(error)
         except Exception:
@@ -139,6 +143,7 @@ class RequestContext:
             )
 
     async def _read_body(self) -> bool:
+        """Reads the body within its limits. Returns false if the client disconnected first."""
         if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
         body = bytearray()
@@ -152,37 +157,35 @@ class RequestContext:
                     if not message.get("more_body"):
                         self.body = bytes(body)
                         return True
-                    if (
-                        RequestContext._uploading_bytes > MAX_UPLOADING_BYTES
-                        and len(body) > _SMALL_BYTES
-                    ):
-                        raise ApiError(
-                            429,
-                            "Too many large requests are arriving.",
-                            headers={"retry-after": "1"},
-                        )
+                    over_limit = RequestContext._uploading_bytes > MAX_UPLOADING_BYTES
+                    if over_limit and len(body) > _SMALL_BODY_BYTES:
+                        reason = "Too many large requests are arriving."
+                        raise ApiError(429, reason, headers={"retry-after": "1"})
         except TimeoutError:
-            late = f"The request took over {UPLOAD_TIMEOUT_S} s to arrive."
-            raise ApiError(408, late, headers={"connection": "close"}) from None
+            reason = f"The request took over {UPLOAD_TIMEOUT_S} s to arrive."
+            raise ApiError(408, reason, headers={"connection": "close"}) from None
         finally:
             RequestContext._uploading_bytes -= len(body)
         return False
 
-    async def _until_hang_up(self, handle: Callable[["RequestContext"], Awaitable[None]]) -> None:
-        async def watch() -> None:
+    async def _run_until_disconnect(self, handle: Handler) -> None:
+        """Runs `handle`, and cancels it if the client disconnects before the response has ended."""
+
+        async def cancel_on_disconnect() -> None:
             await self._receive()  # all that can follow the body is a disconnect
             if not self.finished:
-                hang_up.reschedule(0)
+                cancel_scope.reschedule(0)
 
         try:
-            async with asyncio.timeout(None) as hang_up:
-                watcher = asyncio.create_task(watch())
+            # A timeout without a deadline is asyncio's way to cancel just one block of a task.
+            async with asyncio.timeout(None) as cancel_scope:
+                watcher = asyncio.create_task(cancel_on_disconnect())
                 try:
                     await handle(self)
                 finally:
                     watcher.cancel()
         except TimeoutError:
-            if not hang_up.expired():
+            if not cancel_scope.expired():
                 raise
 
 
@@ -190,9 +193,12 @@ def _too_large() -> ApiError:
     return ApiError(413, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
 
 
-def _too_deep(fields: dict[str, Any]) -> bool:
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    """Returns whether any object or array is left after descending `MAX_JSON_DEPTH` levels."""
     level: list[Any] = [fields]
     for _ in range(MAX_JSON_DEPTH):
-        inner = (parent.values() if type(parent) is dict else parent for parent in level)
-        level = [child for children in inner for child in children if type(child) in (dict, list)]
+        contents = (parent.values() if type(parent) is dict else parent for parent in level)
+        level = [
+            child for children in contents for child in children if type(child) in (dict, list)
+        ]
     return bool(level)

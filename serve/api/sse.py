@@ -1,10 +1,11 @@
 """Reads and writes server-sent events, the format of every streamed answer."""
 
+import re
 from collections.abc import Iterator
 
 DONE = b"[DONE]"  # the data of the last event of an OpenAI stream
 MAX_EVENT_BYTES = 16 << 20
-_BLANK_LINES = (b"\n\n", b"\n\r\n")
+_EVENT_END = re.compile(rb"\n\r?\n")  # a blank line
 
 
 class BrokenStream(Exception):
@@ -20,10 +21,10 @@ class EventReader:
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that this chunk completes, unchanged; empty if it completes none."""
         data = self._partial + chunk
-        if data.endswith(b"\n\n"):
+        if data.endswith(b"\n\n"):  # as nearly every read does
             self._partial = b""
             return data
-        end = max((data.rfind(b) + len(b) for b in _BLANK_LINES if b in data), default=0)
+        end = max((match.end() for match in _EVENT_END.finditer(data)), default=0)
         self._partial = data[end:]
         if len(self._partial) > MAX_EVENT_BYTES:
             raise BrokenStream("an event has no end")
@@ -39,6 +40,14 @@ class EventReader:
         return b""
 
 
+def split_events(events: bytes) -> Iterator[bytes]:
+    """Yields complete events one by one, unchanged, each with the blank line that ends it."""
+    start = 0
+    for match in _EVENT_END.finditer(events):
+        yield events[start : match.end()]
+        start = match.end()
+
+
 def event_data(events: bytes) -> Iterator[bytes]:
     """Yields the value of each `data` line of complete events, and skips comments and other fields.
 
@@ -52,3 +61,8 @@ def event_data(events: bytes) -> Iterator[bytes]:
 def encode_event(data: bytes) -> bytes:
     """Returns the event that carries one line of data."""
     return b"data: %b\n\n" % data
+
+
+def encode_comment(text: bytes) -> bytes:
+    """Returns a one-line comment, which clients ignore."""
+    return b": %b\n\n" % text

@@ -1,5 +1,6 @@
-"""The gateway's two ports: inference and health in public, load on the admin port."""
+"""Defines the routes of the gateway's public port and of its admin port."""
 
+import asyncio
 import secrets
 import time
 from typing import Any
@@ -10,14 +11,15 @@ from prometheus_client import generate_latest
 from starlette.types import ASGIApp
 
 from serve.api.app import model_card, openai_app, with_inference
-from serve.gateway.admission import find_key, offered_digest, require_key
-from serve.gateway.metrics import OutcomeMetrics
+from serve.gateway.admission import bearer_digest, find_key, require_key
+from serve.gateway.metrics import LoadCollector, RequestCollector
 from serve.gateway.proxy import Proxy
 from serve.gateway.router import Router
 from serve.protocol import LoadReport
 
 
 def public_app(router: Router, proxy: Proxy) -> ASGIApp:
+    """Builds the application that clients call: inference, the model list, and probes."""
     app = openai_app("Headrace gateway")
     created = int(time.time())
 
@@ -36,7 +38,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
     @app.get("/openai/v1/models")
     async def models(request: Request) -> dict[str, Any]:
         routes = router.models(request.headers.get("host", ""))
-        digest = offered_digest(request.headers)
+        digest = bearer_digest(request.headers)
         names = [name for name, route in routes.items() if find_key(route, digest)]
         return {"object": "list", "data": [model_card(name, created) for name in names]}
 
@@ -45,20 +47,27 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
     async def model(name: str, request: Request) -> dict[str, Any]:
         route = router.find(request.headers.get("host", ""), name).route
         require_key(route, request.headers)
-        name = name if name in (*route.full_names(), *route.adapters) else route.served_name
+        if name not in route.full_names() and name not in route.adapters:
+            name = route.served_name  # the Host header selects a service under any name
         return model_card(name, created) | {"name": name, "ready": not route.failure}
 
     return with_inference(app, proxy.handle)
 
 
 def admin_app(router: Router) -> FastAPI:
+    """Builds the application that the autoscaler and Prometheus read."""
     app = openai_app("Headrace gateway admin")
-    boot_id, booted_s = secrets.token_hex(8), time.monotonic()
+    loop = asyncio.get_running_loop()
+    boot_id, booted_s = secrets.token_hex(8), loop.time()
 
     def load_report() -> LoadReport:
-        now_s = time.monotonic()
-        loads = router.loads(now_s), router.canary_loads(now_s)
-        return LoadReport(boot_id, now_s - booted_s, *loads)
+        now_s = loop.time()
+        return LoadReport(
+            boot_id=boot_id,
+            uptime_s=now_s - booted_s,
+            services=router.loads(now_s),
+            canaries=router.canary_loads(now_s),
+        )
 
     @app.get("/load")
     async def load() -> Response:
@@ -66,16 +75,19 @@ def admin_app(router: Router) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics(only: str = "") -> Response:
-        """The autoscaler asks for `only=load`, which is far shorter."""
-        outcomes = b"" if only == "load" else generate_latest(OutcomeMetrics(router.outcomes))
-        return Response(
-            load_report().to_text().encode() + outcomes, media_type="text/plain; version=0.0.4"
-        )
+        text = generate_latest(LoadCollector(load_report()))
+        if only != "load":  # which the autoscaler of release 0.1.0 asks for, in place of /load
+            text += generate_latest(RequestCollector(router.service_metrics))
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/first-tokens")
     async def first_tokens() -> Response:
-        now_s, services = time.monotonic(), router.outcomes.items()
-        recent = {key: took for key, o in services if (took := o.recent_first_tokens(now_s))}
+        now_s = loop.time()
+        recent = {
+            key: ttfts_s
+            for key, service in router.service_metrics.items()
+            if (ttfts_s := service.recent_ttfts_s(now_s))
+        }
         return Response(orjson.dumps(recent), media_type="application/json")
 
     return app

@@ -1,140 +1,187 @@
-"""Which replica takes the next request, and whether any has room."""
+"""Picks the replica for a request, and limits how many requests each replica is sent.
+
+Slow start: a new replica's concurrency limit starts small and doubles up to what its engine can
+run. Replicas that become ready seconds later then still find a backlog to share, and no request
+waits long beside an idle GPU. A service with containerConcurrency starts at that limit at once.
+
+Outlier ejection: a replica that fails several requests in a row gets none for a while, and for
+twice as long each time that it fails again. It comes back with a limit of one request.
+
+Prefix routing: requests that share a prompt prefix go to the same replica, whose prefix cache
+saves their prefill, unless that replica is much busier than the others. This is bounded-load
+rendezvous hashing. It keeps no state, so all gateways pick the same replica.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from headrace_core.backoff import Backoff
 from serve.api.prefixes import stable_hash
 from serve.protocol import Endpoint, Route
 
-# Without containerConcurrency, a new replica's room starts small and doubles up to what its
-# engine can run. So siblings that are seconds behind still find a backlog to share, and no
-# request waits long beside an idle GPU.
-_FIRST_ROOM_TARGETS = 2
-_FIRST_ROOM_LEAST = 8
-_DOUBLING_WITH_SIBLINGS_S = 5.0
-_DOUBLING_ALONE_S = 1.0
-# After a refusal the room is what the replica had then, and grows again by this share a second.
-# Otherwise the whole queue would be sent to it, and refused, at every retry.
+# Slow start begins at this multiple of scaleTarget, and at no fewer than this many requests.
+_SLOW_START_TARGET_MULTIPLE = 2
+_SLOW_START_MIN_LIMIT = 8
+_SLOW_START_DOUBLING_S = 1.0
+_SLOW_START_DOUBLING_WHILE_SCALING_S = 5.0  # while other replicas are still starting
+
+# A refusal lowers the limit to what the replica had then. It grows back by this share a second.
+# Otherwise the whole queue would be sent to the replica, and refused, at every retry.
 _RECOVERY_PER_S = 0.5
-# How long a replica that turned a request away is left alone, unless it finishes one first.
-_PAUSE_S = 0.25
-# One that fails this many in a row is taken out, for twice as long each time that it fails again.
-_FAILURES_TO_REST = 3
-_FIRST_REST_S, _LONGEST_REST_S = 2.0, 30.0
-# A replica is too busy to be worth its cache once it runs this much more than the others' mean,
-_BUSY_FACTOR, _BUSY_EXTRA = 1.25, 2
-# or has this much more prompt text to read than the freest, counted in the request's own size.
-_BACKLOG_FACTOR, _BACKLOG_EXTRA_BYTES = 2, 16 << 10
-_MIX, _MASK = 0x9E3779B97F4A7C15, 2**64 - 1
+# How long a replica that refused a request gets no other, unless it finishes one first.
+_PAUSE_AFTER_REFUSAL_S = 0.25
+
+FAILURES_TO_EJECT = 3
+EJECTION_BACKOFF = Backoff(first_s=2.0, max_s=30.0)
+
+# The load bound of prefix routing. A cache hit is not worth a replica that runs more than
+# FACTOR * the mean of the others + SLACK requests,
+_LOAD_BOUND_FACTOR = 1.25
+_LOAD_BOUND_SLACK = 2
+# or whose pending prefill is more than FACTOR * this request's size + SLACK above the smallest.
+_PREFILL_BOUND_FACTOR = 2
+_PREFILL_BOUND_SLACK_BYTES = 16 << 10
+
+# Gateways of different releases run side by side, so the hash must not change.
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15
+_HASH_MASK = 2**64 - 1
 
 
 @dataclass(slots=True, eq=False)
 class Backend:
-    """A replica as one gateway sees it."""
+    """A replica, with the load that this gateway has put on it and the failures that it saw."""
 
     endpoint: Endpoint
-    room: float
-    young: bool = False
+    concurrency_limit: float
+    in_slow_start: bool = False
     in_flight: int = 0
     pending_prefill_bytes: int = 0  # of the streams that have not had their first token
-    paused_until_s: float = 0.0
-    last_turn: int = 0
-    failures: int = 0
-    rests_until_s: float = 0.0
-    seed: int = field(init=False)
+    last_picked: int = 0  # a sequence number, for round robin among equally loaded replicas
+    paused_until_s: float = 0.0  # after a refusal, and while it is ejected
+    consecutive_failures: int = 0
+    ejected_until_s: float = 0.0
+    id_hash: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.seed = stable_hash(self.endpoint.id)
+        self.id_hash = stable_hash(self.endpoint.id)
 
     @classmethod
-    def known(cls, endpoint: Endpoint, route: Route) -> "Backend":
-        return cls(endpoint, _full_room(endpoint, route))
+    def at_full_limit(cls, endpoint: Endpoint, route: Route) -> "Backend":
+        """Returns the backend of a replica that was ready before this gateway knew its service."""
+        return cls(endpoint, _full_limit(endpoint, route))
 
     @classmethod
-    def new(cls, endpoint: Endpoint, route: Route) -> "Backend":
-        first = route.hard_limit or max(_FIRST_ROOM_LEAST, _FIRST_ROOM_TARGETS * route.target)
-        return cls(endpoint, min(first, _full_room(endpoint, route)), young=True)
+    def with_slow_start(cls, endpoint: Endpoint, route: Route) -> "Backend":
+        """Returns the backend of a replica that has just become ready."""
+        limit = route.hard_limit or max(
+            _SLOW_START_MIN_LIMIT, _SLOW_START_TARGET_MULTIPLE * route.target
+        )
+        return cls(endpoint, min(limit, _full_limit(endpoint, route)), in_slow_start=True)
 
-    def has_room(self, now_s: float) -> bool:
-        return self.in_flight + 1 <= self.room and now_s >= self.paused_until_s
+    def has_capacity(self, now_s: float) -> bool:
+        return self.in_flight + 1 <= self.concurrency_limit and now_s >= self.paused_until_s
 
-    def refused(self, now_s: float) -> None:
-        self.room, self.young = min(self.room, self.in_flight + 1), False
-        self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_S)
+    def record_refusal(self, now_s: float) -> None:
+        """Lowers the limit and pauses the replica briefly, because it did not take a request."""
+        self.concurrency_limit = min(self.concurrency_limit, self.in_flight + 1)
+        self.in_slow_start = False
+        self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_AFTER_REFUSAL_S)
 
-    def failed(self, now_s: float) -> None:
-        if now_s < self.rests_until_s:  # requests that fail together count once
+    def record_failure(self, now_s: float) -> None:
+        """Counts a failed request, and ejects the replica if too many failed in a row."""
+        if now_s < self.ejected_until_s:  # requests that were already on it do not lengthen this
             return
-        self.failures += 1
-        if (relapses := self.failures - _FAILURES_TO_REST) >= 0:
-            rest_s = min(_FIRST_REST_S * 2 ** min(relapses, 10), _LONGEST_REST_S)
-            self.paused_until_s = self.rests_until_s = now_s + rest_s
-            self.room, self.young = 1, False  # it comes back on trial
+        self.consecutive_failures += 1
+        if self.consecutive_failures >= FAILURES_TO_EJECT:
+            ejections = self.consecutive_failures - FAILURES_TO_EJECT + 1
+            self.ejected_until_s = now_s + EJECTION_BACKOFF.delay_s(ejections)
+            self.paused_until_s = self.ejected_until_s
+            self.concurrency_limit = 1
+            self.in_slow_start = False
 
-    def succeeded(self) -> None:
-        self.failures = 0
-        self.paused_until_s = self.rests_until_s = 0.0
+    def record_success(self) -> None:
+        """Ends any pause or ejection, because the replica completed a request."""
+        self.consecutive_failures = 0
+        self.paused_until_s = self.ejected_until_s = 0.0
 
-    def grow(self, since_s: float, now_s: float, route: Route) -> bool:
-        """Whether there is more growing to do."""
-        elapsed_s = max(0.0, now_s - max(since_s, self.rests_until_s))
-        if self.young:
-            doubling_s = _DOUBLING_WITH_SIBLINGS_S if route.starting else _DOUBLING_ALONE_S
-            grown = self.room * 2 ** min(elapsed_s / doubling_s, 30)
+    def ramp_up(self, since_s: float, now_s: float, route: Route) -> bool:
+        """Raises the limit for the time that has passed. Returns whether it can rise further."""
+        elapsed_s = max(0.0, now_s - max(since_s, self.ejected_until_s))
+        limit = self.concurrency_limit
+        if self.in_slow_start:
+            doubling_s = _SLOW_START_DOUBLING_S
+            if route.starting:
+                doubling_s = _SLOW_START_DOUBLING_WHILE_SCALING_S
+            limit *= 2 ** min(elapsed_s / doubling_s, 30)  # the cap keeps it from overflowing
         else:
-            grown = self.room + elapsed_s * max(1, self.room * _RECOVERY_PER_S)
-        full = _full_room(self.endpoint, route)
-        self.room = min(grown, full)
-        return grown < full
+            limit += elapsed_s * max(1, limit * _RECOVERY_PER_S)
+        full_limit = _full_limit(self.endpoint, route)
+        self.concurrency_limit = min(limit, full_limit)
+        return limit < full_limit
 
 
-def _full_room(endpoint: Endpoint, route: Route) -> int:
+def _full_limit(endpoint: Endpoint, route: Route) -> int:
     return min(route.hard_limit or endpoint.capacity, endpoint.capacity)
 
 
-def choose(
+def pick_backend(
     backends: Sequence[Backend],
     now_s: float,
     failed_on: Backend | None,
     prefix_hashes: Sequence[int],
     size_bytes: int,
 ) -> Backend | None:
-    """One with room: the request's home if that is not busy, and else the least loaded."""
-    roomy = [backend for backend in backends if backend.has_room(now_s)]
-    if failed_on in roomy and len(roomy) > 1:
-        roomy.remove(failed_on)
-    if len(roomy) < 2:
-        return roomy[0] if roomy else None
-    if prefix_hashes:
-        calm = _calm(roomy, size_bytes)
-        # A system prompt has one home. Its overflow goes by conversation, so that stays put too.
-        for affinity in prefix_hashes[:-1]:
-            if (home := _home(backends, affinity)) in calm:
-                return home
-        return _home(calm, prefix_hashes[-1])
-    return min(roomy, key=_load_then_turn)
+    """Returns the replica for a request, or None if no replica has capacity.
+
+    A request with prefix hashes is routed by them, and any other goes to the least loaded replica.
+    The replica that it has just `failed_on` is picked only if no other has capacity.
+    """
+    available = [backend for backend in backends if backend.has_capacity(now_s)]
+    if failed_on in available and len(available) > 1:
+        available.remove(failed_on)
+    if len(available) < 2:
+        return available[0] if available else None
+    if not prefix_hashes:
+        return min(available, key=_least_loaded_first)
+    candidates = _under_load_bound(available, size_bytes)
+    # A system prompt hashes to one replica of all. When that one is busy, the overflow is spread
+    # by the conversation's hash, so each conversation still stays on one replica.
+    for prefix_hash in prefix_hashes[:-1]:
+        preferred = _rendezvous_pick(backends, prefix_hash)
+        if preferred in candidates:
+            return preferred
+    return _rendezvous_pick(candidates, prefix_hashes[-1])
 
 
-_load_then_turn = attrgetter("in_flight", "last_turn")
+_least_loaded_first = attrgetter("in_flight", "last_picked")
 
 
-def _calm(backends: Sequence[Backend], size_bytes: int) -> list[Backend]:
-    total, others = sum(backend.in_flight for backend in backends), len(backends) - 1
-    calm = [
-        b
-        for b in backends
-        if b.in_flight <= _BUSY_FACTOR * (total - b.in_flight) / others + _BUSY_EXTRA
-    ]
-    most_bytes = min(b.pending_prefill_bytes for b in calm) + _BACKLOG_FACTOR * size_bytes
-    return [b for b in calm if b.pending_prefill_bytes <= most_bytes + _BACKLOG_EXTRA_BYTES]
+def _under_load_bound(backends: Sequence[Backend], size_bytes: int) -> list[Backend]:
+    """Returns those of two or more replicas that are not much busier than the others."""
+    total_in_flight = sum(backend.in_flight for backend in backends)
+    other_count = len(backends) - 1
+    candidates = []
+    for backend in backends:
+        on_others = total_in_flight - backend.in_flight
+        if backend.in_flight <= _LOAD_BOUND_FACTOR * on_others / other_count + _LOAD_BOUND_SLACK:
+            candidates.append(backend)
+    max_prefill_bytes = (
+        min(backend.pending_prefill_bytes for backend in candidates)
+        + _PREFILL_BOUND_FACTOR * size_bytes
+        + _PREFILL_BOUND_SLACK_BYTES
+    )
+    return [backend for backend in candidates if backend.pending_prefill_bytes <= max_prefill_bytes]
 
 
-def _home(backends: Sequence[Backend], affinity: int) -> Backend:
-    """Rendezvous hashing: a replica that comes or goes moves only its own share."""
+def _rendezvous_pick(backends: Sequence[Backend], prefix_hash: int) -> Backend:
+    """Returns the replica with the highest score for this prefix (rendezvous hashing).
+
+    A score depends on no other replica, so one that comes or goes moves only its own prefixes.
+    """
 
     def score(backend: Backend) -> int:
-        mixed = (affinity ^ backend.seed) * _MIX & _MASK
-        return (mixed ^ mixed >> 32) * _MIX & _MASK
+        mixed = ((prefix_hash ^ backend.id_hash) * _HASH_MULTIPLIER) & _HASH_MASK
+        return ((mixed ^ (mixed >> 32)) * _HASH_MULTIPLIER) & _HASH_MASK
 
     return max(backends, key=score)

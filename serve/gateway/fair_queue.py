@@ -1,4 +1,8 @@
-"""The order in which waiting requests go: by priority, and within one, callers take turns."""
+"""Orders waiting requests by priority, and by fair queueing among the callers of one priority.
+
+A caller is an API key. Callers are served round robin and each caller's requests in the order of
+their arrival, so a caller that floods a service does not hold the others up.
+"""
 
 from bisect import insort
 from collections import OrderedDict, deque
@@ -7,43 +11,58 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from serve.gateway.balancer import Backend
-from serve.protocol import Priority
+from serve.protocol import Endpoint, Priority
 
 PRIORITY_ORDER: dict[Priority, int] = {"high": 0, "normal": 1, "low": 2}
 
 
 class WeightsId(NamedTuple):
-    """What two replicas must share for one to continue the other's answer."""
+    """What two replicas must share for one to resume the other's stream."""
 
     revision: str
     digest: str
 
+    @classmethod
+    def of(cls, endpoint: Endpoint) -> "WeightsId":
+        return cls(endpoint.revision, endpoint.weights_digest)
+
 
 @dataclass(slots=True, eq=False)
 class QueuedRequest:
-    """A request's place. `wake` is called when it is bound to a replica or turned away."""
+    """A request as the queue sees it, while it waits and while it runs on a replica."""
 
     size_bytes: int
-    wake: Callable[[], None]
+    wake: Callable[[], None] = lambda: None  # called when it is bound to a replica or rejected
     caller: str = ""
-    rank: int = PRIORITY_ORDER["normal"]
+    priority: int = PRIORITY_ORDER["normal"]  # the lowest number goes first
     prefix_hashes: tuple[int, ...] = ()
     streams: bool = False
-    number: int = 0
-    pending_prefill_bytes: int = 0
+    resume_on: WeightsId | None = None  # set when a replica fails in the middle of its stream
+
+    # The queue sets the rest.
+    number: int = 0  # in the order of arrival
     canary: bool = False
     waiting: bool = False
     backend: Backend | None = None
-    bound_s: float = 0.0
+    bound_s: float = 0.0  # when it was given its backend
+    pending_prefill_bytes: int = 0  # its part of its backend's
     failed_on: Backend | None = None
-    needs: WeightsId | None = None  # set once its answer has begun
-    failure: str = ""  # why it was turned away; empty if that was to make room
+    failure: str = ""  # why it was rejected; empty if it was evicted from a full queue
 
     def prefill_done(self) -> None:
-        """Its replica has no more of its prompt to get through."""
+        """Stops counting its prompt as work that its replica has yet to do."""
         if self.backend:
             self.backend.pending_prefill_bytes -= self.pending_prefill_bytes
         self.pending_prefill_bytes = 0
+
+
+class EvictionCandidate(NamedTuple):
+    """A caller's newest request. Of several candidates, the one that compares greatest goes."""
+
+    priority: int
+    caller_backlog: int  # in requests or in bytes
+    number: int  # unique, so requests themselves are never compared
+    request: QueuedRequest
 
 
 class FairQueue:
@@ -52,49 +71,58 @@ class FairQueue:
     def __init__(self) -> None:
         self.length = 0
         self.backends: list[Backend] = []
-        self.unavailable_reason = ""  # why none of them will ever be served
-        self._ranks: list[OrderedDict[str, deque[QueuedRequest]]] = [
+        self.unavailable_reason = ""  # set if no replica will come; requests are failed with it
+        # For each priority, every caller's backlog, in the order in which callers will be served.
+        self._priorities: list[OrderedDict[str, deque[QueuedRequest]]] = [
             OrderedDict() for _ in PRIORITY_ORDER
         ]
 
     def __iter__(self) -> Iterator[QueuedRequest]:
-        return (request for callers in self._ranks for own in callers.values() for request in own)
+        for callers in self._priorities:
+            for backlog in callers.values():
+                yield from backlog
 
     def add(self, request: QueuedRequest) -> None:
+        """Adds a request to its caller's backlog. One that returns gets its old position back."""
         self.length += 1
-        callers = self._ranks[request.rank]
-        if not (own := callers.get(request.caller)):
+        callers = self._priorities[request.priority]
+        backlog = callers.get(request.caller)
+        if not backlog:
             callers[request.caller] = deque([request])
-        elif own[-1].number < request.number:
-            own.append(request)
+        elif backlog[-1].number < request.number:
+            backlog.append(request)
         else:
-            insort(own, request, key=lambda other: other.number)
+            insort(backlog, request, key=lambda other: other.number)
 
-    def give_turn_back(self, request: QueuedRequest) -> None:
-        self._ranks[request.rank].move_to_end(request.caller, last=False)
+    def move_caller_to_front(self, request: QueuedRequest) -> None:
+        self._priorities[request.priority].move_to_end(request.caller, last=False)
 
-    def first(self) -> QueuedRequest:
-        return next(iter(next(filter(None, self._ranks)).values()))[0]
+    def peek(self) -> QueuedRequest:
+        """Returns the request to serve next. The queue must not be empty."""
+        highest = next(filter(None, self._priorities))
+        next_backlog = next(iter(highest.values()))
+        return next_backlog[0]
 
-    def last(self, *, by_bytes: bool) -> tuple[int, int, int, QueuedRequest]:
-        """The ticket that would go last, after the figures that rank it against another line's."""
-        lowest = next(filter(None, reversed(self._ranks)))
-        weigh = _bytes_of if by_bytes else len
-        return max((own[-1].rank, weigh(own), own[-1].number, own[-1]) for own in lowest.values())
+    def eviction_candidate(self, *, by_bytes: bool) -> EvictionCandidate:
+        """Returns the newest request of the lowest priority's caller with the largest backlog."""
+        lowest = next(filter(None, reversed(self._priorities)))
+        candidates = []
+        for backlog in lowest.values():
+            newest = backlog[-1]
+            size = sum(request.size_bytes for request in backlog) if by_bytes else len(backlog)
+            candidates.append(EvictionCandidate(newest.priority, size, newest.number, newest))
+        return max(candidates)
 
     def remove(self, request: QueuedRequest, *, served: bool = False) -> None:
+        """Removes a request. If it was `served`, its caller goes behind the others."""
         self.length -= 1
-        callers = self._ranks[request.rank]
-        own = callers[request.caller]
-        if own[-1] is request:  # as for every refusal, which a flood makes many of
-            own.pop()
+        callers = self._priorities[request.priority]
+        backlog = callers[request.caller]
+        if backlog[-1] is request:  # spares a search at every eviction, of which a flood has many
+            backlog.pop()
         else:
-            own.remove(request)
-        if not own:
+            backlog.remove(request)
+        if not backlog:
             del callers[request.caller]
         elif served:
             callers.move_to_end(request.caller)
-
-
-def _bytes_of(tickets: deque[QueuedRequest]) -> int:
-    return sum(request.size_bytes for request in tickets)

@@ -1,7 +1,7 @@
-"""Finds replicas that have gone silent with requests on them.
+"""Runs health checks on the replicas that have requests, and aborts the requests of one that hangs.
 
-A frozen process or a vanished node closes no connection, so its requests would wait out their
-whole timeout. The gateway looks for itself, because the autoscaler may be away too.
+A frozen process or a lost node closes no connection, so its requests would wait out their whole
+timeout. The gateway checks for itself, because the autoscaler may be down too.
 """
 
 import asyncio
@@ -14,77 +14,101 @@ import aiohttp
 from serve.api.request_context import RequestContext
 from serve.upstream import UpstreamDisconnected, UpstreamUnreachable
 
-# Probes are counted, not timed, so that a pause of the gateway's own condemns nobody.
-PROBE_EVERY_S = 2.0
-_MISSES_TO_GIVE_UP = 4
-_MISSES_TO_FORGET = 150
-_SILENT = "it stopped answering"
+HEALTH_CHECK_INTERVAL_S = 2.0  # also each check's timeout
+# Missed checks are counted, not timed, so a pause of the gateway itself fails no replica.
+MISSES_UNTIL_UNHEALTHY = 4
+# An unhealthy replica is checked on without requests, to see it recover, up to this many misses.
+_MISSES_UNTIL_FORGOTTEN = 150
+_UNHEALTHY_REASON = "it stopped answering"
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
+    """A request in flight on one replica."""
+
     ctx: RequestContext
-    head_deadline: asyncio.Timeout
+    header_timeout: asyncio.Timeout  # has no deadline until `abort` gives it one
     response: aiohttp.ClientResponse | None = None
 
-    def answered(self, response: aiohttp.ClientResponse) -> None:
-        self.head_deadline.reschedule(None)
+    def set_response(self, response: aiohttp.ClientResponse) -> None:
+        """Notes that the response's headers have come, so `abort` must now fail its body."""
+        self.header_timeout.reschedule(None)
         self.response = response
 
-    def abandon(self) -> None:
-        """Never by cancelling a write to the client, which would lose what counts as sent."""
+    def abort(self) -> None:
+        """Fails the attempt's wait for its replica.
+
+        It never cancels a write to the client, whose tokens already count as delivered. An attempt
+        that waits for a slow client is left alone until a later health check.
+        """
         if not self.response:
-            if not self.head_deadline.expired():
-                self.head_deadline.reschedule(0)
-        elif not self.ctx.writing:  # else it waits for its reader, and not for its replica
-            self.response.content.set_exception(aiohttp.ClientConnectionError(_SILENT))
+            if not self.header_timeout.expired():
+                self.header_timeout.reschedule(0)
+        elif not self.ctx.pending_writes:
+            self.response.content.set_exception(aiohttp.ClientConnectionError(_UNHEALTHY_REASON))
 
 
 @dataclass(slots=True)
-class _Watched:
+class _ReplicaHealth:
     attempts: set[Attempt] = field(default_factory=set)
-    misses: int = 0
-    silent: bool = False
+    misses: int = 0  # checks in a row that got no answer
+
+    @property
+    def unhealthy(self) -> bool:
+        return self.misses >= MISSES_UNTIL_UNHEALTHY
+
+    @property
+    def needs_checks(self) -> bool:
+        return bool(self.attempts) or (self.unhealthy and self.misses < _MISSES_UNTIL_FORGOTTEN)
 
 
 class HealthChecker:
+    """Calls `GET /health` on replicas at intervals. Any answer passes, whatever its status."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._replicas: dict[str, _Watched] = {}
+        self._replicas: dict[str, _ReplicaHealth] = {}  # by URL
 
     @asynccontextmanager
-    async def watching(self, url: str, ctx: RequestContext) -> AsyncIterator[Attempt]:
-        """Raises `UpstreamUnreachable` if the replica is silent, and `UpstreamDisconnected` if it falls silent."""
-        replica = self._replicas.get(url) or self._replicas.setdefault(url, _Watched())
-        if replica.silent:
-            raise UpstreamUnreachable(_SILENT)
+    async def watch(self, url: str, ctx: RequestContext) -> AsyncIterator[Attempt]:
+        """Has a replica checked while the block sends it a request.
+
+        Raises `UpstreamUnreachable` if the replica is already unhealthy. If it becomes so later,
+        the block fails as if the replica had closed the connection.
+        """
+        if url not in self._replicas:
+            self._replicas[url] = _ReplicaHealth()
+        replica = self._replicas[url]
+        if replica.unhealthy:
+            raise UpstreamUnreachable(_UNHEALTHY_REASON)
         try:
-            async with asyncio.timeout(None) as head_deadline:
-                replica.attempts.add(attempt := Attempt(ctx, head_deadline))
+            async with asyncio.timeout(None) as header_timeout:
+                attempt = Attempt(ctx, header_timeout)
+                replica.attempts.add(attempt)
                 try:
                     yield attempt
                 finally:
                     replica.attempts.remove(attempt)
         except TimeoutError:
-            raise UpstreamDisconnected(_SILENT) from None
+            raise UpstreamDisconnected(_UNHEALTHY_REASON) from None
 
     async def run(self) -> None:
+        """Checks the replicas until it is cancelled."""
         while True:
             self._replicas = {
-                url: replica
-                for url, replica in self._replicas.items()
-                if replica.attempts or (replica.silent and replica.misses < _MISSES_TO_FORGET)
+                url: replica for url, replica in self._replicas.items() if replica.needs_checks
             }
-            probes = (self._probe(*item) for item in self._replicas.items())
-            await asyncio.gather(asyncio.sleep(PROBE_EVERY_S), *probes)
+            checks = [self._check(url, replica) for url, replica in self._replicas.items()]
+            await asyncio.gather(asyncio.sleep(HEALTH_CHECK_INTERVAL_S), *checks)
 
-    async def _probe(self, url: str, replica: _Watched) -> None:
-        replica.misses += 1
-        timeout = aiohttp.ClientTimeout(total=PROBE_EVERY_S)
+    async def _check(self, url: str, replica: _ReplicaHealth) -> None:
+        timeout = aiohttp.ClientTimeout(total=HEALTH_CHECK_INTERVAL_S)
         with suppress(aiohttp.ClientError, TimeoutError):
             async with self._session.get(f"{url}/health", timeout=timeout) as response:
                 await response.read()
-                replica.misses = 0
-        replica.silent = replica.misses >= _MISSES_TO_GIVE_UP
-        for attempt in replica.attempts if replica.silent else ():
-            attempt.abandon()
+            replica.misses = 0
+            return
+        replica.misses += 1
+        if replica.unhealthy:
+            for attempt in replica.attempts:
+                attempt.abort()

@@ -1,60 +1,110 @@
-"""How each service's requests ended and how soon they began, for Prometheus and the dashboard."""
+"""Exports the gateway's Prometheus metrics: each service's load, and how its requests went."""
 
-from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_RECENT_S, _RECENT_SAMPLES = 5, 200
-_PREFIX, _LABELS = "headrace_gateway_", ("namespace", "service")
+from serve.protocol import LoadCounters, LoadReport
+
+_PREFIX = "headrace_gateway_"
+_LABELS = ("namespace", "service")
+# The fields of `LoadCounters`, each with the type and the help text of its metric.
+_LOAD_METRICS: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str]] = {
+    "arrivals": (CounterMetricFamily, "Requests that came to the queue."),
+    "refusals": (CounterMetricFamily, "Requests that found the queue full."),
+    "completions": (CounterMetricFamily, "Requests that were answered."),
+    "service_seconds": (CounterMetricFamily, "The run time of the requests that were answered."),
+    "running_seconds": (CounterMetricFamily, "Request-seconds on replicas."),
+    "waiting_seconds": (CounterMetricFamily, "Request-seconds in the queue."),
+    "running": (GaugeMetricFamily, "Requests on replicas now."),
+    "waiting": (GaugeMetricFamily, "Requests in the queue now."),
+}
+_TTFT_METRIC = _PREFIX + "time_to_first_token_seconds"
+_TTFT_HELP = "From a stream's arrival to its first event."
+_TTFT_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+# The dashboard reads single samples, which are more exact than buckets.
+_RECENT_WINDOW_S = 5
+_MAX_RECENT_SAMPLES = 200
 
 
-class Outcomes:
+class ServiceMetrics:
+    """Counts one service's responses and retries, and its times to first token (TTFT).
+
+    These are in no registry, so a deleted service's series go with this object, and the requests
+    that end after the deletion cannot bring them back.
+    """
+
     def __init__(self) -> None:
-        self.codes = Counter[int]()
-        self.retries = Counter[str]()
-        self.first_token_counts = [0] * (len(_BUCKETS_S) + 1)
-        self.first_token_seconds = 0.0
-        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_SAMPLES)
+        self.responses = Counter[int]()  # by status code
+        self.retries = Counter[str](failover=0, resume=0)
+        self.ttft = Histogram(_TTFT_METRIC, _TTFT_HELP, buckets=_TTFT_BUCKETS_S, registry=None)
+        self._recent_ttfts: deque[tuple[float, float]] = deque(maxlen=_MAX_RECENT_SAMPLES)
 
-    def note_first_token(self, took_s: float, now_s: float) -> None:
-        self.first_token_counts[bisect_left(_BUCKETS_S, took_s)] += 1
-        self.first_token_seconds += took_s
-        self._recent.append((now_s, took_s))
+    def record_ttft(self, ttft_s: float, now_s: float) -> None:
+        self.ttft.observe(ttft_s)
+        self._recent_ttfts.append((now_s, ttft_s))
 
-    def recent_first_tokens(self, now_s: float) -> list[float]:
-        while self._recent and self._recent[0][0] < now_s - _RECENT_S:
-            self._recent.popleft()
-        return [round(took_s, 4) for _, took_s in self._recent]
+    def recent_ttfts_s(self, now_s: float) -> list[float]:
+        """Returns the times to first token that were recorded in the last few seconds."""
+        while self._recent_ttfts and self._recent_ttfts[0][0] < now_s - _RECENT_WINDOW_S:
+            self._recent_ttfts.popleft()
+        return [round(ttft_s, 4) for _, ttft_s in self._recent_ttfts]
 
 
-class OutcomeMetrics(Collector):
-    def __init__(self, services: Mapping[str, Outcomes]) -> None:
+class RequestCollector(Collector):
+    """Exports the `ServiceMetrics` of all services, each labelled with its service."""
+
+    def __init__(self, services: Mapping[str, ServiceMetrics]) -> None:
         self._services = services
 
     def collect(self) -> Iterator[Metric]:
-        codes = CounterMetricFamily(
+        responses = CounterMetricFamily(
             _PREFIX + "responses", "Requests, by how they ended.", labels=[*_LABELS, "code"]
         )
         retries = CounterMetricFamily(
             _PREFIX + "retries", "Requests moved off a failed replica.", labels=[*_LABELS, "kind"]
         )
-        first_token = HistogramMetricFamily(
-            _PREFIX + "time_to_first_token_seconds",
-            "From a stream's arrival to its first event.",
-            labels=_LABELS,
+        ttft = Metric(_TTFT_METRIC, _TTFT_HELP, "histogram")
+        for key, service in self._services.items():
+            labels = dict(zip(_LABELS, key.split("/"), strict=True))
+            for code, count in service.responses.items():
+                responses.add_metric([*labels.values(), str(code)], count)
+            for kind, count in service.retries.items():
+                retries.add_metric([*labels.values(), kind], count)
+            (histogram,) = service.ttft.collect()
+            for sample in histogram.samples:
+                if not sample.name.endswith("_created"):
+                    ttft.add_sample(sample.name, labels | sample.labels, sample.value)
+        yield from (responses, retries, ttft)
+
+
+class LoadCollector(Collector):
+    """Exports a `LoadReport`.
+
+    The autoscaler of release 0.1.0 reads this text by position. Every family must list the same
+    services in the same order, with only these labels and no `_created` samples.
+    """
+
+    def __init__(self, report: LoadReport) -> None:
+        self._report = report
+
+    def collect(self) -> Iterator[Metric]:
+        uptime = GaugeMetricFamily(
+            _PREFIX + "uptime_seconds", "Since this gateway started.", labels=["boot_id"]
         )
-        bounds = [*(str(float(bound)) for bound in _BUCKETS_S), "+Inf"]
-        for key, outcomes in self._services.items():
-            labels = key.split("/")
-            for code, count in outcomes.codes.items():
-                codes.add_metric([*labels, str(code)], count)
-            for kind in ("failover", "resume"):
-                retries.add_metric([*labels, kind], outcomes.retries[kind])
-            buckets = list(zip(bounds, accumulate(outcomes.first_token_counts), strict=True))
-            first_token.add_metric(labels, buckets, outcomes.first_token_seconds)
-        return iter([codes, retries, first_token])
+        uptime.add_metric([self._report.boot_id], self._report.uptime_s)
+        yield uptime
+        yield from _load_families(_PREFIX, self._report.services)
+        if self._report.canaries:
+            yield from _load_families(_PREFIX + "canary_", self._report.canaries)
+
+
+def _load_families(prefix: str, loads: Mapping[str, LoadCounters]) -> Iterator[Metric]:
+    for field, (family_type, help_text) in _LOAD_METRICS.items():
+        family = family_type(prefix + field, help_text, labels=_LABELS)
+        for key, load in loads.items():
+            family.add_metric(key.split("/"), getattr(load, field))
+        yield family

@@ -1,99 +1,78 @@
-"""A request's way into the gateway: matched, admitted, queued, and held to its timeout."""
+"""Handles an inference request: routes it, admits it, and runs it within its service's timeout."""
 
 import asyncio
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import aiohttp
-import orjson
 
 from serve.api.errors import ApiError
-from serve.api.paths import GENERATING_PATHS
-from serve.api.prefixes import prefix_hashes
 from serve.api.request_context import EVENT_STREAM, RequestContext
-from serve.gateway.admission import cache_salt, rank_of, require_few_choices, require_key
+from serve.api.sse import encode_comment
+from serve.gateway.admission import admit
 from serve.gateway.failover import Failover
-from serve.gateway.fair_queue import QueuedRequest
 from serve.gateway.health_check import HealthChecker
-from serve.gateway.queue import QueueFull, ServiceQueue
+from serve.gateway.queue import QueueFull
 from serve.gateway.router import Router
 from serve.protocol import Route
 
-# Proxies commonly close a connection that is silent for 60 s. The first sign of life must carry a
-# status, 200, so it comes as late as is safe: errors until then keep their own.
-FIRST_SIGN_OF_LIFE_S = 50.0
-SIGN_OF_LIFE_EVERY_S = 15.0
-FIRST_TABLE_WAIT_S = 15.0
+# Proxies commonly close a connection that is idle for 60 s. The first heartbeat must send a
+# status, 200, so it comes as late as is safe: an error before then still gets its own status.
+FIRST_HEARTBEAT_S = 50.0
+HEARTBEAT_INTERVAL_S = 15.0
+_FIRST_TABLE_TIMEOUT_S = 15.0
 
 
 class Proxy:
+    """Handles the inference requests of all services."""
+
     def __init__(
         self, router: Router, session: aiohttp.ClientSession, health_checker: HealthChecker
     ) -> None:
-        self._directory, self._session, self._lookout = router, session, health_checker
+        self._router = router
+        self._session = session
+        self._health_checker = health_checker
 
     async def handle(self, ctx: RequestContext) -> None:
-        if not self._directory.version:
-            await self._await_first_table()
+        """Answers one request, or raises the `ApiError` that the client is to get."""
+        # A gateway that takes over another's socket has requests before it has routes.
+        if not self._router.has_table.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._router.has_table.wait(), _FIRST_TABLE_TIMEOUT_S)
         fields = ctx.json()
-        queue = self._directory.find(ctx.headers.get("host", ""), fields.get("model"))
-        ctx.log_fields["service"] = key = queue.route.key
-        outcomes, status = self._directory.outcomes[key], 0
+        queue = self._router.find(ctx.headers.get("host", ""), fields.get("model"))
+        ctx.log_fields["service"] = queue.route.key
+        metrics = self._router.service_metrics[queue.route.key]
+        error_status = 0
         try:
-            turn = asyncio.Event()
-            request = _admit(ctx, fields, queue.route, turn)
-            wants_ids = bool(fields.get("return_token_ids"))
-            del fields  # several times the size of the body, and the wait may be long
-            delivery = Failover(
-                ctx, queue, request, self._session, self._lookout, outcomes, wants_ids
+            request = admit(ctx, fields, queue.route)
+            failover = Failover(
+                ctx,
+                request,
+                queue,
+                session=self._session,
+                health_checker=self._health_checker,
+                metrics=metrics,
+                client_wants_ids=bool(fields.get("return_token_ids")),
             )
-            await _in_time(delivery, ctx, queue, request, turn)
+            del fields  # several times the size of the body, and the wait may be long
+            async with _service_limits(queue.route):
+                with _heartbeats(ctx, enabled=request.streams):
+                    await failover.run()
         except Exception as error:
-            status = error.status if isinstance(error, ApiError) else 500
+            error_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
-            outcomes.codes[status or ctx.outcome] += 1
-
-    async def _await_first_table(self) -> None:
-        """A gateway that takes over its socket from another has requests before it has routes."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FIRST_TABLE_WAIT_S):
-                while not self._directory.version:
-                    await asyncio.sleep(0.05)
+            metrics.responses[error_status or ctx.final_status] += 1
 
 
-def _admit(
-    ctx: RequestContext, fields: dict[str, Any], route: Route, turn: asyncio.Event
-) -> QueuedRequest:
-    key = require_key(route, ctx.headers)
-    require_few_choices(fields)
-    edits = {}
-    if bare := route.full_names().get(fields.get("model") or route.key):  # all that a replica knows
-        edits["model"] = bare
-    if route.cache_per_key:
-        edits["cache_salt"] = cache_salt(route, key, fields.get("cache_salt"))
-    if edits:
-        fields |= edits
-        ctx.body = orjson.dumps(fields)
-    homes = prefix_hashes(fields) if route.by_prefix and ctx.path in GENERATING_PATHS else ()
-    rank, streams = rank_of(key, ctx.headers), fields.get("stream") is True
-    return QueuedRequest(len(ctx.body), turn.set, key.digest, rank, homes, streams)
-
-
-async def _in_time(
-    delivery: Failover,
-    ctx: RequestContext,
-    queue: ServiceQueue,
-    request: QueuedRequest,
-    turn: asyncio.Event,
-) -> None:
-    name, timeout_s = queue.route.served_name, queue.route.timeout_s
+@asynccontextmanager
+async def _service_limits(route: Route) -> AsyncIterator[None]:
+    """Ends the block with a 504 at the service's timeout, and turns `QueueFull` into a 429."""
+    name, timeout_s = route.served_name, route.timeout_s
     try:
         async with asyncio.timeout(timeout_s):
-            with _place(queue, request, delivery), _kept_alive(ctx, request.streams):
-                await delivery.run(turn)
+            yield
     except QueueFull:
         message = f"Too many requests are waiting for {name}."
         raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
@@ -102,19 +81,9 @@ async def _in_time(
 
 
 @contextmanager
-def _place(queue: ServiceQueue, request: QueuedRequest, delivery: Failover) -> Iterator[None]:
-    queue.enqueue(request, time.monotonic())
-    try:
-        yield
-    finally:
-        # Clients hang up on reading [DONE], a moment before the stream ends, so a stream that
-        # had begun counts. Errors do not: they are quick, and would make the model look quick.
-        queue.release(request, time.monotonic(), completed=delivery.answering)
-
-
-@contextmanager
-def _kept_alive(ctx: RequestContext, streams: bool) -> Iterator[None]:
-    task = asyncio.create_task(_show_signs_of_life(ctx)) if streams else None
+def _heartbeats(ctx: RequestContext, *, enabled: bool) -> Iterator[None]:
+    """Keeps an idle stream's connection alive during the block, with comments as heartbeats."""
+    task = asyncio.create_task(_send_heartbeats(ctx)) if enabled else None
     try:
         yield
     finally:
@@ -122,13 +91,13 @@ def _kept_alive(ctx: RequestContext, streams: bool) -> Iterator[None]:
             task.cancel()
 
 
-async def _show_signs_of_life(ctx: RequestContext) -> None:
-    await asyncio.sleep(FIRST_SIGN_OF_LIFE_S)
-    writes = ctx.writes
+async def _send_heartbeats(ctx: RequestContext) -> None:
+    await asyncio.sleep(FIRST_HEARTBEAT_S)
+    last_write_count = ctx.write_count
     while not ctx.finished:
         if not ctx.status:
             await ctx.start_response(200, EVENT_STREAM)
-        if ctx.writes == writes:
-            await ctx.write(b": waiting for the model\n\n")
-        writes = ctx.writes
-        await asyncio.sleep(SIGN_OF_LIFE_EVERY_S)
+        if ctx.write_count == last_write_count:
+            await ctx.write(encode_comment(b"waiting for the model"))
+        last_write_count = ctx.write_count
+        await asyncio.sleep(HEARTBEAT_INTERVAL_S)

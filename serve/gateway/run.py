@@ -1,9 +1,8 @@
-"""The gateway process."""
+"""Runs the gateway: its two ports, and the tasks that keep its routes and queues up to date."""
 
 import asyncio
 import logging
 import socket
-import time
 
 import aiohttp
 from pydantic import ValidationError
@@ -18,9 +17,11 @@ from serve.server import serving
 from serve.upstream import upstream_session
 
 log = logging.getLogger(__name__)
-_DISPATCH_S = 0.1
-# The autoscaler answers a poll within 5 s, so a longer silence means that its node has gone.
+
+_DISPATCH_INTERVAL_S = 0.1
+# The autoscaler answers a poll within 5 s, so a longer wait means that its node has gone.
 _POLL_TIMEOUT = aiohttp.ClientTimeout(total=10, sock_connect=2)
+POLL_RETRY_DELAY_S = 0.25
 
 
 async def run_gateway(
@@ -33,13 +34,14 @@ async def run_gateway(
     max_waiting: int,
     linger_s: int = 0,
 ) -> None:
+    """Serves until `stop` is set, accepts connections for `linger_s` more, and then drains."""
     router = Router(max_waiting)
     async with upstream_session() as session, asyncio.TaskGroup() as tasks:
         health_checker = HealthChecker(session)
         app = public_app(router, Proxy(router, session, health_checker))
-        chores = [
+        background_tasks = [
             tasks.create_task(health_checker.run()),
-            tasks.create_task(_follow_routes(router, session, autoscaler_url, token)),
+            tasks.create_task(_poll_routes(router, session, autoscaler_url, token)),
             tasks.create_task(_dispatch_regularly(router)),
         ]
         # The admin port closes last, so the autoscaler sees the load of a draining gateway.
@@ -48,14 +50,16 @@ async def run_gateway(
             serving(app, public, linger_s=linger_s, connection=ClientConnection),
         ):
             await stop.wait()
-        for chore in chores:
-            chore.cancel()
+        for task in background_tasks:
+            task.cancel()
 
 
-async def _follow_routes(
+async def _poll_routes(
     router: Router, session: aiohttp.ClientSession, url: str, token: str
 ) -> None:
-    in_touch = True
+    """Long-polls the autoscaler for route tables. While it is down, the last one stays in use."""
+    loop = asyncio.get_running_loop()
+    connected = True
     while True:
         try:
             async with session.get(
@@ -65,21 +69,23 @@ async def _follow_routes(
                 timeout=_POLL_TIMEOUT,
                 raise_for_status=True,
             ) as response:
-                if response.status == 200:
+                if response.status == 200:  # 204 means that nothing changed
                     table = RouteTable.model_validate_json(await response.read())
-                    router.update(table, time.monotonic())
-            in_touch = True
+                    router.update(table, loop.time())
+            connected = True
         except (aiohttp.ClientError, TimeoutError, ValidationError) as error:
-            if in_touch:
+            if connected:
                 cause = getattr(error, "message", None) or type(error).__name__
                 log.warning("no routes from %s (%s); serving from the last table", url, cause)
-            in_touch = False
-            await asyncio.sleep(0.25)
+            connected = False
+            await asyncio.sleep(POLL_RETRY_DELAY_S)
 
 
 async def _dispatch_regularly(router: Router) -> None:
+    """Gives waiting requests the capacity that time frees: by slow start, or as ejections end."""
+    loop = asyncio.get_running_loop()
     while True:
-        await asyncio.sleep(_DISPATCH_S)
+        await asyncio.sleep(_DISPATCH_INTERVAL_S)
         for queue in router.queues.values():
             if queue.waiting:
-                queue.dispatch(time.monotonic())
+                queue.dispatch(loop.time())

@@ -1,4 +1,13 @@
-"""Reads a replica's stream: whether it failed, and what another would need to send the rest."""
+"""Follows a replica's stream: whether it failed, and what another replica needs to resume it.
+
+`PlainStream` and `ResumableStream` have the same interface. `feed` takes complete events and
+returns what the client is to get for them. After each call:
+
+- `server_error` is set if the replica reported an error that calls for failover. Neither that
+  event nor anything after it was returned.
+- `complete` is true if what was returned ends the answer.
+- `may_end` is true if the answer is whole should the replica end the stream here.
+"""
 
 import re
 from array import array
@@ -8,163 +17,161 @@ import orjson
 
 from serve.api.errors import ApiError
 from serve.api.paths import CHAT, COMPLETIONS
-from serve.api.request_context import DONE
+from serve.api.sse import DONE, encode_event, event_data, split_events
 from serve.protocol import DeliveredOutput
 
-_DATA = b"data: "
-_SERVER_FAULTS = ("server_error", "service_unavailable_error", "InternalServerError")
-_FAULT = re.compile(rb'^data: ?\{"error"|"finish_reason": ?"(?:abort|error)"', re.M)
-_ENDING = re.compile(rb'^data: ?\[DONE]|"finish_reason": ?"', re.M)
-_BATCH = 32
-_GAVE_UP = "The engine gave the request up."
-_TEXT_ONLY = {"role", "content"}
+_ERROR_START = b'{"error"'
+_SERVER_ERROR_TYPES = ("server_error", "service_unavailable_error", "InternalServerError")
+_ABORT_REASONS = ("abort", "error")
+_ABORTED_MESSAGE = "The engine gave the request up."
+_FINISH_REASON = re.compile(rb'"finish_reason": ?"([^"]*)')
+_POSSIBLE_ENDING = re.compile(rb'\{"error"|\[DONE]|"finish_reason": ?"')
+_TEXT_FIELDS = {"role", "content"}
 
 
-def _server_fault(event: bytes) -> ApiError | None:
-    """The error in this event, if it is one that another replica might not have."""
-    data = event.removeprefix(b"data:").partition(b"\n")[0]
+def _parse_server_error(data: bytes) -> ApiError | None:
+    """Returns the error in an event's data, if it is one that another replica might not have."""
     try:
         error = orjson.loads(data)["error"]
-        faulty = error.get("type") in _SERVER_FAULTS or error.get("code") in range(500, 600)
+        if error.get("type") in _SERVER_ERROR_TYPES or error.get("code") in range(500, 600):
+            return ApiError.from_body(502, data)
     except (ValueError, AttributeError):
-        return None
-    return ApiError.from_body(502, data) if faulty else None
+        pass  # not in OpenAI's shape, so it is left to the client
+    return None
 
 
 class PlainStream:
-    """A stream that cannot be resumed, and so is passed on as it is, up to any fault."""
+    """Passes on a stream that cannot be resumed, unchanged, up to any server error."""
 
-    complete = False
+    complete = False  # it is relayed until the replica ends it
 
     def __init__(self, path: str) -> None:
-        self.may_end = path not in (CHAT, COMPLETIONS)
-        self.fault: ApiError | None = None
+        self.may_end = path not in (CHAT, COMPLETIONS)  # we know only how these two end
+        self.server_error: ApiError | None = None
 
-    def edit(self, events: bytes) -> bytes:
-        if found := _FAULT.search(events):
-            start = events.rfind(b"\n", 0, found.start()) + 1
-            is_error = start == found.start()
-            self.fault = _server_fault(events[start:]) if is_error else ApiError(502, _GAVE_UP)
-            if self.fault:
-                return events[:start]
-        self.may_end = self.may_end or bool(found or _ENDING.search(events))
-        return events
+    def feed(self, events: bytes) -> bytes:
+        if not _POSSIBLE_ENDING.search(events):
+            return events
+        output = b""
+        for event in split_events(events):
+            for data in event_data(event):
+                self._note_ending(data)
+                if self.server_error:
+                    return output
+            output += event
+        return output
+
+    def _note_ending(self, data: bytes) -> None:
+        finish_reasons = [reason.decode("latin-1") for reason in _FINISH_REASON.findall(data)]
+        if data.startswith(_ERROR_START):
+            self.server_error = _parse_server_error(data)
+            self.may_end = True
+        elif any(reason in _ABORT_REASONS for reason in finish_reasons):
+            self.server_error = ApiError(502, _ABORTED_MESSAGE)
+        elif finish_reasons or data.startswith(DONE):
+            self.may_end = True
 
 
 class ResumableStream:
-    """Reads the streams of one answer, which have one choice and its token ids."""
+    """Joins the streams of all the replicas that work on one answer into one for the client.
 
-    may_end = False  # but by being complete
+    Each chunk has one choice, with its token ids. The ids are recorded, and are taken out unless
+    the client asked for them.
+    """
+
+    may_end = False  # only `[DONE]` finishes it; the end of the stream before that is a failure
 
     def __init__(self, client_wants_ids: bool) -> None:
         self.complete = False
-        self._resumable = True
-        self.fault: ApiError | None = None
+        self.can_resume = True
+        self.server_error: ApiError | None = None
         self._client_wants_ids = client_wants_ids
-        self._identity: dict[str, Any] = {}
+        self._id_and_created: dict[str, Any] = {}  # the first replica's, which every chunk keeps
         self._text = bytearray()
-        self._prompt_ids, self._ids = array("I"), array("I")
-        # Tokens past this have shown no text yet, and may end in the middle of a character.
-        self._settled = 0
-        # The last events go out together, so a cut among them is one before the last token.
-        self._ending = b""
-        # And the first wait for some text, so a cut among them is one before the answer.
-        self._opening = b""
-        self._unread: list[bytes] = []  # sent, and yet to be recorded
-        self._as_they_come = not client_wants_ids  # whether events need no change but their ids
+        self._prompt_token_ids = array("I")
+        self._token_ids = array("I")
+        # Tokens after this many have shown no text yet, and may end in the middle of a character.
+        self._delivered_tokens = 0
+        # The first events are held until there is text, so a failure among them is a plain retry.
+        self._held_opening = b""
+        # The last events are held until `[DONE]`, so a failure among them leaves a token to resume.
+        self._held_ending = b""
 
-    @property
-    def resumable(self) -> bool:
-        self._catch_up()
-        return self._resumable
-
-    def edit(self, events: bytes) -> bytes:
-        """What the client gets for these events. Nothing after a fault is passed on."""
-        if edited := self.edit_ordinary(events):
-            return edited
-        self._catch_up()
-        sent = b""
-        for event in events.split(b"\n\n"):
-            if event.startswith(b'data: {"error"'):
-                self.fault = _server_fault(event)
-                self.complete = not self.fault
-                return sent if self.fault else sent + event + b"\n\n"
-            if event.startswith(b"data: {"):
-                sent += self._edit_chunk(orjson.loads(event[len(_DATA) :]))
-                if self.fault:
-                    break
-            elif event == DONE[:-2] and self._ending:
+    def feed(self, events: bytes) -> bytes:
+        output = b""
+        for data in event_data(events):
+            if data.startswith(_ERROR_START):
+                self.server_error = _parse_server_error(data)
+                if self.server_error:
+                    return output
                 self.complete = True
-                return sent + self._opening + self._ending + DONE
-        return sent
+                return output + encode_event(data)
+            if data.startswith(b"{"):
+                output += self._feed_chunk(orjson.loads(data))
+                if self.server_error:
+                    return output
+            elif data == DONE and self._held_ending:
+                self.complete = True
+                return output + self._held_opening + self._held_ending + encode_event(DONE)
+        return output
 
-    def edit_ordinary(self, events: bytes) -> bytes | None:
-        """Nearly every read is one token in mid-answer. Parsing those in batches costs far less."""
-        if self._as_they_come and self._text and events.find(b"\n") == len(events) - 2:
-            head, _, tail = events.rpartition(b',"token_ids":[')
-            if b'"finish_reason":null' in head:
-                self._unread.append(events)
-                if len(self._unread) >= _BATCH:
-                    self._catch_up()
-                return head + tail.partition(b"]")[2]
-        return None
-
-    def cut(self) -> DeliveredOutput:
-        """Forgets what the client did not get, and returns what it did."""
-        self._catch_up()
-        self.rewind(self._settled)
-        self._ending, self.fault, self._as_they_come = b"", None, False
+    def rewind_to_delivered(self) -> DeliveredOutput:
+        """Forgets what the client has not received, and returns what it has."""
+        self.keep_tokens(self._delivered_tokens)
+        self._held_ending = b""
+        self.server_error = None
         return DeliveredOutput(
             text=self._text.decode(),
-            token_ids=self._ids.tolist(),
-            prompt_token_ids=self._prompt_ids.tolist(),
+            token_ids=self._token_ids.tolist(),
+            prompt_token_ids=self._prompt_token_ids.tolist(),
         )
 
-    def rewind(self, tokens: int) -> None:
-        del self._ids[tokens:]
-        self._settled = len(self._ids)
+    def keep_tokens(self, count: int) -> None:
+        """Forgets the token ids after the first `count`, since the next replica sends them anew."""
+        del self._token_ids[count:]
+        self._delivered_tokens = len(self._token_ids)
 
-    def _catch_up(self) -> None:
-        for event in self._unread:
-            (choice,) = orjson.loads(event[len(_DATA) :])["choices"]
-            self._record(choice, choice["token_ids"])
-        self._unread.clear()
+    def _feed_chunk(self, chunk: dict[str, Any]) -> bytes:
+        if not self._id_and_created:
+            self._id_and_created = {"id": chunk["id"], "created": chunk["created"]}
+        chunk |= self._id_and_created
+        if not chunk["choices"]:  # the usage
+            self._held_ending += encode_event(orjson.dumps(chunk))
+            return b""
+        choice = chunk["choices"][0]
+        token_ids = choice.get("token_ids")
+        # Completions have the prompt's ids in the choice, and chat completions beside it.
+        if prompt_token_ids := choice.get("prompt_token_ids") or chunk.get("prompt_token_ids"):
+            self._prompt_token_ids = array("I", prompt_token_ids)
+        if not self._client_wants_ids:
+            choice.pop("token_ids", None)
+            choice.pop("prompt_token_ids", None)
+            chunk.pop("prompt_token_ids", None)
+        event = encode_event(orjson.dumps(chunk))
+        if finish_reason := choice.get("finish_reason"):
+            if finish_reason in _ABORT_REASONS:
+                self.server_error = ApiError(502, _ABORTED_MESSAGE)
+            self._held_ending += event
+            return b""
+        self._record(choice, token_ids)
+        if self.can_resume and not self._text:
+            self._held_opening += event
+            return b""
+        opening, self._held_opening = self._held_opening, b""
+        return opening + event
 
-    def _edit_chunk(self, chunk: dict[str, Any]) -> bytes:
-        if self._identity:
-            chunk |= self._identity
-        else:
-            self._identity = {name: chunk[name] for name in ("id", "created")}
-        choice = chunk["choices"][0] if chunk["choices"] else None
-        if choice:
-            take = dict.get if self._client_wants_ids else dict.pop
-            ids = take(choice, "token_ids", None)
-            if prompt_ids := take(choice, "prompt_token_ids", None) or take(
-                chunk, "prompt_token_ids", None
-            ):
-                self._prompt_ids = array("I", prompt_ids)
-            if not (finish_reason := choice.get("finish_reason")):
-                self._record(choice, ids)
-                self._opening += b"data: %b\n\n" % orjson.dumps(chunk)
-                if self._resumable and not self._text:
-                    return b""
-                events, self._opening = self._opening, b""
-                return events
-            if finish_reason in ("abort", "error"):
-                self.fault = ApiError(502, _GAVE_UP)
-        self._ending += b"data: %b\n\n" % orjson.dumps(chunk)
-        return b""
-
-    def _record(self, choice: dict[str, Any], ids: list[int] | None) -> None:
-        if (delta := choice.get("delta")) is None:
+    def _record(self, choice: dict[str, Any], token_ids: list[int] | None) -> None:
+        delta = choice.get("delta")
+        if delta is None:
             text = choice["text"]
         else:
             text = delta.get("content")
-            # Reasoning and tool calls come from a parser, whose state dies with its replica.
-            if not delta.keys() <= _TEXT_ONLY and any(delta[k] for k in delta.keys() - _TEXT_ONLY):
-                self._resumable = False
-        if ids:
-            self._ids.extend(ids)
+            # Reasoning and tool calls come from a parser, whose state is lost with its replica.
+            for name, value in delta.items():
+                if value and name not in _TEXT_FIELDS:
+                    self.can_resume = False
+        if token_ids:
+            self._token_ids.extend(token_ids)
         if text:
             self._text += text.encode()
-            self._settled = len(self._ids)
+            self._delivered_tokens = len(self._token_ids)

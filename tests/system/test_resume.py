@@ -1,11 +1,14 @@
-"""Answers that are cut and resumed, on both real engines, against undisturbed ones."""
+"""Compares answers that are cut and resumed with undisturbed ones, on both real engines."""
 
 import asyncio
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
+from operator import itemgetter
 
 import pytest
 
+from serve.gateway.failover import SAME_REPLICA_RETRY_DELAY_S
+from serve.server import url_of
 from tests.testbed import vllm
 from tests.testbed.product import events, manifest, replica, up, write
 
@@ -25,16 +28,18 @@ KINDS = {
 
 
 def summary(chunks):
-    """What a client makes of a stream."""
+    """Checks that a stream is well formed, and returns what a client makes of it."""
     *chunks, usage, done = chunks
     choices = [chunk["choices"][0] for chunk in chunks]
     assert done == "[DONE]", done
-    assert len({(c["id"], c["created"], c["object"], c["model"]) for c in [*chunks, usage]}) == 1
+    identity = itemgetter("id", "created", "object", "model")
+    assert len({identity(chunk) for chunk in [*chunks, usage]}) == 1
     assert not any(choice["finish_reason"] for choice in choices[:-1])
     assert not any("token_ids" in choice for choice in choices)
     return {
         "text": "".join(
-            c["text"] if "text" in c else c["delta"].get("content", "") for c in choices
+            choice["text"] if "text" in choice else choice["delta"].get("content", "")
+            for choice in choices
         ),
         "roles": sum(bool(choice.get("delta", {}).get("role")) for choice in choices),
         "finish_reason": choices[-1]["finish_reason"],
@@ -42,86 +47,102 @@ def summary(chunks):
     }
 
 
+def flags_and_environment(engine_name):
+    if engine_name == "vllm":
+        return vllm.FLAGS, vllm.environment()
+    return [], {}
+
+
 @pytest.fixture(scope="module", params=["transformers", "vllm"])
 def engine(request, tiny_model):
-    """Its tokens are single bytes, so many cuts fall inside a character."""
-    real = request.param == "vllm"
-    args = [f"--engine={request.param}", "--", *(vllm.FLAGS if real else [])]
-    with replica(tiny_model, *args, env=vllm.environment() if real else {}) as server:
+    """Starts a replica whose tokens are single bytes, so many cuts fall inside a character."""
+    flags, env = flags_and_environment(request.param)
+    with replica(tiny_model, f"--engine={request.param}", "--", *flags, env=env) as server:
         server.name = request.param
         yield server
 
 
-@pytest.fixture
-async def cut(rig, engine, monkeypatch):
-    """Asks through a gateway whose connection to the replica breaks after some events."""
-    cuts = []
+class CuttingProxy:
+    """Stands between a gateway and a replica, and breaks a connection in the middle of an event."""
 
-    async def pipe(reader, writer, answers):
-        with suppress(ConnectionError):
-            while data := await (reader.readline() if answers else reader.read(1 << 16)):
-                if answers and cuts and data.startswith(b"data: "):
-                    if not cuts[0]:
-                        writer.write(data[: len(data) // 2])
-                        cuts.pop(0)
-                        break
-                    cuts[0] -= 1
-                writer.write(data)
-                await writer.drain()
-        writer.close()
+    def __init__(self, rig, replica_port):
+        self._rig = rig
+        self._replica_port = replica_port
+        self.cuts_left = []  # for each cut to come, the events to pass on before it
 
-    async def connect(reader, writer):
-        theirs = await asyncio.open_connection("127.0.0.1", engine.http.base_url.port)
-        await asyncio.gather(pipe(reader, theirs[1], False), pipe(theirs[0], writer, True))
-
-    async def ask(kind, *after, **fields):
-        cuts[:] = after
+    async def ask(self, kind, *cut_after, **fields):
+        """Returns the events of an answer whose attempts are cut after these numbers of events."""
+        self.cuts_left = list(cut_after)
         path, prompt = KINDS[kind]
-        response = await rig.http.post(path, json=GREEDY | prompt | fields)
-        ask.uncut = list(cuts)
+        with self._rig.clock.skipping(SAME_REPLICA_RETRY_DELAY_S):
+            response = await self._rig.http.post(path, json=GREEDY | prompt | fields)
         return list(events(response))
 
-    monkeypatch.setattr("serve.gateway.failover.SAME_REPLICA_AFTER_S", 0)
-    # The pipe passes whole lines, and the answer to a probe ends in none.
-    monkeypatch.setattr("serve.gateway.health_check.PROBE_EVERY_S", 3600)
-    server = await asyncio.start_server(connect, "127.0.0.1")
+    async def handle_connection(self, gateway_reader, gateway_writer):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._replica_port)
+        await asyncio.gather(
+            self._copy(gateway_reader, writer, may_cut=False),
+            self._copy(reader, gateway_writer, may_cut=True),
+        )
+
+    async def _copy(self, reader, writer, *, may_cut):
+        with suppress(ConnectionError), closing(writer):
+            while data := await reader.read(1 << 16):
+                for line in data.splitlines(keepends=True):
+                    if may_cut and self.cuts_left and line.startswith(b"data: "):
+                        if self.cuts_left[0] == 0:
+                            self.cuts_left.pop(0)
+                            writer.write(line[: len(line) // 2])
+                            return
+                        self.cuts_left[0] -= 1
+                    writer.write(line)
+                    await writer.drain()
+
+
+@pytest.fixture
+async def proxy(rig, engine):
+    proxy = CuttingProxy(rig, engine.http.base_url.port)
+    server = await asyncio.start_server(proxy.handle_connection, "127.0.0.1")
     rig.stack.callback(server.close)
-    await rig.route_to(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-    return ask
+    await rig.route_to(url_of(server.sockets[0]))
+    return proxy
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_an_answer_cut_at_any_event_is_the_undisturbed_one(cut, kind):
-    chunks = await cut(kind, max_tokens=20)
-    whole, made = summary(chunks), 0
-    assert "\ufffd" in whole["text"]
+async def test_an_answer_cut_at_any_event_is_the_undisturbed_one(proxy, kind):
+    chunks = await proxy.ask(kind, max_tokens=20)
+    undisturbed = summary(chunks)
+    assert "\ufffd" in undisturbed["text"]
+    cuts_made = 0
     for after in range(len(chunks)):
-        assert summary(await cut(kind, after, max_tokens=20)) == whole, after
-        made += not cut.uncut
-    assert made > 5
-    assert summary(await cut(kind, 4, 2, max_tokens=20)) == whole
+        assert summary(await proxy.ask(kind, after, max_tokens=20)) == undisturbed, after
+        if not proxy.cuts_left:  # vLLM may put the same tokens in fewer events
+            cuts_made += 1
+    assert cuts_made > 5
+    assert summary(await proxy.ask(kind, 4, 2, max_tokens=20)) == undisturbed
 
 
-async def test_a_completion_without_max_tokens_still_ends_at_the_default(cut):
-    assert summary(await cut("completion", 2))["usage"][1] == 16
+async def test_a_completion_without_max_tokens_still_ends_at_the_default(proxy):
+    _, completion_tokens, _ = summary(await proxy.ask("completion", 2))["usage"]
+    assert completion_tokens == 16
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_stop_string_that_lies_across_the_cut_still_stops(cut, engine, kind):
-    text = summary(await cut(kind, max_tokens=40))["text"]
+async def test_a_stop_string_that_lies_across_the_cut_still_stops(proxy, engine, kind):
+    text = summary(await proxy.ask(kind, max_tokens=40))["text"]
     fields = {"max_tokens": 40, "stop": [text[12:17]]}
-    chunks = await cut(kind, **fields)
-    whole = summary(chunks)
-    assert whole["finish_reason"] == "stop"
+    chunks = await proxy.ask(kind, **fields)
+    undisturbed = summary(chunks)
+    assert undisturbed["finish_reason"] == "stop"
     for after in range(2, len(chunks)):
-        resumed = summary(await cut(kind, after, **fields))
+        resumed = summary(await proxy.ask(kind, after, **fields))
         # vLLM may have made more tokens, in the same chunk, by the time that the stop is seen.
-        if engine.name == "vllm" and resumed["usage"] > whole["usage"]:
-            resumed["usage"] = whole["usage"]
-        assert resumed == whole, after
+        if engine.name == "vllm" and resumed["usage"] > undisturbed["usage"]:
+            resumed["usage"] = undisturbed["usage"]
+        assert resumed == undisturbed, after
 
 
-async def test_sampling_goes_on_from_the_cut_and_never_shows_the_prompt(cut, engine):
+async def test_sampling_goes_on_from_the_cut_and_never_shows_the_prompt(proxy, engine):
     fields = {
         "max_tokens": 30,
         "temperature": 1,
@@ -129,15 +150,20 @@ async def test_sampling_goes_on_from_the_cut_and_never_shows_the_prompt(cut, eng
         "frequency_penalty": 1,
         "min_tokens": 30,
     }
-    whole, resumed = summary(await cut("chat", **fields)), summary(await cut("chat", 5, **fields))
-    assert resumed["usage"] == whole["usage"]
+    undisturbed = summary(await proxy.ask("chat", **fields))
+    resumed = summary(await proxy.ask("chat", 5, **fields))
+    assert resumed["usage"] == undisturbed["usage"]
     assert "swordfish" not in resumed["text"]
-    assert resumed == whole or engine.name == "vllm"
+    if engine.name != "vllm":
+        assert resumed == undisturbed
 
 
-async def test_what_cannot_be_resumed_ends_with_an_error_event(cut, engine):
-    for fields in [{"n": 2, "temperature": 1}, *[{"logprobs": True}] * (engine.name == "vllm")]:
-        *_, last = await cut("chat", 3, max_tokens=20, **fields)
+async def test_what_cannot_be_resumed_ends_with_an_error_event(proxy, engine):
+    cases = [{"n": 2, "temperature": 1}]
+    if engine.name == "vllm":
+        cases.append({"logprobs": True})
+    for fields in cases:
+        *_, last = await proxy.ask("chat", 3, max_tokens=20, **fields)
         assert last["error"]["code"] == "stream_cut", fields
 
 
@@ -157,15 +183,16 @@ def test_no_prompt_reaches_the_log(engine):
     ("name", "victim"),
     [
         ("transformers", "replica"),
-        *(pytest.param("vllm", v, marks=pytest.mark.slow) for v in ("replica", "engine")),
+        pytest.param("vllm", "replica", marks=pytest.mark.slow),
+        pytest.param("vllm", "engine", marks=pytest.mark.slow),
     ],
 )
 def test_the_real_model_killed_in_mid_answer_gives_the_same_text(
     real_model, tmp_path, name, victim
 ):
-    flags = ["--dtype=float32", "--max-model-len=1024", *(vllm.FLAGS if name == "vllm" else [])]
+    engine_flags, env = flags_and_environment(name)
+    flags = ["--dtype=float32", "--max-model-len=1024", *engine_flags]
     file = write(tmp_path / "m.yaml", manifest(uri=real_model, model={"args": flags}))
-    env = vllm.environment() if name == "vllm" else {}
     with up(file, f"--engine={name}", env=env) as server:
 
         def ask(kind):
@@ -174,13 +201,15 @@ def test_the_real_model_killed_in_mid_answer_gives_the_same_text(
             with server.http.stream("POST", path, json=body) as response:
                 yield from events(response)
 
-        wholes = [summary(ask(kind)) for kind in KINDS]
+        undisturbed = [summary(ask(kind)) for kind in KINDS]
         (first,) = server.wait_for(ready=1)["replicas"]
         process, streams = server.replica_process(first), [ask(kind) for kind in KINDS]
         if victim == "engine":  # which is what the kernel picks when memory runs out
-            (process,) = (p for p in process.children(recursive=True) if "EngineC" in p.name())
-        begun = [[next(stream) for _ in range(4)] for stream in streams]
+            children = process.children(recursive=True)
+            (process,) = (child for child in children if "EngineC" in child.name())
+        starts = [[next(stream) for _ in range(4)] for stream in streams]
         process.send_signal(signal.SIGKILL)
-        assert [summary([*a, *b]) for a, b in zip(begun, streams, strict=True)] == wholes
+        resumed = [[*start, *stream] for start, stream in zip(starts, streams, strict=True)]
+        assert [summary(chunks) for chunks in resumed] == undisturbed
         assert server.status()["replicas"][0]["id"] != first["id"]
         assert "swordfish" not in server.output

@@ -1,43 +1,38 @@
-"""Replicas that die, fail or freeze, before an answer and during one."""
+"""Tests failover from replicas that refuse, die or fail, before an answer and during one."""
 
 import asyncio
 import json
+import random
+import socket
 
 import pytest
 from aiohttp import web
 
-from serve.gateway import failover as delivery
-from serve.gateway import health_check as health_checker
+from serve.gateway.balancer import EJECTION_BACKOFF, FAILURES_TO_EJECT
+from serve.gateway.failover import SAME_REPLICA_RETRY_DELAY_S
 from serve.protocol import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
+from serve.server import url_of
+from tests.serve.gateway.replicas import parse_event, resumable_replica, text_and_last_event
+from tests.testbed.clock import wait_until_true
 from tests.testbed.product import events
-from tests.testbed.rig import ASK, begin_stream, die, echo
-
-
-async def test_a_stream_that_is_cut_ends_with_an_error_event(rig):
-    async def cut(request):
-        response = await begin_stream(request, b'data: 1\n\ndata: {"half')
-        await relayed.wait()
-        request.transport.abort()
-        return response
-
-    relayed = asyncio.Event()
-    await rig.route_to(cut)
-    async with rig.http.stream("POST", "/v1/completions", json=ASK) as response:
-        lines = [relayed.set() or line async for line in response.aiter_lines() if line]
-    assert lines[0] == "data: 1"
-    assert len(lines) == 2
-    assert json.loads(lines[1].removeprefix("data: "))["error"]["code"] == "stream_cut"
+from tests.testbed.rig import COMPLETION, begin_stream, die, echo
 
 
 async def test_refusals_and_dead_addresses_spend_no_retry(rig):
     refusals = [web.Response(status=429, headers={REFUSED_HEADER: "full"}) for _ in range(3)]
 
-    async def reluctant(request):
+    async def full_at_first(request):
         return refusals.pop() if refusals else await echo(request)
 
-    await rig.route_to("http://127.0.0.1:1", reluctant)
-    assert (await rig.ask()).status_code == 200
-    assert not refusals
+    not_listening = rig.stack.enter_context(socket.socket())
+    not_listening.bind(("127.0.0.1", 0))
+    await rig.route_to(url_of(not_listening), full_at_first)
+    pending = rig.ask()
+    for left in (2, 1, 0):
+        await wait_until_true(lambda left=left: len(refusals) == left, "the next refusal")
+        await rig.until(waiting=1)
+        rig.clock.advance(0.5)  # past the pause that follows a refusal
+    assert (await pending).status_code == 200
 
 
 async def test_a_replica_that_dies_before_answering_costs_one_retry(rig):
@@ -57,7 +52,7 @@ async def test_a_request_that_kills_replicas_is_not_sent_to_all(rig):
     assert len(killed) == 2
 
 
-async def broken(request):
+async def error_status(request):
     return web.json_response({"error": {"message": "CUDA is gone"}}, status=500)
 
 
@@ -65,130 +60,88 @@ async def error_event(request):
     return await begin_stream(request, b'data: {"error": {"message": "dead", "code": 500}}\n\n')
 
 
-@pytest.mark.parametrize("failing", [broken, error_event])
-async def test_a_replica_that_keeps_failing_is_taken_out(rig, failing, monkeypatch):
-    monkeypatch.setattr("serve.gateway.balancer._FIRST_REST_S", 3600)
-    asked = []
+async def fails_on_bad_requests(request):
+    if (await request.json()).get("bad"):
+        return await error_status(request)
+    return await echo(request)
 
-    async def counted(request):
-        asked.append(request)
-        return await failing(request)
 
-    await rig.route_to(counted, echo)
+@pytest.mark.parametrize("fail", [error_status, error_event])
+async def test_a_replica_that_keeps_failing_is_ejected_and_later_tried_once(rig, fail):
+    received = []
+
+    async def failing(request):
+        received.append(request)
+        return await fail(request)
+
+    await rig.route_to(failing, echo)
     assert [(await rig.ask()).status_code for _ in range(12)] == [200] * 12
-    assert len(asked) == 3
+    assert len(received) == 3
+    rig.clock.advance(EJECTION_BACKOFF.first_s)
+    assert [(await rig.ask()).status_code for _ in range(4)] == [200] * 4
+    assert len(received) == 4
 
 
-async def test_a_request_that_fails_everywhere_takes_no_replica_out(rig, monkeypatch):
-    monkeypatch.setattr("serve.gateway.balancer.Backend.failed", None)
-    await rig.route_to(broken, broken)
-    response = await rig.ask()
-    assert (response.status_code, response.json()["error"]["message"]) == (500, "CUDA is gone")
+async def test_a_request_that_fails_everywhere_gets_no_replica_ejected(rig):
+    await rig.route_to(fails_on_bad_requests, fails_on_bad_requests)
+    for _ in range(FAILURES_TO_EJECT):
+        response = await rig.ask(bad=True)
+        assert (response.status_code, response.json()["error"]["message"]) == (500, "CUDA is gone")
+    good = rig.ask()
+    await rig.until(arrivals=FAILURES_TO_EJECT + 1)
+    assert (await rig.load()).waiting == 0
+    answers = [await good, await rig.ask()]
+    assert len({answer.json()["headers"]["Host"] for answer in answers}) == 2
 
 
-def speller(words=None, then=None, text="abcde", name="id", padding=0):
-    """A replica that spells `text` on from where it is told to, and stops after `words`."""
-
-    async def handler(request):
-        done = len((await request.json()).get(DELIVERED_FIELD, {}).get("token_ids", []))
-        chunks = [
-            {"text": word, "finish_reason": None, "token_ids": [id], "_": "." * padding}
-            for id, word in enumerate(text)
-        ]
-        chunks[-1]["finish_reason"] = "length"
-        data = [json.dumps({"id": name, "created": 1, "choices": [c]}) for c in chunks[done:]]
-        sent = "".join(f"data: {item}\n\n" for item in [*data, "[DONE]"][:words])
-        response = await begin_stream(request, sent.encode(), {RESUMABLE_HEADER: str(done)})
-        if words is not None:
-            await then(request, response)
-        return response
-
-    return handler
-
-
-async def close(request, response):
-    request.transport.close()
-
-
-async def end_quietly(request, response):
-    pass
-
-
-async def report_a_fault(request, response):
-    await response.write(b'data: {"error": {"message": "x", "type": "server_error"}}\n\n')
-
-
-async def freeze(request, response=None):
-    await asyncio.Future()
-
-
-def spelt(response):
-    *chunks, last = events(response)
-    assert {chunk["id"] for chunk in chunks} == {"id"}
-    assert not any("token_ids" in chunk["choices"][0] for chunk in chunks)
-    return "".join(chunk["choices"][0]["text"] for chunk in chunks), last
-
-
-@pytest.mark.parametrize("words", [1, 4, 5])
-@pytest.mark.parametrize("ending", [close, end_quietly, report_a_fault])
-async def test_a_cut_stream_goes_on_elsewhere_as_one(rig, words, ending):
-    await rig.route_to(speller(words, ending), speller(name="other"))
-    assert spelt(await rig.ask(stream=True)) == ("abcde", "[DONE]")
-    await rig.until(running=0, arrivals=1, completions=1)
-
-
-@pytest.fixture
-def keen_lookout(monkeypatch):
-    monkeypatch.setattr(health_checker, "PROBE_EVERY_S", 0.05)
-
-
-async def test_requests_leave_a_replica_that_has_frozen(keen_lookout, rig):
-    await rig.route_to(await rig.endpoint(speller(2, freeze), health=freeze), speller())
-    assert spelt(await rig.ask(stream=True)) == ("abcde", "[DONE]")
-
-
-async def test_a_request_on_a_frozen_only_replica_waits_for_the_next(
-    keen_lookout, rig, monkeypatch
-):
-    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 0)
-    await rig.route_to(await rig.endpoint(freeze, health=freeze))
-    held = rig.ask()
-    await rig.until(waiting=1)
-    await rig.route_to(echo)
-    assert (await held).status_code == 200
-
-
-async def test_a_slow_reader_loses_nothing_when_its_replica_falls_silent(
-    keen_lookout, rig, monkeypatch
-):
-    words = [f" {number}" for number in range(1000)]
-    probes = asyncio.Queue()
-
-    async def silent(request):
-        probes.put_nowait(request)
-        await freeze(request)
-
-    await rig.route_to(
-        await rig.endpoint(speller(900, freeze, words, padding=20_000), health=silent),
-        speller(text=words),
-    )
-    async with rig.http.stream("POST", "/v1/completions", json=ASK | {"stream": True}) as response:
-        for _ in range(6):
-            await probes.get()
-        await response.aread()
-    assert spelt(response) == ("".join(words), "[DONE]")
-
-
-async def test_a_failed_request_holds_up_no_other(rig, monkeypatch):
-    async def choosy(request):
-        return await (broken if (await request.json()).get("bad") else echo)(request)
-
-    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 3600)
-    await rig.route_to(choosy)
+async def test_a_request_that_waits_to_retry_its_only_replica_holds_up_no_other(rig):
+    await rig.route_to(fails_on_bad_requests)
     bad = rig.ask(bad=True)
     await rig.until(arrivals=1, running=0)
     assert (await rig.ask()).status_code == 200
-    bad.cancel()
+    assert not bad.done()
+    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
+    assert (await bad).status_code == 500
+
+
+async def close_connection(request, response):
+    request.transport.close()
+
+
+async def end_stream(request, response):
+    pass
+
+
+async def send_server_error(request, response):
+    await response.write(b'data: {"error": {"message": "x", "type": "server_error"}}\n\n')
+
+
+@pytest.mark.parametrize("event_count", [1, 4, 5])
+@pytest.mark.parametrize("failure", [close_connection, end_stream, send_server_error])
+async def test_a_cut_stream_is_resumed_elsewhere_as_one(rig, event_count, failure):
+    await rig.route_to(
+        resumable_replica(stop_after=event_count, then=failure),
+        resumable_replica(answer_id="other"),
+    )
+    assert text_and_last_event(events(await rig.ask(stream=True))) == ("abcde", "[DONE]")
+    await rig.until(running=0, arrivals=1, completions=1)
+
+
+async def test_a_plain_stream_that_is_cut_inside_an_event_ends_with_an_error_event(rig):
+    relayed = asyncio.Event()
+
+    async def cut(request):
+        response = await begin_stream(request, b'data: 1\n\ndata: {"half')
+        await relayed.wait()
+        request.transport.abort()
+        return response
+
+    await rig.route_to(cut)
+    async with rig.stream() as lines:
+        assert await anext(lines) == "data: 1"
+        relayed.set()
+        (last,) = [line async for line in lines]
+    assert parse_event(last)["error"]["code"] == "stream_cut"
 
 
 @pytest.mark.parametrize(
@@ -199,6 +152,7 @@ async def test_a_failed_request_holds_up_no_other(rig, monkeypatch):
         b'data: {"choices": [{"finish_reason": "abort"}]}\n\ndata: [DONE]\n\n',
         b'data: {"error": {"message": "dead", "code": 500}}\n\ndata: [DONE]\n\n',
     ],
+    ids=["nothing", "half an event", "abort", "error"],
 )
 async def test_a_stream_that_cannot_be_resumed_never_stops_silently(rig, ending):
     async def unfinished(request):
@@ -211,36 +165,101 @@ async def test_a_stream_that_cannot_be_resumed_never_stops_silently(rig, ending)
 
 
 async def test_a_stream_that_kills_replicas_is_given_up(rig):
-    await rig.route_to(*[speller(1, close) for _ in range(5)])
-    text, last = spelt(await rig.ask(stream=True))
+    await rig.route_to(*[resumable_replica(stop_after=1, then=close_connection)] * 5)
+    text, last = text_and_last_event(events(await rig.ask(stream=True)))
     assert (text, last["error"]["type"]) == ("abc", "server_error")
 
 
-@pytest.fixture
-def no_second_try(monkeypatch):
-    monkeypatch.setattr(delivery, "SAME_REPLICA_AFTER_S", 0)
-    monkeypatch.setattr("serve.gateway.balancer._FAILURES_TO_REST", 1)
-    monkeypatch.setattr("serve.gateway.balancer._FIRST_REST_S", 30)
-
-
-async def test_a_cut_stream_waits_for_its_own_revision_and_holds_up_no_other(rig, no_second_try):
-    first, newer = await rig.endpoint(speller(2, close)), await rig.endpoint(echo, revision="new")
-    await rig.route_to(first, newer)
-    cut = rig.ask(stream=True)
+async def lose_replica_in_mid_stream(rig, *, other, remaining):
+    """Cuts a stream whose service has one `other` replica, and leaves it waiting in the queue."""
+    await rig.route_to(resumable_replica(stop_after=2, then=close_connection), other)
+    pending = rig.ask(stream=True)
+    await rig.clock.wait_for_timer(SAME_REPLICA_RETRY_DELAY_S)  # so `other` did not qualify
+    await rig.route_to(*remaining)
+    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
     await rig.until(waiting=1)
-    await rig.route_to(newer)
-    assert (await rig.ask()).json()["body"] == ASK
-    await rig.route_to(newer, speller())
-    assert spelt(await cut) == ("abcde", "[DONE]")
+    return pending
 
 
-@pytest.mark.parametrize("other", [{"revision": "new"}, {"weights_digest": "other"}])
-async def test_an_answer_is_never_continued_by_other_weights(rig, no_second_try, other):
-    stranger = await rig.endpoint(speller(), **other)
-    await rig.route_to(speller(2, close), stranger)
-    cut = rig.ask(stream=True)
-    await rig.until(waiting=1)
-    await rig.route_to(stranger, revisions=[stranger.revision])
-    text, last = spelt(await cut)
+async def test_a_cut_stream_waits_for_its_own_revision_and_holds_up_no_other(rig):
+    newer = await rig.endpoint(echo, revision="new")
+    pending = await lose_replica_in_mid_stream(rig, other=newer, remaining=[newer])
+    assert (await rig.ask()).json()["body"] == COMPLETION
+    await rig.route_to(newer, resumable_replica())
+    assert text_and_last_event(events(await pending)) == ("abcde", "[DONE]")
+
+
+@pytest.mark.parametrize("difference", [{"revision": "new"}, {"weights_digest": "other"}])
+async def test_an_answer_is_never_resumed_by_other_weights(rig, difference):
+    other = await rig.endpoint(resumable_replica(), **difference)
+    pending = await lose_replica_in_mid_stream(rig, other=other, remaining=[])
+    await rig.route_to(other, revisions=[other.revision])
+    text, last = text_and_last_event(events(await pending))
     assert text == "ab"
     assert "revision and weights" in last["error"]["message"]
+
+
+WORDS = [f"w{number} " for number in range(20)]
+
+
+def http_chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class SplittingReplica:
+    """Writes its own HTTP, so that it can split a token's chunk, or die, at any byte."""
+
+    def __init__(self, rig, seed, dies_at_token):
+        self._rig = rig
+        self._random = random.Random(seed)
+        self._dies_at_token = dies_at_token
+        self.delivered = []  # the token ids that came with each request
+
+    async def __call__(self, reader, writer):
+        while await reader.readline():
+            head = await reader.readuntil(b"\r\n\r\n")
+            size = int(head.lower().partition(b"content-length: ")[2].split()[0])
+            body = json.loads(await reader.readexactly(size))
+            self.delivered.append(body.get(DELIVERED_FIELD, {}).get("token_ids", []))
+            if not await self._answer(writer, first_token=len(self.delivered[-1])):
+                break
+        writer.close()
+
+    async def _answer(self, writer, first_token):
+        """Streams the rest of the answer. Returns false if it died on the way."""
+        writer.write(
+            b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
+            + f"{RESUMABLE_HEADER}: {first_token}\r\n\r\n".encode()
+        )
+        for token_id in range(first_token, len(WORDS)):
+            finish_reason = "length" if token_id == len(WORDS) - 1 else None
+            choice = {"text": WORDS[token_id], "finish_reason": finish_reason}
+            chunk = {"id": "id", "created": 1, "choices": [choice | {"token_ids": [token_id]}]}
+            data = http_chunk(b"data: %b\n\n" % json.dumps(chunk).encode())
+            if token_id == self._dies_at_token:
+                self._dies_at_token = None
+                writer.write(data[: self._random.randrange(len(data) - 2)])
+                return False
+            # Often in the chunk's size, or in the line ends of the event and of the chunk.
+            split = self._random.choice([*range(-4, 5), self._random.randrange(len(data))])
+            writer.write(data[:split])
+            await self._rig.load()  # while the gateway answers this, it also reads that part
+            writer.write(data[split:])
+        writer.write(http_chunk(b"data: [DONE]\n\n") + http_chunk(b""))
+        return True
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_stream_that_is_split_and_cut_at_any_byte_gives_one_answer(rig, seed):
+    replica = SplittingReplica(rig, seed, dies_at_token=15)
+    server = await asyncio.start_server(replica, "127.0.0.1", 0)
+    rig.stack.callback(server.close)
+    await rig.route_to(url_of(server.sockets[0]))
+    expected = ("".join(WORDS), "[DONE]")
+
+    pending = rig.ask(stream=True)
+    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
+    assert text_and_last_event(events(await pending)) == expected
+    await rig.until(running=0)
+    assert text_and_last_event(events(await rig.ask(stream=True))) == expected
+    assert replica.delivered == [[], list(range(15)), []]

@@ -1,0 +1,43 @@
+from itertools import cycle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve.api.prefixes import prefix_hashes
+
+LONG_TEXT = "You are the keeper of the mill. " * 40
+
+
+def chat(system, *turns):
+    roles = cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": text} for text in turns]
+    return {"messages": [{"role": "system", "content": system}, *messages]}
+
+
+@pytest.mark.parametrize("system", ["Be brief.", LONG_TEXT], ids=["short", "long"])
+def test_the_turns_of_a_conversation_hash_alike(system):
+    first = prefix_hashes(chat(system, "Hello"))
+    assert prefix_hashes(chat(system, "Hello", "Hi.", "More")) == first
+    assert prefix_hashes(chat(system, "Other"))[-1] != first[-1]
+    assert prefix_hashes(chat(system, "Hello") | {"cache_salt": "x"})[0] != first[0]
+
+
+def test_a_prompt_that_grows_hashes_alike_and_a_short_one_has_no_hash():
+    hashes = prefix_hashes({"prompt": LONG_TEXT * 4})
+    assert hashes
+    assert prefix_hashes({"prompt": LONG_TEXT * 4 + "more"}) == hashes
+    assert prefix_hashes({"prompt": "Hello"}) == ()
+
+
+NAMES = st.sampled_from(["messages", "input", "prompt", "tools", "role", "content", "model"])
+VALUES = st.recursive(
+    st.none() | st.integers(0, 9) | st.sampled_from(["", "system", "x"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(NAMES, VALUES))
+def test_a_request_of_any_shape_has_at_most_two_hashes(fields):
+    assert len(prefix_hashes(fields)) <= 2
