@@ -1,1 +1,1 @@
-"""The control loop: read the load, decide, and have a fleet act on it."""
+"""Scales each service to its load. Start with loop.py: observe, recommend, reconcile."""

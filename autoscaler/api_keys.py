@@ -1,11 +1,14 @@
-"""Turns what a service's sources of API keys hold into digests. Any fault closes the service."""
+"""Reads a service's API keys from its Secrets and its key file, and keeps only their digests.
 
-import base64
+It fails closed: after any error in a source, the service accepts no key at all.
+"""
+
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from headrace_core.errors import HeadraceError
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import MalformedData, Object, decode_secret
 from manifests.kinds.inference_service.key_sources import KEY_RULE, KEY_SHAPE
 from manifests.spec import KeySources
 from serve.protocol import ApiKey, Priority, token_digest
@@ -20,81 +23,84 @@ _PRIORITIES: dict[str, Priority] = {
 
 
 class BadKeys(HeadraceError):
-    """Its message names a place and never what stands there."""
+    """A source of keys cannot be used. The message says where, and never quotes the content."""
 
 
 class Access(NamedTuple):
+    """The keys that a service accepts, and the reason if it accepts none."""
+
     keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     problem: str = ""
 
 
-def closed(why: str) -> Access:
-    return Access((), f"it is closed to every key: {why}")
-
-
-def closed_by_rejected_edit(refusal: str) -> Access:
-    return closed(f"an edit that asks for keys is refused: {refusal}")
+def closed_by_rejected_edit(rejection: str) -> Access:
+    """Closes a service whose manifest was edited to ask for other keys, and then rejected."""
+    return _closed(f"an edit that asks for keys is refused: {rejection}")
 
 
 def read_access(
-    sources: KeySources | None, secret: Callable[[str], Object], file: bytes | BadKeys = b""
+    sources: KeySources | None, get_secret: Callable[[str], Object], file: bytes | BadKeys = b""
 ) -> Access:
-    """`secret` finds one by its name, or raises `BadKeys`."""
+    """Collects the keys from all of a service's sources.
+
+    `get_secret` returns a Secret by its name, or raises `BadKeys`. `file` is the content of the key
+    file, or the error from reading it.
+    """
     if not sources:
         return Access()
     keys = [ApiKey(digest=digest) for digest in sources.digests]
     try:
         for name, entry in sources.secrets:
-            keys += _some(_secret_keys(secret(name), name, entry), f"the Secret {name}")
+            keys += _require_keys(_secret_keys(get_secret(name), name, entry), f"the Secret {name}")
         if isinstance(file, BadKeys):
-            return closed(str(file))
+            return _closed(str(file))
         if sources.file:
-            keys += _some(parse_keys(file, sources.file), sources.file)
+            keys += _require_keys(parse_keys(file, sources.file), sources.file)
     except BadKeys as error:
-        return closed(str(error))
-    unique = {key.digest: key for key in keys}
-    if len(unique) > MAX_KEYS:
-        return closed(f"it has more than the limit of {MAX_KEYS:,} keys")
-    return Access(tuple(unique.values()))
+        return _closed(str(error))
+    by_digest = {key.digest: key for key in keys}
+    if len(by_digest) > MAX_KEYS:
+        return _closed(f"it has more than the limit of {MAX_KEYS:,} keys")
+    return Access(tuple(by_digest.values()))
 
 
-def parse_keys(data: bytes, place: str) -> Iterator[ApiKey]:
-    # What is not UTF-8 may stand in a comment, and is no part of any key.
+def parse_keys(data: bytes, source: str) -> Iterator[ApiKey]:
+    """Parses a list with one key on each line. `source` names the list in errors."""
+    # Bytes that are not UTF-8 are allowed in a comment, and can never be part of a valid key.
     for number, line in enumerate(data.decode("utf-8-sig", "replace").split("\n"), 1):
-        words = line.split()
-        words = words[: next((i for i, w in enumerate(words) if w.startswith("#")), None)]
+        words = list(takewhile(lambda word: not word.startswith("#"), line.split()))
         if not words:
             continue
-        key, rest = words[0], " ".join(words[1:])
+        key, options = words[0], " ".join(words[1:])
         if not KEY_SHAPE.fullmatch(key):
-            raise BadKeys(f"{place}, line {number}: {KEY_RULE}")
-        if rest not in _PRIORITIES or key in _PRIORITIES:
+            raise BadKeys(f"{source}, line {number}: {KEY_RULE}")
+        if options not in _PRIORITIES or key in _PRIORITIES:
             raise BadKeys(
-                f"{place}, line {number}: expected a key, then priority=high, priority=low "
+                f"{source}, line {number}: expected a key, then priority=high, priority=low "
                 "or nothing"
             )
-        yield ApiKey(digest=token_digest(key), priority=_PRIORITIES[rest])
+        yield ApiKey(digest=token_digest(key), priority=_PRIORITIES[options])
 
 
-def _some(keys: Iterator[ApiKey], place: str) -> list[ApiKey]:
-    if not (found := list(keys)):
-        raise BadKeys(f"{place} holds no key")
-    return found
+def _closed(reason: str) -> Access:
+    return Access((), f"it is closed to every key: {reason}")
 
 
-def _secret_keys(secret: Object, name: str, only: str) -> Iterator[ApiKey]:
+def _require_keys(parsed: Iterator[ApiKey], source: str) -> list[ApiKey]:
+    keys = list(parsed)
+    if not keys:
+        raise BadKeys(f"{source} holds no key")
+    return keys
+
+
+def _secret_keys(secret: Object, name: str, only_entry: str) -> Iterator[ApiKey]:
+    """Yields the keys in one entry of a Secret, or in all of them if none is named."""
     try:
-        entries = {
-            entry: base64.b64decode("".join(str(text).split()), validate=True)
-            for entry, text in (secret.get("data") or {}).items()
-        }
-        for entry, text in (secret.get("stringData") or {}).items():
-            if isinstance(text, dict | list):
-                raise BadKeys(f"the Secret {name}: each entry must be text, with one key a line")
-            entries[entry] = str(text).encode()
-    except (ValueError, AttributeError):
-        raise BadKeys(f"the Secret {name} needs base64 under data, or stringData") from None
-    if only and only not in entries:
-        raise BadKeys(f"the Secret {name} has no entry {only}")
-    for entry in [only] if only else sorted(entries):
+        entries = decode_secret(secret)
+    except MalformedData as error:
+        raise BadKeys(f"the Secret {name} {error}") from None
+    if only_entry and only_entry not in entries:
+        raise BadKeys(f"the Secret {name} has no entry {only_entry}")
+    selected = [only_entry] if only_entry else sorted(entries)
+    for entry in selected:
         yield from parse_keys(entries[entry], f"the Secret {name}, entry {entry}")

@@ -1,17 +1,19 @@
-"""Spreads the periodic work of many things evenly over the seconds of its period.
+"""Adds jitter to periodic work, so that many services' work is spread evenly over its period.
 
-Within a second it all comes at once: to wake for each thing alone costs as much as its work.
+Due times are rounded to whole seconds, so timers fire together and the event loop wakes less often.
 """
 
 import zlib
 
-
-def next_due_s(name: str, every_s: float, now_s: float) -> float:
-    """When `name` is next due. Each name has a second of its own in the period."""
-    place_s = int(zlib.crc32(name.encode()) / 2**32 * every_s)
-    return now_s + (place_s - now_s) % every_s
+_TIMER_SLACK_S = 0.1  # a timer may fire this much early
 
 
-def pause_s(name: str, every_s: float, now_s: float) -> float:
-    """Until the turn after this one, though a timer may have fired a little early for it."""
-    return next_due_s(name, every_s, now_s + min(every_s, 1) / 10) - now_s if every_s else 0
+def next_due_s(name: str, period_s: float, now_s: float) -> float:
+    """Returns when `name` is next due. A hash of the name picks its second within the period."""
+    offset_s = int(zlib.crc32(name.encode()) / 2**32 * period_s)
+    return now_s + (offset_s - now_s) % period_s
+
+
+def delay_until_next_s(name: str, period_s: float, now_s: float) -> float:
+    """Returns how long to sleep after doing the work that was due at about `now_s`."""
+    return next_due_s(name, period_s, now_s + _TIMER_SLACK_S) - now_s

@@ -1,95 +1,166 @@
-"""Reads every gateway's counters and turns them into each service's traffic."""
+"""Reads every gateway's load counters, and turns them into each service's traffic."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import NamedTuple
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 from autoscaler.policy.observation import Traffic
-from serve.protocol import LOAD_COUNTERS, KnownLoads, LoadCounters, LoadReport
+from serve.protocol import LoadCounters, LoadReport
 
-_TIMEOUT = aiohttp.ClientTimeout(total=0.8)  # within one tick, so a hung gateway delays nothing
+_TIMEOUT_S = 0.8  # under the second between two readings, so a hung gateway delays nothing
+_COUNTERS = (
+    "arrivals",
+    "refusals",
+    "completions",
+    "service_seconds",
+    "running_seconds",
+    "waiting_seconds",
+)
 
 
-class Reading(NamedTuple):
-    traffic: dict[str, Traffic]  # of the services that have any
-    canaries: dict[str, Traffic]  # the part of it that was meant for a canary
-    metrics_complete: bool
+class LoadReading(NamedTuple):
+    """The traffic since the previous reading, summed over the gateways that answered."""
+
+    traffic: dict[str, Traffic]  # by service key; idle services are left out
+    canary_traffic: dict[str, Traffic]  # the part of `traffic` that was meant for a canary
+    metrics_complete: bool  # there are gateways, and every one answered
 
 
 class LoadReader:
+    """Polls the gateways, and keeps the last report of each to compute rates from."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._previous: dict[str, LoadReport] = {}
-        self._known: dict[str, KnownLoads] = {}
+        self._last_reports: dict[str, LoadReport] = {}  # by the gateway's URL
 
-    async def read(self, urls: Sequence[str]) -> Reading:
-        self._known = {url: self._known.get(url, {}) for url in urls}
+    async def read(self, urls: Sequence[str]) -> LoadReading:
         reports = await asyncio.gather(*map(self._fetch, urls))
-        previous, self._previous = self._previous, {}
-        reading = Reading({}, {}, metrics_complete=bool(reports) and all(reports))
+        reading = LoadReading({}, {}, metrics_complete=bool(reports) and all(reports))
+        self._last_reports = {url: r for url, r in self._last_reports.items() if url in urls}
         for url, report in zip(urls, reports, strict=True):
-            before = previous.get(url)
-            if latest := report or before:
-                self._previous[url] = latest
-            if report:
-                _add(reading.traffic, _busy_between(before, report))
-                _add(
-                    reading.canaries, _busy_between(before and _canaries(before), _canaries(report))
-                )
+            if not report:
+                continue
+            before = self._last_reports.get(url)
+            self._last_reports[url] = report
+            _add_traffic(reading.traffic, _active_traffic(before, report))
+            canaries_before = _canary_report(before) if before else None
+            canary_traffic = _active_traffic(canaries_before, _canary_report(report))
+            _add_traffic(reading.canary_traffic, canary_traffic)
         return reading
 
     async def _fetch(self, url: str) -> LoadReport | None:
+        """Returns a gateway's report, or None if it does not give one in time."""
         try:
-            async with self._session.get(f"{url}/metrics?only=load", timeout=_TIMEOUT) as response:
-                return LoadReport.from_text(await response.text(), self._known[url])
+            async with asyncio.timeout(_TIMEOUT_S):
+                async with self._session.get(f"{url}/load") as response:
+                    if response.status != HTTPStatus.NOT_FOUND:
+                        response.raise_for_status()
+                        return LoadReport.from_json(await response.read())
+                # During an upgrade, the gateways of the first release have no /load.
+                async with self._session.get(f"{url}/metrics?only=load") as response:
+                    return _report_from_metrics(await response.text())
         except (aiohttp.ClientError, TimeoutError, ValueError):
             return None
 
 
-def _canaries(report: LoadReport) -> LoadReport:
-    return report._replace(services=report.canaries)
-
-
-def _busy_between(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:
-    known = before.services if before else {}
-    moved = {
-        key: load
-        for key, load in after.services.items()
-        if load.running or load.waiting or load != known.get(key)
-    }
-    traffic = traffic_between(before, after._replace(services=moved))
-    return {key: its for key, its in traffic.items() if any(its)}
-
-
-def _add(totals: dict[str, Traffic], more: dict[str, Traffic]) -> None:
-    for key, traffic in more.items():
-        totals[key] = Traffic(*map(sum, zip(totals.get(key, Traffic()), traffic, strict=True)))
-
-
 def traffic_between(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:
-    """Rates by the gateway's own clock, so a late or missed reading distorts nothing."""
+    """Turns two reports of one gateway into each service's rates.
+
+    The elapsed time is the gateway's own, so a late or missed reading distorts nothing. Without an
+    earlier report from the same process, only the gauges are known.
+    """
     if not before or before.boot_id != after.boot_id or before.uptime_s >= after.uptime_s:
-        return {
-            key: Traffic(0, 0, 0, 0, load.running, load.waiting, load.running, load.waiting)
-            for key, load in after.services.items()
-        }
+        return {key: _gauges_only(load) for key, load in after.services.items()}
     elapsed_s = after.uptime_s - before.uptime_s
-    traffic = {}
-    for key, load in after.services.items():
-        base = before.services.get(key, LoadCounters())
-        changes = [now - then for now, then in zip(load[:LOAD_COUNTERS], base, strict=False)]
-        if min(changes) < 0:  # the service was deleted and made again
-            changes = list(load[:LOAD_COUNTERS])
-        traffic[key] = Traffic(*[change / elapsed_s for change in changes], *load[LOAD_COUNTERS:])
-    return traffic
+    return {
+        key: _rates(before.services.get(key, LoadCounters()), load, elapsed_s)
+        for key, load in after.services.items()
+    }
 
 
-def fill_in(traffic: Traffic, running_on_replicas: int) -> Traffic:
-    """Adds what the replicas run for gateways that cannot be read, taken to be like the rest."""
+def extrapolate_traffic(traffic: Traffic, running_on_replicas: int) -> Traffic:
+    """Scales partial traffic up to the number of requests that the replicas say they run.
+
+    The difference came through gateways that cannot be read, and is assumed to be like the rest.
+    """
     if running_on_replicas <= traffic.running:
         return traffic
     if traffic.running:
-        return Traffic(*(value * running_on_replicas / traffic.running for value in traffic))
+        return Traffic._make(value * running_on_replicas / traffic.running for value in traffic)
     return traffic._replace(mean_running=running_on_replicas, running=running_on_replicas)
+
+
+def _gauges_only(load: LoadCounters) -> Traffic:
+    return Traffic(
+        mean_running=load.running,
+        mean_waiting=load.waiting,
+        running=load.running,
+        waiting=load.waiting,
+    )
+
+
+def _rates(before: LoadCounters, after: LoadCounters, elapsed_s: float) -> Traffic:
+    if any(getattr(after, counter) < getattr(before, counter) for counter in _COUNTERS):
+        before = LoadCounters()  # a counter reset: the service was deleted and created again
+    return Traffic(
+        arrivals_per_s=(after.arrivals - before.arrivals) / elapsed_s,
+        refusals_per_s=(after.refusals - before.refusals) / elapsed_s,
+        completions_per_s=(after.completions - before.completions) / elapsed_s,
+        service_s_per_s=(after.service_seconds - before.service_seconds) / elapsed_s,
+        mean_running=(after.running_seconds - before.running_seconds) / elapsed_s,
+        mean_waiting=(after.waiting_seconds - before.waiting_seconds) / elapsed_s,
+        running=after.running,
+        waiting=after.waiting,
+    )
+
+
+def _active_traffic(before: LoadReport | None, after: LoadReport) -> dict[str, Traffic]:
+    """Returns `traffic_between` for only the services that have any traffic."""
+    previous = before.services if before else {}
+    active = {
+        key: load
+        for key, load in after.services.items()
+        if load.running or load.waiting or load != previous.get(key)
+    }
+    by_service = traffic_between(before, after._replace(services=active))
+    return {key: traffic for key, traffic in by_service.items() if any(traffic)}
+
+
+def _canary_report(report: LoadReport) -> LoadReport:
+    return report._replace(services=report.canaries)
+
+
+def _add_traffic(totals: dict[str, Traffic], more: dict[str, Traffic]) -> None:
+    for key, traffic in more.items():
+        total = totals.get(key, Traffic())
+        totals[key] = Traffic._make(a + b for a, b in zip(total, traffic, strict=True))
+
+
+def _report_from_metrics(text: str) -> LoadReport:
+    """Builds a load report from a gateway's Prometheus metrics. Raises `ValueError`."""
+    uptime = None
+    values: dict[str, dict[str, float]] = defaultdict(dict)  # by service key, then by metric
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            name, labels = sample.name.removeprefix("headrace_gateway_"), sample.labels
+            if name == "uptime_seconds" and "boot_id" in labels:
+                uptime = sample
+            elif "namespace" in labels and "service" in labels:
+                key = f"{labels['namespace']}/{labels['service']}"
+                values[key][name.removesuffix("_total")] = sample.value
+    if not uptime:
+        raise ValueError("these are not a gateway's metrics")
+
+    def counters(prefix: str) -> dict[str, LoadCounters]:
+        return {
+            key: LoadCounters._make(metrics.get(prefix + f, 0) for f in LoadCounters._fields)
+            for key, metrics in values.items()
+            if f"{prefix}arrivals" in metrics
+        }
+
+    return LoadReport(uptime.labels["boot_id"], uptime.value, counters(""), counters("canary_"))

@@ -1,93 +1,126 @@
-"""The two loops: a decision each second, and the fleet steered towards it more often."""
+"""Runs the autoscaler's control loop: observe, recommend, reconcile.
+
+- Observe asks the fleet which services have changed, and publishes their routes to the gateways.
+- Recommend reads the gateways' load, and has each service's scaler decide its replica count.
+- Reconcile hands the fleet each service whose state or decision has changed.
+
+Recommend runs once a second in a task of its own, so that a gateway that is slow to answer does not
+keep a new replica out of the routes.
+"""
 
 import asyncio
 import logging
-import operator
-import time
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from contextlib import suppress
 
 from autoscaler.fleets.interface import Fleet, ServiceState
-from autoscaler.load import LoadReader
+from autoscaler.load import LoadReader, LoadReading
 from autoscaler.policy.observation import Traffic
-from autoscaler.routes import RouteCache, RoutePublisher
+from autoscaler.routes import RoutePublisher, assign_bare_names, build_route
 from autoscaler.scaler import ServiceScaler
+from serve.protocol import Route
 
 log = logging.getLogger(__name__)
-DECIDE_EVERY_S = 1.0
-_STEER_EVERY_S = 0.2
+_RECOMMEND_EVERY_S = 1.0
+_OBSERVE_EVERY_S = 0.2
+_OBSERVATIONS_PER_START = 100
 _NO_TRAFFIC = Traffic()
 
 
 class ControlLoop:
-    def __init__(self, fleet: Fleet, reader: LoadReader) -> None:
-        self.token = fleet.token
-        self.board = RoutePublisher()
-        self.states: list[ServiceState] = []
-        self.sizers: dict[str, ServiceScaler] = {}
-        self._fleet, self._reader = fleet, reader
-        self._routes = RouteCache(fleet.token)
+    """Holds each service's state, route and scaler by its key, `namespace/name`."""
+
+    def __init__(self, fleet: Fleet, load_reader: LoadReader) -> None:
+        self.fleet = fleet
+        self.publisher = RoutePublisher()
+        self.states: Mapping[str, ServiceState] = {}  # the oldest service first
+        self.scalers: dict[str, ServiceScaler] = {}
+        self._load_reader = load_reader
+        self._routes: dict[str, Route] = {}
+        self._dirty: set[str] = set()  # the state or the decision changed since the last reconcile
+        self._idle: Set[str] = frozenset()  # no gateway shows any traffic
         self._resized = asyncio.Event()
-        self._idle: Set[str] = frozenset()
-        self._redecided: set[str] = set()  # since the fleet was last steered
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as loops:
-            loops.create_task(self._keep_steering())
-            loops.create_task(self._keep_deciding())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._observe_and_reconcile_forever())
+            tasks.create_task(self._recommend_forever())
 
-    async def _keep_steering(self) -> None:
+    async def _observe_and_reconcile_forever(self) -> None:
         while True:
-            if (states := await self._fleet.observe(self._idle)) is not None:
-                await self._steer(states)
-            await self._pause()
+            await self._observe()
+            self._reconcile()
+            await self._sleep_until_next_observation()
 
-    async def _steer(self, states: list[ServiceState]) -> None:
-        """Most services of a large cluster are as they were, and so is what was decided."""
-        before, self.states = self.states, states
-        redecided, self._redecided = self._redecided, set()
-        same = len(states) == len(before) and all(map(operator.is_, states, before))
-        if not same or not self.board.table:
-            self.board.publish(self._routes.build(states))
-        elif not redecided:
+    async def _recommend_forever(self) -> None:
+        clock = asyncio.get_running_loop()
+        while True:
+            began_s = clock.time()
+            reading = await self._load_reader.read(self.fleet.gateway_urls())
+            self._recommend(reading, began_s)
+            await asyncio.sleep(began_s + _RECOMMEND_EVERY_S - clock.time())
+
+    async def _observe(self) -> None:
+        """Takes the fleet's states, and publishes new routes for the services that changed."""
+        observed = await self.fleet.observe(self._idle)
+        if observed is None:
             return
-        unchanged = set(map(id, before))
-        for state in states:
-            key = state.service.key
-            due = key in redecided or id(state) not in unchanged
-            if due and (sizer := self.sizers.get(key)) and sizer.sizing:
-                await self._fleet.apply(state, sizer.sizing)
+        self.states = observed.states
+        self._dirty |= observed.changed
+        for key in observed.changed:
+            if key in self.states:
+                self._routes[key] = build_route(self.states[key], self.fleet.token)
+            else:
+                self._routes.pop(key, None)
+        # Gateways wait for a first table, even that of a fleet without services.
+        if observed.changed or not self.publisher.table:
+            self.publisher.publish(assign_bare_names(self._routes[key] for key in self.states))
 
-    async def _pause(self) -> None:
-        """Where a start takes a second or two, a whole pause before and after it would show."""
-        pause_s = self._fleet.first_start_s / 100
-        if pause_s > _STEER_EVERY_S or not any(state.starting for state in self.states):
-            pause_s = _STEER_EVERY_S
+    def _recommend(self, reading: LoadReading, now_s: float) -> None:
+        """Decides every service's replica count, and marks those whose decision changed."""
+        self.scalers = {
+            key: self.scalers.get(key) or ServiceScaler(self.fleet.first_start_s)
+            for key in self.states
+        }
+        for key, state in self.states.items():
+            scaler = self.scalers[key]
+            previous = scaler.decision
+            decision = scaler.decide(
+                state,
+                reading.traffic.get(key, _NO_TRAFFIC),
+                reading.canary_traffic.get(key, _NO_TRAFFIC),
+                reading.metrics_complete,
+                now_s,
+            )
+            if decision != previous:
+                self._dirty.add(key)
+            old_count = previous.total.replicas if previous else state.size
+            new_count, reason = decision.total
+            if new_count != old_count and state.is_leader:
+                log.info("%s: %d -> %d replicas: %s", key, old_count, new_count, reason)
+                self._resized.set()
+        self._idle = self.states.keys() - reading.traffic.keys()
+
+    def _reconcile(self) -> None:
+        """Hands each dirty service to the fleet. A new one waits for its first decision."""
+        dirty, self._dirty = self._dirty, set()
+        if not dirty:
+            return
+        # In the fleet's order, so that the oldest service has the first pick of free GPUs.
+        for key, state in self.states.items():
+            scaler = self.scalers.get(key)
+            if key in dirty and scaler and scaler.decision:
+                self.fleet.reconcile(state, scaler.decision)
+
+    async def _sleep_until_next_observation(self) -> None:
+        """Sleeps for one period, or until a replica count changes.
+
+        It polls faster while a local replica starts, so that polling does not add to a cold start
+        of a second or two.
+        """
+        sleep_s = _OBSERVE_EVERY_S
+        if any(state.starting for state in self.states.values()):
+            sleep_s = min(sleep_s, self.fleet.first_start_s / _OBSERVATIONS_PER_START)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._resized.wait(), pause_s)
+            await asyncio.wait_for(self._resized.wait(), sleep_s)
         self._resized.clear()
-
-    async def _keep_deciding(self) -> None:
-        while True:
-            began_s = time.monotonic()
-            reading = await self._reader.read(self._fleet.gateways())
-            known, self.sizers = self.sizers, {}
-            for state in self.states:
-                key = state.service.key
-                sizer = self.sizers[key] = known.get(key) or ServiceScaler(
-                    self._fleet.first_start_s
-                )
-                last = sizer.sizing
-                before = last.total.replicas if last else state.size
-                traffic = reading.traffic.get(key, _NO_TRAFFIC)
-                canary = reading.canaries.get(key, _NO_TRAFFIC)
-                replicas, reason = sizer.decide(
-                    state, traffic, canary, reading.metrics_complete, began_s
-                ).total
-                if sizer.sizing != last:
-                    self._redecided.add(key)
-                if replicas != before and state.is_leader:
-                    log.info("%s: %d -> %d replicas: %s", key, before, replicas, reason)
-                    self._resized.set()
-            self._idle = self.sizers.keys() - reading.traffic.keys()
-            await asyncio.sleep(began_s + DECIDE_EVERY_S - time.monotonic())

@@ -1,102 +1,133 @@
-"""Keeps the latest status of each replica, without ever making the control loop wait."""
+"""Polls each replica's /status in the background, so that the control loop never waits for one."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
-from pydantic import ValidationError
+import aiohttp
 
-from autoscaler.asker import Asker
-from autoscaler.jitter import pause_s
+from autoscaler.jitter import delay_until_next_s
 from serve.protocol import ReplicaStatus
 
-_WARM_START_S, _WARM_EVERY_S = 3, 0.05
+_WARM_START_S = 3  # a spare or a cached model is ready within this time, so it is polled fastest
+_WARM_START_EVERY_S = 0.05
 _STARTING_EVERY_S = 0.2
 _READY_EVERY_S = 1.0
-_RESTING_EVERY_S = 20
-_SUSPECT_SILENCE_S = 10
+_IDLE_EVERY_S = 20
+_STALLED_AFTER_S = 10
 _TIMEOUT_S = 2
+_MAX_STATUS_BYTES = 1_000_000
 
 
 @dataclass
 class Probe:
+    """What polling one replica has found so far."""
+
     url: str
-    status: ReplicaStatus | None = None
-    silent_s: float = 0
-    tried: asyncio.Event = field(default_factory=asyncio.Event)
+    reported: ReplicaStatus | None = None  # its last answer
+    unresponsive_s: float = 0  # how long it has not answered; the fleet judges what is too long
+    attempted: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def sound_and_empty(self) -> bool:
-        status = self.status
-        return bool(status and status.phase == "ready" and not status.running and not self.silent_s)
+    def status(self) -> ReplicaStatus | None:
+        """The last answer, marked as stalled if the replica has stopped answering."""
+        if self.reported and self.unresponsive_s > _STALLED_AFTER_S:
+            return self.reported.model_copy(update={"stalled": True})
+        return self.reported
 
-    def latest(self) -> ReplicaStatus | None:
-        if self.status and self.silent_s > _SUSPECT_SILENCE_S:
-            return self.status.model_copy(update={"stalled": True})
-        return self.status
+    @property
+    def ready(self) -> bool:
+        return self.reported is not None and self.reported.phase == "ready"
+
+    @property
+    def healthy_and_idle(self) -> bool:
+        busy = self.reported is not None and self.reported.running > 0
+        return self.ready and not busy and not self.unresponsive_s
 
 
 class Prober:
-    """`on_change` is called whenever a replica's latest status differs from the one before."""
+    """Runs one polling task for each replica, and calls `on_change` when a status changes."""
 
-    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
-        self._on_change = on_change
-        self._running: dict[str, tuple[Probe, asyncio.Task[None]]] = {}
-        self._first = True
-        self._alert = asyncio.Event()
-        self._alert.set()
+    def __init__(
+        self, session: aiohttp.ClientSession, on_change: Callable[[], None] = lambda: None
+    ) -> None:
+        self.probes: dict[str, Probe] = {}  # by replica id
+        self._session, self._on_change = session, on_change
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._active = asyncio.Event()
+        self._active.set()
 
-    def follow(self, urls: Mapping[str, str]) -> dict[str, Probe]:
-        """Probes exactly these replicas, by id, from now on."""
-        for id, (probe, task) in list(self._running.items()):
-            if urls.get(id) != probe.url:
-                task.cancel()
-                del self._running[id]
-        for id in urls.keys() - self._running.keys():
-            probe = Probe(urls[id])
-            self._running[id] = probe, asyncio.create_task(self._follow(probe))
-        return {id: probe for id, (probe, _) in self._running.items()}
+    def set_targets(self, urls: Mapping[str, str]) -> None:
+        """Probes exactly these replicas from now on. `urls` has each one's address by its id."""
+        for replica_id, probe in list(self.probes.items()):
+            if urls.get(replica_id) != probe.url:
+                self._tasks.pop(replica_id).cancel()
+                del self.probes[replica_id]
+        for replica_id in urls.keys() - self.probes.keys():
+            probe = self.probes[replica_id] = Probe(urls[replica_id])
+            self._tasks[replica_id] = asyncio.create_task(self._poll(probe))
 
-    async def first_round(self) -> None:
-        """Waits until every replica has been tried. Only the first call does."""
-        if self._first:
-            self._first = False
-            for probe, _ in self._running.values():
-                await probe.tried.wait()
+    def close(self) -> None:
+        self.set_targets({})
 
-    def rest(self, resting: bool) -> None:
-        """While resting, it seldom asks a replica that is sound and empty. Waking asks at once."""
-        (self._alert.clear if resting else self._alert.set)()
+    async def wait_for_first_attempts(self) -> None:
+        """Waits until every replica has answered or failed to answer once."""
+        for probe in self.probes.values():
+            await probe.attempted.wait()
 
-    async def _follow(self, probe: Probe) -> None:
-        with closing(Asker(f"{probe.url}/status")) as asker:
-            await self._poll(probe, asker)
+    def set_idle(self, idle: bool) -> None:
+        """Slows the polling of healthy replicas that run nothing. Undoing it polls them at once."""
+        if idle:
+            self._active.clear()
+        else:
+            self._active.set()
 
-    async def _poll(self, probe: Probe, asker: Asker) -> None:
-        began_s = last_s = time.monotonic()
-        known = None
+    async def _poll(self, probe: Probe) -> None:
+        clock = asyncio.get_running_loop()
+        began_s = last_attempt_s = clock.time()
         while True:
-            before = probe.latest()
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    body = await asker.get()
-                if body != known:
-                    probe.status, known = ReplicaStatus.model_validate_json(body), body
-                probe.silent_s = 0
-            except (OSError, ValidationError):
-                # The fleet judges how long a silence may last. A pause of this process is none.
-                probe.silent_s += min(time.monotonic() - last_s, _TIMEOUT_S + _READY_EVERY_S)
-            last_s = time.monotonic()
-            probe.tried.set()
-            if (latest := probe.latest()) is not before and latest != before:
+            before = probe.status
+            if reported := await self._fetch_status(probe.url):
+                probe.reported, probe.unresponsive_s = reported, 0
+            else:
+                # Capped, so that a pause of this process is not held against the replica.
+                elapsed_s = clock.time() - last_attempt_s
+                probe.unresponsive_s += min(elapsed_s, _TIMEOUT_S + _READY_EVERY_S)
+            last_attempt_s = clock.time()
+            probe.attempted.set()
+            if probe.status != before:
                 self._on_change()
-            ready = probe.status and probe.status.phase == "ready"
-            starting_s = _WARM_EVERY_S if last_s - began_s < _WARM_START_S else _STARTING_EVERY_S
-            await asyncio.sleep(pause_s(probe.url, _READY_EVERY_S, last_s) if ready else starting_s)
-            if probe.sound_and_empty and not self._alert.is_set():
-                rest_s = pause_s(probe.url, _RESTING_EVERY_S, time.monotonic())
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(rest_s):
-                        await self._alert.wait()
+            await self._sleep_until_next_poll(probe, age_s=last_attempt_s - began_s)
+
+    async def _fetch_status(self, url: str) -> ReplicaStatus | None:
+        """Returns a replica's status, or None for any failure.
+
+        A replica may run a tenant's image, so no redirect is followed and the answer is bounded.
+        """
+        with suppress(aiohttp.ClientError, OSError, ValueError):
+            async with (
+                asyncio.timeout(_TIMEOUT_S),
+                self._session.get(
+                    f"{url}/status", allow_redirects=False, auto_decompress=False
+                ) as response,
+            ):
+                length = response.content_length
+                if response.status == HTTPStatus.OK and length and length <= _MAX_STATUS_BYTES:
+                    return ReplicaStatus.model_validate_json(await response.read())
+        return None
+
+    async def _sleep_until_next_poll(self, probe: Probe, age_s: float) -> None:
+        clock = asyncio.get_running_loop()
+        if probe.ready:
+            await asyncio.sleep(delay_until_next_s(probe.url, _READY_EVERY_S, clock.time()))
+        elif age_s < _WARM_START_S:
+            await asyncio.sleep(_WARM_START_EVERY_S)
+        else:
+            await asyncio.sleep(_STARTING_EVERY_S)
+        if probe.healthy_and_idle and not self._active.is_set():
+            idle_s = delay_until_next_s(probe.url, _IDLE_EVERY_S, clock.time())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(idle_s):
+                    await self._active.wait()

@@ -1,4 +1,4 @@
-"""Which replicas to start and which to drain."""
+"""Plans which replicas to start and which to drain, for scaling and for rollouts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from serve.protocol import ReplicaStatus
 
 @dataclass(frozen=True)
 class ReplicaInfo:
+    """One replica as the autoscaler sees it: a process, a pod or a gang of pods."""
+
     id: str
     revision: str
     url: str  # empty while it has no address
@@ -29,13 +31,15 @@ class ReplicaInfo:
 
 
 class ReplicaPlan(NamedTuple):
+    """The next step towards a replica count: how many to start, and which to drain."""
+
     start: int
     drain: list[ReplicaInfo]
-    blocked: bool = False  # more are wanted, and nothing under way will make room for them
+    blocked: bool = False  # more are wanted, and nothing in progress will free GPUs for them
 
 
 def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
-    """In the order to give them up: failed, starting (the newest first), then the least busy."""
+    """Sorts replicas in the order of removal: failed, starting (newest first), least busy."""
     return sorted(
         replicas,
         key=lambda r: (r.ready and not r.status.stalled, r.starting, r.status.running, r.start_s),
@@ -45,38 +49,52 @@ def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
 def plan_replicas(
     replicas: Sequence[ReplicaInfo], revision: str, wanted: int, room: int
 ) -> ReplicaPlan:
-    """`room` is how many more fit. An old revision drains only as the new one becomes ready."""
+    """Plans the next step towards `wanted` replicas of `revision`, as a rolling update.
+
+    `room` is how many more replicas the hardware can hold. A replica of an old revision is drained
+    only when one of the new revision has become ready to replace it.
+    """
     live = scale_down_order(replica for replica in replicas if not replica.draining)
     current = [replica for replica in live if replica.revision == revision]
     old = [replica for replica in live if replica.revision != revision]
     old_ready = [replica for replica in old if replica.ready]
-    covered = sum(replica.ready for replica in current)
+    current_ready = sum(replica.ready for replica in current)
 
-    drain = current[: max(0, len(current) - wanted)] + [r for r in old if not r.ready]
-    drain += old_ready[: max(0, len(old_ready) - max(0, wanted - covered))]
+    surplus = max(0, len(current) - wanted)
+    old_needed = max(0, wanted - current_ready)
+    old_surplus = max(0, len(old_ready) - old_needed)
+    drain = current[:surplus] + [r for r in old if not r.ready] + old_ready[:old_surplus]
+
     missing = max(0, wanted - len(current))
-    under_way = bool(drain) or covered < len(current) or len(live) < len(replicas)
-    if missing and not room and not under_way:
-        # One gives up its hardware, but never the last: its successor may fail to load.
-        if old_ready and len(old_ready) + covered > 1:
+    in_progress = bool(drain) or current_ready < len(current) or len(live) < len(replicas)
+    if missing and not room and not in_progress:
+        # Drain one old replica to free its GPUs, but never the last: the new one may fail to load.
+        if old_ready and len(old_ready) + current_ready > 1:
             return ReplicaPlan(0, old_ready[:1])
         return ReplicaPlan(0, [], blocked=True)
     return ReplicaPlan(min(missing, room), drain)
 
 
-def running_size(replicas: Iterable[ReplicaInfo], revision: str) -> int:
-    """The size that somebody asked for before, judged by what they left running."""
-    live = [replica.revision == revision for replica in replicas if not replica.draining]
-    return max(sum(live), len(live) - sum(live))
-
-
 def plan_revisions(
     replicas: Sequence[ReplicaInfo], sizes: dict[str, int], room: int
 ) -> dict[str, ReplicaPlan]:
-    """Revisions that are not in `sizes` give way to the first that is."""
-    first, plans = next(iter(sizes)), {}
+    """Plans each revision in `sizes`. The first of them replaces all that are not in `sizes`."""
+    first = next(iter(sizes))
+    by_revision: dict[str, list[ReplicaInfo]] = {revision: [] for revision in sizes}
+    for replica in replicas:
+        by_revision.get(replica.revision, by_revision[first]).append(replica)
+    plans = {}
     for revision, size in sizes.items():
-        own = [r for r in replicas if (r.revision if r.revision in sizes else first) == revision]
-        plans[revision] = plan_replicas(own, revision, size, room)
+        plans[revision] = plan_replicas(by_revision[revision], revision, size, room)
         room -= plans[revision].start
     return plans
+
+
+def running_size(replicas: Iterable[ReplicaInfo], revision: str) -> int:
+    """Infers the count that was last asked for from the replicas that are running.
+
+    During a rollout the old and the new revision each stand for that count, so they are not added.
+    """
+    live = [replica for replica in replicas if not replica.draining]
+    current = sum(replica.revision == revision for replica in live)
+    return max(current, len(live) - current)

@@ -1,4 +1,4 @@
-"""The route table that gateways long-poll."""
+"""Builds the route table from the services' states, and publishes it to long-polling gateways."""
 
 import asyncio
 import hashlib
@@ -12,38 +12,70 @@ from manifests.names import predictor_name
 from serve.protocol import Endpoint, Route, RouteTable
 
 
+class RoutePublisher:
+    """Holds the current route table, and wakes the gateways' long polls when it changes."""
+
+    def __init__(self) -> None:
+        self.table: RouteTable | None = None
+        self._changed = asyncio.Event()
+
+    def publish(self, routes: tuple[Route, ...]) -> None:
+        if self.table and self.table.routes == routes:
+            return
+        # The version is a hash, so that every autoscaler gives the same table the same version.
+        text = "".join(route.model_dump_json() for route in routes)
+        version = hashlib.sha256(text.encode()).hexdigest()[:16]
+        self.table = RouteTable(version=version, routes=routes)
+        self.wake_waiters()
+
+    def wake_waiters(self) -> None:
+        """Makes every pending `wait_for_change` return."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def wait_for_change(self, version: str, wait_s: float) -> RouteTable | None:
+        """Returns the table once its version is not `version`, or None after `wait_s`."""
+        if not self.table or self.table.version == version:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), wait_s)
+        return self.table if self.table and self.table.version != version else None
+
+
 def replica_token(install_token: str, service_key: str) -> str:
-    """What a service's replicas expect from a gateway. It opens no other service."""
+    """Derives the token that a service's replicas expect from a gateway. It opens no other."""
     return hmac.new(install_token.encode(), service_key.encode(), "sha256").hexdigest()
 
 
 def build_routes(states: Sequence[ServiceState], install_token: str) -> tuple[Route, ...]:
-    """`states` are oldest first, which decides who owns a name that several claim."""
-    return _settle_names(_route(state, install_token) for state in states)
+    """Builds the routes of all services. `states` must have the oldest service first."""
+    return assign_bare_names(build_route(state, install_token) for state in states)
 
 
-def _settle_names(routes: Iterable[Route]) -> tuple[Route, ...]:
-    """Of those that claim one bare name, the first keeps it."""
-    owners: dict[str, Route] = {}
-    return tuple(
-        route.model_copy(update={"owns_bare_name": False})
-        if route.owns_bare_name and owners.setdefault(route.served_name, route) is not route
-        else route
-        for route in routes
-    )
+def assign_bare_names(routes: Iterable[Route]) -> tuple[Route, ...]:
+    """Gives each bare name, a model's name without a namespace, to the first route to claim it."""
+    taken: set[str] = set()
+    assigned = []
+    for route in routes:
+        if route.owns_bare_name and route.served_name in taken:
+            route = route.model_copy(update={"owns_bare_name": False})
+        elif route.owns_bare_name:
+            taken.add(route.served_name)
+        assigned.append(route)
+    return tuple(assigned)
 
 
-def _route(state: ServiceState, install_token: str) -> Route:
-    service, traffic_split = state.service, state.traffic_split
+def build_route(state: ServiceState, install_token: str) -> Route:
+    """Builds one service's route, as if no other service claimed its bare name."""
+    service, split = state.service, state.traffic_split
     endpoints = tuple(
         Endpoint(
-            id=r.id,
-            url=r.url,
-            revision=r.revision,
-            capacity=r.status.capacity,
-            weights_digest=r.status.weights_digest,
+            id=replica.id,
+            url=replica.url,
+            revision=replica.revision,
+            capacity=replica.status.capacity,
+            weights_digest=replica.status.weights_digest,
         )
-        for r in _usable(state)
+        for replica in _routable_replicas(state)
     )
     failure = state.problem if state.unavailable and not endpoints else ""
     if service.stopped:
@@ -61,9 +93,9 @@ def _route(state: ServiceState, install_token: str) -> Route:
         endpoints=endpoints,
         starting=len(state.starting),
         failure=failure,
-        revisions=() if service.stopped else traffic_split.revisions,
+        revisions=() if service.stopped else split.revisions,
         keys=state.access.keys,
-        canary_revision=traffic_split.canary,
+        canary_revision=split.canary,
         canary_percent=_canary_percent(state),
         by_prefix=service.by_prefix,
         cache_per_key=service.cache_per_key,
@@ -73,96 +105,53 @@ def _route(state: ServiceState, install_token: str) -> Route:
 
 
 def traffic_shares(state: ServiceState) -> dict[str, int]:
-    """The percentage of requests that each revision is meant to have now, the stable one first."""
-    traffic_split, percent = state.traffic_split, _canary_percent(state)
-    if traffic_split.canary:
-        return {traffic_split.stable: 100 - percent, traffic_split.canary: percent}
-    serving = traffic_split.history.rolled_out if state.ready else ""
-    return {revision: 100} if (revision := serving or traffic_split.stable) else {}
+    """Returns the percentage of requests that each revision gets now, the stable one first."""
+    split = state.traffic_split
+    if split.canary:
+        percent = _canary_percent(state)
+        return {split.stable: 100 - percent, split.canary: percent}
+    if state.ready and split.history.rolled_out:
+        return {split.history.rolled_out: 100}
+    return {split.stable: 100} if split.stable else {}
 
 
 def _served_name(state: ServiceState) -> str:
-    """An edit that renames the model takes effect when a stable replica knows the new name."""
+    """Returns the model's name. A rename takes effect once a stable replica serves the new name."""
     name = state.service.served_name
-    known = [r.status.served_name or name for r in state.traffic_split.stable_replicas(state.ready)]
-    return known[0] if known and name not in known else name
+    stable = state.traffic_split.stable_replicas(state.ready)
+    served = [replica.status.served_name or name for replica in stable]
+    return served[0] if served and name not in served else name
 
 
 def _adapters(state: ServiceState) -> tuple[str, ...]:
-    """A request may go to any replica, so a new adapter is offered once all of them have it."""
+    """Returns the LoRA adapters that every replica has, since a request may go to any of them."""
+    # A replica without a served name has not answered a probe yet, so its adapters are unknown.
+    statuses = [r.status for r in _routable_replicas(state) if r.status.served_name]
     return tuple(
         name
         for name in state.service.adapters
-        # A replica that has not said its name has not been heard from at all.
-        if all(name in r.status.adapters or not r.status.served_name for r in _usable(state))
+        if all(name in status.adapters for status in statuses)
     )
 
 
-def _usable(state: ServiceState) -> list[ReplicaInfo]:
-    names = ("", _served_name(state))
+def _routable_replicas(state: ServiceState) -> list[ReplicaInfo]:
+    served_name = _served_name(state)
     return [
-        r
-        for r in state.ready
-        if not r.status.stalled
-        and r.status.served_name in names
-        and r.revision not in state.traffic_split.history.withdrawn
+        replica
+        for replica in state.ready
+        if not replica.status.stalled
+        and replica.status.served_name in ("", served_name)
+        and replica.revision not in state.traffic_split.history.withdrawn
     ]
 
 
 def _canary_percent(state: ServiceState) -> int:
-    """Requests wait for a canary only to wake it. Otherwise the stable revision has them."""
-    traffic_split = state.traffic_split
-    if not traffic_split.percent or not traffic_split.canary_works:
+    """Returns the canary's share, or 0 while it cannot serve and the stable revision takes all."""
+    split = state.traffic_split
+    if not split.percent or not split.canary_healthy:
         return 0
-    if any(replica.revision == traffic_split.canary for replica in state.ready):
-        return traffic_split.percent * any(
-            r.revision == traffic_split.canary for r in _usable(state)
-        )
-    return traffic_split.percent * (state.service.scaling.min_replicas == 0)
-
-
-class RouteCache:
-    """`build_routes`, at next to no cost for a state that is the same object as last time."""
-
-    def __init__(self, install_token: str) -> None:
-        self._token = install_token
-        self._states: Sequence[ServiceState] = ()
-        self._alone: list[Route] = []  # the route of each, were it the only service
-        self._routes: tuple[Route, ...] = ()
-
-    def build(self, states: Sequence[ServiceState]) -> tuple[Route, ...]:
-        known = dict(zip(map(id, self._states), self._alone, strict=True))
-        alone = [
-            known[id(s)] if id(s) in known else build_routes([s], self._token)[0] for s in states
-        ]
-        self._states = states
-        if alone != self._alone:
-            self._alone, self._routes = alone, _settle_names(alone)
-        return self._routes
-
-
-class RoutePublisher:
-    def __init__(self) -> None:
-        self.table: RouteTable | None = None
-        self._changed = asyncio.Event()
-
-    def publish(self, routes: tuple[Route, ...]) -> None:
-        if self.table and self.table.routes == routes:
-            return
-        # The version is a hash, so every autoscaler gives the same table the same one.
-        text = "".join(route.model_dump_json() for route in routes)
-        self.table = RouteTable(
-            version=hashlib.sha256(text.encode()).hexdigest()[:16], routes=routes
-        )
-        self.release()
-
-    def release(self) -> None:
-        """Ends the polls that are waiting."""
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def wait_for_change(self, version: str, wait_s: float) -> RouteTable | None:
-        if not self.table or self.table.version == version:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), wait_s)
-        return self.table if self.table and self.table.version != version else None
+    if any(replica.revision == split.canary for replica in state.ready):
+        routable = any(replica.revision == split.canary for replica in _routable_replicas(state))
+        return split.percent if routable else 0
+    # Requests wait for a canary without a ready replica only if they must scale it up from zero.
+    return split.percent if state.service.scaling.min_replicas == 0 else 0

@@ -1,44 +1,83 @@
-"""One service's policy, and what has been learnt about the service."""
+"""Decides a service's replica count, by feeding its state and traffic to the scaling policy."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.load import fill_in
+from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.observation import Decision, Observation, Traffic
 from autoscaler.policy.policy import Policy
 from autoscaler.replica_plan import ReplicaInfo, running_size
 from autoscaler.revisions import ServiceDecision
+from manifests.spec import Scaling
 
-# After this long without a gateway's counters, the replicas' own counts stand in for them.
-_SILENCE_S = 60
+# After this long without some gateway's counters, the replicas' own counts are trusted instead.
+_MAX_METRICS_GAP_S = 60
+
+
+class ServiceScaler:
+    """Decides for one service: for all its load and, during a traffic split, for each share."""
+
+    def __init__(self, first_start_s: float) -> None:
+        self.decision: ServiceDecision | None = None
+        self.last_resize: Decision | None = None  # with the reason that it had at the time
+        self._first_start_s = first_start_s
+        # This one runs on during a split, so that a promotion or a rollback finds the right size.
+        self._unsplit = RevisionScaler(first_start_s)
+        self._stable: RevisionScaler | None = None
+        self._canary: RevisionScaler | None = None
+
+    @property
+    def traffic(self) -> Traffic:
+        """The traffic that the last decision was based on."""
+        return self._unsplit.traffic
+
+    def decide(
+        self,
+        state: ServiceState,
+        traffic: Traffic,
+        canary_traffic: Traffic,
+        metrics_complete: bool,
+        now_s: float,
+    ) -> ServiceDecision:
+        """Makes the next decision. `canary_traffic` is the canary's part of `traffic`."""
+        unsplit = self._unsplit.decide(state, traffic, metrics_complete, now_s)
+        if state.traffic_split.canary:
+            self._stable = self._stable or RevisionScaler(self._first_start_s)
+            self._canary = self._canary or RevisionScaler(self._first_start_s)
+            stable_state = _stable_share(state, self._stable.decision)
+            canary_state = _canary_share(state, self._canary.decision)
+            stable_traffic = _subtract(traffic, canary_traffic)
+            self.decision = ServiceDecision(
+                unsplit,
+                stable=self._stable.decide(stable_state, stable_traffic, metrics_complete, now_s),
+                canary=self._canary.decide(canary_state, canary_traffic, metrics_complete, now_s),
+            )
+        else:
+            self._stable = self._canary = None
+            self.decision = ServiceDecision(unsplit)
+        total = self.decision.total
+        if not self.last_resize or self.last_resize.replicas != total.replicas:
+            self.last_resize = total
+        return self.decision
 
 
 class RevisionScaler:
+    """Runs one instance of the policy, and learns how long its replicas take to start."""
+
     def __init__(self, first_start_s: float) -> None:
         self.decision: Decision | None = None
         self.traffic = Traffic()
         self._policy = Policy()
         self._start_s = first_start_s
-        self._timed: set[str] | None = None  # the ready replicas whose start has been counted
-        self._silent_since_s: float | None = None
-        self._last: tuple[ServiceState, Observation] | None = None  # if all its load was read
+        self._measured: set[str] = set()  # the ready replicas whose start has been counted
+        self._incomplete_since_s: float | None = None
 
     def decide(
         self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
     ) -> Decision:
-        # Most services of a large cluster are as they were a second ago.
-        if (
-            metrics_complete
-            and self._last
-            and self._last[0] is state
-            and self._last[1].traffic == traffic
-        ):
-            seen = self._last[1]
-        else:
-            seen = self._observe(state, traffic, metrics_complete, now_s)
-            self._last = (state, seen) if metrics_complete else None
-        self.decision = self._policy(seen, now_s)
+        """Makes the next decision. Call it about once a second."""
+        self.decision = self._policy(self._observe(state, traffic, metrics_complete, now_s), now_s)
         if state.service.stopped:
             self.decision = Decision(0, "the service is stopped")
         return self.decision
@@ -46,121 +85,83 @@ class RevisionScaler:
     def _observe(
         self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
     ) -> Observation:
-        scaling = state.service.scaling
-        if state.ceiling is not None:
-            low, high = (
-                min(n, state.ceiling) for n in (scaling.min_replicas, scaling.max_replicas)
-            )
-            scaling = replace(scaling, min_replicas=low, max_replicas=high)
+        """Builds the policy's input, with an estimate for the gateways that cannot be read."""
+        scaling = _within_hardware(state.service.scaling, state.ceiling)
         if metrics_complete:
-            self._silent_since_s = None
+            self._incomplete_since_s = None
         else:
-            if self._silent_since_s is None:
-                self._silent_since_s = now_s
-            traffic = fill_in(traffic, sum(replica.status.running for replica in state.replicas))
-            if metrics_complete := now_s - self._silent_since_s > _SILENCE_S:
-                # Requests that wait at a silent gateway can be seen only once a replica has them.
-                low = min(max(1, scaling.min_replicas), scaling.max_replicas)
-                scaling = replace(scaling, min_replicas=low)
+            if self._incomplete_since_s is None:
+                self._incomplete_since_s = now_s
+            running = sum(replica.status.running for replica in state.replicas)
+            traffic = extrapolate_traffic(traffic, running)
+            if now_s - self._incomplete_since_s > _MAX_METRICS_GAP_S:
+                metrics_complete = True
+                # Requests queued at an unreadable gateway show only once a replica runs them.
+                min_replicas = min(max(1, scaling.min_replicas), scaling.max_replicas)
+                scaling = replace(scaling, min_replicas=min_replicas)
         self.traffic = traffic
-        ready = state.ready
         return Observation(
             scaling=scaling,
             traffic=traffic,
             size=state.size,
-            ready=len(ready),
-            start_s=self._learn_start_s(state),
+            ready=len(state.ready),
+            start_s=self._estimate_start_s(state),
             metrics_complete=metrics_complete,
-            stalled=sum(replica.status.stalled for replica in ready),
+            stalled=sum(replica.status.stalled for replica in state.ready),
         )
 
-    def _learn_start_s(self, state: ServiceState) -> float:
-        ready = state.ready
-        if new := [r.start_s for r in ready if r.id not in (self._timed or ())]:
-            latest_s = sum(new) / len(new)
+    def _estimate_start_s(self, state: ServiceState) -> float:
+        """Returns the learnt start time, or longer if a start in progress has outlasted it."""
+        new_starts_s = [r.start_s for r in state.ready if r.id not in self._measured]
+        if new_starts_s:
+            mean_s = sum(new_starts_s) / len(new_starts_s)
             # The first start fills caches, so a quicker one after it is the better guide.
-            quicker = self._timed is None or latest_s < self._start_s
-            self._start_s = latest_s if quicker else (self._start_s + latest_s) / 2
-            self._timed = {replica.id for replica in ready}
+            if not self._measured or mean_s < self._start_s:
+                self._start_s = mean_s
+            else:
+                self._start_s = (self._start_s + mean_s) / 2
+            self._measured = {replica.id for replica in state.ready}
         return max([self._start_s, *(replica.start_s for replica in state.starting)])
 
 
-class ServiceScaler:
-    def __init__(self, first_start_s: float) -> None:
-        self.sizing: ServiceDecision | None = None
-        self.last_change = Decision(-1, "")  # with the reason that it had then
-        # It goes on during a split, so that a promotion or a rollback finds the right size.
-        self.whole = RevisionScaler(first_start_s)
-        self._first_start_s = first_start_s
-        self._shares: tuple[RevisionScaler, RevisionScaler] | None = None
+def _within_hardware(scaling: Scaling, ceiling: int | None) -> Scaling:
+    if ceiling is None:
+        return scaling
+    return replace(
+        scaling,
+        min_replicas=min(scaling.min_replicas, ceiling),
+        max_replicas=min(scaling.max_replicas, ceiling),
+    )
 
-    def decide(
-        self,
-        state: ServiceState,
-        traffic: Traffic,
-        canary: Traffic,
-        metrics_complete: bool,
-        now_s: float,
-    ) -> ServiceDecision:
-        """`canary` is the part of `traffic` that was meant for the canary."""
-        sizing = self._size(state, traffic, canary, metrics_complete, now_s)
-        if sizing.total.replicas != self.last_change.replicas:
-            self.last_change = sizing.total
-        return sizing
 
-    def _size(
-        self,
-        state: ServiceState,
-        traffic: Traffic,
-        canary: Traffic,
-        metrics_complete: bool,
-        now_s: float,
-    ) -> ServiceDecision:
-        decision, traffic_split = (
-            self.whole.decide(state, traffic, metrics_complete, now_s),
-            state.traffic_split,
-        )
-        if not traffic_split.canary:
-            self.sizing, self._shares = ServiceDecision(decision), None
-            return self.sizing
-        self._shares = self._shares or (
-            RevisionScaler(self._first_start_s),
-            RevisionScaler(self._first_start_s),
-        )
+def _subtract(traffic: Traffic, part: Traffic) -> Traffic:
+    return Traffic._make(max(0.0, a - b) for a, b in zip(traffic, part, strict=True))
 
-        def share(
-            scaler: RevisionScaler,
-            revision: str,
-            replicas: Sequence[ReplicaInfo],
-            low: int,
-            load: Traffic,
-        ) -> Decision:
-            last = scaler.decision if state.is_leader else None
-            scaling = replace(state.service.scaling, min_replicas=low)
-            own = replace(
-                state,
-                service=replace(state.service, scaling=scaling),
-                replicas=tuple(replicas),
-                size=last.replicas if last else running_size(replicas, revision),
-            )
-            return scaler.decide(own, load, metrics_complete, now_s)
 
-        low = state.service.scaling.min_replicas
-        # A canary gets no requests until it works, so no load could bring it its first replica.
-        canary_low = min(1, low) if traffic_split.canary_works else 1
-        canaries = [
-            replica for replica in state.replicas if replica.revision == traffic_split.canary
-        ]
-        rest = Traffic(*(max(0.0, both - its) for both, its in zip(traffic, canary, strict=True)))
-        self.sizing = ServiceDecision(
-            decision,
-            share(
-                self._shares[0],
-                traffic_split.stable,
-                traffic_split.stable_replicas(state.replicas),
-                low,
-                rest,
-            ),
-            share(self._shares[1], traffic_split.canary, canaries, canary_low, canary),
-        )
-        return self.sizing
+def _stable_share(state: ServiceState, previous: Decision | None) -> ServiceState:
+    split = state.traffic_split
+    replicas = split.stable_replicas(state.replicas)
+    return _share(state, split.stable, replicas, state.service.scaling.min_replicas, previous)
+
+
+def _canary_share(state: ServiceState, previous: Decision | None) -> ServiceState:
+    split = state.traffic_split
+    replicas = [replica for replica in state.replicas if replica.revision == split.canary]
+    # A canary gets no requests until it is healthy, so no load could bring it its first replica.
+    min_replicas = min(1, state.service.scaling.min_replicas) if split.canary_healthy else 1
+    return _share(state, split.canary, replicas, min_replicas, previous)
+
+
+def _share(
+    state: ServiceState,
+    revision: str,
+    replicas: Sequence[ReplicaInfo],
+    min_replicas: int,
+    previous: Decision | None,
+) -> ServiceState:
+    """Returns the state of one side of a split, as if it were a service of its own."""
+    scaling = replace(state.service.scaling, min_replicas=min_replicas)
+    # A standby's decisions are not carried out, so it goes by what is running.
+    size = previous.replicas if previous and state.is_leader else running_size(replicas, revision)
+    service = replace(state.service, scaling=scaling)
+    return replace(state, service=service, replicas=tuple(replicas), size=size)

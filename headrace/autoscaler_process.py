@@ -1,15 +1,15 @@
-"""Puts an autoscaler process together from a fleet, the control loop and a server."""
+"""Puts an autoscaler process together from a fleet, the control loop and the admin server."""
 
 import asyncio
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from pathlib import Path
 
 import aiohttp
 
-from autoscaler.admin import admin_app
 from autoscaler.fleets.interface import Fleet
 from autoscaler.fleets.local.fleet import LocalFleet
 from autoscaler.fleets.local.machine import Machine
@@ -17,7 +17,8 @@ from autoscaler.fleets.local.process import HEADRACE_COMMAND, Launcher
 from autoscaler.fleets.local.run_dir import RunDir
 from autoscaler.load import LoadReader
 from autoscaler.loop import ControlLoop
-from autoscaler.observability.recorder import Recorder
+from autoscaler.observability.admin import admin_app
+from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.probe import Prober
 from headrace_core.gpus import visible_gpus
 from manifests.names import Group
@@ -25,45 +26,67 @@ from manifests.spec import EngineName
 from serve.engines.choose import find_vllm
 from serve.server import serving
 
+_KEEP_ALIVE_S = 30  # longer than the time between two probes of an idle replica
+
 
 @asynccontextmanager
 async def local_fleet(
     folder: Path, engine: EngineName, spares: int, token: str
 ) -> AsyncIterator[Fleet]:
-    gpu_ids = tuple(gpu.id for gpu in visible_gpus())
-    machine = Machine(engine, gpu_ids, bool(find_vllm()), os.cpu_count() or 1, spares)
+    """Opens the fleet of `headrace up`, whose pipe is this process's standard input."""
+    machine = Machine(
+        engine=engine,
+        gpu_ids=tuple(gpu.id for gpu in visible_gpus()),
+        has_vllm=bool(find_vllm()),
+        cpus=os.cpu_count() or 1,
+        max_spares=spares,
+    )
     run_dir = RunDir(folder)
-    launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token)
-    fleet = LocalFleet(run_dir, machine, launcher, Prober(), token)
-    yield fleet
-    await fleet.drain_all()  # not after a crash: the next autoscaler takes the replicas over
+    launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token, parent_pipe=sys.stdin.fileno())
+    async with _http_session() as session:
+        with closing(Prober(session)) as prober:
+            fleet = LocalFleet(run_dir, machine, launcher, prober, token)
+            yield fleet
+            await fleet.drain_all()  # skipped after a crash: the next autoscaler adopts them
 
 
 @asynccontextmanager
 async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
+    """Opens the fleet of a cluster."""
+    # The Kubernetes client is slow to import, and `headrace up` does without it.
     from autoscaler.fleets.kubernetes.fleet import running_fleet
     from headrace_core.kube.client import connect
 
-    async with connect(context) as api, running_fleet(api, group) as fleet:
+    async with (
+        connect(context) as api,
+        _http_session() as session,
+        running_fleet(api, group, session) as fleet,
+    ):
         yield fleet
 
 
 async def run_autoscaler(
-    opening: AbstractAsyncContextManager[Fleet],
+    open_fleet: AbstractAsyncContextManager[Fleet],
     listener: socket.socket,
     stop: asyncio.Event,
     log_folder: Path | None,
 ) -> None:
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector) as session, opening as fleet:
-        controller = ControlLoop(fleet, LoadReader(session))
-        recorder = Recorder(controller, fleet, session)
+    """Runs the control loop, and serves the admin port on `listener`, until `stop` is set."""
+    async with _http_session() as session, open_fleet as fleet:
+        loop = ControlLoop(fleet, LoadReader(session))
+        recorder = HistoryRecorder(loop, session)
         async with (
-            serving(admin_app(controller, recorder, log_folder), listener, drain_s=1),
+            serving(admin_app(loop, recorder, log_folder), listener, drain_s=1),
             asyncio.TaskGroup() as tasks,
         ):
-            loops = [tasks.create_task(part.run()) for part in (controller, recorder)]
+            running = [tasks.create_task(loop.run()), tasks.create_task(recorder.run())]
             await stop.wait()
-            for loop in loops:
-                loop.cancel()
-            controller.board.release()
+            for task in running:
+                task.cancel()
+            loop.publisher.wake_waiters()  # or the gateways' long polls would delay the shutdown
+
+
+def _http_session() -> aiohttp.ClientSession:
+    """Returns a session with no limit on connections, so that hung peers block no others."""
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+    return aiohttp.ClientSession(connector=connector)

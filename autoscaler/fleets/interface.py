@@ -1,9 +1,9 @@
-"""What the control loop needs from the place where replicas run."""
+"""Defines a fleet: the place where replicas run, as the control loop sees it."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from autoscaler.api_keys import Access
 from autoscaler.replica_plan import ReplicaInfo
@@ -13,14 +13,16 @@ from manifests.spec import ServiceSpec
 
 @dataclass(frozen=True)
 class ServiceState:
+    """The observed state of one service: its spec, its replicas and what is wrong with it."""
+
     service: ServiceSpec
     replicas: tuple[ReplicaInfo, ...]
     size: int  # the replica count last asked for
-    ceiling: int | None = None  # the most that the hardware allows, where that is known
+    ceiling: int | None = None  # the most replicas that the hardware allows, where that is known
     problem: str = ""  # why a replica did not start or is not starting
-    unavailable: bool = False  # no start is under way that a request could wait for
-    bare_name_allowed: bool = True
-    is_leader: bool = True  # false on a standby, whose decisions are only kept ready
+    unavailable: bool = False  # no start is in progress that a request could wait for
+    bare_name_allowed: bool = True  # whether clients may name its model without the namespace
+    is_leader: bool = True  # false on a standby, which decides too, but only to be ready to lead
     notes: tuple[str, ...] = ()
     traffic_split: TrafficSplit = field(default_factory=TrafficSplit)
     access: Access = field(default_factory=Access)
@@ -34,23 +36,34 @@ class ServiceState:
         return [replica for replica in self.replicas if replica.starting]
 
 
+class FleetState(NamedTuple):
+    """Every service's state, and which of them have changed since the previous observation."""
+
+    states: Mapping[str, ServiceState]  # by service key, the oldest service first
+    changed: Set[str]  # the keys that were added or removed, or whose state may differ
+
+
 class Fleet(Protocol):
-    token: str  # what gateways show to get the routes
-    first_start_s: float  # a guess, until a start has been seen
+    """Observes services and their replicas, and starts and drains replicas."""
+
+    token: str  # the install token, with which gateways fetch the routes
+    first_start_s: float  # a guess at a replica's start time, until one has been measured
 
     @property
-    def leading(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this autoscaler is the one that acts."""
 
-    def gateways(self) -> list[str]:
-        """The admin URL of every gateway, those that are shutting down included."""
+    def gateway_urls(self) -> list[str]:
+        """Returns the admin URL of every gateway, those that are shutting down included."""
 
-    async def observe(self, idle: Set[str]) -> list[ServiceState] | None:
-        """Every service, oldest first; None until all are known.
+    async def observe(self, idle: Set[str]) -> FleetState | None:
+        """Returns the state of all services, or None until all of them are known.
 
-        `idle` has the keys of those for which no gateway shows traffic, which need less watching.
-        A service that needs nothing done may come as the same object as last time.
+        `idle` has the keys of the services without traffic, whose replicas need less polling.
         """
 
-    async def apply(self, state: ServiceState, sizing: ServiceDecision) -> None:
-        """Moves one service towards its sizes. Called for each new state and each decision."""
+    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
+        """Moves one service towards its decision, without waiting for that to finish.
+
+        The loop calls it whenever the state or the decision has changed.
+        """

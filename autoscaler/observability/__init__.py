@@ -1,1 +1,1 @@
-"""What the autoscaler shows to people and to Prometheus. Nothing here steers anything."""
+"""Shows the autoscaler's work to people and to Prometheus. Nothing here affects a decision."""

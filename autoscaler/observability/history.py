@@ -1,4 +1,4 @@
-"""One service's recent past. It is given the time."""
+"""Keeps one service's last hour of samples and decisions, for the dashboard. It reads no clock."""
 
 import math
 from array import array
@@ -8,63 +8,66 @@ from typing import Any, NamedTuple
 
 from autoscaler.policy.observation import Decision
 
-KEPT_S = 3600
+RETENTION_S = 3600
 SAMPLE_EVERY_S = 2.0
-_KEPT_DECISIONS = 50
+_TRIM_AFTER_S = 1.1 * RETENTION_S  # trimming moves the whole array, so it is done seldom
+_MAX_GAP_S = 10 * SAMPLE_EVERY_S
+_MAX_DECISIONS = 50
 
 
 class HistorySample(NamedTuple):
+    """One point of each of the dashboard's series. The field names are keys of /history."""
+
     load: float  # in the unit of the service's target
     capacity: float  # the target times the ready replicas
     ready: float
-    paid: float  # starting and draining ones included
+    paid: float  # all replicas that hold hardware: starting and draining ones too
     desired: float
     waiting: float
     first_token_p50_s: float = math.nan
     first_token_p95_s: float = math.nan
 
 
+_SAMPLE_WIDTH = len(HistorySample._fields)
+
+
 class ServiceHistory:
+    """Holds a service's recent samples, its changes of size, and its total replica time."""
+
     def __init__(self, now_s: float) -> None:
         self.replica_seconds = 0.0
-        self._fixed_replica_seconds = 0.0
+        self._fixed_replica_seconds = 0.0  # what a fixed fleet of maxReplicas would have used
         self._began_s = self._now_s = now_s
         # Flat arrays, since a thousand services' hour would take a gigabyte as objects.
         self._times_s, self._values = array("d"), array("f")
-        self._decisions: deque[dict[str, Any]] = deque(maxlen=_KEPT_DECISIONS)
+        self._decisions: deque[dict[str, Any]] = deque(maxlen=_MAX_DECISIONS)
         self._desired: int | None = None
 
     def add(
         self, now_s: float, sample: HistorySample, decision: Decision, max_replicas: int
     ) -> None:
         # A laptop that slept, or a clock that was set, used no replicas meanwhile.
-        elapsed_s = min(max(0.0, now_s - self._now_s), 10 * SAMPLE_EVERY_S)
+        elapsed_s = min(max(0.0, now_s - self._now_s), _MAX_GAP_S)
         self._now_s = now_s
         self.replica_seconds += sample.paid * elapsed_s
         self._fixed_replica_seconds += max_replicas * elapsed_s
         if self._times_s and now_s <= self._times_s[-1]:
-            return
+            return  # the clock was set back, and the times must stay sorted
         self._times_s.append(now_s)
         self._values.extend(sample)
-        if self._times_s[0] < now_s - 1.1 * KEPT_S:
-            old = bisect_left(self._times_s, now_s - KEPT_S)
-            del self._times_s[:old], self._values[: old * len(sample)]
-        before, self._desired = self._desired, decision.replicas
-        if before != decision.replicas and (before is not None or decision.replicas):
-            self._decisions.appendleft(
-                {
-                    "time_s": now_s,
-                    "from": before,
-                    "to": decision.replicas,
-                    "reason": decision.reason,
-                }
-            )
+        if self._times_s[0] < now_s - _TRIM_AFTER_S:
+            expired = bisect_left(self._times_s, now_s - RETENTION_S)
+            del self._times_s[:expired]
+            del self._values[: expired * _SAMPLE_WIDTH]
+        self._record_resize(now_s, decision)
 
     def last(self, seconds: float) -> dict[str, Any]:
-        first, width = bisect_left(self._times_s, self._now_s - seconds), len(HistorySample._fields)
+        """Returns the body of /history, with the samples of the last `seconds`."""
+        first = bisect_left(self._times_s, self._now_s - seconds)
+        values = self._values[first * _SAMPLE_WIDTH :]
         series = {
-            name: [round(value, 3) for value in self._values[first * width + index :: width]]
-            for index, name in enumerate(HistorySample._fields)
+            name: [round(value, 3) for value in values[column::_SAMPLE_WIDTH]]
+            for column, name in enumerate(HistorySample._fields)
         }
         return {
             "times_s": self._times_s[first:].tolist(),
@@ -74,3 +77,11 @@ class ServiceHistory:
             "replica_hours": self.replica_seconds / 3600,
             "fixed_replica_hours": self._fixed_replica_seconds / 3600,
         }
+
+    def _record_resize(self, now_s: float, decision: Decision) -> None:
+        previous, self._desired = self._desired, decision.replicas
+        # A service that begins at zero replicas has not been resized.
+        if decision.replicas != (previous or 0):
+            replicas, reason = decision
+            resize = {"time_s": now_s, "from": previous, "to": replicas, "reason": reason}
+            self._decisions.appendleft(resize)

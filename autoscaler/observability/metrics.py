@@ -1,16 +1,18 @@
-"""The autoscaler's Prometheus metrics. Only the leader reports on services, so sums are right."""
+"""Exports the autoscaler's Prometheus metrics."""
 
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
-from autoscaler.observability.recorder import Recorder
-from autoscaler.observability.status import decision_of
+from autoscaler.observability.recorder import HistoryRecorder
+from autoscaler.observability.status import current_decision
 
-_PREFIX, _LABELS = "headrace_autoscaler_", ("namespace", "service")
-_GAUGES = {
+_PREFIX = "headrace_autoscaler_"
+_LABELS = ("namespace", "service")
+_GAUGE_HELP = {
     "desired_replicas": "The count that the policy asks for.",
     "min_replicas": "The manifest's minReplicas.",
     "max_replicas": "The manifest's maxReplicas.",
@@ -21,36 +23,43 @@ _GAUGES = {
 
 
 class AutoscalerMetrics(Collector):
-    def __init__(self, controller: ControlLoop, recorder: Recorder) -> None:
-        self._controller, self._recorder = controller, recorder
+    """Collects the metrics. Only the leader reports on services, so that sums are right."""
+
+    def __init__(self, loop: ControlLoop, recorder: HistoryRecorder) -> None:
+        self._loop, self._recorder = loop, recorder
 
     def collect(self) -> Iterator[Metric]:
-        leading = self._recorder.fleet.leading
-        leader = GaugeMetricFamily(_PREFIX + "leader", "1 on the autoscaler that acts.", leading)
-        gauges = [
-            GaugeMetricFamily(_PREFIX + n, help, labels=_LABELS) for n, help in _GAUGES.items()
-        ]
+        is_leader = self._loop.fleet.is_leader
+        leader = GaugeMetricFamily(_PREFIX + "leader", "1 on the autoscaler that acts.", is_leader)
+        gauges = {
+            name: GaugeMetricFamily(_PREFIX + name, help_text, labels=_LABELS)
+            for name, help_text in _GAUGE_HELP.items()
+        }
         replicas = GaugeMetricFamily(_PREFIX + "replicas", "Replicas.", labels=[*_LABELS, "state"])
-        used = CounterMetricFamily(
+        replica_seconds = CounterMetricFamily(
             _PREFIX + "replica_seconds",
             "Replicas' time, starts and drains included.",
             labels=_LABELS,
         )
-        for state in self._controller.states if leading else ():
-            service, scaling = state.service, state.service.scaling
-            labels = [service.namespace, service.name]
-            values = (
-                decision_of(state, self._controller.sizers.get(service.key)).replicas,
-                scaling.min_replicas,
-                scaling.max_replicas,
-                scaling.target,
-                max((replica.start_s for replica in state.starting), default=0),
-                bool(state.problem or state.access.problem),
-            )
-            for gauge, value in zip(gauges, values, strict=True):
-                gauge.add_metric(labels, value)
-            for name in ("ready", "starting", "draining"):
-                replicas.add_metric([*labels, name], sum(getattr(r, name) for r in state.replicas))
-            if history := self._recorder.histories.get(service.key):
-                used.add_metric(labels, history.replica_seconds)
-        return iter([leader, *gauges, replicas, used])
+        states = self._loop.states if is_leader else {}
+        for key, state in states.items():
+            labels = [state.service.namespace, state.service.name]
+            for name, value in self._gauge_values(state).items():
+                gauges[name].add_metric(labels, value)
+            replicas.add_metric([*labels, "ready"], len(state.ready))
+            replicas.add_metric([*labels, "starting"], len(state.starting))
+            replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
+            if history := self._recorder.histories.get(key):
+                replica_seconds.add_metric(labels, history.replica_seconds)
+        return iter([leader, *gauges.values(), replicas, replica_seconds])
+
+    def _gauge_values(self, state: ServiceState) -> dict[str, float]:
+        scaling, scaler = state.service.scaling, self._loop.scalers.get(state.service.key)
+        return {
+            "desired_replicas": current_decision(state, scaler).replicas,
+            "min_replicas": scaling.min_replicas,
+            "max_replicas": scaling.max_replicas,
+            "scale_target": scaling.target,
+            "starting_seconds": max((replica.start_s for replica in state.starting), default=0),
+            "problem": bool(state.problem or state.access.problem),
+        }

@@ -1,4 +1,4 @@
-"""Samples every service for the dashboard."""
+"""Samples every service into its history, for the dashboard."""
 
 import asyncio
 import math
@@ -7,67 +7,73 @@ from contextlib import suppress
 
 import aiohttp
 
-from autoscaler.fleets.interface import Fleet, ServiceState
+from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.history import SAMPLE_EVERY_S, HistorySample, ServiceHistory
-from autoscaler.observability.status import decision_of
+from autoscaler.observability.status import current_decision
 from autoscaler.policy.observation import Traffic
 
 _TIMEOUT = aiohttp.ClientTimeout(total=1)
-_MOST_AT_ONCE = 250
+_BATCH_SIZE = 250
 
 
-class Recorder:
-    def __init__(
-        self, controller: ControlLoop, fleet: Fleet, session: aiohttp.ClientSession
-    ) -> None:
-        self.histories: dict[str, ServiceHistory] = {}
-        self.fleet = fleet
-        self._controller, self._session = controller, session
+class HistoryRecorder:
+    """Adds a sample to each service's history every `SAMPLE_EVERY_S`."""
+
+    def __init__(self, loop: ControlLoop, session: aiohttp.ClientSession) -> None:
+        self.histories: dict[str, ServiceHistory] = {}  # by service key
+        self._loop, self._session = loop, session
 
     async def run(self) -> None:
         while True:
-            reports = await asyncio.gather(*map(self._first_tokens, self.fleet.gateways()))
-            known, self.histories, now_s = self.histories, {}, time.time()
-            states = self._controller.states
-            for state in states:
-                key = state.service.key
-                self.histories[key] = known.get(key) or ServiceHistory(now_s)
-            # In parts, so that a large cluster's cost falls evenly on the seconds.
-            parts = range(0, len(states), _MOST_AT_ONCE)
-            for start in parts or [0]:
-                for state in states[start : start + _MOST_AT_ONCE]:
-                    took_s = sorted(
-                        t for report in reports for t in report.get(state.service.key, ())
-                    )
-                    self._record(state, self.histories[state.service.key], took_s, now_s)
-                await asyncio.sleep(SAMPLE_EVERY_S / max(1, len(parts)))
+            gateway_urls = self._loop.fleet.gateway_urls()
+            reports = await asyncio.gather(*map(self._fetch_first_token_times, gateway_urls))
+            now_s = time.time()
+            self.histories = {
+                key: self.histories.get(key) or ServiceHistory(now_s) for key in self._loop.states
+            }
+            states = list(self._loop.states.values())
+            # In batches, so that a large cluster's cost is spread over the period.
+            batch_count = max(1, math.ceil(len(states) / _BATCH_SIZE))
+            for batch in range(batch_count):
+                for state in states[batch::batch_count]:
+                    key = state.service.key
+                    first_token_times_s = [t for report in reports for t in report.get(key, ())]
+                    self._record(state, first_token_times_s, now_s)
+                await asyncio.sleep(SAMPLE_EVERY_S / batch_count)
 
-    def _record(
-        self, state: ServiceState, history: ServiceHistory, took_s: list[float], now_s: float
-    ) -> None:
-        sizer = self._controller.sizers.get(state.service.key)
-        decision, traffic = decision_of(state, sizer), sizer.whole.traffic if sizer else Traffic()
-        sample = _sample(state, traffic, decision.replicas, took_s)
-        if sizer and sizer.last_change.replicas == decision.replicas:
-            decision = sizer.last_change
-        history.add(now_s, sample, decision, state.service.scaling.max_replicas)
+    def _record(self, state: ServiceState, first_token_times_s: list[float], now_s: float) -> None:
+        key, scaling = state.service.key, state.service.scaling
+        scaler = self._loop.scalers.get(key)
+        decision = current_decision(state, scaler)
+        # The reason moves on every second, and the history is to show the one that resized it.
+        if scaler and scaler.last_resize and scaler.last_resize.replicas == decision.replicas:
+            decision = scaler.last_resize
+        traffic = scaler.traffic if scaler else Traffic()
+        concurrency = traffic.mean_running + traffic.mean_waiting
+        sample = HistorySample(
+            load=traffic.arrivals_per_s if scaling.metric == "rps" else concurrency,
+            capacity=scaling.target * len(state.ready),
+            ready=len(state.ready),
+            paid=len(state.replicas),
+            desired=decision.replicas,
+            waiting=traffic.mean_waiting,
+            first_token_p50_s=_quantile(first_token_times_s, 0.5),
+            first_token_p95_s=_quantile(first_token_times_s, 0.95),
+        )
+        self.histories[key].add(now_s, sample, decision, scaling.max_replicas)
 
-    async def _first_tokens(self, gateway: str) -> dict[str, list[float]]:
+    async def _fetch_first_token_times(self, gateway_url: str) -> dict[str, list[float]]:
+        """Returns a gateway's recent times to first token, in seconds, by service key."""
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
             async with self._session.get(
-                f"{gateway}/first-tokens", timeout=_TIMEOUT, raise_for_status=True
+                f"{gateway_url}/first-tokens", timeout=_TIMEOUT, raise_for_status=True
             ) as response:
                 return dict(await response.json())
         return {}
 
 
-def _sample(
-    state: ServiceState, traffic: Traffic, desired: int, took_s: list[float]
-) -> HistorySample:
-    scaling, ready = state.service.scaling, len(state.ready)
-    concurrency = traffic.mean_running + traffic.mean_waiting
-    load = traffic.arrivals_per_s if scaling.metric == "rps" else concurrency
-    quantiles = [took_s[math.ceil(q * len(took_s)) - 1] for q in (0.5, 0.95)] if took_s else []
-    counts = ready, len(state.replicas), desired
-    return HistorySample(load, scaling.target * ready, *counts, traffic.mean_waiting, *quantiles)
+def _quantile(values: list[float], fraction: float) -> float:
+    if not values:
+        return math.nan
+    return sorted(values)[math.ceil(fraction * len(values)) - 1]

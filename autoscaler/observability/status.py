@@ -1,4 +1,4 @@
-"""One service as /status shows it."""
+"""Describes a service for /status, which `headrace status` and the dashboard read."""
 
 from typing import Any
 
@@ -8,20 +8,19 @@ from autoscaler.routes import traffic_shares
 from autoscaler.scaler import ServiceScaler
 
 
-def decision_of(state: ServiceState, sizer: ServiceScaler | None) -> Decision:
-    if not sizer or not sizer.sizing:
+def current_decision(state: ServiceState, scaler: ServiceScaler | None) -> Decision:
+    """Returns the decision to show. A standby shows the count that the leader has set."""
+    if not scaler or not scaler.decision:
         return Decision(state.size, "no decision yet")
-    decision = sizer.sizing.total
+    decision = scaler.decision.total
     return decision if state.is_leader else decision._replace(replicas=state.size)
 
 
-def describe(state: ServiceState, sizer: ServiceScaler | None) -> dict[str, Any]:
+def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[str, Any]:
     service = state.service
-    decision = decision_of(state, sizer)
-    traffic = sizer.whole.traffic if sizer else Traffic()
-    # When a refused edit closes a service, the first already quotes the second.
-    also = "" if state.problem in state.access.problem else state.problem
-    problem = "; ".join(filter(None, [state.access.problem, also]))
+    decision = current_decision(state, scaler)
+    traffic = scaler.traffic if scaler else Traffic()
+    problem = _describe_problems(state)
     replica_notes = (note for replica in state.replicas for note in replica.status.notes)
     return {
         "name": service.name,
@@ -53,3 +52,11 @@ def describe(state: ServiceState, sizer: ServiceScaler | None) -> dict[str, Any]
             for replica in state.replicas
         ],
     }
+
+
+def _describe_problems(state: ServiceState) -> str:
+    problems = [state.access.problem]
+    # When a rejected edit closes a service, the problem with its keys already quotes the other.
+    if state.problem not in state.access.problem:
+        problems.append(state.problem)
+    return "; ".join(filter(None, problems))

@@ -8,13 +8,15 @@ from headrace_core.kube.objects import Object
 
 
 async def object_path(api: KubeClient, item: Object) -> str:
-    """The object's path, by the API server's own list of its kinds."""
-    kind = Resource(item["apiVersion"], "")
-    for resource in (await api.get(kind.root) or {}).get("resources", []):
-        if resource["kind"] == item["kind"] and "/" not in resource["name"]:
-            metadata = item["metadata"]
-            namespace = resource["namespaced"] and (metadata.get("namespace") or api.namespace)
-            return kind._replace(plural=resource["name"]).path(namespace or None, metadata["name"])
+    """Returns an object's API path, which it looks up by discovery."""
+    api_version, metadata = item["apiVersion"], item["metadata"]
+    discovery = await api.get(Resource(api_version, "").root) or {}
+    for listed in discovery.get("resources", []):
+        is_subresource = "/" in listed["name"]
+        if listed["kind"] == item["kind"] and not is_subresource:
+            namespace = metadata.get("namespace") or api.namespace
+            resource = Resource(api_version, listed["name"])
+            return resource.path(namespace if listed["namespaced"] else None, metadata["name"])
     raise BadInput(f"this cluster has no kind {item['kind']} in {item['apiVersion']}")
 
 

@@ -1,4 +1,7 @@
-"""The one adapter to Kubernetes. Objects are plain dictionaries."""
+"""Provides the client of the Kubernetes API. Objects are plain dictionaries.
+
+This is the only module that imports the `kubernetes` library, for its credentials and connections.
+"""
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,15 +18,15 @@ from kubernetes.aio import client, config
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.kube.objects import Object
 
-_MANAGER = "headrace"
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+FIELD_MANAGER = "headrace"
+_POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
 _WATCH_S = 240
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_S + 15, sock_connect=3)
 
 
 class KubeError(HeadraceError):
-    """`status` is the API server's, or 0 if it did not answer."""
+    """A request to the API server failed. `status` is its HTTP status, or 0 without an answer."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -32,7 +35,7 @@ class KubeError(HeadraceError):
 
 @contextmanager
 def ignore_status(status: int) -> Iterator[None]:
-    """Like `suppress`, for one answer of the API server."""
+    """Suppresses a `KubeError` with this HTTP status."""
     try:
         yield
     except KubeError as error:
@@ -41,14 +44,15 @@ def ignore_status(status: int) -> Iterator[None]:
 
 
 class Resource(NamedTuple):
+    """An API resource, such as `apps/v1` `deployments`, which builds the paths of its objects."""
+
     api_version: str
     plural: str
 
     @property
     def root(self) -> str:
-        return (
-            f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
-        )
+        is_core_group = "/" not in self.api_version
+        return f"/api/{self.api_version}" if is_core_group else f"/apis/{self.api_version}"
 
     def path(self, namespace: str | None = None, name: str = "") -> str:
         scope = f"/namespaces/{namespace}" if namespace else ""
@@ -67,12 +71,20 @@ CONFIG_MAPS = Resource("v1", "configmaps")
 DEPLOYMENTS = Resource("apps/v1", "deployments")
 
 
-_LogIn = Callable[[], Awaitable[None]]
+_RefreshCredentials = Callable[[], Awaitable[None]]
 
 
 class KubeClient:
-    def __init__(self, library: Any, namespace: str, context: str, log_in: _LogIn | None) -> None:
-        self._library, self._log_in = library, log_in
+    """Sends requests to one cluster, and raises `KubeError` for any failure. See `connect`."""
+
+    def __init__(
+        self,
+        library: Any,
+        namespace: str,
+        context: str,
+        refresh_credentials: _RefreshCredentials | None,
+    ) -> None:
+        self._library, self._refresh_credentials = library, refresh_credentials
         self.namespace, self.context = namespace, context  # as the kubeconfig has them
 
     async def request(
@@ -83,6 +95,7 @@ class KubeClient:
             return result
 
     async def get(self, path: str) -> Object | None:
+        """Returns an object, or None if it does not exist."""
         with ignore_status(404):
             return await self.request("GET", path)
         return None
@@ -92,29 +105,30 @@ class KubeClient:
             await self.request("DELETE", path, propagationPolicy="Background")
 
     async def apply(self, path: str, body: Object) -> Object:
-        options = {"fieldManager": _MANAGER, "force": "true"}
+        """Does a server-side apply, which takes over the fields that others manage."""
+        options = {"fieldManager": FIELD_MANAGER, "force": "true"}
         return await self.request("PATCH", path, body, "apply-patch+yaml", **options)
 
     async def patch(self, path: str, change: Object | list[Object]) -> Object:
-        """A list is a JSON Patch, and a dictionary is merged."""
+        """Sends a list as a JSON Patch, and a dictionary as a merge patch."""
         media = "json-patch+json" if isinstance(change, list) else "merge-patch+json"
-        return await self.request("PATCH", path, change, media, fieldManager=_MANAGER)
+        return await self.request("PATCH", path, change, media, fieldManager=FIELD_MANAGER)
 
     async def watch(self, path: str, **query: str) -> AsyncIterator[Object]:
+        """Yields watch events until the server ends the watch, after a few minutes."""
         query |= {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_S)}
         async with self._open("GET", path, None, "json", query, _WATCH_TIMEOUT) as response:
             async for line in response.content:
                 event = orjson.loads(line)
                 if event["type"] == "ERROR":
-                    raise KubeError(
-                        event["object"].get("code", 0), event["object"].get("message", "")
-                    )
+                    status = event["object"]
+                    raise KubeError(status.get("code", 0), status.get("message", ""))
                 yield event
 
     async def lines(self, path: str, **query: str) -> AsyncIterator[bytes]:
-        async with self._open(
-            "GET", path, None, "json", query, aiohttp.ClientTimeout()
-        ) as response:
+        """Yields the lines of a stream, such as a pod's log, for as long as it lasts."""
+        no_timeout = aiohttp.ClientTimeout()
+        async with self._open("GET", path, None, "json", query, no_timeout) as response:
             unfinished = b""
             async for data in response.content.iter_any():  # a log's lines may be of any length
                 *lines, unfinished = (unfinished + data).split(b"\n")
@@ -125,8 +139,8 @@ class KubeClient:
 
     @asynccontextmanager
     async def websocket(self, path: str, **query: str) -> AsyncIterator[Any]:
-        """Needs one earlier request, which is what opens the library's session."""
-        url, headers = await self._address("GET", path, query)
+        """Opens a WebSocket. An earlier request must have opened the library's session."""
+        url, headers = await self._url_and_headers("GET", path, query)
         session, settings = self._library.rest_client.pool_manager, self._library.configuration
         async with session.ws_connect(
             url,
@@ -137,7 +151,9 @@ class KubeClient:
         ) as socket:
             yield socket
 
-    async def _address(self, method: str, path: str, query: dict[str, str]) -> tuple[str, Any]:
+    async def _url_and_headers(
+        self, method: str, path: str, query: dict[str, str]
+    ) -> tuple[str, Any]:
         _, url, headers, _, _ = await self._library.param_serialize(
             method, path, query_params=list(query.items()), auth_settings=["BearerToken"]
         )
@@ -154,72 +170,73 @@ class KubeClient:
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         async def send() -> Any:
-            url, headers = await self._address(method, path, query)
+            url, headers = await self._url_and_headers(method, path, query)
             headers["Content-Type"] = f"application/{media}"
-            rest = self._library.rest_client
-            return await rest.request(method, url, headers, body, None, timeout)
+            rest_client = self._library.rest_client
+            return await rest_client.request(method, url, headers, body, None, timeout)
 
         try:
             sent = await send()
             # A cloud's token lasts minutes, a job days, and the library asks for one only once.
-            if sent.response.status == 401 and self._log_in:
+            if sent.response.status == 401 and self._refresh_credentials:
                 sent.response.release()
-                await self._log_in()
+                await self._refresh_credentials()
                 sent = await send()
             async with sent.response as response:
                 if not response.ok:
-                    raise KubeError(response.status, _message(await response.read()))
+                    raise KubeError(response.status, _error_message(await response.read()))
                 yield response
         except (aiohttp.ClientError, OSError, orjson.JSONDecodeError) as error:
             host, cause = self._library.configuration.host, str(error) or "timed out"
             raise KubeError(0, f"the cluster at {host} did not answer: {cause}") from None
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return str(orjson.loads(body)["message"])
     except (ValueError, LookupError, TypeError):
         return body[:300].decode(errors="replace")
 
 
-def _kubeconfig() -> str:
+def _kubeconfig_path() -> str:
     return os.environ.get("KUBECONFIG") or str(Path.home() / ".kube" / "config")
 
 
 def has_kubeconfig() -> bool:
-    return any(Path(file).is_file() for file in _kubeconfig().split(os.pathsep))
+    return any(Path(file).is_file() for file in _kubeconfig_path().split(os.pathsep))
 
 
 @asynccontextmanager
 async def connect(context: str | None, streams: bool = False) -> AsyncIterator[KubeClient]:
-    """By the kubeconfig if there is one, as kubectl does, and else by the pod's own account.
+    """Connects with the kubeconfig if there is one, as kubectl does, or else as the pod's account.
 
     `streams` lifts the limit on connections, for a caller that follows the logs of many pods.
     """
     settings = client.Configuration()
     if streams:
         settings.connection_pool_maxsize = 0
-    namespace, log_in = "default", None
+    namespace, refresh_credentials = "default", None
 
-    async def log_in_again() -> None:
-        with suppress(config.ConfigException):  # the refusal that follows says enough
-            await config.load_kube_config(_kubeconfig(), context, settings)
+    async def reload_kubeconfig() -> None:
+        with suppress(config.ConfigException):  # the 401 that follows says enough
+            await config.load_kube_config(_kubeconfig_path(), context, settings)
 
     try:
         if has_kubeconfig():
-            loader = await config.load_kube_config(_kubeconfig(), context, settings)
-            context, log_in = loader.current_context["name"], log_in_again
+            loader = await config.load_kube_config(_kubeconfig_path(), context, settings)
+            context, refresh_credentials = loader.current_context["name"], reload_kubeconfig
             namespace = loader.current_context["context"].get("namespace") or namespace
         elif "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(settings)
-            namespace = _OWN_NAMESPACE.read_text() if _OWN_NAMESPACE.exists() else namespace
+            if _POD_NAMESPACE_FILE.exists():
+                namespace = _POD_NAMESPACE_FILE.read_text()
         else:
-            raise BadInput(f"no cluster is configured: {_kubeconfig()} is not a kubeconfig")
+            raise BadInput(f"no cluster is configured: {_kubeconfig_path()} is not a kubeconfig")
     except config.ConfigException as error:
         raise BadInput(f"the kubeconfig cannot be used: {error}") from None
-    # Trusting the environment costs every request a thread that searches it, so only a proxy does.
+    # With `trust_env`, aiohttp uses a thread for every request, so it is set only behind a proxy.
     host = urlsplit(settings.host)
     proxied = host.scheme in getproxies() and not proxy_bypass(host.hostname or "")
     settings.client_session_kwargs = {"trust_env": proxied}
     async with client.ApiClient(settings) as library:
-        yield KubeClient(library, namespace, context or "this cluster", log_in)
+        yield KubeClient(library, namespace, context or "this cluster", refresh_credentials)

@@ -1,8 +1,9 @@
-"""A local copy of one kind of object, kept current by list and watch."""
+"""Provides the informer: a local cache of one resource, kept current by list and watch."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from http import HTTPStatus
 
 from headrace_core.kube.client import KubeClient, KubeError, Resource
 from headrace_core.kube.objects import Object
@@ -13,101 +14,115 @@ _ABSENT_RETRY_S = 10
 
 
 class Informer:
-    """Objects are grouped by `owner`, and `touch` is told of each group that changes.
+    """Lists a resource, then watches it, and holds its objects in memory, as client-go's does.
 
-    While the API server is away, the copy stands.
+    Objects are indexed by `key_of`, which usually names their owner, and `on_change` is called
+    with the key of every object that is added, changed or removed. After an error it lists again.
+    While the API server is down, the cache keeps what it had.
     """
 
     def __init__(
         self,
         api: KubeClient,
-        kind: Resource,
-        owner: Callable[[Object], str],
-        touch: Callable[[str], None],
+        resource: Resource,
+        key_of: Callable[[Object], str],
+        on_change: Callable[[str], None],
         namespace: str | None = None,
         **selectors: str,
     ) -> None:
-        self.kind = kind
-        self.listed = False
-        self.groups: dict[str, dict[str, Object]] = {}
-        self._api, self._owner, self._touch, self._selectors = api, owner, touch, selectors
-        self._path = kind.path(namespace)
-        self._owners: dict[str, str] = {}  # by uid
+        self.resource = resource
+        self.has_synced = False  # true once the first list has come
+        self.groups: dict[str, dict[str, Object]] = {}  # by key, then by uid
+        self._api, self._key_of, self._on_change = api, key_of, on_change
+        self._path, self._selectors = resource.path(namespace), selectors
+        self._keys: dict[str, str] = {}  # by uid
 
-    def of(self, owner: str) -> list[Object]:
-        return list(self.groups.get(owner, {}).values())
+    def of(self, key: str) -> list[Object]:
+        """Returns the cached objects that have this key."""
+        return list(self.groups.get(key, {}).values())
 
-    def remember(self, item: Object) -> None:
-        """Also for the result of our own write, so that we never act on the state before it."""
+    def upsert(self, item: Object) -> None:
+        """Caches an object, unless a version of it that is at least as new is cached.
+
+        Call it with the result of a write too, so as never to act on the state before that write.
+        """
         uid = item["metadata"]["uid"]
-        known = self.groups.get(self._owners.get(uid, ""), {}).get(uid)
-        if known and _version(known) >= _version(item):
-            return
+        if uid in self._keys:
+            cached = self.groups[self._keys[uid]][uid]
+            if _resource_version(cached) >= _resource_version(item):
+                return
         item["metadata"].pop("managedFields", None)  # half of most objects, and never read here
-        self.forget(item)
-        owner = self._owners[uid] = self._owner(item)
-        self.groups.setdefault(owner, {})[uid] = item
-        self._touch(owner)
+        self.remove(item)  # its key may have changed
+        key = self._keys[uid] = self._key_of(item)
+        self.groups.setdefault(key, {})[uid] = item
+        self._on_change(key)
 
-    def forget(self, item: Object) -> None:
+    def remove(self, item: Object) -> None:
         uid = item["metadata"]["uid"]
-        if (owner := self._owners.pop(uid, None)) is not None:
-            self._touch(owner)
-            del self.groups[owner][uid]
-            if not self.groups[owner]:
-                del self.groups[owner]
+        if uid in self._keys:
+            key = self._keys.pop(uid)
+            del self.groups[key][uid]
+            if not self.groups[key]:
+                del self.groups[key]
+            self._on_change(key)
 
     async def run(self) -> None:
-        complained = False
+        """Lists and watches until it is cancelled."""
+        logged = False
         while True:
             try:
                 version = await self._list()
-                complained = False
+                logged = False
                 while True:
                     version = await self._watch(version)
             except KubeError as error:
-                if error.status != 410 and not complained:  # 410 only asks for a new list
-                    log.warning("cannot follow %s: %s", self.kind.plural, error)
-                    complained = True
+                # 410 Gone is routine: the version is too old to watch from, so list again.
+                if error.status != HTTPStatus.GONE and not logged:
+                    log.warning("cannot watch %s: %s", self.resource.plural, error)
+                    logged = True
                 await asyncio.sleep(_RETRY_S)
 
     async def _list(self) -> str:
+        """Replaces the cache with a new list, and returns the resourceVersion to watch from."""
         listing = await self._api.request("GET", self._path, None, "json", **self._selectors)
-        for owner in self.groups:
-            self._touch(owner)
-        self.groups, self._owners = {}, {}
-        for item in listing["items"]:
-            self.remember(item)
-        self.listed = True
+        self._replace(listing["items"])
         return str(listing["metadata"]["resourceVersion"])
 
+    def _replace(self, items: list[Object]) -> None:
+        old_keys, self.groups, self._keys = list(self.groups), {}, {}
+        for item in items:
+            self.upsert(item)
+        for key in old_keys:
+            self._on_change(key)
+        self.has_synced = True
+
     async def _watch(self, version: str) -> str:
+        """Applies events until the server ends the watch, and returns where to resume it."""
         async for event in self._api.watch(self._path, resourceVersion=version, **self._selectors):
             item = event["object"]
             version = item["metadata"]["resourceVersion"]
             if event["type"] == "DELETED":
-                self.forget(item)
+                self.remove(item)
             elif event["type"] != "BOOKMARK":
-                self.remember(item)
+                self.upsert(item)
         return version
 
 
 class OptionalInformer(Informer):
-    """Of a kind that the cluster may lack, gain or lose."""
+    """Watches a resource that the cluster may lack, gain or lose. An absent one is empty."""
 
     async def _list(self) -> str:
         while True:
             try:
                 return await super()._list()
             except KubeError as error:
-                # A new image may run under the role of a release that did not read this kind.
-                if error.status != 404 and (error.status != 403 or self.groups):
+                # A new image may run under the role of a release that did not read this resource.
+                never_allowed = error.status == HTTPStatus.FORBIDDEN and not self.groups
+                if error.status != HTTPStatus.NOT_FOUND and not never_allowed:
                     raise
-            for item in [item for group in self.groups.values() for item in group.values()]:
-                self.forget(item)
-            self.listed = True
+            self._replace([])
             await asyncio.sleep(_ABSENT_RETRY_S)
 
 
-def _version(item: Object) -> int:
+def _resource_version(item: Object) -> int:
     return int(item["metadata"]["resourceVersion"])

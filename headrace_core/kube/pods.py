@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
 
-_CRASH_LOOP_RUN_S = 60
+_CRASH_LOOP_RUN_S = 60  # a restarted container that fails sooner than this is in a crash loop
+_MAX_CAUSE_CHARS = 1500
 
 
 class Problem(NamedTuple):
+    """Why something is not ready, as a condition's reason and message. It is stored by position."""
+
     reason: str
     message: str
-    transient: bool = False  # a request does well to wait: a node or another attempt is coming
+    transient: bool = False  # a node or another attempt is coming, so requests should wait
 
     @property
     def waits_for_node(self) -> bool:
@@ -25,28 +28,31 @@ def has_ended(pod: Object) -> bool:
 
 
 def condition(item: Object, kind: str) -> Object:
+    """Returns the status condition of this type, or an empty dictionary."""
     return next((c for c in dig(item, "status", "conditions") or [] if c["type"] == kind), {})
 
 
 def has_running_container(pod: Object) -> bool:
-    """Whether replacing it would throw away a start or a running model."""
+    """Returns whether any container runs, so that replacing the pod would throw work away."""
     return any(dig(container, "state", "running") for container in container_statuses(pod))
 
 
 def past_grace_period_s(item: Object, now_s: float) -> float:
-    """How long past its grace period it is still there, as a pod is whose node has died."""
+    """Returns how long an object has outlived its grace period, as a pod on a dead node does."""
     deadline = item["metadata"].get("deletionTimestamp")
     return max(0.0, now_s - parse_timestamp_s(deadline)) if deadline else 0
 
 
 def scheduled_at_s(pod: Object) -> float:
-    """When it was bound to its node, or else when it began to wait for one."""
-    bound = pod["spec"].get("nodeName") and condition(pod, "PodScheduled").get("lastTransitionTime")
-    return parse_timestamp_s(bound or pod["metadata"]["creationTimestamp"])
+    """Returns when a pod was bound to its node, or else when it began to wait for one."""
+    bound_at = condition(pod, "PodScheduled").get("lastTransitionTime")
+    if pod["spec"].get("nodeName") and bound_at:
+        return parse_timestamp_s(bound_at)
+    return parse_timestamp_s(pod["metadata"]["creationTimestamp"])
 
 
 def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | None:
-    """The first thing that keeps a revision's pods from being ready; a hard one if any."""
+    """Returns the worst problem of a Deployment and its pods: a permanent one, if there is any."""
     problems = [pod_problem(pod) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     failure = condition(deployment or {}, "ReplicaFailure")
     if failure.get("status") == "True":
@@ -59,21 +65,25 @@ def diagnose(deployment: Object | None, pods: Iterable[Object]) -> Problem | Non
 
 
 def creation_problem(message: str) -> Problem:
-    """From a controller's words on a pod that it could not make."""
+    """Turns a controller's message about a pod that it could not create into a problem."""
     message = message.partition(" is forbidden: ")[2] or message
     if "PodSecurity" not in message:
         return Problem("PodRefused", f"the cluster refused the pod: {message}")
-    fix = '; the fabric needs a namespace at the level "privileged"' * ("IPC_LOCK" in message)
-    return Problem("RefusedByPodSecurity", f"Pod Security refused the pod: {message}{fix}")
+    if "IPC_LOCK" in message:
+        message += '; the fabric needs a namespace at the level "privileged"'
+    return Problem("RefusedByPodSecurity", f"Pod Security refused the pod: {message}")
 
 
 def pod_problem(pod: Object) -> Problem | None:
+    """Returns why a pod is not ready, or None if it is ready or is starting normally."""
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
         why = scheduled.get("message", "").partition(" preemption:")[0]
         if re.search(r"Insufficient \S*(gpu|tpu)", why):
-            return Problem("NoFreeGPUs", f"a pod is waiting for a node with free GPUs: {why}", True)
-        return Problem("Unschedulable", f"a pod is waiting for a node that fits it: {why}", True)
+            message = f"a pod is waiting for a node with free GPUs: {why}"
+            return Problem("NoFreeGPUs", message, transient=True)
+        message = f"a pod is waiting for a node that fits it: {why}"
+        return Problem("Unschedulable", message, transient=True)
     if condition(pod, "Ready").get("status") == "True":
         return None
     return next(filter(None, (_container_problem(pod, c) for c in container_statuses(pod))), None)
@@ -89,24 +99,29 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
         if "secret" in detail.lower():
             return Problem("MissingSecret", f"a Secret that the pod needs is missing: {detail}")
         return Problem("ContainerNotCreated", f"the container cannot be created: {detail}")
-    end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
-    if not end or not end["exitCode"] or container["ready"]:
+    terminated = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
+    if not terminated or not terminated["exitCode"] or container["ready"]:
         return None
-    # The first restart is immediate. Only from the second on is there a back-off to sit out.
-    times = [parse_timestamp_s(at) for at in (end.get("startedAt"), end.get("finishedAt")) if at]
-    ran_s = times[-1] - times[0] if times else 0  # a container that the kubelet lost has neither
-    looping = reason == "CrashLoopBackOff" or (
-        container["restartCount"] and ran_s < _CRASH_LOOP_RUN_S
-    )
-    transient = bool(dig(container, "state", "running")) or not looping
-    if end.get("reason") == "OOMKilled":
-        limit = _memory_limit(pod, container["name"])
-        return Problem("OutOfMemory", f"a replica was killed for lack of memory{limit}", transient)
-    cause = end.get("message", "").strip()[-1500:] or f"it exited with {end['exitCode']}"
+    # The first restart is immediate. Only from the second on does the kubelet back off.
+    failed_again = container["restartCount"] > 0 and _run_time_s(terminated) < _CRASH_LOOP_RUN_S
+    crash_looping = reason == "CrashLoopBackOff" or failed_again
+    transient = bool(dig(container, "state", "running")) or not crash_looping
+    if terminated.get("reason") == "OOMKilled":
+        hint = _memory_limit_hint(pod, container["name"])
+        return Problem("OutOfMemory", f"a replica was killed for lack of memory{hint}", transient)
+    termination_message = terminated.get("message", "").strip()[-_MAX_CAUSE_CHARS:]
+    cause = termination_message or f"it exited with {terminated['exitCode']}"
     return Problem("ModelLoadFailed", f"a replica failed: {cause}", transient)
 
 
-def _memory_limit(pod: Object, name: str) -> str:
+def _run_time_s(terminated: Object) -> float:
+    started, finished = terminated.get("startedAt"), terminated.get("finishedAt")
+    if not started or not finished:  # the kubelet has lost the container
+        return 0
+    return parse_timestamp_s(finished) - parse_timestamp_s(started)
+
+
+def _memory_limit_hint(pod: Object, name: str) -> str:
     for container in pod["spec"]["containers"]:
         if container["name"] == name and (limit := dig(container, "resources", "limits", "memory")):
             return f" at its limit of {limit}; raise resources.limits.memory"

@@ -38,7 +38,10 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     async def run(self, reconcile: Reconcile, workers: int) -> None:
-        """Reconciles keys until it is cancelled. A key that raises is retried with back-off."""
+        """Reconciles keys until it is cancelled, which also cancels the reconciles in progress.
+
+        A slow key occupies only its own worker. One that raises is retried with back-off.
+        """
         async with asyncio.TaskGroup() as tasks:
             for _ in range(workers):
                 tasks.create_task(self._work(reconcile))
@@ -49,16 +52,17 @@ class WorkQueue:
             self._dirty.remove(key)
             self._processing.add(key)
             try:
-                again_s = await reconcile(key)
+                requeue_after_s = await reconcile(key)
                 self._failures.pop(key, None)
             except Exception as error:  # whatever one object holds, the others must go on
-                again_s = self._record_failure(key, error)
+                requeue_after_s = self._record_failure(key, error)
             finally:
                 self._processing.remove(key)
             if key in self._dirty:
                 self._ready.put_nowait(key)
-            elif again_s is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(again_s, self.add, key)
+            elif requeue_after_s is not None:
+                loop = asyncio.get_running_loop()
+                self._timers[key] = loop.call_later(requeue_after_s, self.add, key)
 
     def _record_failure(self, key: str, error: Exception) -> float:
         """Logs an error unless it repeats the one before, and returns the delay of the retry."""

@@ -1,21 +1,31 @@
 import asyncio
+from contextlib import asynccontextmanager
+from pathlib import Path
 
 import aiohttp
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from autoscaler.fleets.interface import ServiceState
 from autoscaler.load import LoadReader, traffic_between
 from autoscaler.policy.observation import Traffic
-from autoscaler.routes import build_routes
-from manifests.kinds.inference_service.interpret import parse_service
-from manifests.spec import ServiceSpec
 from serve.protocol import LoadCounters, LoadReport
-from tests.testbed.product import manifest
+
+# What a gateway of e0fbdc6 answered to /metrics?only=load, 12.5 s after its start.
+RELEASE_METRICS = Path(__file__).with_name("release_load_metrics.txt").read_text()
 
 
 def report(uptime_s, boot_id="a", **load):
     return LoadReport(boot_id, uptime_s, {"n/s": LoadCounters(**load)})
+
+
+@asynccontextmanager
+async def gateway(path, handler):
+    """Yields a reader, and the URL of a server that has only this one route."""
+    app = web.Application()
+    app.router.add_get(path, handler)
+    async with Server(app) as server, aiohttp.ClientSession() as session:
+        yield LoadReader(session), f"http://127.0.0.1:{server.port}"
 
 
 def test_counters_become_rates_by_the_gateway_s_clock():
@@ -28,60 +38,51 @@ def test_a_restarted_gateway_gives_its_gauges_and_no_false_rates():
     assert traffic_between(before, after) == {"n/s": Traffic(mean_running=2, running=2)}
 
 
+def test_the_counters_of_a_recreated_service_count_from_zero():
+    before, after = report(10, arrivals=50), report(12, arrivals=6)
+    assert traffic_between(before, after) == {"n/s": Traffic(arrivals_per_s=3)}
+
+
+@pytest.mark.looptime
 async def test_gateways_add_up_and_one_that_hangs_does_not_hide_the_rest():
-    async def metrics(request):
+    async def load(request):
         if request.match_info["gateway"] == "hung":
             await asyncio.Future()
-        return web.Response(text=report(1, running=3).to_text())
+        return web.Response(body=report(1, running=3).to_json())
 
-    app = web.Application()
-    app.router.add_get("/{gateway}/metrics", metrics)
-    async with Server(app) as server, aiohttp.ClientSession() as session:
-        urls = [str(server.make_url(path)) for path in ("/a", "/hung", "/b")]
-        reading = await LoadReader(session).read(urls)
+    async with gateway("/{gateway}/load", load) as (reader, url):
+        reading = await reader.read([f"{url}/a", f"{url}/hung", f"{url}/b"])
     assert (reading.traffic["n/s"].running, reading.metrics_complete) == (6, False)
 
 
+@pytest.mark.looptime
 async def test_a_reading_has_only_the_services_with_traffic():
-    reports = [
-        LoadReport("a", 1, {"n/idle": LoadCounters(7), "n/brief": LoadCounters(7)}),
-        LoadReport(
-            "a", 2, {"n/idle": LoadCounters(7), "n/brief": LoadCounters(9), "n/new": LoadCounters()}
-        ),
-    ]
+    first = {"n/idle": LoadCounters(7), "n/brief": LoadCounters(7)}
+    second = first | {"n/brief": LoadCounters(9), "n/new": LoadCounters()}
+    reports = [LoadReport("a", 1, first), LoadReport("a", 2, second)]
+
+    async def load(request):
+        return web.Response(body=reports.pop(0).to_json())
+
+    async with gateway("/load", load) as (reader, url):
+        assert (await reader.read([url])).traffic == {}
+        assert (await reader.read([url])).traffic == {"n/brief": Traffic(arrivals_per_s=2)}
+
+
+@pytest.mark.looptime
+async def test_a_gateway_of_the_first_release_is_read_through_its_metrics():
+    a_second_before = 'headrace_gateway_uptime_seconds{boot_id="0f3a"} 11.5\n'
+    texts = [a_second_before, RELEASE_METRICS, "<html>not a gateway</html>"]
 
     async def metrics(request):
-        return web.Response(text=reports.pop(0).to_text())
+        assert request.query_string == "only=load"
+        return web.Response(text=texts.pop(0))
 
-    app = web.Application()
-    app.router.add_get("/metrics", metrics)
-    async with Server(app) as server, aiohttp.ClientSession() as session:
-        reader, urls = LoadReader(session), [str(server.make_url(""))]
-        assert (await reader.read(urls)).traffic == {}
-        assert (await reader.read(urls)).traffic == {"n/brief": Traffic(arrivals_per_s=2)}
-
-
-def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
-    states = [ServiceState(ServiceSpec(name, "default", "llama", ""), (), 0) for name in "ab"]
-    first, second = build_routes(states, "secret")
-    assert (first.owns_bare_name, second.owns_bare_name) == (True, False)
-    assert first.token != second.token
-
-
-def test_routing_annotations_reach_the_route_and_restart_nothing():
-    chosen = {"headrace.dev/routing": "least-loaded", "headrace.dev/cache-per-key": "true"}
-    services = [parse_service(manifest(annotations=annotations)) for annotations in ({}, chosen)]
-    routes = build_routes([ServiceState(service, (), 0) for service in services], "")
-    assert [(r.by_prefix, r.cache_per_key) for r in routes] == [(True, False), (False, True)]
-    assert services[0].revision == services[1].revision
-
-
-def test_a_report_read_with_the_one_before_it_has_every_change_and_forgets_the_rest():
-    known = {}
-    for services in (
-        {"n/a": LoadCounters(1), "n/b": LoadCounters(2), "n/c": LoadCounters()},
-        {"n/b": LoadCounters(2), "n/a": LoadCounters(1, waiting=3)},
-    ):
-        report = LoadReport("boot", 1.0, services, {"n/a": LoadCounters(1)})
-        assert LoadReport.from_text(report.to_text(), known) == report
-        assert len(known) == len(services)
+    async with gateway("/metrics", metrics) as (reader, url):
+        _, reading, unreadable = [await reader.read([url]) for _ in range(3)]
+    assert reading.metrics_complete and not unreadable.metrics_complete
+    assert reading.traffic == {
+        "n/a": Traffic._make([1, 2, 3, 4.5, 5.5, 6.5, 7, 8]),
+        "n/b": Traffic(arrivals_per_s=9, running=1),
+    }
+    assert reading.canary_traffic == {"n/b": Traffic(arrivals_per_s=4, waiting=2)}

@@ -1,1 +1,1 @@
-"""Replicas as pods: the operator, and the commands that set a cluster up."""
+"""Runs replicas as pods. This is the Kubernetes operator; start with fleet.py."""

@@ -1,22 +1,17 @@
-"""Everything that the autoscaler knows of the cluster, by service."""
+"""Holds the informers of everything that the operator watches, and indexes them by service."""
 
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autoscaler.fleets.kubernetes.gangs import Suspension
-from autoscaler.fleets.kubernetes.replicas import (
-    pod_url,
-    revision_label,
-)
+from autoscaler.fleets.kubernetes.replicas import Suspension, pod_url, revision_label
 from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, RUNTIMES, inference_services
 from headrace_core.errors import BadInput
-from headrace_core.kube import pods as pod_facts
 from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient
 from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
-from headrace_core.kube.pods import Problem
+from headrace_core.kube.pods import Problem, diagnose, has_ended
 from manifests import names
 from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import (
@@ -25,165 +20,203 @@ from manifests.kinds.inference_service.key_sources import (
     refuse_key_file,
 )
 from manifests.kinds.inference_service.runtime import runtime_name
-from manifests.names import shorten
 from manifests.render.children import RevisionRecord, spec_of
 from manifests.render.settings import Settings, read_settings
 from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
+_Version = tuple[str, str]  # an object's uid and resourceVersion
 
 
 @dataclass(frozen=True)
 class ServiceSnapshot:
-    """One InferenceService."""
+    """One InferenceService and its children, as the informers had them at one moment.
+
+    Each revision has a *revision object*: its Deployment or, if its replicas are gangs, the
+    headless Service that their StatefulSets share.
+    """
 
     manifest: Object
-    service: ServiceSpec | None  # for a refused manifest, the last one that was accepted
-    refusal: Problem | None
-    asks_for_other_keys: bool  # the refused manifest does
-    revisions: list[Object]  # Deployments, or for gangs their Services; the latest last
+    service: ServiceSpec | None  # for a rejected manifest, the last one that was accepted
+    rejection: Problem | None
+    rejected_edit_changes_keys: bool
+    revision_objects: list[Object]  # the latest last
     gangs: list[Object]  # StatefulSets
     pods: list[Object]
 
     @property
     def key(self) -> str:
-        return "{namespace}/{name}".format_map(self.manifest["metadata"])
-
-    @property
-    def uid(self) -> str:
-        return str(self.manifest["metadata"]["uid"])
-
-    @property
-    def birth(self) -> tuple[str, str]:
-        """Sorts the oldest first, and alike on every autoscaler."""
-        return self.manifest["metadata"]["creationTimestamp"], self.key
+        return _namespaced_name(self.manifest)
 
     @property
     def name(self) -> str:
         return str(self.manifest["metadata"]["name"])
 
     @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
+    def creation_order(self) -> tuple[str, str]:
+        """A sort key that puts the oldest service first, the same on every autoscaler."""
+        return self.manifest["metadata"]["creationTimestamp"], self.key
+
+    @property
     def latest(self) -> Object | None:
-        return next(reversed(self.revisions), None)
+        """The revision object of the latest revision."""
+        return self.revision_objects[-1] if self.revision_objects else None
 
-    def holder(self, revision: str) -> Object | None:
-        return next((h for h in self.revisions if revision_label(h) == revision), None)
+    def revision_object(self, revision: str) -> Object | None:
+        return next((o for o in self.revision_objects if revision_label(o) == revision), None)
 
-    def count(self, holder: Object) -> int:
-        """The replicas that it is set to."""
-        return (
-            len(self.gangs_of(holder)) if holds_gangs(holder) else int(holder["spec"]["replicas"])
-        )
+    def replica_count(self, revision_object: Object) -> int:
+        """Returns the number of replicas that a revision is set to."""
+        if has_gangs(revision_object):
+            return len(self.gangs_of(revision_object))
+        return int(revision_object["spec"]["replicas"])
 
-    def problem_of(self, holder: Object | None) -> Problem | None:
-        rests = filter(None, map(Suspension.of, self.gangs_of(holder)))
-        resting = next((rest.problem for rest in rests if rest.problem), None)
-        return resting or pod_facts.diagnose(holder, self.pods_of(holder))
+    def problem_of(self, revision_object: Object | None) -> Problem | None:
+        """Returns what keeps a revision's replicas from being ready, if anything does."""
+        for gang in self.gangs_of(revision_object):
+            suspension = Suspension.of(gang)
+            if suspension and suspension.problem:
+                return suspension.problem
+        return diagnose(revision_object, self.pods_of(revision_object))
 
-    def pods_of(self, holder: Object | None) -> list[Object]:
-        return _of_revision(self.pods, holder)
+    def pods_of(self, revision_object: Object | None) -> list[Object]:
+        return _of_revision(self.pods, revision_object)
 
-    def gangs_of(self, holder: Object | None) -> list[Object]:
-        return _of_revision(self.gangs, holder)
-
-
-def holds_gangs(holder: Object) -> bool:
-    return "template" not in holder["spec"]
-
-
-def _of_revision(items: list[Object], holder: Object | None) -> list[Object]:
-    wanted = holder and revision_label(holder)
-    return [item for item in items if revision_label(item) == wanted]
+    def gangs_of(self, revision_object: Object | None) -> list[Object]:
+        return _of_revision(self.gangs, revision_object)
 
 
-class _Read(NamedTuple):
-    manifest: Object
-    runtime: Object | None
-    meaning: tuple[ServiceSpec | None, Problem | None, bool]
+class _ParsedManifest(NamedTuple):
+    service: ServiceSpec | None
+    rejection: Problem | None = None
+    rejected_edit_changes_keys: bool = False
 
 
 class ClusterCache:
+    """Owns the informers. An event only adds the `owner_key` of its service to `dirty`."""
+
     def __init__(self, api: KubeClient, group: str) -> None:
-        ours = {"labelSelector": f"{names.MANAGED_BY}=headrace"}
-        self.touched: set[str] = set()  # the owners to look at again; whoever does so empties it
-        touch, touch_all = self.touched.add, lambda _: self.touch_all()
-        self.services = Informer(api, inference_services(group), _own_name, touch)
-        self.pods = Informer(api, PODS, _labelled_owner, touch, None, **ours)
-        self.children = {
-            name: (OptionalInformer if name == "StatefulSet" else Informer)(
-                api, kind, _labelled_owner, touch, None, **ours
-            )
-            for name, kind in CHILD_KINDS.items()
-        }
-        named = {"fieldSelector": f"metadata.name={names.SETTINGS}"}
-        self._settings_map = Informer(
+        self.dirty: set[str] = set()  # the fleet removes a key when it has read that service again
+        mark, managed = self.dirty.add, f"{names.MANAGED_BY}=headrace"
+
+        def mark_all(_key: str) -> None:
+            self.mark_all_dirty()
+
+        self.services = Informer(api, inference_services(group), _manifest_key, mark)
+        self.pods = Informer(api, PODS, _child_key, mark, labelSelector=managed)
+        self.children: dict[str, Informer] = {}  # by kind
+        for kind, resource in CHILD_KINDS.items():
+            informer = OptionalInformer if kind == "StatefulSet" else Informer
+            self.children[kind] = informer(api, resource, _child_key, mark, labelSelector=managed)
+        self._settings_informer = Informer(
             api,
             CONFIG_MAPS,
-            lambda _: "",
-            touch_all,
+            _namespaced_name,
+            mark_all,
             names.SYSTEM_NAMESPACE,
-            **named,
+            fieldSelector=f"metadata.name={names.SETTINGS}",
         )
-        self.mirrors = [self.services, self.pods, self._settings_map, *self.children.values()]
-        self._runtimes = [
-            OptionalInformer(api, kind, _full_name, touch_all) for kind in RUNTIMES.values()
+        self._runtimes, self._cluster_runtimes = (
+            OptionalInformer(api, RUNTIMES[kind], _namespaced_name, mark_all)
+            for kind in ("ServingRuntime", "ClusterServingRuntime")
+        )
+        self.informers = [
+            self.services,
+            self.pods,
+            *self.children.values(),
+            self._settings_informer,
+            self._runtimes,
+            self._cluster_runtimes,
         ]
-        self.mirrors += self._runtimes
-        self._settings: tuple[list[Object], Settings] = [], Settings()
-        self._read: dict[str, _Read] = {}
+        self._settings = Settings()
+        self._settings_version: _Version | None = None
+        # By service, with the versions of the manifest and the runtime that each was parsed from.
+        self._parsed: dict[str, tuple[list[_Version], _ParsedManifest]] = {}
+
+    @property
+    def has_synced(self) -> bool:
+        return all(informer.has_synced for informer in self.informers)
 
     @property
     def settings(self) -> Settings:
-        found, settings = self._settings_map.of(""), self._settings[1]
-        if found and found != self._settings[0]:
-            try:
-                settings = read_settings(found[0])
-            except BadInput as error:
-                log.error("%s; the settings stay as they were", error)
-            self._settings = found, settings
-        return settings
+        """The installation's settings: the last valid content of their ConfigMap."""
+        for config_map in self._settings_informer.of(f"{names.SYSTEM_NAMESPACE}/{names.SETTINGS}"):
+            if _version(config_map) != self._settings_version:
+                self._settings_version = _version(config_map)
+                try:
+                    self._settings = read_settings(config_map)
+                except BadInput as error:
+                    log.error("%s; the settings stay as they were", error)
+        return self._settings
 
     def gateway_urls(self) -> list[str]:
-        system = self.pods.of(f"{names.SYSTEM_NAMESPACE}/")
-        gateways = (
-            p for p in system if dig(p, "metadata", "labels", names.COMPONENT) == names.GATEWAY
+        system_pods = self.pods.of(f"{names.SYSTEM_NAMESPACE}/")  # they have no service's label
+        urls = (
+            pod_url(pod, "admin")
+            for pod in system_pods
+            if dig(pod, "metadata", "labels", names.COMPONENT) == names.GATEWAY
         )
-        return [url for pod in gateways if (url := pod_url(pod, "admin"))]
+        return [url for url in urls if url]
 
-    def touch_all(self) -> None:
-        self.touched.update(self.services.groups)
+    def mark_all_dirty(self) -> None:
+        self.dirty.update(self.services.groups)
 
-    def entry(self, owner: str) -> ServiceSnapshot | None:
-        live = [m for m in self.services.of(owner) if "deletionTimestamp" not in m["metadata"]]
+    def snapshot(self, key: str) -> ServiceSnapshot | None:
+        """Returns the service with this `owner_key`, or None if it is gone or being deleted."""
+        live = [m for m in self.services.of(key) if "deletionTimestamp" not in m["metadata"]]
         if not live:
-            self._read.pop(owner, None)
+            self._parsed.pop(key, None)
             return None
         manifest = live[0]
-        latest = dig(manifest, "status", "components", "predictor", "latestCreatedRevision")
-        deployments, services, gangs = (
-            [item for item in self.children[kind].of(owner) if is_child(item, manifest)]
-            for kind in ("Deployment", "Service", "StatefulSet")
-        )
-        revisions = sorted(
-            deployments + [s for s in services if names.REVISION_LABEL in s["metadata"]["labels"]],
-            key=lambda h: (h["metadata"]["name"] == latest, h["metadata"]["creationTimestamp"]),
-        )
-        runtime, read = self._runtime(manifest), self._read.get(owner)
-        if not read or read.manifest is not manifest or read.runtime is not runtime:
-            meaning = _interpret(manifest, runtime, revisions)
-            read = self._read[owner] = _Read(manifest, runtime, meaning)
-        pods = [pod for pod in self.pods.of(owner) if not pod_facts.has_ended(pod)]
-        return ServiceSnapshot(manifest, *read.meaning, revisions, gangs, pods)
 
-    def _runtime(self, manifest: Object) -> Object | None:
-        own, shared = self._runtimes
+        def children(kind: str) -> list[Object]:
+            return [item for item in self.children[kind].of(key) if is_child(item, manifest)]
+
+        headless = [
+            s for s in children("Service") if names.REVISION_LABEL in s["metadata"]["labels"]
+        ]
+        # After a rollback, the latest revision is not the newest object.
+        latest = dig(manifest, "status", "components", "predictor", "latestCreatedRevision")
+        revision_objects = sorted(
+            children("Deployment") + headless,
+            key=lambda o: (o["metadata"]["name"] == latest, o["metadata"]["creationTimestamp"]),
+        )
+        parsed = self._parse(key, manifest, revision_objects)
+        return ServiceSnapshot(
+            manifest=manifest,
+            service=parsed.service,
+            rejection=parsed.rejection,
+            rejected_edit_changes_keys=parsed.rejected_edit_changes_keys,
+            revision_objects=revision_objects,
+            gangs=children("StatefulSet"),
+            pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
+        )
+
+    def _parse(self, key: str, manifest: Object, revision_objects: list[Object]) -> _ParsedManifest:
+        """Parses a manifest, unless neither it nor its runtime has changed since the last time."""
+        runtime = self._runtime_of(manifest)
+        versions = [_version(item) for item in (manifest, runtime) if item]
+        if key not in self._parsed or self._parsed[key][0] != versions:
+            self._parsed[key] = versions, _parse_manifest(manifest, runtime, revision_objects)
+        return self._parsed[key][1]
+
+    def _runtime_of(self, manifest: Object) -> Object | None:
+        """Returns the ServingRuntime that a manifest names, or else the ClusterServingRuntime."""
         name, namespace = runtime_name(manifest), manifest["metadata"]["namespace"]
-        return next(iter(own.of(f"{namespace}/{name}") or shared.of(f"/{name}")), None)
+        matches = self._runtimes.of(f"{namespace}/{name}") or self._cluster_runtimes.of(f"/{name}")
+        return matches[0] if matches else None
 
 
 def owner_key(namespace: str, name: str) -> str:
-    """How mirrors group objects. A label cannot hold every name, so it may be shortened."""
-    return f"{namespace}/{shorten(name)}"
+    """Returns the key by which informers index a service and its children.
+
+    Children name their service in a label, which cannot hold a long name, so that is shortened.
+    """
+    return f"{namespace}/{names.shorten(name)}"
 
 
 def is_child(item: Object, manifest: Object) -> bool:
@@ -191,41 +224,64 @@ def is_child(item: Object, manifest: Object) -> bool:
     return any(owner["uid"] == manifest["metadata"]["uid"] for owner in owners)
 
 
-def _interpret(
-    manifest: Object, runtime: Object | None, revisions: list[Object]
-) -> tuple[ServiceSpec | None, Problem | None, bool]:
+def has_gangs(revision_object: Object) -> bool:
+    """Returns whether this is the Service of a revision of gangs, and not a Deployment."""
+    return "template" not in revision_object["spec"]
+
+
+def _of_revision(items: list[Object], revision_object: Object | None) -> list[Object]:
+    if not revision_object:
+        return []
+    revision = revision_label(revision_object)
+    return [item for item in items if revision_label(item) == revision]
+
+
+def _parse_manifest(
+    manifest: Object, runtime: Object | None, revision_objects: list[Object]
+) -> _ParsedManifest:
+    """Parses a manifest. For an invalid one, it falls back to the newest revision's record."""
     try:
         service = parse_service(spec_of(manifest), runtime)
         refuse_key_file(service)
-        return service, None, False
+        return _ParsedManifest(service)
     except Exception as error:  # whatever one object holds, the others must go on
-        refusal = Problem("InvalidPredictorSpec", str(error))
-    for record in filter(None, map(RevisionRecord.of, reversed(revisions))):
+        rejection = Problem("InvalidPredictorSpec", str(error))
+    for record in filter(None, map(RevisionRecord.of, reversed(revision_objects))):
         with suppress(Exception):
-            service = replace(_last_good(record, runtime), key_sources=record.key_sources)
-            if service.key == "{namespace}/{name}".format_map(manifest["metadata"]):
-                # A runtime is refused for holding a key, and its owner may rely on that key.
-                exposed = not record.key_sources and KEY_MENTION.search(repr(dig(runtime, "spec")))
-                asks = asks_for_other_keys(spec_of(manifest), record.key_sources)
-                return service, refusal, asks or bool(exposed)
-    return None, refusal, False
+            service = replace(_parse_record(record, runtime), key_sources=record.key_sources)
+            if service.key == _namespaced_name(manifest):
+                changes_keys = _changes_keys(manifest, runtime, record)
+                return _ParsedManifest(service, rejection, changes_keys)
+    return _ParsedManifest(None, rejection)
 
 
-def _last_good(record: RevisionRecord, runtime: Object | None) -> ServiceSpec:
-    """Its pods exist already, so it can do without a runtime that is the fault."""
+def _parse_record(record: RevisionRecord, runtime: Object | None) -> ServiceSpec:
+    """Parses a revision's manifest. Its pods exist already, so it can do without a bad runtime."""
     with suppress(BadInput):
         return parse_service(record.manifest, runtime)
     return parse_service(record.manifest)
 
 
-def _full_name(item: Object) -> str:
+def _changes_keys(manifest: Object, runtime: Object | None, record: RevisionRecord) -> bool:
+    """Returns whether a rejected manifest asks for other API keys than the serving revision has."""
+    if asks_for_other_keys(spec_of(manifest), record.key_sources):
+        return True
+    # A runtime is rejected for holding a key, and its owner may be relying on that key.
+    return not record.key_sources and bool(KEY_MENTION.search(repr(dig(runtime, "spec"))))
+
+
+def _version(item: Object) -> _Version:
+    return item["metadata"]["uid"], item["metadata"]["resourceVersion"]
+
+
+def _namespaced_name(item: Object) -> str:
     return f"{item['metadata'].get('namespace', '')}/{item['metadata']['name']}"
 
 
-def _own_name(manifest: Object) -> str:
+def _manifest_key(manifest: Object) -> str:
     return owner_key(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
 
 
-def _labelled_owner(item: Object) -> str:
+def _child_key(item: Object) -> str:
     name = dig(item, "metadata", "labels", names.SERVICE_LABEL) or ""
     return f"{item['metadata']['namespace']}/{name}"

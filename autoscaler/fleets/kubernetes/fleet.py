@@ -1,223 +1,291 @@
-"""The Kubernetes fleet. Every autoscaler surveys and serves routes; only the leader writes.
+"""Connects the control loop to a cluster, in the usual shape of a Kubernetes controller.
 
-Events only say where to look: a service is read afresh when something of its own has changed or
-its timer has run out, and otherwise keeps the state that it had.
+Informers (cache.py) mark the key of a service as dirty. `observe` then reads that service's state
+again (state.py) and puts the key on a work queue, whose workers run its reconciler (reconcile.py).
+Each service is also resynced on a timer. Every autoscaler observes and serves routes, but only the
+one that has won the leader election has a work queue, and so only that one writes.
 """
 
 import asyncio
-import base64
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Set
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import AsyncIterator, Set
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
 from functools import partial
+from http import HTTPStatus
 
-from autoscaler.api_keys import Access
-from autoscaler.fleets.interface import ServiceState
+import aiohttp
+
+from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
 from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
-from autoscaler.fleets.kubernetes.reconcile import CREDENTIALS_EVERY_S, Reconciler
-from autoscaler.fleets.kubernetes.replicas import (
-    pod_url,
-)
+from autoscaler.fleets.kubernetes.reconcile import RESYNC_EVERY_S, Reconciler
+from autoscaler.fleets.kubernetes.replicas import pod_url
 from autoscaler.fleets.kubernetes.state import read_state
-from autoscaler.fleets.kubernetes.worker import Worker
 from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
 from autoscaler.policy.observation import Decision
-from autoscaler.probe import Probe, Prober
+from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
-from headrace_core.kube.client import SECRETS, KubeClient, KubeError
+from headrace_core.backoff import Backoff
+from headrace_core.kube.client import SECRETS, KubeClient, ignore_status
 from headrace_core.kube.leader_election import LeaderElection
+from headrace_core.kube.objects import decode_secret
+from headrace_core.kube.workqueue import WorkQueue
 from manifests.names import AUTOSCALER, SYSTEM_NAMESPACE, TOKEN_SECRET
 
 log = logging.getLogger(__name__)
-_UNSETTLED_EVERY_S = 1  # starts grow longer, and waits for nodes and retries run out, unannounced
-# A first pass applies every child. A new leader's thousands of requests must leave some of the
-# client's 100 connections free, or the renewal of its Lease waits behind them.
-_MOST_FIRST_PASSES = 32
-_REFUSED = ServiceDecision(Decision(0, "its manifest is refused"))
+# No event says that a start has grown longer, or that a wait for a node or a retry has run out.
+_UNSETTLED_RESYNC_S = 1
+# A worker makes one request at a time. A new leader's thousands of requests must leave some of the
+# client's 100 connections free, or the renewal of its Lease would wait behind them.
+_WORKERS = 32
+_RETRY = Backoff(first_s=1, max_s=8)
+_REJECTED = ServiceDecision(Decision(0, "its manifest is refused"))
 
 
 @dataclass
-class _Tracked:
-    entry: ServiceSnapshot
-    look_again: Callable[[], None]
+class _TrackedService:
+    """What the fleet keeps for one InferenceService between observations."""
+
+    snapshot: ServiceSnapshot
     prober: Prober
-    writer: Writer  # outlives the worker, so that to lead again it need not apply everything again
-    probes: dict[str, Probe] = field(default_factory=dict)
-    state: ServiceState | None = None
-    worker: Worker | None = None
-    timer_s: float = 0
+    writer: Writer  # outlives a term as leader, so that the next need not apply everything again
+    state: ServiceState | None = None  # None until one of its manifests has been accepted
+    resync_at_s: float = 0
+    # These two are set only on the leader.
+    decision: ServiceDecision | None = None
+    reconciler: Reconciler | None = None
 
     @property
     def settled(self) -> bool:
-        state = self.state
-        return bool(state and not state.problem and all(r.ready for r in state.replicas))
-
-    def dismiss_worker(self) -> None:
-        if self.worker:
-            self.worker.stop()
-        self.worker = None
+        """Whether all its replicas are ready and nothing is wrong."""
+        if not self.state or self.state.problem:
+            return False
+        return all(replica.ready for replica in self.state.replicas)
 
 
 class KubeFleet:
+    """Implements `Fleet` for a cluster. Inside it, services go by their `owner_key`."""
+
     first_start_s = 60.0
 
     def __init__(
-        self, api: KubeClient, view: ClusterCache, election: LeaderElection, token: str
+        self,
+        api: KubeClient,
+        cache: ClusterCache,
+        election: LeaderElection,
+        session: aiohttp.ClientSession,
+        token: str,
     ) -> None:
         self.token = token
-        self._api, self._view, self._election = api, view, election
-        self._keyring = KeySecretPoller(api, view.touched.add)
-        self._first_passes = asyncio.Semaphore(_MOST_FIRST_PASSES)
-        self._tracked: dict[str, _Tracked] = {}  # by owner key, the oldest first
-        self._stale: set[str] = set()  # to be read afresh, which alone calls for no pass
+        self._api, self._cache, self._election, self._session = api, cache, election, session
+        self._key_secrets = KeySecretPoller(api, on_change=cache.dirty.add)
+        self._services: dict[str, _TrackedService] = {}
+        self._states: dict[str, ServiceState] = {}  # by service key, the oldest first
+        self._changed: set[str] = set()  # the service keys that `observe` has yet to report
+        self._stale: set[str] = set()  # to be read again; unlike a dirty key, not to be reconciled
         self._idle: Set[str] = frozenset()
-        self._leading = self._begun = False
+        self._has_synced = False
+        self._queue: WorkQueue | None = None  # None on a standby
+        self._workers: asyncio.Task[None] | None = None
 
     @property
-    def leading(self) -> bool:
-        return self._election.leading
+    def is_leader(self) -> bool:
+        return self._election.is_leader
 
-    def gateways(self) -> list[str]:
-        return self._view.gateway_urls()
+    def gateway_urls(self) -> list[str]:
+        return self._cache.gateway_urls()
 
-    async def observe(self, idle: Set[str]) -> list[ServiceState] | None:
-        if not all(mirror.listed for mirror in self._view.mirrors):
+    async def observe(self, idle: Set[str]) -> FleetState | None:
+        self._has_synced = self._has_synced or await self._initial_sync()
+        if not self._has_synced:
             return None
-        self._follow_election()
-        touched = self._take_touched(time.monotonic())
-        entries = {owner: self._view.entry(owner) for owner in touched | self._stale}
+        # Nothing below awaits, so a worker never finds a service half updated.
+        self._follow_leadership()
+        now_s = asyncio.get_running_loop().time()
+        dirty = self._cache.dirty
+        dirty.update(key for key, tracked in self._services.items() if tracked.resync_at_s <= now_s)
+        keys = dirty | self._stale
         self._stale.clear()
-        if (access := await self._keyring.follow(entries)) is None:
-            self._view.touched.update(touched)
+        for key in keys:
+            self._refresh(key, now_s)
+        self._slow_idle_probes(idle, refreshed=keys)
+        changed, self._changed = self._changed, set()
+        if changed:
+            oldest_first = sorted(self._services.values(), key=lambda t: t.snapshot.creation_order)
+            self._states = {t.snapshot.key: t.state for t in oldest_first if t.state}
+        return FleetState(self._states, changed)
+
+    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
+        """Stores the decision, and queues the service if a replica count has changed."""
+        if not self._queue:
+            return
+        key = owner_key(state.service.namespace, state.service.name)
+        tracked = self._services[key]
+        # A decision's reason changes every second, and is only written along with its count.
+        if _replica_counts(decision) != _replica_counts(tracked.decision):
+            self._queue.add(key)
+        tracked.decision = decision
+        if state.size != decision.unsplit.replicas:
+            self._stale.add(key)
+
+    def close(self) -> None:
+        """Stops the workers, the probes and the polling of Secrets."""
+        self._stop_workers()
+        for key in list(self._services):
+            self._untrack(key)
+
+    async def _initial_sync(self) -> bool:
+        """Returns whether enough is known for a first route table.
+
+        One that came sooner would lack replicas that are serving, or close services whose keys have
+        merely not been read yet.
+        """
+        if not self._cache.has_synced:
+            return False
+        for key in self._cache.dirty:
+            self._track(key)
+        for tracked in self._services.values():
+            await tracked.prober.wait_for_first_attempts()
+        return self._key_secrets.has_synced
+
+    def _follow_leadership(self) -> None:
+        """Starts the workers on becoming the leader, and cancels them on ceasing to be."""
+        if self._election.is_leader == (self._queue is not None):
+            return
+        if self._queue:
+            self._stop_workers()
+        else:
+            self._queue = WorkQueue(_RETRY)
+            self._workers = asyncio.create_task(self._queue.run(self._run_reconciler, _WORKERS))
+        for tracked in self._services.values():
+            tracked.decision = tracked.reconciler = None
+        self._cache.mark_all_dirty()
+
+    def _stop_workers(self) -> None:
+        if self._workers:
+            self._workers.cancel()
+        self._queue = self._workers = None
+
+    def _refresh(self, key: str, now_s: float) -> None:
+        """Reads one service's state again, and queues it if that may call for a write."""
+        tracked = self._track(key)
+        if tracked and self._key_secrets.is_loading(key):
+            self._cache.dirty.add(key)  # try again at the next observation
+            return
+        was_dirty = key in self._cache.dirty
+        self._cache.dirty.discard(key)
+        if not tracked:
+            return
+        previous, tracked.state = tracked.state, self._read_state(key, tracked)
+        self._changed.add(tracked.snapshot.key)
+        if not tracked.state:
+            tracked.decision = None
+        if was_dirty or _replica_health(tracked.state) != _replica_health(previous):
+            if tracked.settled:
+                tracked.resync_at_s = next_due_s(tracked.snapshot.key, RESYNC_EVERY_S, now_s)
+            else:
+                tracked.resync_at_s = now_s + _UNSETTLED_RESYNC_S
+            if self._queue:
+                self._queue.add(key)
+
+    def _track(self, key: str) -> _TrackedService | None:
+        """Takes a new snapshot of a service, and polls its pods and its Secrets from now on."""
+        snapshot, tracked = self._cache.snapshot(key), self._services.get(key)
+        if tracked and (not snapshot or snapshot.uid != tracked.snapshot.uid):
+            self._untrack(key)
+        if not snapshot:
             return None
-        self._track(entries)
-        if not self._begun:  # or the first route table would lack replicas that serve
-            await asyncio.gather(*(one.prober.first_round() for one in self._tracked.values()))
-            self._begun = True
-        for owner, its in access.items():
-            self._read(self._tracked[owner], its, touched=owner in touched)
-        self._pace_probes(idle, access.keys())
-        for tracked in self._tracked.values():
-            if not tracked.entry.service:
-                self._steer(tracked, _REFUSED)
-        return [tracked.state for tracked in self._tracked.values() if tracked.state]
-
-    async def apply(self, state: ServiceState, sizing: ServiceDecision) -> None:
-        owner = owner_key(state.service.namespace, state.service.name)
-        self._steer(self._tracked[owner], sizing)
-        if self._leading and state.size != sizing.whole.replicas:
-            self._stale.add(owner)
-
-    def _follow_election(self) -> None:
-        if self._leading != self._election.leading:
-            self._leading = not self._leading
-            self._view.touch_all()
-            for tracked in self._tracked.values():
-                tracked.dismiss_worker()
-
-    def _take_touched(self, now_s: float) -> set[str]:
-        touched = {owner for owner, one in self._tracked.items() if one.timer_s <= now_s}
-        touched |= self._view.touched
-        self._view.touched.clear()
-        return touched
-
-    def _track(self, entries: dict[str, ServiceSnapshot | None]) -> None:
-        for owner, entry in entries.items():
-            if (old := self._tracked.get(owner)) and (not entry or entry.uid != old.entry.uid):
-                del self._tracked[owner]
-                old.prober.follow({})
-                old.dismiss_worker()
-        count = len(self._tracked)
-        for owner, entry in entries.items():
-            if entry:
-                tracked = self._tracked.get(owner) or self._begin_tracking(owner, entry)
-                urls = {p["metadata"]["uid"]: url for p in entry.pods if (url := pod_url(p))}
-                tracked.entry, tracked.probes = entry, tracked.prober.follow(urls)
-        if len(self._tracked) > count:
-            self._tracked = dict(
-                sorted(self._tracked.items(), key=lambda pair: pair[1].entry.birth)
-            )
-
-    def _begin_tracking(self, owner: str, entry: ServiceSnapshot) -> _Tracked:
-        look_again = partial(self._stale.add, owner)
-        prober = Prober(look_again)
-        writer = Writer(self._api, self._view, self._election)
-        tracked = self._tracked[owner] = _Tracked(entry, look_again, prober, writer)
+        if key not in self._services:
+            prober = Prober(self._session, on_change=partial(self._stale.add, key))
+            writer = Writer(self._api, self._cache, self._election)
+            self._services[key] = _TrackedService(snapshot, prober, writer)
+        tracked = self._services[key]
+        tracked.snapshot = snapshot
+        urls = {pod["metadata"]["uid"]: url for pod in snapshot.pods if (url := pod_url(pod))}
+        tracked.prober.set_targets(urls)
+        self._key_secrets.track(key, snapshot)
         return tracked
 
-    def _read(self, tracked: _Tracked, access: Access, touched: bool) -> None:
-        before, tracked.state = tracked.state, self._state(tracked, access)
-        if touched or _health(tracked.state) != _health(before):
-            now_s = time.monotonic()
-            turn_s = next_due_s(tracked.entry.key, CREDENTIALS_EVERY_S, now_s)
-            tracked.timer_s = turn_s if tracked.settled else now_s + _UNSETTLED_EVERY_S
-            if tracked.worker:
-                tracked.worker.due = True
+    def _untrack(self, key: str) -> None:
+        tracked = self._services.pop(key)
+        tracked.prober.close()
+        self._key_secrets.untrack(key)
+        self._changed.add(tracked.snapshot.key)
 
-    def _state(self, tracked: _Tracked, access: Access) -> ServiceState | None:
-        entry, worker, settings = tracked.entry, tracked.worker, self._view.settings
-        if not entry.service:
+    def _read_state(self, key: str, tracked: _TrackedService) -> ServiceState | None:
+        snapshot, probes = tracked.snapshot, tracked.prober.probes
+        if not snapshot.service:
             return None
+        access, settings = self._key_secrets.access(key, snapshot), self._cache.settings
         try:
-            state = read_state(entry, entry.service, tracked.probes, access, settings, time.time())
+            state = read_state(snapshot, snapshot.service, probes, access, settings, time.time())
         except Exception:  # whatever one service's objects hold, the others must go on
-            log.exception("%s: its pods cannot be read", entry.key)
+            log.exception("%s: its pods cannot be read", snapshot.key)
             return None
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
-        size = worker.size if worker and worker.size is not None else state.size
-        return replace(state, size=size, is_leader=self._leading)
+        size = tracked.decision.unsplit.replicas if tracked.decision else state.size
+        return replace(state, size=size, is_leader=self._queue is not None)
 
-    def _pace_probes(self, idle: Set[str], read: Set[str]) -> None:
-        flipped = {owner_key(*key.split("/")) for key in idle ^ self._idle}
+    def _slow_idle_probes(self, idle: Set[str], refreshed: Set[str]) -> None:
+        """Has the replicas of settled services without traffic polled less often."""
+        flipped = {owner_key(*service_key.split("/")) for service_key in idle ^ self._idle}
         self._idle = idle
-        for owner in flipped | read:
-            if tracked := self._tracked.get(owner):
-                tracked.prober.rest(tracked.settled and tracked.entry.key in idle)
+        for key in flipped | refreshed:
+            if tracked := self._services.get(key):
+                tracked.prober.set_idle(tracked.settled and tracked.snapshot.key in idle)
 
-    def _steer(self, tracked: _Tracked, sizing: ServiceDecision) -> None:
-        if not self._leading:
+    async def _run_reconciler(self, key: str) -> None:
+        """Reconciles one service. The work queue calls it, and retries it if it raises."""
+        tracked = self._services.get(key)
+        # A dirty service's snapshot is out of date, often by our own writes. `observe` requeues it.
+        if not tracked or key in self._cache.dirty:
             return
-        if not tracked.worker:
-            reconciler = Reconciler(self._api, self._view, tracked.writer, self.token)
-            tracked.worker = Worker(reconciler, self._first_passes, tracked.look_again)
-        tracked.worker.steer(tracked.entry, tracked.state, sizing)
+        decision = tracked.decision if tracked.snapshot.service else _REJECTED
+        if not decision:
+            return  # `reconcile` queues it when the first decision comes
+        if not tracked.reconciler:
+            tracked.reconciler = Reconciler(self._api, self._cache, tracked.writer, self.token)
+        await tracked.reconciler.reconcile(tracked.snapshot, tracked.state, decision)
 
 
-def _health(state: ServiceState | None) -> list[tuple[str, bool]]:
-    """What a replica can report that calls for a pass. Its load changes all the time."""
+def _replica_counts(decision: ServiceDecision | None) -> list[int]:
+    return [part.replicas for part in decision if part] if decision else []
+
+
+def _replica_health(state: ServiceState | None) -> list[tuple[str, bool]]:
+    """Returns the part of the replicas' reports that calls for a reconcile, unlike their load."""
     return [(r.status.phase, r.status.stalled) for r in state.replicas] if state else []
 
 
 @asynccontextmanager
-async def running_fleet(api: KubeClient, group: str) -> AsyncIterator[KubeFleet]:
-    view, election = ClusterCache(api, group), LeaderElection(api, SYSTEM_NAMESPACE, AUTOSCALER)
-    fleet = KubeFleet(api, view, election, await _install_token(api))
+async def running_fleet(
+    api: KubeClient, group: str, session: aiohttp.ClientSession
+) -> AsyncIterator[KubeFleet]:
+    """Runs the informers and the leader election, and releases the Lease afterwards."""
+    cache, election = ClusterCache(api, group), LeaderElection(api, SYSTEM_NAMESPACE, AUTOSCALER)
+    token = await _ensure_install_token(api)
     async with asyncio.TaskGroup() as tasks:
-        running = [tasks.create_task(part.run()) for part in view.mirrors]
-        running.append(tasks.create_task(election.run()))
-        yield fleet
-        for task in running:
+        background = [tasks.create_task(informer.run()) for informer in cache.informers]
+        background.append(tasks.create_task(election.run()))
+        with closing(KubeFleet(api, cache, election, session, token)) as fleet:
+            yield fleet
+        for task in background:
             task.cancel()
     await election.resign()
 
 
-async def _install_token(api: KubeClient) -> str:
-    """The first autoscaler of an installation makes it."""
+async def _ensure_install_token(api: KubeClient) -> str:
+    """Reads the install token from its Secret, which an installation's first autoscaler creates."""
     path = SECRETS.path(SYSTEM_NAMESPACE, TOKEN_SECRET)
-    if not (secret := await api.get(path)):
-        body = {
-            "metadata": {"name": TOKEN_SECRET},
-            "stringData": {"token": secrets.token_urlsafe()},
-        }
-        try:
-            secret = await api.request("POST", SECRETS.path(SYSTEM_NAMESPACE), body)
-        except KubeError as error:
-            if error.status != 409:
-                raise
-            secret = await api.request("GET", path)
-    return base64.b64decode(secret["data"]["token"]).decode()
+    secret = await api.get(path)
+    if not secret:
+        data = {"token": secrets.token_urlsafe()}
+        body = {"metadata": {"name": TOKEN_SECRET}, "stringData": data}
+        with ignore_status(HTTPStatus.CONFLICT):  # another autoscaler has just created it
+            await api.request("POST", SECRETS.path(SYSTEM_NAMESPACE), body)
+        secret = await api.request("GET", path)
+    return decode_secret(secret)["token"].decode()

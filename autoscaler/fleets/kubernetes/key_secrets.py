@@ -1,114 +1,132 @@
-"""Each service's API keys. Secrets are read by name again and again, since none may be watched."""
+"""Polls the Secrets that hold services' API keys.
+
+They are read by name, again and again, because the autoscaler may not list or watch Secrets.
+"""
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import NamedTuple
 
 from autoscaler.api_keys import Access, BadKeys, closed_by_rejected_edit, read_access
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
-from autoscaler.jitter import pause_s
+from autoscaler.jitter import delay_until_next_s
 from headrace_core.kube.client import SECRETS, KubeClient, KubeError
 from headrace_core.kube.objects import Object
 
-_READ_EVERY_S = 2
-_FIRST_READ_S = 1
-# An API server that has just started may refuse everybody until it has read its own rules.
-_REFUSALS_BELIEVED = 5
-_Place = tuple[str, str]  # a Secret's namespace and name
+_POLL_EVERY_S = 2
+_FIRST_READ_WAIT_S = 1  # after this, a Secret that has not been read closes its services
+# An API server that has just started may answer 403 to everybody until it has loaded its RBAC.
+_MAX_FORBIDDEN = 5
+
+
+class _SecretName(NamedTuple):
+    namespace: str
+    name: str
 
 
 @dataclass
-class _Secret:
-    found: Object | str = "has not been read yet"  # its content, or why it has none
-    answered: asyncio.Event = field(default_factory=asyncio.Event)
-    users: set[str] = field(default_factory=set)
+class _PolledSecret:
+    wait_until_s: float  # for its first read
+    content: Object | None = None
+    error: str = "has not been read yet"  # why it has no content
+    has_synced: bool = False
+    services: set[str] = field(default_factory=set)  # those that take keys from it
 
 
 class KeySecretPoller:
-    """Services go by their owner keys. `touch` is told of each one whose Secret changes."""
+    """Polls each Secret that a service names. Services go by their owner keys.
 
-    def __init__(self, api: KubeClient, touch: Callable[[str], None]) -> None:
-        self._api, self._touch = api, touch
-        self._secrets: dict[_Place, tuple[_Secret, asyncio.Task[None]]] = {}
-        self._wanted: dict[str, set[_Place]] = {}
-        self._known: dict[str, tuple[object, Access]] = {}  # with what each was worked out from
-        self._begun = False
+    When a Secret changes, `on_change` is called for each service that uses it.
+    """
 
-    async def follow(
-        self, changed: Mapping[str, ServiceSnapshot | None]
-    ) -> dict[str, Access] | None:
-        """The access to these services; None in place of an entry says that one is gone.
+    def __init__(self, api: KubeClient, on_change: Callable[[str], None]) -> None:
+        self._api, self._on_change = api, on_change
+        self._secrets: dict[_SecretName, _PolledSecret] = {}
+        self._tasks: dict[_SecretName, asyncio.Task[None]] = {}
+        self._names: dict[str, set[_SecretName]] = {}  # by service
+        # By service, with the inputs of each, since parsing and hashing 1,000 keys takes time.
+        self._parsed: dict[str, tuple[object, Access]] = {}
 
-        Returns None at first: a new autoscaler must not close what it has yet to read.
-        """
-        new = [secret for owner, entry in changed.items() for secret in self._want(owner, entry)]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_READ_S):
-                for secret in new:
-                    await secret.answered.wait()
-        self._begun = self._begun or all(s.answered.is_set() for s, _ in self._secrets.values())
-        if not self._begun:
-            return None
-        known = {owner: self._access(owner, entry) for owner, entry in changed.items() if entry}
-        self._known |= known
-        return {owner: access for owner, (_, access) in known.items()}
+    @property
+    def has_synced(self) -> bool:
+        """Whether the API server has answered for every Secret."""
+        return all(secret.has_synced for secret in self._secrets.values())
 
-    def _want(self, owner: str, entry: ServiceSnapshot | None) -> list[_Secret]:
-        """Returns the Secrets that nobody wanted before."""
-        before, wanted = self._wanted.pop(owner, set()), _places(entry) if entry else set()
-        if entry:
-            self._wanted[owner] = wanted
-        else:
-            self._known.pop(owner, None)
-        for place in before - wanted:
-            users = self._secrets[place][0].users
-            users.remove(owner)
-            if not users:
-                self._secrets.pop(place)[1].cancel()
-        new = {place: _Secret() for place in wanted if place not in self._secrets}
-        for place, secret in new.items():
-            self._secrets[place] = secret, asyncio.create_task(self._keep_reading(place, secret))
-        for place in wanted:
-            self._secrets[place][0].users.add(owner)
-        return list(new.values())
+    def track(self, key: str, snapshot: ServiceSnapshot) -> None:
+        """Polls exactly the Secrets that this service names from now on."""
+        names = _secret_names(snapshot)
+        self._release(key, self._names.get(key, set()) - names)
+        self._names[key] = names
+        for name in names:
+            if name not in self._secrets:
+                wait_until_s = asyncio.get_running_loop().time() + _FIRST_READ_WAIT_S
+                self._secrets[name] = _PolledSecret(wait_until_s)
+                self._tasks[name] = asyncio.create_task(self._poll(name, self._secrets[name]))
+            self._secrets[name].services.add(key)
 
-    def _access(self, owner: str, entry: ServiceSnapshot) -> tuple[object, Access]:
-        if entry.refusal and entry.asks_for_other_keys:
-            return None, closed_by_rejected_edit(entry.refusal.message)
-        sources = entry.service.key_sources if entry.service else None
-        found = {place[1]: self._secrets[place][0].found for place in _places(entry)}
-        if (known := self._known.get(owner)) and known[0] == (sources, found):
-            return known
+    def untrack(self, key: str) -> None:
+        self._release(key, self._names.pop(key))
+        self._parsed.pop(key, None)
 
-        def secret(name: str) -> Object:
-            if isinstance(content := found[name], str):
-                raise BadKeys(f"the Secret {name} {content}")
-            return content
+    def is_loading(self, key: str) -> bool:
+        """Returns whether the service has just named a Secret whose first read is worth a wait."""
+        now_s = asyncio.get_running_loop().time()
+        secrets = (self._secrets[name] for name in self._names[key])
+        return any(not secret.has_synced and now_s < secret.wait_until_s for secret in secrets)
 
-        return (sources, found), read_access(sources, secret)
+    def access(self, key: str, snapshot: ServiceSnapshot) -> Access:
+        """Returns the keys that a tracked service accepts."""
+        if snapshot.rejection and snapshot.rejected_edit_changes_keys:
+            return closed_by_rejected_edit(snapshot.rejection.message)
+        sources = snapshot.service.key_sources if snapshot.service else None
+        secrets = {name.name: self._secrets[name] for name in self._names[key]}
 
-    async def _keep_reading(self, place: _Place, secret: _Secret) -> None:
-        refusals = 0
+        def get_secret(name: str) -> Object:
+            secret = secrets[name]
+            if secret.content is None:
+                raise BadKeys(f"the Secret {name} {secret.error}")
+            return secret.content
+
+        inputs = sources, {name: (s.content, s.error) for name, s in secrets.items()}
+        if key not in self._parsed or self._parsed[key][0] != inputs:
+            self._parsed[key] = inputs, read_access(sources, get_secret)
+        return self._parsed[key][1]
+
+    def _release(self, key: str, names: set[_SecretName]) -> None:
+        for name in names:
+            self._secrets[name].services.remove(key)
+            if not self._secrets[name].services:
+                del self._secrets[name]
+                self._tasks.pop(name).cancel()
+
+    async def _poll(self, name: _SecretName, secret: _PolledSecret) -> None:
+        clock = asyncio.get_running_loop()
+        forbidden_count = 0
         while True:
-            before = secret.found
             try:
-                found = await self._api.get(SECRETS.path(*place))
-                secret.found, refusals = found or f"does not exist in {place[0]}", 0
-                secret.answered.set()
-            except KubeError as error:  # in an outage the last keys stand
-                refusals = refusals + 1 if error.status == 403 else 0
-                if refusals >= _REFUSALS_BELIEVED:
-                    secret.found = f"cannot be read: {error}"
-                    secret.answered.set()
-            if secret.found != before:
-                for owner in secret.users:
-                    self._touch(owner)
-            await asyncio.sleep(pause_s("/".join(place), _READ_EVERY_S, time.monotonic()))
+                content = await self._api.get(SECRETS.path(name.namespace, name.name))
+            except KubeError as error:  # during an outage, the last keys stay valid
+                forbidden_count = forbidden_count + 1 if error.status == HTTPStatus.FORBIDDEN else 0
+                if forbidden_count >= _MAX_FORBIDDEN:
+                    self._store(secret, None, f"cannot be read: {error}")
+            else:
+                forbidden_count = 0
+                missing = f"does not exist in {name.namespace}"
+                self._store(secret, content, "" if content else missing)
+            await asyncio.sleep(delay_until_next_s("/".join(name), _POLL_EVERY_S, clock.time()))
+
+    def _store(self, secret: _PolledSecret, content: Object | None, error: str) -> None:
+        secret.has_synced = True
+        if (content, error) != (secret.content, secret.error):
+            secret.content, secret.error = content, error
+            for key in secret.services:
+                self._on_change(key)
 
 
-def _places(entry: ServiceSnapshot) -> set[_Place]:
-    if not entry.service or not entry.service.key_sources:
+def _secret_names(snapshot: ServiceSnapshot) -> set[_SecretName]:
+    service = snapshot.service
+    if not service or not service.key_sources:
         return set()
-    return {(entry.service.namespace, name) for name, _ in entry.service.key_sources.secrets}
+    return {_SecretName(service.namespace, name) for name, _ in service.key_sources.secrets}

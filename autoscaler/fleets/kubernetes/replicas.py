@@ -1,8 +1,13 @@
-"""Reads pods and Deployments: their addresses, their phases, and what is wrong with them."""
+"""Reads a replica from its pod or, for a gang, from its StatefulSet and all of its pods."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from autoscaler.replica_plan import ReplicaInfo
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import (
+    Problem,
     condition,
     container_statuses,
     has_ended,
@@ -11,32 +16,46 @@ from headrace_core.kube.pods import (
 )
 from manifests.accelerators import accelerators
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
+from manifests.render.gang import ORDINAL_LABEL
 from serve.protocol import Phase, ReplicaStatus
 
-_LONGEST_START_S = 1800
+SUSPENSION_ANNOTATION = "headrace.dev/rest"
+_MAX_START_S = 1800
 
 
-def pod_url(pod: Object, port_name: str = REPLICA_PORT_NAME) -> str:
-    """Empty while it has none, and once it has ended."""
-    ip, spec = dig(pod, "status", "podIP"), pod["spec"]
-    if not ip or has_ended(pod):
-        return ""
-    for container in [*spec["containers"], *spec.get("initContainers", [])]:
-        for port in container.get("ports", []):
-            if port.get("name") == port_name:
-                return f"http://{f'[{ip}]' if ':' in ip else ip}:{port['containerPort']}"
-    return ""
+class Suspension(NamedTuple):
+    """Why a gang is scaled to no pods, so that it holds no GPUs, and until when.
 
+    Without a problem, the gang only waits for those before it to be scheduled. This is stored in an
+    annotation of its StatefulSet, under these field names.
+    """
 
-def revision_label(item: Object) -> str:
-    return str(dig(item, "metadata", "labels", REVISION_LABEL))
+    problem: Problem | None = None
+    until_s: float = 0
+
+    @classmethod
+    def of(cls, stateful_set: Object) -> "Suspension | None":
+        text = dig(stateful_set, "metadata", "annotations", SUSPENSION_ANNOTATION)
+        if not text:
+            return None
+        try:
+            stored = json.loads(text)
+            problem = Problem(*stored["problem"]) if stored["problem"] else None
+            return cls(problem, float(stored["until_s"]))
+        except (TypeError, ValueError, KeyError):
+            return cls()
+
+    def to_text(self) -> str:
+        return json.dumps({"version": 1, **self._asdict()})
 
 
 def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> ReplicaInfo:
-    """Ready takes both the replica's word and the kubelet's, which also covers sidecars."""
+    """Combines a pod's status with what its replica has reported to a probe.
+
+    It is ready only if both the replica and the kubelet say so, since the latter covers sidecars.
+    """
     status = reported or ReplicaStatus()
-    ready = condition(pod, "Ready")
-    problem = pod_problem(pod)
+    ready, problem = condition(pod, "Ready"), pod_problem(pod)
     phase: Phase = status.phase
     if "deletionTimestamp" in pod["metadata"]:
         phase = "draining"
@@ -44,36 +63,95 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
         phase = "failed"
     elif phase in ("ready", "draining", "failed") and ready.get("status") != "True":
         phase = "loading"
-    began = [pod["metadata"]["creationTimestamp"]]
-    began += [
-        dig(c, "state", "running", "startedAt")
-        for c in container_statuses(pod)
-        if c["restartCount"]
-    ]
-    since = ready.get("lastTransitionTime")
-    ended_s = parse_timestamp_s(since) if phase == "ready" and since else now_s
-    start_s = min(max(0.0, ended_s - parse_timestamp_s(max(filter(None, began)))), _LONGEST_START_S)
-    status = status.model_copy(update={"phase": phase})
-    return ReplicaInfo(pod["metadata"]["name"], revision_label(pod), pod_url(pod), status, start_s)
+    ready_since = ready.get("lastTransitionTime")
+    ended_s = parse_timestamp_s(ready_since) if phase == "ready" and ready_since else now_s
+    return ReplicaInfo(
+        id=pod["metadata"]["name"],
+        revision=revision_label(pod),
+        url=pod_url(pod),
+        status=status.model_copy(update={"phase": phase}),
+        start_s=_start_duration_s(_last_start_time(pod), ended_s),
+    )
+
+
+def gang_replica(
+    name: str,
+    stateful_set: Object | None,
+    ranks: Sequence[tuple[Object, ReplicaInfo]],
+    now_s: float,
+) -> ReplicaInfo:
+    """Combines a gang's pods, each given with its `pod_replica`, into one replica.
+
+    Rank 0 serves the requests, but the gang is ready only when all its ranks are.
+    """
+    rank_zero = next(
+        (rank for pod, rank in ranks if pod["metadata"]["labels"].get(ORDINAL_LABEL) == "0"), None
+    )
+    phases = [rank.status.phase for _, rank in ranks]
+    status = rank_zero.status if rank_zero else ReplicaStatus()
+    phase: Phase = status.phase
+    if not stateful_set:  # it has been deleted, and its pods are terminating
+        phase = "draining"
+    elif Suspension.of(stateful_set):
+        phase = "pending"
+    elif "failed" in phases:
+        phase = "failed"
+    elif phase == "ready" and phases.count("ready") < stateful_set["spec"]["replicas"]:
+        phase = "draining" if "draining" in phases else "loading"
+    labelled = stateful_set or ranks[0][0]
+    age_s = _start_duration_s(labelled["metadata"]["creationTimestamp"], now_s)
+    return ReplicaInfo(
+        id=name,
+        revision=revision_label(labelled),
+        url=rank_zero.url if rank_zero else "",
+        status=status.model_copy(update={"phase": phase}),
+        start_s=max((rank.start_s for _, rank in ranks), default=age_s),
+    )
+
+
+def pod_url(pod: Object, port_name: str = REPLICA_PORT_NAME) -> str:
+    """Returns the URL of a pod's named port, or "" if the pod has no IP or has ended."""
+    ip, spec = dig(pod, "status", "podIP"), pod["spec"]
+    if not ip or has_ended(pod):
+        return ""
+    host = f"[{ip}]" if ":" in ip else ip
+    for container in [*spec["containers"], *spec.get("initContainers", [])]:
+        for port in container.get("ports", []):
+            if port.get("name") == port_name:
+                return f"http://{host}:{port['containerPort']}"
+    return ""
+
+
+def revision_label(item: Object) -> str:
+    return str(dig(item, "metadata", "labels", REVISION_LABEL))
+
+
+def replica_id(pod: Object) -> str:
+    """Returns the id of the replica that a pod is part of: its gang's name, or else its own."""
+    return str(dig(pod, "metadata", "labels", GANG_LABEL) or pod["metadata"]["name"])
 
 
 def gpu_wait_s(pod: Object, now_s: float) -> float | None:
-    """How long it has waited for a node with free GPUs, if that is what it does."""
+    """Returns how long a pod has waited for a node with free GPUs, or None if it does not wait."""
     problem = pod_problem(pod)
     if not problem or problem.reason != "NoFreeGPUs" or "deletionTimestamp" in pod["metadata"]:
         return None
     return max(0.0, now_s - parse_timestamp_s(pod["metadata"]["creationTimestamp"]))
 
 
-def holds_gpus(pod: Object) -> bool:
+def requests_gpus(pod: Object) -> bool:
     return any(map(accelerators, pod["spec"]["containers"]))
 
 
-def replica_id(pod: Object) -> str:
-    return str(dig(pod, "metadata", "labels", GANG_LABEL) or pod["metadata"]["name"])
+def _last_start_time(pod: Object) -> str:
+    """Returns when the pod was created or, if that is later, when a container was restarted."""
+    restarts = [
+        dig(container, "state", "running", "startedAt")
+        for container in container_statuses(pod)
+        if container["restartCount"]
+    ]
+    return str(max([pod["metadata"]["creationTimestamp"], *filter(None, restarts)]))
 
 
-def age_s(item: Object, now_s: float) -> float:
-    return min(
-        max(0.0, now_s - parse_timestamp_s(item["metadata"]["creationTimestamp"])), _LONGEST_START_S
-    )
+def _start_duration_s(began: str, ended_s: float) -> float:
+    return min(max(0.0, ended_s - parse_timestamp_s(began)), _MAX_START_S)

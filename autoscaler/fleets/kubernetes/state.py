@@ -1,64 +1,168 @@
-"""What a service's objects and replicas say, in the control loop's terms."""
+"""Turns a snapshot of a service's objects, and its probes, into the control loop's terms."""
+
+from collections.abc import Mapping, Sequence
 
 from autoscaler.api_keys import Access
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.fleets.kubernetes import gangs
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.replicas import (
+    Suspension,
+    gang_replica,
+    gpu_wait_s,
     pod_replica,
     replica_id,
+    revision_label,
 )
-from autoscaler.fleets.kubernetes.revisions import read_split, rollout_problem, warnings_of
-from autoscaler.fleets.kubernetes.status import blocking_problem
+from autoscaler.fleets.kubernetes.status import read_blocking_problem, read_rollout_history
 from autoscaler.probe import Probe
 from autoscaler.replica_plan import ReplicaInfo
-from headrace_core.kube.objects import Object
+from autoscaler.revisions import TrafficSplit, resolve_split
+from headrace_core.kube.objects import Object, dig
+from headrace_core.kube.pods import Problem, has_running_container
 from manifests.names import GANG_LABEL
+from manifests.render.children import RevisionRecord, fabric_warnings
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
+from serve.protocol import ReplicaStatus
 
 
 def read_state(
-    entry: ServiceSnapshot,
+    snapshot: ServiceSnapshot,
     service: ServiceSpec,
-    probes: dict[str, Probe],
+    probes: Mapping[str, Probe],
     access: Access,
     settings: Settings,
     now_s: float,
 ) -> ServiceState:
-    """As a standby sees it. `probes` go by their pods' uids."""
-    replicas, crashed = [], False
-    sets = {gang["metadata"]["name"]: gang for gang in entry.gangs}
-    ranks: dict[str, list[tuple[Object, ReplicaInfo]]] = {name: [] for name in sets}
-    for pod in entry.pods:
-        probe = probes.get(pod["metadata"]["uid"])
-        reported = probe.latest() if probe else None
-        replica = pod_replica(pod, reported, now_s)
-        if GANG_LABEL in pod["metadata"]["labels"]:
-            ranks.setdefault(replica_id(pod), []).append((pod, replica))
-        else:
-            replicas.append(replica)
-        # Its last word was that it served, so a restart will mend it.
-        crashed |= bool(reported and reported.phase == "ready" and not replica.draining)
-    replicas += [gangs.as_replica(name, sets.get(name), own, now_s) for name, own in ranks.items()]
-    traffic_split = read_split(entry, entry.latest, replicas, now_s)
-    problem = blocking_problem(entry.manifest) or rollout_problem(entry, traffic_split)
-    counts = [entry.count(holder) for holder in entry.revisions]
+    """Returns a service's state as a standby sees it. `probes` go by their pods' uids."""
+    reported = {uid: status for uid, probe in probes.items() if (status := probe.status)}
+    replicas = _read_replicas(snapshot, reported, now_s)
+    split = read_split(snapshot, snapshot.latest, replicas, now_s)
+    problem = read_blocking_problem(snapshot.manifest) or rollout_problem(snapshot, split)
+    starting = any(replica.starting for replica in replicas)
+    counts = [snapshot.replica_count(item) for item in snapshot.revision_objects]
     namespaces = settings.bare_name_namespaces
-    # A bad edit leaves a revision before it, which can still wake.
-    can_wake = crashed or any(
-        holder and not entry.problem_of(holder)
-        for holder in (entry.latest, entry.holder(traffic_split.history.rolled_out))
-    )
     return ServiceState(
         service=service,
         replicas=tuple(sorted(replicas, key=lambda replica: replica.id)),
-        size=sum(counts) if traffic_split.canary else max(counts, default=0),
+        size=sum(counts) if split.canary else max(counts, default=0),
         problem=problem.message if problem else "",
-        unavailable=bool(problem and not can_wake and not any(r.starting for r in replicas)),
+        unavailable=bool(problem) and not starting and not _can_recover(snapshot, split, reported),
         bare_name_allowed=not namespaces or service.namespace in namespaces,
         is_leader=False,
-        notes=warnings_of(service, entry.latest),
-        traffic_split=traffic_split,
+        notes=service_warnings(service, snapshot.latest),
+        traffic_split=split,
         access=access,
     )
+
+
+def read_split(
+    snapshot: ServiceSnapshot, latest: Object | None, replicas: Sequence[ReplicaInfo], now_s: float
+) -> TrafficSplit:
+    """Returns the service's traffic split, given the revision object of its latest revision."""
+    if not latest:
+        return TrafficSplit()
+    # The percentage is not taken from the manifest, which may be an edit ahead: a rollback that
+    # also removes it would for a moment read as a promotion.
+    record = RevisionRecord.of(latest)
+    percent = dig(record.manifest, "spec", "predictor", "canaryTrafficPercent") if record else None
+    faulty = []
+    for revision_object in snapshot.revision_objects:
+        problem = snapshot.problem_of(revision_object)
+        if problem and not problem.waits_for_node:
+            faulty.append(revision_label(revision_object))
+    return resolve_split(
+        read_rollout_history(snapshot),
+        revision_label(latest),
+        None if percent == 100 else percent,
+        replicas,
+        faulty,
+        unschedulable=bool(unschedulable_replicas(snapshot, latest, now_s)),
+    )
+
+
+def unschedulable_replicas(
+    snapshot: ServiceSnapshot, revision_object: Object, now_s: float
+) -> set[str]:
+    """Returns the ids of a revision's replicas that wait for GPUs.
+
+    It is empty until one of them has waited long enough for a node autoscaler to have added a node.
+    """
+    waits_s = {
+        replica_id(pod): wait_s
+        for pod in snapshot.pods_of(revision_object)
+        if (wait_s := gpu_wait_s(pod, now_s)) is not None
+    }
+    suspensions = {
+        gang["metadata"]["name"]: suspension
+        for gang in snapshot.gangs_of(revision_object)
+        if (suspension := Suspension.of(gang))
+    }
+    service = snapshot.service
+    pod_timed_out = service and any(wait_s >= service.node_wait_s for wait_s in waits_s.values())
+    gang_timed_out = any(
+        s.problem and s.problem.reason == "NoFreeGPUs" for s in suspensions.values()
+    )
+    return {*waits_s, *suspensions} if pod_timed_out or gang_timed_out else set()
+
+
+def rollout_problem(snapshot: ServiceSnapshot, split: TrafficSplit) -> Problem | None:
+    """Returns the latest revision's problem, or else that of another that is meant to serve.
+
+    If a rollout lacks GPUs, the message also says whether old replicas will free any.
+    """
+    problems = (snapshot.problem_of(snapshot.revision_object(r)) for r in reversed(split.revisions))
+    problem = next(filter(None, problems), None)
+    if not problem or problem.reason != "NoFreeGPUs" or not snapshot.service:
+        return problem
+    has_old_pods = any(revision_label(pod) != split.latest for pod in snapshot.pods)
+    waiting = {replica_id(pod) for pod in snapshot.pods if not has_running_container(pod)}
+    running = set(map(replica_id, snapshot.pods)) - waiting
+    if split.canary:
+        outlook = "during a split, no revision gives up its GPUs for another"
+    elif not has_old_pods:
+        return problem
+    elif len(running) > 1:
+        outlook = f"after {snapshot.service.node_wait_s} s, old replicas give way one at a time"
+    else:
+        outlook = "a service's last replica does not give up its own"
+    return problem._replace(message=f"{problem.message.rstrip('. ')}; {outlook}")
+
+
+def service_warnings(service: ServiceSpec, latest: Object | None) -> tuple[str, ...]:
+    """Returns the manifest's warnings, and one more if its pods did not get the fabric it wants."""
+    record = RevisionRecord.of(latest) if latest and service.wants_fabric else None
+    if not record:
+        return service.warnings
+    return service.warnings + fabric_warnings(service, record.template)
+
+
+def _read_replicas(
+    snapshot: ServiceSnapshot, reported: Mapping[str, ReplicaStatus], now_s: float
+) -> list[ReplicaInfo]:
+    replicas = []
+    stateful_sets = {gang["metadata"]["name"]: gang for gang in snapshot.gangs}
+    gangs: dict[str, list[tuple[Object, ReplicaInfo]]] = {name: [] for name in stateful_sets}
+    for pod in snapshot.pods:
+        replica = pod_replica(pod, reported.get(pod["metadata"]["uid"]), now_s)
+        if GANG_LABEL in pod["metadata"]["labels"]:
+            gangs.setdefault(replica_id(pod), []).append((pod, replica))
+        else:
+            replicas.append(replica)
+    for name, ranks in gangs.items():
+        replicas.append(gang_replica(name, stateful_sets.get(name), ranks, now_s))
+    return replicas
+
+
+def _can_recover(
+    snapshot: ServiceSnapshot, split: TrafficSplit, reported: Mapping[str, ReplicaStatus]
+) -> bool:
+    """Returns whether a replica may come despite a problem, so that requests should be queued."""
+    for pod in snapshot.pods:
+        status = reported.get(pod["metadata"]["uid"])
+        # The pod was ready before it crashed, so its restart is likely to succeed.
+        if status and status.phase == "ready" and "deletionTimestamp" not in pod["metadata"]:
+            return True
+    # After a bad edit, the revision before it can still scale up from zero.
+    candidates = snapshot.latest, snapshot.revision_object(split.history.rolled_out)
+    return any(item and not snapshot.problem_of(item) for item in candidates)

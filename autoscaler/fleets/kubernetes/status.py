@@ -1,97 +1,164 @@
-"""An InferenceService's status, in KServe's terms."""
+"""Renders an InferenceService's status in KServe's shape, and reads back what is stored there.
+
+The status also stores the rollout's history, and tells a standby what the leader has found.
+"""
 
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
+from autoscaler.fleets.kubernetes.replicas import revision_label
+from autoscaler.revisions import RolloutHistory, TrafficSplit
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, condition
 from manifests.names import predictor_name
+from manifests.render.children import revision_name
 from manifests.render.settings import Settings
 
-INVALID_SPEC = "InvalidSpec"
+_INVALID_SPEC = "InvalidSpec"
+_STARTING = Problem("Starting", "no replica is ready yet", transient=True)
+_STOPPED = Problem("Stopped", "the service is stopped")
 
 
-class Facts(NamedTuple):
-    revisions: Object  # their part of `components.predictor`
-    desired: int = 0
-    ready: int = 0
-    ready_latest: int = 0
-    stopped: bool = False
-    problem: Problem | None = None
-    blocked: bool = False  # the problem kept the latest manifest from becoming a Deployment
-    closed: str = ""  # why no key lets a request in
-    warnings: tuple[str, ...] = ()
+class StatusInputs(NamedTuple):
+    """What one reconcile has found, from which the status is rendered."""
+
+    split: TrafficSplit
+    traffic_shares: dict[str, int]  # a percentage for each revision
+    desired: int
+    ready: int
+    ready_latest: int
+    stopped: bool
+    problem: Problem | None
+    blocked: bool  # the problem kept the latest manifest from becoming a revision
+    key_problem: str  # why no API key is accepted
+    warnings: tuple[str, ...]
 
 
-def blocking_problem(manifest: Object) -> Problem | None:
-    """What the leader last found, which is how a standby learns of it."""
-    if dig(manifest, "status", "modelStatus", "transitionStatus") != INVALID_SPEC:
-        return None
-    found = condition(manifest, "LatestDeploymentReady")
-    return Problem(found.get("reason", ""), found.get("message", ""))
-
-
-def status_of(manifest: Object, facts: Facts, settings: Settings, now: str) -> Object:
-    metadata, problem = manifest["metadata"], facts.problem
+def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, now: str) -> Object:
+    metadata = manifest["metadata"]
     host = f"{predictor_name(metadata['name'])}.{metadata['namespace']}"
     address = {"url": f"http://{host}.svc.{settings.cluster_domain}"}
     url = settings.external_url or address["url"]
-    starting = Problem("Starting", "no replica is ready yet", transient=True)
 
-    # A service that sleeps, or wakes from sleep, takes requests all the while.
-    was_ready = condition(manifest, "PredictorReady").get("status") == "True"
-    waking = (
-        was_ready
-        and dig(manifest, "status", "modelStatus", "states", "activeModelState") == "Standby"
-    )
-    asleep = not problem and (not facts.desired or waking)
-    unready = None if facts.ready or asleep else problem or starting
-    behind = problem or (None if facts.ready_latest or asleep else starting)
-    if facts.stopped:
-        unready = behind = Problem("Stopped", "the service is stopped")
-    closed = Problem("NoUsableKeys", facts.closed) if facts.closed else None
-    faults = {
-        "IngressReady": closed,
-        "LatestDeploymentReady": behind,
+    standby = _is_standby(manifest, inputs)
+    unready = None if inputs.ready or standby else inputs.problem or _STARTING
+    latest_unready = inputs.problem or (None if inputs.ready_latest or standby else _STARTING)
+    if inputs.stopped:
+        unready = latest_unready = _STOPPED
+    no_keys = Problem("NoUsableKeys", inputs.key_problem) if inputs.key_problem else None
+    problems = {
+        "IngressReady": no_keys,
+        "LatestDeploymentReady": latest_unready,
         "PredictorReady": unready,
-        "Ready": closed or unready,
+        "Ready": no_keys or unready,
     }
     conditions = [
-        _condition(manifest, kind, not fault, fault, now) for kind, fault in faults.items()
+        _condition(manifest, kind, not problem, problem, now) for kind, problem in problems.items()
     ]
-    conditions.append(_condition(manifest, "Stopped", facts.stopped, None, now))
+    conditions.append(_condition(manifest, "Stopped", inputs.stopped, None, now))
 
-    failed = problem and not problem.transient
-    state = (
-        "Loaded"
-        if facts.ready
-        else "FailedToLoad"
-        if failed
-        else "Standby"
-        if asleep
-        else "Loading"
-    )
-    transition = "BlockedByFailedLoad" if failed else "InProgress" if behind else "UpToDate"
-    model: Object = {
-        "transitionStatus": INVALID_SPEC if facts.blocked else transition,
-        "states": {"activeModelState": state},
-    }
-    if problem:
-        model["lastFailureInfo"] = {"reason": problem.reason, "message": problem.message}
-    predictor = {"url": url, "address": address, **facts.revisions}
-    return {
+    predictor = {"url": url, "address": address, **_revision_fields(metadata["name"], inputs)}
+    status = {
         "observedGeneration": metadata["generation"],
         "url": url,
         "address": address,
-        "readyReplicas": facts.ready,
-        "desiredReplicas": facts.desired,
+        "readyReplicas": inputs.ready,
+        "desiredReplicas": inputs.desired,
         "conditions": conditions,
         "components": {"predictor": predictor},
-        "modelStatus": model,
-    } | ({"warnings": list(facts.warnings)} if facts.warnings else {})
+        "modelStatus": _model_status(inputs, standby, up_to_date=not latest_unready),
+    }
+    if inputs.warnings:
+        status["warnings"] = list(inputs.warnings)
+    return status
 
 
-def _condition(manifest: Object, kind: str, holds: bool, why: Problem | None, now: str) -> Object:
-    before = condition(manifest, kind)
-    since = before["lastTransitionTime"] if before.get("status") == str(holds) else now
-    words = {"reason": why.reason, "message": why.message} if why else {}
-    return {"type": kind, "status": str(holds), "lastTransitionTime": since, **words}
+def read_blocking_problem(manifest: Object) -> Problem | None:
+    """Returns why the leader could not turn the latest manifest into a revision, if so."""
+    if dig(manifest, "status", "modelStatus", "transitionStatus") != _INVALID_SPEC:
+        return None
+    latest_ready = condition(manifest, "LatestDeploymentReady")
+    return Problem(latest_ready.get("reason", ""), latest_ready.get("message", ""))
+
+
+def read_rollout_history(snapshot: ServiceSnapshot) -> RolloutHistory:
+    """Reads the rollout's history from the status, leaving out revisions that no longer exist."""
+    stored = dig(snapshot.manifest, "status", "components", "predictor") or {}
+    revisions = {o["metadata"]["name"]: revision_label(o) for o in snapshot.revision_objects}
+    ready = stored.get("latestReadyRevision", "")
+    rolled_out = stored.get("latestRolledoutRevision", ready)  # an earlier release did not write it
+    withdrawn = stored.get("withdrawnRevisions", [])
+    return RolloutHistory(
+        rolled_out=revisions.get(rolled_out, ""),
+        canary=revisions.get(ready, "") if ready != rolled_out else "",
+        withdrawn=tuple(revisions[name] for name in withdrawn if name in revisions),
+    )
+
+
+def _is_standby(manifest: Object, inputs: StatusInputs) -> bool:
+    """Returns whether the service is at zero or scaling up from it, which KServe calls Standby.
+
+    It accepts requests all the while, and so stays Ready.
+    """
+    if inputs.problem:
+        return False
+    was_ready = condition(manifest, "PredictorReady").get("status") == "True"
+    was_standby = dig(manifest, "status", "modelStatus", "states", "activeModelState") == "Standby"
+    return not inputs.desired or (was_ready and was_standby)
+
+
+def _model_status(inputs: StatusInputs, standby: bool, up_to_date: bool) -> Object:
+    problem = inputs.problem
+    failed = problem is not None and not problem.transient
+    if inputs.ready:
+        state = "Loaded"
+    elif failed:
+        state = "FailedToLoad"
+    elif standby:
+        state = "Standby"
+    else:
+        state = "Loading"
+    if inputs.blocked:
+        transition = _INVALID_SPEC
+    elif failed:
+        transition = "BlockedByFailedLoad"
+    elif up_to_date:
+        transition = "UpToDate"
+    else:
+        transition = "InProgress"
+    status: Object = {"transitionStatus": transition, "states": {"activeModelState": state}}
+    if problem:
+        status["lastFailureInfo"] = {"reason": problem.reason, "message": problem.message}
+    return status
+
+
+def _revision_fields(service_name: str, inputs: StatusInputs) -> Object:
+    """Returns the revisions' part of `components.predictor`, by object name as in KServe."""
+
+    def object_name(revision: str) -> str:
+        return revision_name(service_name, revision) if revision else ""
+
+    latest, history = inputs.split.latest, inputs.split.history
+    fields: Object = {
+        "latestCreatedRevision": object_name(latest),
+        "latestReadyRevision": object_name(history.canary or history.rolled_out),
+        "latestRolledoutRevision": object_name(history.rolled_out),
+        "traffic": [
+            {"revisionName": object_name(r), "percent": percent, "latestRevision": r == latest}
+            for r, percent in inputs.traffic_shares.items()
+        ],
+    }
+    if history.withdrawn:
+        fields["withdrawnRevisions"] = [object_name(revision) for revision in history.withdrawn]
+    return fields
+
+
+def _condition(
+    manifest: Object, kind: str, is_true: bool, problem: Problem | None, now: str
+) -> Object:
+    previous = condition(manifest, kind)
+    since = previous["lastTransitionTime"] if previous.get("status") == str(is_true) else now
+    rendered = {"type": kind, "status": str(is_true), "lastTransitionTime": since}
+    if problem:
+        rendered |= {"reason": problem.reason, "message": problem.message}
+    return rendered

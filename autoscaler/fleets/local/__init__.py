@@ -1,1 +1,1 @@
-"""Replicas as processes on this machine."""
+"""Runs replicas as processes on this machine, for `headrace up`."""

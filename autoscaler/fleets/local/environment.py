@@ -1,4 +1,4 @@
-"""A replica's environment outside a cluster, its storage credentials included."""
+"""Builds a local replica's environment from the manifests' Secrets and the user's shell."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from manifests.render.credentials import Credentials, MissingSecret, resolve_cre
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
 
-# Where the manifests give the first, the shell's values of the others would spoil it.
-_OVERRULED = {
+# If the manifests set one of these keys, the shell's values of its list would conflict with it.
+_CONFLICTING_VARIABLES = {
     "AWS_SECRET_ACCESS_KEY": ("AWS_SESSION_TOKEN", "AWS_PROFILE"),
     "S3_ENDPOINT": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
     "AWS_ENDPOINT_URL": ("AWS_ENDPOINT_URL_S3",),
@@ -20,31 +20,41 @@ _OVERRULED = {
 
 
 def with_secrets(service: ServiceSpec, documents: Sequence[Document]) -> ServiceSpec:
-    """What cannot be found is left to the shell, with a warning."""
+    """Resolves a service's variables and storage credentials from the objects in the manifests.
+
+    A value that cannot be found there is left to the shell, with a warning.
+    """
     warnings: list[str] = []
-    env = [*_credentials(service, documents, warnings).env, *service.container.get("env", [])]
+    env = [
+        *_storage_credentials(service, documents, warnings).env,
+        *service.container.get("env", []),
+    ]
     container = service.container | {"env": env}
     values = container_variables(container, service.namespace, documents, warnings, {})
     return replace(service, resolved_env=values, warnings=(*service.warnings, *warnings))
 
 
 def replica_environment(service: ServiceSpec, shell: Mapping[str, str]) -> dict[str, str]:
-    given = service.env | service.resolved_env
-    spoiling = {name for first, others in _OVERRULED.items() if first in given for name in others}
-    return {name: value for name, value in shell.items() if name not in spoiling} | given
+    """Returns the shell's variables, overridden by those of the manifests."""
+    from_manifests = service.env | service.resolved_env
+    conflicting = {
+        other for name in from_manifests for other in _CONFLICTING_VARIABLES.get(name, ())
+    }
+    inherited = {name: value for name, value in shell.items() if name not in conflicting}
+    return inherited | from_manifests
 
 
-def _credentials(
+def _storage_credentials(
     service: ServiceSpec, documents: Sequence[Document], warnings: list[str]
 ) -> Credentials:
     async def lookup(kind: str, name: str) -> Object | None:
-        found = find_object(documents, kind, service.namespace, name)
-        if not found and kind == "ServiceAccount" and name != "default":
+        item = find_object(documents, kind, service.namespace, name)
+        if not item and kind == "ServiceAccount" and name != "default":
             raise MissingSecret(f"the ServiceAccount {name} is not among the manifests")
-        return found
+        return item
 
     try:
-        if service.storage_secret:  # which stands in for the account's own Secrets
+        if service.storage_secret:  # it replaces the Secrets of the pod's ServiceAccount
             service = replace(service, pod={})
         credentials = asyncio.run(resolve_credentials(service, Settings(), lookup))
     except MissingSecret as error:

@@ -1,4 +1,4 @@
-"""The local fleet."""
+"""Runs replicas as local processes: starts, probes, drains and reaps them."""
 
 import asyncio
 import logging
@@ -7,44 +7,48 @@ import time
 from collections.abc import Set
 from dataclasses import dataclass
 
-from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
 from autoscaler.fleets.local.run_dir import LocalService, ReplicaProcess, Rollout, RunDir
 from autoscaler.fleets.local.spares import Spares
-from autoscaler.probe import Probe, Prober
+from autoscaler.probe import Prober
 from autoscaler.replica_plan import ReplicaInfo, plan_revisions, running_size
 from autoscaler.revisions import ServiceDecision, TrafficSplit, resolve_split
+from headrace_core.backoff import Backoff
 from manifests.spec import ServiceSpec
 from serve.protocol import ReplicaStatus
 
 log = logging.getLogger(__name__)
-_LONGEST_BACK_OFF_S = 60
-_STABLE_AFTER_S = 60  # a replica that served this long wipes out the failures before it
-_FATAL_SILENCE_S = 20
-_FATAL_LOADING_SILENCE_S = 120  # imports and loads can keep a sound replica from answering
+_RESTART_BACKOFF = Backoff(first_s=1, max_s=60)
+_BACKOFF_RESET_S = 60  # a replica that served this long wipes out the failures before it
+_MAX_UNRESPONSIVE_S = 20
+_MAX_UNRESPONSIVE_LOADING_S = 120  # imports and loading can keep a healthy replica from answering
 _EXIT_GRACE_S = 20
+_RevisionKey = tuple[str, str]  # a service's key, and one of its revisions
 
 
 @dataclass
-class _Trouble:
-    """The failures of one revision."""
+class _CrashLoop:
+    """The recent failures of one revision's replicas, and when the next may be started."""
 
-    count: int = 0
+    failures: int = 0
     cause: str = ""
     retry_at_s: float = 0.0
-    at_start: bool = False
+    failed_to_start: bool = False  # the last one failed before it was ever ready
 
-    def add(self, cause: str, at_start: bool, now_s: float) -> None:
-        if now_s >= self.retry_at_s:  # siblings that fail together count once
-            self.retry_at_s = now_s + min(2.0 ** min(self.count, 10), _LONGEST_BACK_OFF_S)
-            self.count += 1
-        self.cause, self.at_start = cause, at_start
+    def record_failure(self, cause: str, now_s: float, *, failed_to_start: bool) -> None:
+        if now_s >= self.retry_at_s:  # replicas that fail together count once
+            self.failures += 1
+            self.retry_at_s = now_s + _RESTART_BACKOFF.delay_s(self.failures)
+        self.cause, self.failed_to_start = cause, failed_to_start
 
 
 class LocalFleet:
+    """Implements `Fleet` for one machine. It adopts the replicas of an autoscaler that died."""
+
     first_start_s = 5.0
-    leading = True
+    is_leader = True
 
     def __init__(
         self, run_dir: RunDir, machine: Machine, launcher: Launcher, prober: Prober, token: str
@@ -52,179 +56,190 @@ class LocalFleet:
         self.token = token
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._prober, self._spares = prober, Spares(run_dir, machine, launcher)
-        self._records = {record.id: record for record in run_dir.records()}
+        self._processes = {process.id: process for process in run_dir.records()}
         self._rollouts = run_dir.rollouts()
-        self._probes: dict[str, Probe] = {}
-        self._sizes: dict[str, int] = {}
-        self._troubles: dict[tuple[str, str], _Trouble] = {}
-        self._starved: set[tuple[str, str]] = set()  # revisions that find no GPU
+        self._sizes: dict[str, int] = {}  # the count last asked for, by service key
+        self._crash_loops: dict[_RevisionKey, _CrashLoop] = {}
+        self._unschedulable: set[_RevisionKey] = set()  # revisions that find no free GPU
+        self._has_synced = False
 
-    def gateways(self) -> list[str]:
+    def gateway_urls(self) -> list[str]:
         return self._run_dir.gateways()
 
-    async def observe(self, idle: Set[str]) -> list[ServiceState]:
-        served = self._run_dir.services()
-        keys = {service.key for service, _ in served}
-        for record in self._records.values():
-            if record.service_key not in keys:
-                self._drain(record)
+    async def observe(self, idle: Set[str]) -> FleetState:
+        """Reads every service afresh and reports all as changed, since one machine has few."""
+        services = {served.service.key: served for served in self._run_dir.services()}
+        for process in self._processes.values():
+            if process.service_key not in services:
+                self._drain(process)
         self._reap()
-        self._probes = self._prober.follow({r.id: r.url for r in self._records.values()})
-        await self._prober.first_round()
+        self._prober.set_targets({p.id: p.url for p in self._processes.values()})
+        if not self._has_synced:  # or the first route table would lack the adopted replicas
+            await self._prober.wait_for_first_attempts()
+            self._has_synced = True
         replicas: dict[str, list[ReplicaInfo]] = {}
-        for record in self._records.values():
-            replicas.setdefault(record.service_key, []).append(self._observe(record))
-        self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
-        states = [self._state(one, replicas.get(one.service.key, [])) for one in served]
-        self._remember(states)
-        self._spares.keep_for(states, self._free_gpus())
-        return states
+        for process in self._processes.values():
+            replicas.setdefault(process.service_key, []).append(self._observe_replica(process))
+        removed = self._sizes.keys() - services.keys()
+        for key in removed:
+            del self._sizes[key]
+        states = {
+            key: self._read_state(served, replicas.get(key, [])) for key, served in services.items()
+        }
+        self._update_rollouts(list(states.values()))
+        self._spares.reconcile(list(states.values()), self._free_gpus())
+        return FleetState(states, changed=states.keys() | removed)
 
-    async def apply(self, state: ServiceState, sizing: ServiceDecision) -> None:
-        key, traffic_split = state.service.key, state.traffic_split
-        self._sizes[key] = sizing.whole.replicas
-        versions, sizes = self._rollouts[key].versions, traffic_split.sizes(sizing)
-        each = max(
-            self._machine.fit(versions[revision]).gpus for revision in traffic_split.revisions
-        )
-        room = len(self._free_gpus()) // each if each else sum(sizes.values())
+    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
+        key, split = state.service.key, state.traffic_split
+        self._sizes[key] = decision.unsplit.replicas
+        specs, sizes = self._rollouts[key].versions, split.sizes(decision)
+        gpus_each = max(self._machine.fit(specs[revision]).gpus for revision in split.revisions)
+        room = len(self._free_gpus()) // gpus_each if gpus_each else sum(sizes.values())
         plans = plan_revisions(state.replicas, sizes, room)
-        starved = (
-            plans[traffic_split.latest].blocked
-            and traffic_split.latest not in traffic_split.failing
-        )
-        (self._starved.add if starved else self._starved.discard)((key, traffic_split.latest))
+        if plans[split.latest].blocked and split.latest not in split.failing:
+            self._unschedulable.add((key, split.latest))
+        else:
+            self._unschedulable.discard((key, split.latest))
         for revision, plan in plans.items():
             for replica in plan.drain:
-                self._drain(self._records[replica.id])
+                self._drain(self._processes[replica.id])
             if plan.start:
-                self._start(versions[revision], plan.start)
+                self._start(specs[revision], plan.start)
 
     async def drain_all(self) -> None:
-        self._spares.keep_for([], [])
-        for record in self._records.values():
-            self._drain(record)
-        while self._records:
+        """Drains every replica, kills the spares, and returns when the replicas have exited."""
+        self._spares.reconcile([], [])
+        for process in self._processes.values():
+            self._drain(process)
+        while self._processes:
             await asyncio.sleep(0.05)
             self._reap()
 
     def _start(self, service: ServiceSpec, count: int) -> None:
-        trouble, each = (
-            self._trouble(service.key, service.revision),
-            self._machine.fit(service).gpus,
-        )
-        for _ in range(count if time.monotonic() >= trouble.retry_at_s else 0):
-            gpus = self._free_gpus()[:each]
+        crash_loop = self._crash_loop(service.key, service.revision)
+        if time.monotonic() < crash_loop.retry_at_s:
+            return
+        for _ in range(count):
+            gpus = self._free_gpus()[: self._machine.fit(service).gpus]
             try:
-                record = self._spares.take(service, gpus) or self._launcher.start(service, gpus)
+                process = self._spares.take(service, gpus) or self._launcher.start(service, gpus)
             except OSError as error:
-                trouble.add(f"no process could be started: {error}", True, time.monotonic())
+                cause = f"no process could be started: {error}"
+                crash_loop.record_failure(cause, time.monotonic(), failed_to_start=True)
                 return
-            self._records[record.id] = record
-            self._save()
+            self._processes[process.id] = process
+            self._save_processes()
 
     def _free_gpus(self) -> list[str]:
-        taken = {gpu for record in self._records.values() for gpu in record.gpus}
+        taken = {gpu for process in self._processes.values() for gpu in process.gpus}
         return [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
 
-    def _line_up(self, service: ServiceSpec, replicas: list[ReplicaInfo]) -> TrafficSplit:
-        key, latest = service.key, service.revision
-        before = self._rollouts.get(key, Rollout()).history
-        faulty = [r for r in (latest, before.canary) if self._trouble(key, r).cause]
-        starved = (key, latest) in self._starved
-        return resolve_split(before, latest, service.canary_percent, replicas, faulty, starved)
-
-    def _remember(self, states: list[ServiceState]) -> None:
-        rollouts = {}
-        for state in states:
-            service, history = state.service, state.traffic_split.history
-            known = self._rollouts.get(service.key, Rollout()).versions
-            kept = {r: known[r] for r in (history.rolled_out, history.canary) if r in known}
-            rollouts[service.key] = Rollout(history, kept | {service.revision: service})
-        if rollouts != self._rollouts:
-            self._rollouts = rollouts
-            self._run_dir.save_rollouts(rollouts)
-        current = {(key, r) for key, rollout in rollouts.items() for r in rollout.versions}
-        self._troubles = {key: t for key, t in self._troubles.items() if key in current}
-        self._starved &= current
-
-    def _state(self, served: LocalService, replicas: list[ReplicaInfo]) -> ServiceState:
+    def _read_state(self, served: LocalService, replicas: list[ReplicaInfo]) -> ServiceState:
         service, key = served.service, served.service.key
-        fit, traffic_split = self._machine.fit(service), self._line_up(service, replicas)
-        causes = (
-            self._trouble(key, revision).cause for revision in reversed(traffic_split.revisions)
-        )
-        problem = next(filter(None, causes), "")
-        if (key, traffic_split.latest) in self._starved:
-            keeper = "the stable revision" if traffic_split.canary else "a service's last replica"
-            problem = f"waiting for a free GPU; {keeper} does not give up its own"
-        trouble = self._trouble(key, traffic_split.stable)
-        resting = time.monotonic() < trouble.retry_at_s and not any(r.starting for r in replicas)
+        fit, split = self._machine.fit(service), self._read_split(service, replicas)
+        crash_loop = self._crash_loop(key, split.stable)
+        backing_off = time.monotonic() < crash_loop.retry_at_s
+        starting = any(replica.starting for replica in replicas)
         return ServiceState(
             service=service,
             replicas=tuple(replicas),
             size=self._sizes.setdefault(key, running_size(replicas, service.revision)),
-            ceiling=fit.ceiling,
-            problem=problem,
-            unavailable=trouble.at_start and resting,
+            ceiling=fit.max_replicas,
+            problem=self._problem(key, split),
+            unavailable=crash_loop.failed_to_start and backing_off and not starting,
             notes=(*service.warnings, *fit.notes),
-            traffic_split=traffic_split,
+            traffic_split=split,
             access=served.access,
         )
 
-    def _observe(self, record: ReplicaProcess) -> ReplicaInfo:
-        now_s = time.monotonic()
-        status = self._probes[record.id].latest() or ReplicaStatus()
-        if status.phase == "ready" and record.start_s is None:
-            record.start_s = now_s - record.spawned_s
-            self._trouble(record.service_key, record.revision).cause = ""
-            log.info("%s: %s is ready after %.1f s", record.service_key, record.id, record.start_s)
-            self._save()
-        if record.kill_at_s is not None:
-            status = status.model_copy(update={"phase": "draining"})
-        start_s = now_s - record.spawned_s if record.start_s is None else record.start_s
-        return ReplicaInfo(record.id, record.revision, record.url, status, start_s)
+    def _read_split(self, service: ServiceSpec, replicas: list[ReplicaInfo]) -> TrafficSplit:
+        key, latest, percent = service.key, service.revision, service.canary_percent
+        history = self._rollouts.get(key, Rollout()).history
+        faulty = [r for r in (latest, history.canary) if self._crash_loop(key, r).cause]
+        unschedulable = (key, latest) in self._unschedulable
+        return resolve_split(history, latest, percent, replicas, faulty, unschedulable)
 
-    def _drain(self, record: ReplicaProcess) -> None:
-        if record.kill_at_s is None:
-            record.kill_at_s = time.monotonic() + record.drain_s + _EXIT_GRACE_S
-            send_signal(record, signal.SIGTERM)
-            self._save()
+    def _problem(self, key: str, split: TrafficSplit) -> str:
+        """Returns the latest revision's problem, or else that of another that is meant to serve."""
+        if (key, split.latest) in self._unschedulable:
+            gpu_owner = "the stable revision" if split.canary else "a service's last replica"
+            return f"waiting for a free GPU; {gpu_owner} does not give up its own"
+        causes = (self._crash_loop(key, revision).cause for revision in reversed(split.revisions))
+        return next(filter(None, causes), "")
+
+    def _update_rollouts(self, states: list[ServiceState]) -> None:
+        """Stores each rollout with the specs that it still needs, and forgets other revisions."""
+        rollouts = {}
+        for state in states:
+            service, history = state.service, state.traffic_split.history
+            stored = self._rollouts.get(service.key, Rollout()).versions
+            specs = {r: stored[r] for r in (history.rolled_out, history.canary) if r in stored}
+            rollouts[service.key] = Rollout(history, specs | {service.revision: service})
+        if rollouts != self._rollouts:
+            self._rollouts = rollouts
+            self._run_dir.save_rollouts(rollouts)
+        current = {(key, r) for key, rollout in rollouts.items() for r in rollout.versions}
+        self._crash_loops = {key: c for key, c in self._crash_loops.items() if key in current}
+        self._unschedulable &= current
+
+    def _observe_replica(self, process: ReplicaProcess) -> ReplicaInfo:
+        """Returns a replica's state, and records its start time when it is first seen ready."""
+        age_s = time.monotonic() - process.spawned_s
+        status = self._prober.probes[process.id].status or ReplicaStatus()
+        if status.phase == "ready" and process.start_s is None:
+            process.start_s = age_s
+            self._crash_loop(process.service_key, process.revision).cause = ""
+            log.info("%s: %s is ready after %.1f s", process.service_key, process.id, age_s)
+            self._save_processes()
+        if process.draining:
+            status = status.model_copy(update={"phase": "draining"})
+        start_s = age_s if process.start_s is None else process.start_s
+        return ReplicaInfo(process.id, process.revision, process.url, status, start_s)
+
+    def _drain(self, process: ReplicaProcess) -> None:
+        if not process.draining:
+            process.kill_at_s = time.monotonic() + process.drain_s + _EXIT_GRACE_S
+            send_signal(process, signal.SIGTERM)
+            self._save_processes()
 
     def _reap(self) -> None:
+        """Kills replicas that hang or drain for too long, and forgets those that have exited."""
         now_s = time.monotonic()
-        for record in list(self._records.values()):
-            if record.kill_at_s is not None and now_s > record.kill_at_s:
-                send_signal(record, signal.SIGKILL)
-            elif self._is_frozen(record) and is_alive(record):
-                self._run_dir.cause_file(record.id).write_text("it stopped answering")
-                send_signal(record, signal.SIGKILL)
-            if (ending := self._launcher.ending(record)) is None:
+        for process in list(self._processes.values()):
+            if process.kill_at_s is not None and now_s > process.kill_at_s:
+                send_signal(process, signal.SIGKILL)
+            elif self._is_unresponsive(process) and is_alive(process):
+                self._run_dir.cause_file(process.id).write_text("it stopped answering")
+                send_signal(process, signal.SIGKILL)
+            exit_cause = self._launcher.reap(process)
+            if exit_cause is None:
                 continue
-            del self._records[record.id]
-            self._save()
-            if record.kill_at_s is None:
-                self._count_failure(record, ending, now_s)
+            del self._processes[process.id]
+            self._save_processes()
+            if not process.draining:
+                self._record_crash(process, exit_cause, now_s)
 
-    def _is_frozen(self, record: ReplicaProcess) -> bool:
-        loading = record.start_s is None and record.kill_at_s is None
-        limit_s = _FATAL_LOADING_SILENCE_S if loading else _FATAL_SILENCE_S
-        return record.id in self._probes and self._probes[record.id].silent_s > limit_s
+    def _is_unresponsive(self, process: ReplicaProcess) -> bool:
+        loading = process.start_s is None and not process.draining
+        limit_s = _MAX_UNRESPONSIVE_LOADING_S if loading else _MAX_UNRESPONSIVE_S
+        probe = self._prober.probes.get(process.id)
+        return probe is not None and probe.unresponsive_s > limit_s
 
-    def _count_failure(self, record: ReplicaProcess, ending: str, now_s: float) -> None:
-        trouble = self._trouble(record.service_key, record.revision)
-        if record.start_s is None:
-            cause = f"a replica failed to start: {ending}"
+    def _record_crash(self, process: ReplicaProcess, exit_cause: str, now_s: float) -> None:
+        crash_loop = self._crash_loop(process.service_key, process.revision)
+        if process.start_s is None:
+            cause = f"a replica failed to start: {exit_cause}"
         else:
-            cause = f"a replica stopped: {ending}"
-            if now_s - record.spawned_s - record.start_s > _STABLE_AFTER_S:
-                trouble.count = 0
-        if cause != trouble.cause:
-            log.error("%s: %s", record.service_key, cause)
-        trouble.add(cause, record.start_s is None, now_s)
+            cause = f"a replica stopped: {exit_cause}"
+            if now_s - process.spawned_s - process.start_s > _BACKOFF_RESET_S:
+                crash_loop.failures = 0
+        if cause != crash_loop.cause:
+            log.error("%s: %s", process.service_key, cause)
+        crash_loop.record_failure(cause, now_s, failed_to_start=process.start_s is None)
 
-    def _trouble(self, service_key: str, revision: str) -> _Trouble:
-        return self._troubles.setdefault((service_key, revision), _Trouble())
+    def _crash_loop(self, service_key: str, revision: str) -> _CrashLoop:
+        return self._crash_loops.setdefault((service_key, revision), _CrashLoop())
 
-    def _save(self) -> None:
-        self._run_dir.save_records(list(self._records.values()))
+    def _save_processes(self) -> None:
+        self._run_dir.save_records(list(self._processes.values()))

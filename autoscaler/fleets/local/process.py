@@ -1,4 +1,4 @@
-"""Starts, finds and ends replica processes."""
+"""Starts, signals and reaps the processes of local replicas."""
 
 import os
 import secrets
@@ -18,61 +18,72 @@ from autoscaler.fleets.local.environment import replica_environment
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.run_dir import ReplicaProcess, RunDir
 from autoscaler.routes import replica_token
+from headrace_core.parent_death import tie_to_parent
 from manifests.parse.flags import expand, paths_pattern
 from manifests.spec import ServiceSpec
 from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
 # -P keeps a `serve.py` or `manifests/` in the working directory from shadowing ours.
 HEADRACE_COMMAND = (sys.executable, "-P", "-m", "headrace")
-_LAST_LINES = 5
+_LOG_TAIL_LINES = 5
+_CREATE_TIME_SLACK_S = 2  # setting the clock shifts a process's creation time a little
 
 
 class Launcher:
-    def __init__(
-        self, command: Sequence[str], run_dir: RunDir, machine: Machine, token: str
-    ) -> None:
-        """`command` runs `headrace`."""
-        self._command, self._run_dir, self._machine, self._token = command, run_dir, machine, token
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
+    """Starts `headrace serve` processes, and says why one has exited.
 
-    def start(self, service: ServiceSpec, gpus: list[str], held: bool = False) -> ReplicaProcess:
-        id = f"{service.name[:50]}-{secrets.token_hex(3)}"
-        env = {
-            "OMP_NUM_THREADS": str(self._machine.threads(service)),
-            **replica_environment(service, os.environ),
-        }
-        env[DIGEST_VARIABLE] = token_digest(replica_token(self._token, service.key))
-        if self._machine.gpu_ids:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    `command` runs `headrace`. `parent_pipe` is the reading end of the pipe that `headrace up`
+    holds open. Replicas are tied to that and not to the autoscaler, so they die with `up`, but
+    outlive an autoscaler that crashes and are adopted by the next.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        run_dir: RunDir,
+        machine: Machine,
+        token: str,
+        parent_pipe: int,
+    ) -> None:
+        self._command, self._run_dir, self._machine = command, run_dir, machine
+        self._token, self._parent_pipe = token, parent_pipe
+        self._children: dict[str, subprocess.Popen[bytes]] = {}  # adopted replicas are not here
+
+    def start(self, service: ServiceSpec, gpus: list[str], spare: bool = False) -> ReplicaProcess:
+        """Starts a replica. A spare waits before its pull until its hold file is removed."""
+        replica_id = f"{service.name[:50]}-{secrets.token_hex(3)}"
+        env = self._environment(service, gpus)
         # The socket is opened here and handed over, so nothing can take the port in between.
         with (
             socket.create_server(("127.0.0.1", 0), backlog=4096) as listener,
-            self._run_dir.log_file(id).open("ab") as log,
+            self._run_dir.log_file(replica_id).open("ab") as log,
         ):
             port = listener.getsockname()[1]
             env[SOCKETS_VARIABLE] = str(listener.fileno())
-            options = [f"--port={port}", f"--cause-file={self._run_dir.cause_file(id)}"]
-            if held:
-                self._run_dir.hold_file(id).touch()
-                options.append(f"--hold-file={self._run_dir.hold_file(id)}")
+            options = [f"--port={port}", f"--cause-file={self._run_dir.cause_file(replica_id)}"]
+            if spare:
+                self._run_dir.hold_file(replica_id).touch()
+                options.append(f"--hold-file={self._run_dir.hold_file(replica_id)}")
             if service.memory_limit_bytes and not service.gpus:
                 options.append(f"--memory-limit={service.memory_limit_bytes}")
             flags = [expand(flag, env) for flag in service.engine_args]
-            mounting, flags = _mounted_under(self._run_dir.mounts_folder(id), service, flags)
-            options += mounting
+            mounts_folder = self._run_dir.mounts_folder(replica_id)
+            mount_options, flags = _relocate_mounts(mounts_folder, service, flags)
+            options += mount_options
             engine = self._machine.fit(service).engine
             uri = service.storage_uri or ""
             args = service.serve_args(*options, engine=engine, gpus=len(gpus), uri=uri)
-            child = self._children[id] = subprocess.Popen(
-                [*self._command, *args, *flags],
+            child = self._children[replica_id] = subprocess.Popen(
+                tie_to_parent([*self._command, *args, *flags]),
                 env=env,
+                stdin=self._parent_pipe,
                 stdout=log,
                 stderr=log,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
         return ReplicaProcess(
-            id=id,
+            id=replica_id,
             service_key=service.key,
             revision=service.revision,
             url=f"http://127.0.0.1:{port}",
@@ -83,47 +94,70 @@ class Launcher:
             drain_s=service.timeout_s,
         )
 
-    def ending(self, record: ReplicaProcess) -> str | None:
-        """Why a replica is gone, after which it is forgotten; None while it runs."""
-        child = self._children.get(record.id)
-        if child.poll() is None if child else is_alive(record):
+    def reap(self, process: ReplicaProcess) -> str | None:
+        """Returns why a replica has exited, and removes its files. Returns None while it runs."""
+        child = self._children.get(process.id)
+        running = child.poll() is None if child else is_alive(process)
+        if running:
             return None
-        code = self._children.pop(record.id).returncode if child else 0
-        files = self._run_dir.cause_file(record.id), self._run_dir.log_file(record.id)
-        cause, log = (file.read_text(errors="replace") if file.exists() else "" for file in files)
-        if log and record.kill_at_s is None:
-            files[1].replace(self._run_dir.failed_log_file(record.service_key))
-        for file in files:
-            file.unlink(missing_ok=True)
-        shutil.rmtree(self._run_dir.mounts_folder(record.id), ignore_errors=True)
+        self._children.pop(process.id, None)
+        code = child.returncode if child else 0  # that of an adopted replica cannot be had
+        cause_file = self._run_dir.cause_file(process.id)
+        log_file = self._run_dir.log_file(process.id)
+        cause, log = _read_if_present(cause_file), _read_if_present(log_file)
+        if log and not process.draining:
+            log_file.replace(self._run_dir.failed_log_file(process.service_key))
+        cause_file.unlink(missing_ok=True)
+        log_file.unlink(missing_ok=True)
+        shutil.rmtree(self._run_dir.mounts_folder(process.id), ignore_errors=True)
+        if cause:
+            return cause
         if code == -signal.SIGKILL:
-            return cause or "it was killed, perhaps for lack of memory"
-        return cause or "\n".join([f"it exited with {code}:", *log.splitlines()[-_LAST_LINES:]])
+            return "it was killed, perhaps for lack of memory"
+        return "\n".join([f"it exited with {code}:", *log.splitlines()[-_LOG_TAIL_LINES:]])
 
-
-def _mounted_under(
-    root: Path, service: ServiceSpec, flags: list[str]
-) -> tuple[list[str], list[str]]:
-    """Options that link under `root` what a pod has at fixed paths, and flags that look there."""
-    if not service.sources:
-        return [], flags
-    places = paths_pattern(*(source.path for source in service.sources))
-    options = [f"--mount={root}{mount.path}={mount.uri}" for mount in service.mounts]
-    if any(map(places.search, flags)):
-        options.append(f"--link-dir={root}{service.weights_path}")
-    return options, [places.sub(lambda place: f"{root}{place[0]}", flag) for flag in flags]
+    def _environment(self, service: ServiceSpec, gpus: list[str]) -> dict[str, str]:
+        env = {
+            "OMP_NUM_THREADS": str(self._machine.threads(service)),
+            **replica_environment(service, os.environ),
+            DIGEST_VARIABLE: token_digest(replica_token(self._token, service.key)),
+        }
+        if self._machine.gpu_ids:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        return env
 
 
 def is_alive(record: ReplicaProcess) -> bool:
+    """Returns whether the replica still runs, and not some later process with the same pid."""
     try:
         process = psutil.Process(record.pid)
-        same = abs(process.create_time() - record.born_s) < 2  # clock changes shift it a little
-        return same and process.status() != psutil.STATUS_ZOMBIE
+        same_process = abs(process.create_time() - record.born_s) < _CREATE_TIME_SLACK_S
+        return same_process and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
-def send_signal(record: ReplicaProcess, number: signal.Signals) -> None:
-    if is_alive(record):
+def send_signal(process: ReplicaProcess, number: signal.Signals) -> None:
+    if is_alive(process):
         with suppress(ProcessLookupError):
-            os.kill(record.pid, number)
+            os.kill(process.pid, number)
+
+
+def _relocate_mounts(
+    root: Path, service: ServiceSpec, flags: list[str]
+) -> tuple[list[str], list[str]]:
+    """Moves the models that a pod has at fixed paths to the same paths under `root`.
+
+    Returns the options of `serve` that link them there, and the engine's flags with the new paths.
+    """
+    if not service.sources:
+        return [], flags
+    pod_paths = paths_pattern(*(source.path for source in service.sources))
+    options = [f"--mount={root}{mount.path}={mount.uri}" for mount in service.mounts]
+    if any(map(pod_paths.search, flags)):
+        options.append(f"--link-dir={root}{service.weights_path}")
+    return options, [pod_paths.sub(lambda match: f"{root}{match[0]}", flag) for flag in flags]
+
+
+def _read_if_present(file: Path) -> str:
+    return file.read_text(errors="replace") if file.exists() else ""

@@ -1,8 +1,8 @@
-"""The folder that one `headrace up` shares with its autoscaler.
+"""Reads and writes the run directory, which one `headrace up` shares with its autoscaler.
 
 It holds the services, their rollouts and a record of each replica, so that a restarted autoscaler
-takes over from the one before. Of API keys it holds digests alone, but it has the values of the
-Secrets that replicas are given, so only its owner may read it. It is removed when `up` ends.
+can adopt the replicas of the one before. It has only the digests of API keys, but it has the values
+of the Secrets that replicas are given, so only its owner may read it. It is removed when `up` ends.
 """
 
 from dataclasses import dataclass, field
@@ -19,28 +19,36 @@ from manifests.spec import ServiceSpec
 
 @dataclass
 class ReplicaProcess:
+    """The record of one replica's process."""
+
     id: str
     service_key: str
     revision: str
     url: str
     gpus: list[str]
     pid: int
-    born_s: float  # with the pid, this tells the process from a later one of the same number
-    spawned_s: float
-    start_s: float | None = None
+    born_s: float  # its creation time, which tells it from a later process with the same pid
+    spawned_s: float  # on the monotonic clock; for a spare, when it was put to use
+    start_s: float | None = None  # how long it took to become ready
     kill_at_s: float | None = None  # set once it drains
-    drain_s: float = 0
+    drain_s: float = 0  # how long its requests may take to finish
+
+    @property
+    def draining(self) -> bool:
+        return self.kill_at_s is not None
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """A service's rollout history, and the spec of each revision that may still be started."""
+
     history: RolloutHistory = field(default_factory=RolloutHistory)
-    versions: dict[str, ServiceSpec] = field(
-        default_factory=dict
-    )  # by revision, to start them from
+    versions: dict[str, ServiceSpec] = field(default_factory=dict)  # by revision
 
 
 class LocalService(NamedTuple):
+    """A service as `up` hands it to the autoscaler."""
+
     service: ServiceSpec
     access: Access
 
@@ -53,13 +61,15 @@ _RECORDS = TypeAdapter(list[ReplicaProcess])
 class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._services: tuple[bytes, list[LocalService]] = b"", []
+        self._services_json = b""
+        self._services: list[LocalService] = []
 
     def services(self) -> list[LocalService]:
-        text = (self.path / "services.json").read_bytes()
-        if text != self._services[0]:
-            self._services = text, _SERVICES.validate_json(text)
-        return self._services[1]
+        """Returns the services. The file is read at each call, and parsed when it has changed."""
+        data = (self.path / "services.json").read_bytes()
+        if data != self._services_json:
+            self._services, self._services_json = _SERVICES.validate_json(data), data
+        return self._services
 
     def save_services(self, services: list[LocalService]) -> None:
         self._write("services.json", _SERVICES.dump_json(services))
@@ -79,7 +89,7 @@ class RunDir:
         self._write("rollouts.json", _ROLLOUTS.dump_json(rollouts))
 
     def gateways(self) -> list[str]:
-        """Their admin URLs."""
+        """Returns the admin URL of each gateway."""
         return (self.path / "gateways").read_text().split()
 
     def save_gateways(self, urls: list[str]) -> None:
@@ -89,23 +99,26 @@ class RunDir:
         return self.path / f"{replica_id}.log"
 
     def failed_log_file(self, service_key: str) -> Path:
-        """That of the service's last replica to end unasked."""
+        """Returns where the log of the service's last crashed replica is kept."""
         return self.path / f"{shorten(service_key.replace('/', '.'))}.failed"
 
     def mounts_folder(self, replica_id: str) -> Path:
         return self.path / f"{replica_id}.mounts"
 
     def cause_file(self, replica_id: str) -> Path:
+        """Returns where a replica says why it exits, like a pod's termination log."""
         return self.path / f"{replica_id}.cause"
 
     def hold_file(self, replica_id: str) -> Path:
+        """Returns the file that keeps a spare waiting for as long as it exists."""
         return self.path / f"{replica_id}.hold"
 
     def hold_files(self) -> list[Path]:
         return list(self.path.glob("*.hold"))
 
     def _write(self, name: str, data: bytes) -> None:
-        draft = self.path / f"{name}.new"
-        draft.touch(0o600)
-        draft.write_bytes(data)
-        draft.replace(self.path / name)
+        """Replaces a file atomically, since another process may be reading it."""
+        temporary = self.path / f"{name}.new"
+        temporary.touch(0o600)
+        temporary.write_bytes(data)
+        temporary.replace(self.path / name)

@@ -1,8 +1,8 @@
-"""Spares: replicas that are started ahead of need, do their imports, and wait before the pull.
+"""Keeps spares: replicas that are started ahead of need, do their imports, and wait.
 
 A spare is the very process that would be started later, with its service's environment and GPUs,
-so nothing is forked. It waits for as long as its hold file exists. That file has its record, by
-which a restarted autoscaler takes it over.
+so nothing is forked. It waits before pulling the weights for as long as its hold file exists. That
+file holds its record, by which a restarted autoscaler adopts it.
 """
 
 import logging
@@ -26,8 +26,8 @@ _RETRY_AFTER_S = 60
 
 
 @dataclass(frozen=True)
-class _Kind:
-    """All that a process is given at its start and cannot change."""
+class _SpareKey:
+    """All that a process is given at its start and cannot change. A spare must match in full."""
 
     service_key: str
     revision: str
@@ -36,72 +36,87 @@ class _Kind:
     variables_digest: str  # a Secret may change without a new revision
 
 
-_SAVED = TypeAdapter(tuple[_Kind, ReplicaProcess])
+_HOLD_FILE = TypeAdapter(tuple[_SpareKey, ReplicaProcess])
 
 
 class Spares:
+    """Starts and kills spares, and hands one over when its service scales up."""
+
     def __init__(self, run_dir: RunDir, machine: Machine, launcher: Launcher) -> None:
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
-        self._held: dict[_Kind, ReplicaProcess] = {}
-        self._dying: list[ReplicaProcess] = []
+        self._waiting: dict[_SpareKey, ReplicaProcess] = {}
+        self._killed: list[ReplicaProcess] = []  # until they have been reaped
         self._retry_at_s = 0.0
         for file in run_dir.hold_files():
             with suppress(ValidationError):  # its autoscaler died while writing it
-                kind, record = _SAVED.validate_json(file.read_bytes())
-                self._held[kind] = record
+                key, process = _HOLD_FILE.validate_json(file.read_bytes())
+                self._waiting[key] = process
 
     def take(self, service: ServiceSpec, gpus: Sequence[str]) -> ReplicaProcess | None:
-        """Lets a spare go on as a replica, if there is one of this kind."""
-        kind = self._kind(service, gpus)
-        if kind not in self._held or not is_alive(self._held[kind]):
+        """Lets a matching spare go on to become a replica, if there is one."""
+        key = self._key(service, gpus)
+        if key not in self._waiting or not is_alive(self._waiting[key]):
             return None
-        record = self._held.pop(kind)
-        self._run_dir.hold_file(record.id).unlink()
-        return replace(record, spawned_s=time.monotonic())
+        process = self._waiting.pop(key)
+        self._run_dir.hold_file(process.id).unlink()
+        return replace(process, spawned_s=time.monotonic())
 
-    def keep_for(self, states: Sequence[ServiceState], free_gpus: Sequence[str]) -> None:
-        """One for each service that may grow; first for those with the fewest replicas."""
-        wanted: dict[_Kind, ServiceSpec] = {}
-        for state in sorted(states, key=lambda state: state.size):
-            service, fit = state.service, self._machine.fit(state.service)
-            may_grow = service.scaling.min_replicas <= state.size < service.scaling.max_replicas
-            may_run = not (service.stopped or state.problem) and fit.gpus <= len(free_gpus)
-            room = len(wanted) < self._machine.spares
-            if may_grow and may_run and room and fit.engine != "synthetic":
-                wanted[self._kind(service, free_gpus[: fit.gpus])] = service
-        for kind, record in list(self._held.items()):
-            if kind not in wanted:
-                send_signal(record, signal.SIGKILL)
-                self._dying.append(self._held.pop(kind))
-            elif ending := self._ending(record):
-                del self._held[kind]
-                self._give_up(kind, ending)
-        self._dying = [record for record in self._dying if not self._ending(record)]
+    def reconcile(self, states: Sequence[ServiceState], free_gpus: Sequence[str]) -> None:
+        """Starts the spares that these services should have, and kills all others."""
+        wanted = self._wanted(states, free_gpus)
+        for key, process in list(self._waiting.items()):
+            if key not in wanted:
+                send_signal(process, signal.SIGKILL)
+                self._killed.append(self._waiting.pop(key))
+            elif exit_cause := self._reap(process):
+                del self._waiting[key]
+                self._record_failure(key, exit_cause)
+        self._killed = [process for process in self._killed if not self._reap(process)]
         # A spare's imports would take the cores from a replica that somebody is waiting for.
-        if not any(replica.starting for state in states for replica in state.replicas):
-            for kind, service in wanted.items():
-                if kind not in self._held and time.monotonic() >= self._retry_at_s:
-                    self._start(kind, service)
+        if any(state.starting for state in states):
+            return
+        for key, service in wanted.items():
+            if key not in self._waiting and time.monotonic() >= self._retry_at_s:
+                self._start(key, service)
 
-    def _start(self, kind: _Kind, service: ServiceSpec) -> None:
+    def _wanted(
+        self, states: Sequence[ServiceState], free_gpus: Sequence[str]
+    ) -> dict[_SpareKey, ServiceSpec]:
+        """Picks a spare for each service that can grow, first for those with fewest replicas."""
+        wanted: dict[_SpareKey, ServiceSpec] = {}
+        for state in sorted(states, key=lambda state: state.size):
+            if len(wanted) >= self._machine.max_spares:
+                break
+            service, fit = state.service, self._machine.fit(state.service)
+            can_grow = state.size in range(
+                service.scaling.min_replicas, service.scaling.max_replicas
+            )
+            can_run = not service.stopped and not state.problem and fit.gpus <= len(free_gpus)
+            if can_grow and can_run and fit.engine != "synthetic":
+                wanted[self._key(service, free_gpus[: fit.gpus])] = service
+        return wanted
+
+    def _start(self, key: _SpareKey, service: ServiceSpec) -> None:
         try:
-            record = self._held[kind] = self._launcher.start(service, list(kind.gpus), held=True)
-            self._run_dir.hold_file(record.id).write_bytes(_SAVED.dump_json((kind, record)))
+            process = self._waiting[key] = self._launcher.start(service, list(key.gpus), spare=True)
+            self._run_dir.hold_file(process.id).write_bytes(_HOLD_FILE.dump_json((key, process)))
         except OSError as error:
-            self._give_up(kind, str(error))
+            self._record_failure(key, str(error))
 
-    def _ending(self, record: ReplicaProcess) -> str | None:
-        if ending := self._launcher.ending(record):
-            self._run_dir.hold_file(record.id).unlink(missing_ok=True)
-        return ending
+    def _reap(self, process: ReplicaProcess) -> str | None:
+        if exit_cause := self._launcher.reap(process):
+            self._run_dir.hold_file(process.id).unlink(missing_ok=True)
+        return exit_cause
 
-    def _give_up(self, kind: _Kind, cause: str) -> None:
-        log.warning("%s: its spare failed, so the next start is cold: %s", kind.service_key, cause)
+    def _record_failure(self, key: _SpareKey, cause: str) -> None:
+        log.warning("%s: its spare failed, so the next start is cold: %s", key.service_key, cause)
         self._retry_at_s = time.monotonic() + _RETRY_AFTER_S
 
-    def _kind(self, service: ServiceSpec, gpus: Sequence[str]) -> _Kind:
-        threads, variables = (
-            self._machine.threads(service),
-            token_digest(repr(service.resolved_env)),
+    def _key(self, service: ServiceSpec, gpus: Sequence[str]) -> _SpareKey:
+        return _SpareKey(
+            service_key=service.key,
+            revision=service.revision,
+            gpus=tuple(gpus),
+            threads=self._machine.threads(service),
+            variables_digest=token_digest(repr(service.resolved_env)),
         )
-        return _Kind(service.key, service.revision, tuple(gpus), threads, variables)

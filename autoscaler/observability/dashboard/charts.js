@@ -1,6 +1,6 @@
-// One service's four charts, on one time axis.
+// Draws one service's four charts, which share a time axis and a cursor.
 
-import { clock, duration, element, number } from "./format.js";
+import { element, formatDuration, formatNumber, formatTime } from "./format.js";
 
 const HEIGHT = 170;
 const CHARTS = [
@@ -13,7 +13,7 @@ const CHARTS = [
   },
   {
     title: () => "Replicas",
-    whole: true,
+    integerTicks: true,
     lines: [
       { key: "ready", label: "ready", colour: "green", stepped: true, filled: true },
       { key: "desired", label: "desired", colour: "amber", stepped: true, dashed: true },
@@ -21,12 +21,14 @@ const CHARTS = [
   },
   {
     title: () => "Queue",
-    whole: true,
+    integerTicks: true,
     lines: [{ key: "waiting", label: "waiting", colour: "amber", filled: true }],
   },
   {
     title: () => "Time to first token",
-    show: duration,
+    format: formatDuration,
+    minTop: 0.05,
+    axisWidth: 54,
     lines: [
       { key: "first_token_p50_s", label: "median", colour: "blue" },
       { key: "first_token_p95_s", label: "95th", colour: "violet" },
@@ -41,29 +43,29 @@ function colour(name, opacity = 1) {
   return getComputedStyle(swatch).color.replace("rgb(", "rgba(").replace(")", `, ${opacity})`);
 }
 
-function options(chart, width, group) {
-  const show = chart.show ?? number;
+// Returns uPlot's options for a chart. Charts with the same `syncKey` move their cursors together.
+function plotOptions(chart, width, syncKey) {
+  const { format = formatNumber, minTop = 1, axisWidth = 36 } = chart;
   const axis = {
     stroke: () => colour("faint"),
     grid: { stroke: () => colour("rule"), width: 1 },
     ticks: { show: false },
     font: "11px system-ui, sans-serif",
   };
-  const times = (plot, ticks, index, space, stepS) => ticks.map((at) => clock(at, stepS < 60));
-  const wholeSteps = [1, 10, 100, 1e3, 1e4].flatMap((scale) => [scale, 2 * scale, 5 * scale]);
-  const least = chart.show ? 0.05 : 1;
+  const timeLabels = (plot, ticks, index, space, stepS) => ticks.map((timeS) => formatTime(timeS, stepS < 60));
+  const integerSteps = [1, 10, 100, 1e3, 1e4].flatMap((scale) => [scale, 2 * scale, 5 * scale]);
   return {
     width,
     height: HEIGHT,
-    cursor: { sync: { key: group }, drag: { x: false }, y: false },
-    scales: { y: { range: (plot, low, high) => [0, Math.max(least, high ?? 0) * 1.12] } },
+    cursor: { sync: { key: syncKey }, drag: { x: false }, y: false },
+    scales: { y: { range: (plot, low, high) => [0, Math.max(minTop, high ?? 0) * 1.12] } },
     axes: [
-      { ...axis, grid: { show: false }, size: 26, space: 70, values: times },
+      { ...axis, grid: { show: false }, size: 26, space: 70, values: timeLabels },
       {
         ...axis,
-        size: chart.show ? 54 : 36,
-        values: (plot, ticks) => ticks.map(show),
-        ...(chart.whole && { incrs: wholeSteps }),
+        size: axisWidth,
+        values: (plot, ticks) => ticks.map(format),
+        ...(chart.integerTicks ? { incrs: integerSteps } : {}),
       },
     ],
     series: [
@@ -76,20 +78,21 @@ function options(chart, width, group) {
         dash: line.dashed ? [5, 4] : undefined,
         paths: line.stepped ? uPlot.paths.stepped({ align: 1 }) : undefined,
         points: { show: false },
-        value: (plot, value, index, hovered) => show(hovered == null ? plot.data[index]?.at(-1) : value),
+        value: (plot, value, index, hovered) => format(hovered == null ? plot.data[index]?.at(-1) : value),
       })),
     ],
   };
 }
 
 export class Charts {
-  constructor(parent, service, group) {
+  constructor(parent, service, syncKey) {
     this.plots = CHARTS.map((chart) => {
       const frame = parent.appendChild(element("div", "chart", element("h3", "", chart.title(service))));
-      const plot = new uPlot(options(chart, frame.clientWidth, group), [[], ...chart.lines.map(() => [])], frame);
-      const sizer = new ResizeObserver(() => plot.setSize({ width: frame.clientWidth, height: HEIGHT }));
-      sizer.observe(frame);
-      return { chart, plot, sizer };
+      const noData = [[], ...chart.lines.map(() => [])];
+      const plot = new uPlot(plotOptions(chart, frame.clientWidth, syncKey), noData, frame);
+      const resizeObserver = new ResizeObserver(() => plot.setSize({ width: frame.clientWidth, height: HEIGHT }));
+      resizeObserver.observe(frame);
+      return { chart, plot, resizeObserver };
     });
   }
 
@@ -97,15 +100,16 @@ export class Charts {
     for (const { chart, plot } of this.plots) {
       plot.setData([history.times_s, ...chart.lines.map((line) => history.series[line.key])]);
       plot.root.querySelectorAll(".u-marker").forEach((marker, index) => {
-        if (index) marker.style.borderColor = colour(chart.lines[index - 1].colour);
+        // The first marker is that of the time axis.
+        if (index > 0) marker.style.borderColor = colour(chart.lines[index - 1].colour);
       });
       if (plot.cursor.idx == null) plot.setLegend({ idx: null });
     }
   }
 
   remove() {
-    for (const { plot, sizer } of this.plots) {
-      sizer.disconnect();
+    for (const { plot, resizeObserver } of this.plots) {
+      resizeObserver.disconnect();
       plot.destroy();
     }
   }

@@ -1,37 +1,37 @@
-// Numbers as people read them, and elements whose text is only ever text.
+// Formats numbers for people, and builds elements in which a string is only ever text, never HTML.
 
-export function number(value) {
+export function formatNumber(value) {
   return value == null ? "–" : String(Number(value.toPrecision(value < 100 ? 2 : 4)));
 }
 
-export function duration(seconds) {
+export function formatDuration(seconds) {
   if (seconds == null) return "–";
-  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${number(seconds)} s`;
+  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${formatNumber(seconds)} s`;
 }
 
-export function bytes(count) {
+export function formatBytes(count) {
   const power = Math.min(4, Math.floor(Math.log2(count || 1) / 10));
-  return `${number(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${formatNumber(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-export function clock(timeS, withSeconds = true) {
+export function formatTime(timeS, withSeconds = true) {
   return new Date(timeS * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);
 }
 
 export function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
-// Writing the same text again would clear a selection that someone is about to copy.
+// These two skip a write that changes nothing, since it would clear the user's selection.
 export function setText(target, text) {
   if (target.textContent !== String(text)) target.textContent = text;
 }
 
 export function setItems(list, items) {
-  const same = items.length === list.children.length
+  const unchanged = items.length === list.children.length
     && items.every((item, index) => item.isEqualNode(list.children[index]));
-  if (!same) list.replaceChildren(...items);
+  if (!unchanged) list.replaceChildren(...items);
 }

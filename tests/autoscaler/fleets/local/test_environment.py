@@ -1,4 +1,4 @@
-"""What `up` takes from the Secrets, ConfigMaps and ServiceAccounts among its manifests."""
+"""Tests what `up` takes from the Secrets, ConfigMaps and ServiceAccounts among its manifests."""
 
 import base64
 import json
@@ -13,7 +13,7 @@ from tests.testbed.product import manifest, write
 SHELL = {"AWS_ENDPOINT_URL": "http://shell", "AWS_SESSION_TOKEN": "shell", "TOKEN": "shell"}
 
 
-def holder(name, kind="Secret", **entries):
+def data_object(name, kind="Secret", **entries):
     if kind == "Secret":
         entries = {key: base64.b64encode(text.encode()).decode() for key, text in entries.items()}
     return {"kind": kind, "metadata": {"name": name}, "data": entries}
@@ -24,13 +24,13 @@ def from_secret(name, key="token"):
 
 
 @pytest.fixture
-def follow(tmp_path):
+def load_service(tmp_path):
     return lambda *objects: ManifestWatcher([write(tmp_path / "m.yaml", *objects)]).services[0]
 
 
-def test_an_account_s_secret_overrules_the_shell(follow):
+def test_an_account_s_secret_overrides_the_shell(load_service):
     endpoint = {"serving.kserve.io/s3-endpoint": "store:9000"}
-    service = follow(manifest(), account(secrets=["s3"]), secret(endpoint))
+    service = load_service(manifest(), account(secrets=["s3"]), secret(endpoint))
     assert replica_environment(service, SHELL) == {
         "AWS_ACCESS_KEY_ID": "my-id",
         "AWS_SECRET_ACCESS_KEY": "my-secret",
@@ -40,25 +40,27 @@ def test_an_account_s_secret_overrules_the_shell(follow):
     assert "my-secret" not in repr(service)
 
 
-def test_variables_come_from_secrets_and_config_maps_in_kubernetes_s_order(follow):
+def test_variables_come_from_secrets_and_config_maps_in_kubernetes_s_order(load_service):
     model = {
         "envFrom": [{"configMapRef": {"name": "c"}, "prefix": "C_"}, {"secretRef": {"name": "s"}}],
         "env": [from_secret("s"), {"name": "token", "value": "$(TOKEN) $$(TOKEN) $(ABSENT)"}],
     }
-    service = follow(
-        manifest(model=model), holder("s", token="a$$b"), holder("c", "ConfigMap", N=1)
+    service = load_service(
+        manifest(model=model), data_object("s", token="a$$b"), data_object("c", "ConfigMap", N=1)
     )
     expected = {"C_N": "1", "TOKEN": "a$$b", "token": "a$$b $(TOKEN) $(ABSENT)"}
     assert (replica_environment(service, {}), service.warnings) == (expected, ())
 
 
-def test_a_storage_key_is_an_entry_of_storage_config_or_a_data_connection(follow):
+def test_a_storage_key_is_an_entry_of_storage_config_or_a_data_connection(load_service):
     keyed = manifest(uri="", model={"storage": {"key": "models", "path": "m"}})
     entry = json.dumps({"type": "s3", "bucket": "b"})
-    assert follow(keyed, holder("storage-config", models=entry)).resolved_env == {
+    assert load_service(keyed, data_object("storage-config", models=entry)).resolved_env == {
         "STORAGE_CONFIG": entry
     }
-    variables = follow(keyed, holder("models", AWS_S3_ENDPOINT="e", AWS_S3_BUCKET="b")).resolved_env
+    variables = load_service(
+        keyed, data_object("models", AWS_S3_ENDPOINT="e", AWS_S3_BUCKET="b")
+    ).resolved_env
     assert variables["S3_ENDPOINT"] == "e"
     assert json.loads(variables["STORAGE_OVERRIDE_CONFIG"]) == {"bucket": "b"}
 
@@ -67,20 +69,22 @@ def test_a_storage_key_is_an_entry_of_storage_config_or_a_data_connection(follow
     ("others", "cause"),
     [
         ([], "the Secret s of default is not among the manifests"),
-        ([holder("s", other="hidden")], "no key token"),
-        ([holder("s") | {"data": {"token": "hidden!"}}], "base64"),
-        ([holder("s") | {"data": ["hidden"]}], "base64"),
-        ([holder("s", token="hidden\0")], "cannot be a variable"),
+        ([data_object("s", other="hidden")], "no key token"),
+        ([data_object("s") | {"data": {"token": "hidden!"}}], "base64"),
+        ([data_object("s") | {"data": ["hidden"]}], "base64"),
+        ([data_object("s", token="hidden\0")], "cannot be a variable"),
     ],
 )
-def test_what_cannot_be_had_is_left_to_the_shell_with_a_warning(follow, others, cause):
-    service = follow(manifest(model={"env": [from_secret("s")]}), *others)
+def test_a_variable_that_cannot_be_resolved_is_left_to_the_shell_with_a_warning(
+    load_service, others, cause
+):
+    service = load_service(manifest(model={"env": [from_secret("s")]}), *others)
     (warning,) = service.warnings
     assert cause in warning and "hidden" not in warning
     assert replica_environment(service, SHELL) == SHELL
 
 
 @pytest.mark.parametrize("others", [[], [account() | {"metadata": {"name": "a"}, "secrets": 1}]])
-def test_so_are_the_credentials_of_an_account_that_cannot_be_read(follow, others):
-    (warning,) = follow(manifest(serviceAccountName="a"), *others).warnings
+def test_the_credentials_of_an_unreadable_account_are_left_to_the_shell(load_service, others):
+    (warning,) = load_service(manifest(serviceAccountName="a"), *others).warnings
     assert warning.startswith("storage credentials are taken from this shell")

@@ -1,4 +1,4 @@
-"""What a new leader writes to an object that the leader before it made."""
+"""Tests what a new leader writes to an object that the leader before it made."""
 
 from copy import deepcopy
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from manifests.names import KSERVE_GROUP, selector
 OWNER = {"metadata": {"name": "a", "uid": "owner"}}
 
 
-class Server:
+class OneObjectApi:
     """Holds one object, to which it adds defaults."""
 
     def __init__(self):
@@ -27,11 +27,11 @@ class Server:
         self.live["spec"]["ports"][0]["protocol"] = "TCP"
         return deepcopy(self.live)
 
-    async def lead(self, **spec):
+    async def ensure_as_new_leader(self, **spec):
         metadata = {"name": "a", "namespace": "n", "labels": selector("a")}
         metadata["ownerReferences"] = [{"uid": "owner"}]
         child = {"kind": "Service", "metadata": metadata, "spec": {"ports": [{"port": 80}]} | spec}
-        writer = Writer(self, ClusterCache(self, KSERVE_GROUP), SimpleNamespace(leading=True))
+        writer = Writer(self, ClusterCache(self, KSERVE_GROUP), SimpleNamespace(is_leader=True))
         await writer.ensure(child, OWNER)
 
 
@@ -41,8 +41,8 @@ class Server:
     ids=["the same", "another value", "a field no longer wanted", "a field removed by hand"],
 )
 async def test_a_new_leader_applies_only_what_differs(wanted, removed, applies):
-    server = Server()
-    await server.lead(type="A")
-    server.live["spec"].pop(removed, None)
-    await server.lead(**wanted)
-    assert server.applies == applies
+    api = OneObjectApi()
+    await api.ensure_as_new_leader(type="A")
+    api.live["spec"].pop(removed, None)
+    await api.ensure_as_new_leader(**wanted)
+    assert api.applies == applies

@@ -1,4 +1,4 @@
-"""Pod states that the test cluster cannot be made to show."""
+"""Covers pod states that the test cluster cannot be made to show."""
 
 from autoscaler.fleets.kubernetes.replicas import pod_replica
 from headrace_core.kube.pods import pod_problem
@@ -15,14 +15,3 @@ def test_a_pod_whose_node_is_booting_counts_as_starting():
     replica = pod_replica(pending, None, now_s=600)
     assert (replica.starting, replica.start_s) == (True, 600)
     assert pod_problem(pending).message.endswith("3 Insufficient nvidia.com/gpu.")
-
-
-def test_a_container_that_the_kubelet_lost_has_no_times():
-    end = {
-        "exitCode": 137,
-        "reason": "ContainerStatusUnknown",
-        "startedAt": None,
-        "finishedAt": None,
-    }
-    container = {"name": "c", "ready": False, "restartCount": 0, "state": {"terminated": end}}
-    assert "exited with 137" in pod_problem(pod({"containerStatuses": [container]})).message

@@ -2,13 +2,16 @@ from autoscaler.replica_plan import ReplicaInfo, plan_replicas
 from serve.protocol import ReplicaStatus
 
 
-def replica(id, phase="ready", running=0, revision="new", start_s=1):
-    return ReplicaInfo(id, revision, "", ReplicaStatus(phase=phase, running=running), start_s)
+def replica(replica_id, phase="ready", running=0, revision="new", start_s=1):
+    return ReplicaInfo(
+        replica_id, revision, "", ReplicaStatus(phase=phase, running=running), start_s
+    )
 
 
 def plan(replicas, wanted, room=99):
-    made = plan_replicas(replicas, "new", wanted, room)
-    return made.start, "".join(sorted(replica.id for replica in made.drain)), made.blocked
+    """Returns how many to start, the ids to drain, and whether the plan is blocked."""
+    planned = plan_replicas(replicas, "new", wanted, room)
+    return planned.start, "".join(sorted(replica.id for replica in planned.drain)), planned.blocked
 
 
 def test_the_busy_replica_stays():
@@ -21,7 +24,7 @@ def test_starting_replicas_go_first_and_the_newest_of_them():
     assert plan(replicas, 1) == (0, "bc", False)
 
 
-def test_a_draining_replica_is_not_capacity_but_holds_its_room():
+def test_a_draining_replica_is_not_capacity_but_still_holds_its_gpus():
     assert plan([replica("a", "draining")], 1) == (1, "", False)
     assert plan([replica("a", "draining")], 1, room=0) == (0, "", False)
 
@@ -33,7 +36,7 @@ def test_old_replicas_drain_only_as_new_ones_become_ready():
     assert plan([*old, replica("c"), replica("d", "loading")], 2) == (0, "a", False)
 
 
-def test_without_room_one_old_replica_gives_way_but_never_the_last():
+def test_without_free_gpus_one_old_replica_is_drained_but_never_the_last():
     old = [replica("a", revision="old"), replica("b", revision="old", running=1)]
     assert plan(old, 2, room=0) == (0, "a", False)
     assert plan([old[1], replica("c", "loading")], 2, room=0) == (0, "", False)

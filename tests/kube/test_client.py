@@ -7,7 +7,7 @@ from aiohttp.test_utils import TestServer
 
 from headrace_core.kube.client import KubeError, connect
 
-# A cloud's plugin, which gives whatever token is good now.
+# A cloud's plugin, which gives the token that is valid now.
 PLUGIN = """
 import json, sys
 status = {"token": open(sys.argv[1]).read()}
@@ -17,15 +17,17 @@ print(json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": sta
 
 
 async def test_a_token_that_has_expired_is_asked_for_again(tmp_path, monkeypatch):
-    (given := tmp_path / "token").write_text(good := "first")
+    token_file, valid_token = tmp_path / "token", "first"
+    token_file.write_text(valid_token)
 
     async def answer(request):
-        allowed = request.headers["authorization"] == f"Bearer {good}"
+        allowed = request.headers["authorization"] == f"Bearer {valid_token}"
         return web.json_response({"message": "m"}, status=200 if allowed else 401)
 
-    (app := web.Application()).router.add_get("/version", answer)
+    app = web.Application()
+    app.router.add_get("/version", answer)
     async with TestServer(app) as server:
-        plugin = {"command": sys.executable, "args": ["-c", PLUGIN, str(given)]}
+        plugin = {"command": sys.executable, "args": ["-c", PLUGIN, str(token_file)]}
         plugin["apiVersion"] = "client.authentication.k8s.io/v1"
         kubeconfig = {
             "current-context": "c",
@@ -37,8 +39,9 @@ async def test_a_token_that_has_expired_is_asked_for_again(tmp_path, monkeypatch
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / "config"))
         async with connect(None) as api:
             assert await api.get("/version")
-            given.write_text(good := "second")
+            valid_token = "second"
+            token_file.write_text(valid_token)
             assert await api.get("/version")
-            good = "withheld"
+            valid_token = "withheld"
             with pytest.raises(KubeError):
                 await api.get("/version")

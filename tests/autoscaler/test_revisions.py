@@ -1,0 +1,147 @@
+"""Plays edits of a manifest through the traffic split, the replica plans and the routes."""
+
+from dataclasses import replace
+
+import pytest
+
+from autoscaler.fleets.interface import ServiceState
+from autoscaler.policy.observation import Decision, Traffic
+from autoscaler.replica_plan import ReplicaInfo, plan_revisions
+from autoscaler.revisions import RolloutHistory, ServiceDecision, resolve_split
+from autoscaler.routes import build_routes
+from autoscaler.scaler import ServiceScaler
+from manifests.spec import Scaling, ServiceSpec
+from serve.protocol import ReplicaStatus
+
+
+class Scenario:
+    """Holds one service's replicas as a string.
+
+    Each letter is a replica of the revision with that name, and is a capital once it is ready.
+    """
+
+    def __init__(self, fleet="AAA", min_replicas=1):
+        self.fleet, self.history = fleet, RolloutHistory()
+        scaling = Scaling(min_replicas, 9, target=2)
+        self.service = ServiceSpec("demo", "default", "demo", "", scaling)
+        self.step("a")
+
+    def step(self, latest, percent=None, sizes=(3, 3, 1), **faults):
+        """Reconciles once, with the unsplit, stable and canary counts in `sizes`.
+
+        Returns the new fleet, the revision of each endpoint, the canary, and its percentage.
+        """
+        replicas = tuple(replica(index, letter) for index, letter in enumerate(self.fleet))
+        split = resolve_split(self.history, latest, percent, replicas, **faults)
+        self.history = split.history
+        self.state = ServiceState(self.service, replicas, sizes[0], traffic_split=split)
+        (self.route,) = build_routes([self.state], "")
+        decision = ServiceDecision(*(Decision(size, "") for size in sizes))
+        plans = plan_revisions(replicas, split.sizes(decision), room=99)
+        drained = {int(replica.id) for plan in plans.values() for replica in plan.drain}
+        self.fleet = "".join(r for index, r in enumerate(self.fleet) if index not in drained)
+        self.fleet += "".join(revision * plan.start for revision, plan in plans.items())
+        served = "".join(endpoint.revision for endpoint in self.route.endpoints)
+        return self.fleet, served, self.route.canary_revision, self.route.canary_percent
+
+    def finish_loading(self):
+        self.fleet = self.fleet.upper()
+
+
+def replica(index, letter):
+    status = ReplicaStatus(phase="ready" if letter.isupper() else "loading")
+    return ReplicaInfo(str(index), letter.lower(), "", status, start_s=1)
+
+
+@pytest.fixture
+def split():
+    scenario = Scenario()
+    assert scenario.step("b", 10) == ("AAAb", "aaa", "b", 0), "no share until it has been ready"
+    scenario.finish_loading()
+    assert scenario.step("b", 10) == ("AAAB", "aaab", "b", 10)
+    assert scenario.route.revisions == ("a", "b")
+    return scenario
+
+
+def test_a_first_revision_takes_everything():
+    scenario = Scenario("")
+    assert scenario.step("a", 10) == ("aaa", "", "", 0)
+    scenario.finish_loading()
+    assert scenario.step("a", 10) == ("AAA", "aaa", "", 0)
+
+
+def test_the_percentage_restarts_nothing(split):
+    for percent in (90, 0, 10):
+        assert split.step("b", percent) == ("AAAB", "aaab", "b", percent)
+
+
+def test_a_promotion_drains_old_replicas_only_as_new_ones_become_ready(split):
+    assert split.step("b") == ("AABbb", "aaab", "", 0)
+    assert split.step("b") == ("AABbb", "aab", "", 0)
+    split.finish_loading()
+    assert split.step("b")[0] == "BBB"
+    assert split.step("b", 10) == ("BBB", "bbb", "", 0), "what is rolled out is no canary again"
+
+
+@pytest.mark.parametrize("percent", [None, 10])
+def test_a_rollback_takes_the_canary_out_at_once_though_the_stable_one_must_grow(split, percent):
+    assert split.step("a", percent, sizes=(4,)) == ("AAAa", "aaa", "", 0)
+    assert split.route.revisions == ("a",)
+
+
+def test_a_second_canary_takes_the_share_when_it_is_ready(split):
+    assert split.step("c", 10) == ("AAABc", "aaab", "b", 10)
+    assert split.step("c", 10, faulty="c") == ("AAABc", "aaab", "b", 10)
+    split.finish_loading()
+    assert split.step("c", 10) == ("AAAC", "aaac", "c", 10)
+
+
+def test_the_first_canary_is_withdrawn_for_a_second_that_finds_no_gpu(split):
+    assert split.step("c", 10, unschedulable=True) == ("AAAc", "aaa", "c", 0)
+
+
+def test_a_canary_that_is_down_has_no_share_unless_it_is_only_scaled_to_zero(split):
+    split.fleet = "AAA"
+    assert split.step("b", 10) == ("AAAb", "aaa", "b", 0)
+    split.service = replace(split.service, scaling=Scaling(0, 9))
+    assert split.step("b", 10)[3] == 10
+    assert split.step("b", 10, faulty="b")[3] == 0
+
+
+def test_the_last_good_revision_scales_on_while_the_latest_fails():
+    scenario = Scenario()
+    assert scenario.step("b") == ("AAAbbb", "aaa", "", 0)
+    assert scenario.step("b", sizes=(4,), faulty="b") == ("AAAba", "aaa", "", 0)
+    assert scenario.route.revisions == ("a", "b")
+
+
+def test_each_revision_is_sized_for_its_share_and_the_total_load_for_a_promotion(split):
+    def users(count):
+        return Traffic(
+            arrivals_per_s=count,
+            completions_per_s=count,
+            service_s_per_s=count,
+            mean_running=count,
+            running=count,
+        )
+
+    scaler, sizes = ServiceScaler(first_start_s=1), (3, 3, 1)
+    for now_s in range(120):
+        split.step("b", 70, sizes)
+        split.finish_loading()
+        decision = scaler.decide(split.state, users(10), users(7), True, now_s)
+        sizes = [part.replicas for part in decision]
+    assert (sizes, "".join(sorted(split.fleet))) == ([5, 2, 4], "AABBBB")
+
+
+def test_an_idle_canary_is_started_once_and_may_then_scale_to_zero():
+    scenario, scaler = Scenario("A", min_replicas=0), ServiceScaler(first_start_s=1)
+    sizes, served = (0,), set()
+    for now_s in range(60):
+        served.add(scenario.step("b", 10, sizes)[1])
+        scenario.finish_loading()
+        sizes = [
+            d.replicas for d in scaler.decide(scenario.state, Traffic(), Traffic(), True, now_s)
+        ]
+    assert "b" in "".join(served)
+    assert scenario.step("b", 10, sizes) == ("", "", "b", 10)
