@@ -5,8 +5,6 @@ side; for the same reason no field, header or variable may be renamed.
 """
 
 import hashlib
-import re
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -143,27 +141,6 @@ class LoadCounters(NamedTuple):
     waiting: float = 0
 
 
-LOAD_COUNTERS = 6  # the leading fields of `LoadCounters` that only grow
-_MEANINGS = (
-    "Requests that came to the queue.",
-    "Requests that found it full.",
-    "Requests that were answered.",
-    "The run time of those.",
-    "Request-seconds on replicas.",
-    "Request-seconds in the queue.",
-    "Requests on replicas now.",
-    "Requests in the queue now.",
-)
-_SUFFIXES = [n + "_total" * (index < LOAD_COUNTERS) for index, n in enumerate(LoadCounters._fields)]
-_METRICS = [f"headrace_gateway_{suffix}" for suffix in _SUFFIXES]
-_CANARY_METRICS = [f"headrace_gateway_canary_{suffix}" for suffix in _SUFFIXES]
-_UPTIME = re.compile(r'^headrace_gateway_uptime_seconds\{boot_id="(\w+)"\} (\S+)$', re.M)
-_LABELS = re.compile(r'\{namespace="([^"]*)",service="([^"]*)"\}')
-
-
-KnownLoads = dict[tuple[str, ...], tuple[str, LoadCounters]]  # a service's lines, and what they say
-
-
 class LoadReport(NamedTuple):
     """The load of every service on one gateway, which its admin port serves at `GET /load`.
 
@@ -192,64 +169,6 @@ class LoadReport(NamedTuple):
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"not a gateway's load report: {error!r}") from None
-
-    def to_text(self) -> str:
-        lines = [
-            "# HELP headrace_gateway_uptime_seconds Since this gateway started.",
-            "# TYPE headrace_gateway_uptime_seconds gauge",
-            f'headrace_gateway_uptime_seconds{{boot_id="{self.boot_id}"}} {self.uptime_s}',
-            *_samples(_METRICS, self.services),
-            *(_samples(_CANARY_METRICS, self.canaries) if self.canaries else ()),
-        ]
-        return "\n".join(lines) + "\n"
-
-    @classmethod
-    def from_text(cls, text: str, known: KnownLoads | None = None) -> "LoadReport":
-        """`known` is kept from one report of a gateway to the next, so only changes are parsed."""
-        if not (uptime := _UPTIME.search(text)):
-            raise ValueError("not a gateway's load report")
-        families = {part[: part.find(" ")]: part for part in text.split("# TYPE ")}
-        services = _loads(_METRICS, families, {} if known is None else known)
-        canaries = _loads(_CANARY_METRICS, families, {})
-        return cls(uptime[1], float(uptime[2]), services, canaries)
-
-
-def _loads(
-    metrics: list[str], families: dict[str, str], known: KnownLoads
-) -> dict[str, LoadCounters]:
-    """Every family lists the same services in the same order, so only one's labels are read."""
-    first = _sample_lines(families.get(metrics[0], ""))
-    columns = [
-        _sample_lines(families[metric]) if metric in families else ["0"] * len(first)
-        for metric in metrics[1:]
-    ]
-    rows = {row: known.get(row) or _load(row) for row in zip(first, *columns, strict=True)}
-    known.clear()
-    known.update(rows)
-    return dict(rows.values())
-
-
-def _sample_lines(family: str) -> list[str]:
-    """What follows its TYPE line, up to the next comment."""
-    return family.partition("\n#")[0].splitlines()[1:]
-
-
-def _load(lines: tuple[str, ...]) -> tuple[str, LoadCounters]:
-    if not (labels := _LABELS.search(lines[0])):
-        raise ValueError(f"not a service's load: {lines[0]}")
-    return "/".join(labels.groups()), LoadCounters._make(
-        [float(s.rpartition(" ")[2]) for s in lines]
-    )
-
-
-def _samples(metrics: list[str], loads: dict[str, LoadCounters]) -> Iterator[str]:
-    # Kubernetes names hold nothing that a label would have to escape.
-    labels = ['namespace="{}",service="{}"'.format(*key.split("/")) for key in loads]
-    for index, metric in enumerate(metrics):
-        yield f"# HELP {metric} {_MEANINGS[index]}"
-        yield f"# TYPE {metric} {'counter' if index < LOAD_COUNTERS else 'gauge'}"
-        for label, load in zip(labels, loads.values(), strict=True):
-            yield f"{metric}{{{label}}} {load[index]}"
 
 
 def _parse_loads(loads: dict[str, Any]) -> dict[str, LoadCounters]:

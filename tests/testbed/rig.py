@@ -99,7 +99,7 @@ class Rig:
     async def fail_autoscaler(self):
         """Makes every poll for routes fail, and waits until the gateway has noticed."""
         self._autoscaler_is_down = True
-        self._publisher.release()
+        self._publisher.wake_waiters()
         await self.clock.wait_for_timer(POLL_RETRY_DELAY_S)
 
     def ask(self, headers=None, path="/v1/completions", **fields):
