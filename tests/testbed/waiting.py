@@ -1,5 +1,6 @@
 """Waits on conditions, and hands out ports. A deadline only ends the wait of a broken test."""
 
+import atexit
 import os
 import socket
 import time
@@ -45,6 +46,7 @@ def free_port(host="127.0.0.1"):
         except OSError:
             reservation.close()
             continue
+        atexit.register(reservation.close)
         _used_ports.add(port)
         _port_reservations.append(reservation)
         if len(_port_reservations) > _MAX_RESERVED_PORTS:
