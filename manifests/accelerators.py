@@ -1,4 +1,4 @@
-"""What a container asks for in GPUs and TPUs, and whether that can be had."""
+"""Counts the GPUs and TPU chips that containers request and nodes offer, and checks requests."""
 
 import math
 import re
@@ -6,96 +6,132 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from headrace_core.errors import BadField, FieldPath, closest
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import Object, dig
 from headrace_core.units import parse_quantity
 
+NVIDIA_GPU = "nvidia.com/gpu"
+AMD_GPU = "amd.com/gpu"
 TPU = "google.com/tpu"
-TPU_KIND = "cloud.google.com/gke-tpu-accelerator"
-TPU_TOPOLOGY = "cloud.google.com/gke-tpu-topology"
-_PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
-_DIMENSIONS = {
+
+_ACCELERATOR_PREFIXES = (NVIDIA_GPU, "nvidia.com/mig-", AMD_GPU, TPU)
+# HAMi's resources, such as nvidia.com/gpumem, measure a share of one GPU and count no devices.
+_GPU_SHARE_SUFFIXES = ("mem", "cores", "percentage")
+_STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+
+_TPU_TYPE_LABEL = "cloud.google.com/gke-tpu-accelerator"
+_TPU_TOPOLOGY_LABEL = "cloud.google.com/gke-tpu-topology"
+_TPU_DIMENSIONS = {
     "tpu-v4-podslice": 3,
     "tpu-v5p-slice": 3,
     "tpu-v5-lite-device": 2,
     "tpu-v5-lite-podslice": 2,
     "tpu-v6e-slice": 2,
 }
-_CHIPS_PER_HOST = 4  # wherever a slice has several hosts
-_FLAT_SINGLE_HOSTS = (1, 4, 8)
+_NEWEST_KNOWN_TPU_GENERATION = 6
+_CHIPS_PER_HOST = 4  # in a slice of several hosts, each has 2x2 chips
+_SINGLE_HOST_CHIPS = (1, 4, 8)  # the two-dimensional slices that can be one host
 
 
 def is_accelerator(resource: str) -> bool:
-    """Whole GPUs, shared ones, MIG slices and TPU chips."""
-    kinds = ("nvidia.com/gpu", "nvidia.com/mig-", "amd.com/gpu", TPU)
-    shares = ("mem", "cores", "percentage")  # of one GPU, as HAMi counts them
-    return resource.startswith(kinds) and not resource.endswith(shares)
+    """Returns whether a resource counts whole GPUs, shared GPUs, MIG slices or TPU chips."""
+    return resource.startswith(_ACCELERATOR_PREFIXES) and not resource.endswith(_GPU_SHARE_SUFFIXES)
 
 
 def requested_resources(container: Object) -> dict[str, Decimal]:
+    """Returns a container's limit for each resource, or its request where it has no limit."""
     resources = container.get("resources", {})
-    asked = resources.get("requests", {}) | resources.get("limits", {})
-    return {name: parse_quantity(amount) for name, amount in asked.items()}
+    quantities = resources.get("requests", {}) | resources.get("limits", {})
+    return {name: parse_quantity(quantity) for name, quantity in quantities.items()}
 
 
 def accelerators(container: Object) -> dict[str, int]:
-    return {k: int(n) for k, n in requested_resources(container).items() if n and is_accelerator(k)}
+    """Returns the number of accelerators that a container requests, by resource name."""
+    return {
+        name: int(count)
+        for name, count in requested_resources(container).items()
+        if count and is_accelerator(name)
+    }
 
 
 def count_accelerators(container: Object) -> int:
     return sum(accelerators(container).values())
 
 
-def check_resources(resources: Object, at: FieldPath) -> None:
-    for kind in ("limits", "requests"):
-        for name, amount in resources.get(kind, {}).items():
-            path = (*at, kind, name)
-            if is_accelerator(name) and parse_quantity(amount) % 1:
-                raise BadField(path, f"must be a whole number of GPUs, not {amount}")
-            if name not in _PLAIN_RESOURCES and not re.search("/|^hugepages-", name):
-                meant = closest(name, _PLAIN_RESOURCES) or "nvidia.com/gpu"
-                raise BadField(path, f"unknown resource; did you mean {meant}?")
+def allocatable(node: Object) -> dict[str, int]:
+    """Returns a node's allocatable extended resources, such as GPUs and network adapters."""
+    quantities = dig(node, "status", "allocatable") or {}
+    return {name: int(parse_quantity(count)) for name, count in quantities.items() if "/" in name}
 
 
-def tpu_hosts(container: Object, selector: Mapping[str, str], at: FieldPath) -> int | None:
-    """The hosts of its TPU slice, if it asks for one. `at` is the node selector's place."""
-    if not (chips := accelerators(container).get(TPU)):
+def check_resources(resources: Object, path: FieldPath) -> None:
+    """Raises `BadField` for a fraction of a GPU, or for a resource that Kubernetes cannot know."""
+    for section in ("limits", "requests"):
+        for name, quantity in resources.get(section, {}).items():
+            resource_path = (*path, section, name)
+            if is_accelerator(name) and parse_quantity(quantity) % 1:
+                raise BadField(resource_path, f"must be a whole number of GPUs, not {quantity}")
+            if name not in _STANDARD_RESOURCES and not re.search("/|^hugepages-", name):
+                suggestion = closest(name, _STANDARD_RESOURCES) or NVIDIA_GPU
+                raise BadField(resource_path, f"unknown resource; did you mean {suggestion}?")
+
+
+def tpu_hosts(
+    container: Object, node_selector: Mapping[str, str], selector_path: FieldPath
+) -> int | None:
+    """Returns the number of hosts in a container's TPU slice, or None if it requests no TPU.
+
+    Raises `BadField` if the node selector names no slice that GKE could give to such pods.
+    """
+    chips_per_pod = accelerators(container).get(TPU)
+    if not chips_per_pod:
         return None
-    if missing := [name for name in (TPU_KIND, TPU_TOPOLOGY) if name not in selector]:
-        raise BadField(at, f"{TPU} needs the node selector {' and '.join(missing)}")
-    kind, topology = selector[TPU_KIND], selector[TPU_TOPOLOGY]
-    if kind not in _DIMENSIONS and (meant := _misspelt(kind)):
-        raise BadField((*at, TPU_KIND), f"unknown TPU {kind}; did you mean {meant}?")
-    at = (*at, TPU_TOPOLOGY)
+    missing = [name for name in (_TPU_TYPE_LABEL, _TPU_TOPOLOGY_LABEL) if name not in node_selector]
+    if missing:
+        raise BadField(selector_path, f"{TPU} needs the node selector {' and '.join(missing)}")
+    tpu_type, topology = node_selector[_TPU_TYPE_LABEL], node_selector[_TPU_TOPOLOGY_LABEL]
+    _check_tpu_type(tpu_type, (*selector_path, _TPU_TYPE_LABEL))
+
+    path = (*selector_path, _TPU_TOPOLOGY_LABEL)
     if not re.fullmatch(r"[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", topology, re.ASCII):
-        raise BadField(at, f"{topology!r} is not a topology; write it like 4x4 or 2x2x2")
+        raise BadField(path, f"{topology!r} is not a topology; write it like 4x4 or 2x2x2")
     sides = [int(side) for side in topology.split("x")]
-    total = math.prod(sides)
-    if kind in _DIMENSIONS:
-        _check_slice(kind, sides, chips, at)
-    elif total % chips:  # a generation that is newer than this table
-        raise BadField(at, f"{topology} has {total} chips, which pods of {chips} do not add up to")
-    return total // chips
+    chips = math.prod(sides)
+    if tpu_type in _TPU_DIMENSIONS:
+        _check_slice(tpu_type, sides, chips_per_pod, path)
+    elif chips % chips_per_pod:
+        problem = f"{topology} has {chips} chips, which pods of {chips_per_pod} do not add up to"
+        raise BadField(path, problem)
+    return chips // chips_per_pod
 
 
-def _misspelt(kind: str) -> str | None:
-    generation = re.match(r"tpu-?v?(\d+)", kind)
-    if generation and int(generation[1]) > 6:
-        return None
-    return closest(kind, _DIMENSIONS) or "tpu-v6e-slice"
+def _check_tpu_type(tpu_type: str, path: FieldPath) -> None:
+    """Refuses an unknown type, unless its generation is newer than those known here."""
+    if tpu_type in _TPU_DIMENSIONS:
+        return
+    generation = re.match(r"tpu-?v?(\d+)", tpu_type)
+    if generation and int(generation[1]) > _NEWEST_KNOWN_TPU_GENERATION:
+        return
+    suggestion = closest(tpu_type, _TPU_DIMENSIONS) or "tpu-v6e-slice"
+    raise BadField(path, f"unknown TPU {tpu_type}; did you mean {suggestion}?")
 
 
-def _check_slice(kind: str, sides: list[int], chips: int, at: FieldPath) -> None:
-    topology, total = "x".join(map(str, sides)), math.prod(sides)
-    if len(sides) != _DIMENSIONS[kind]:
-        raise BadField(at, f"a topology of {kind} has {_DIMENSIONS[kind]} sides, unlike {topology}")
-    fitting = [total] if len(sides) == 2 and total in _FLAT_SINGLE_HOSTS else []
-    if sides[0] % 2 == sides[1] % 2 == 0 and kind != "tpu-v5-lite-device":  # a host's are 2x2
-        fitting.append(_CHIPS_PER_HOST)
-    if not fitting:
-        raise BadField(at, f"there is no slice of {kind} with the topology {topology}")
-    if chips not in fitting:
+def _check_slice(tpu_type: str, sides: list[int], chips_per_pod: int, path: FieldPath) -> None:
+    """Refuses a topology that this type lacks, or whose hosts have other than a pod's chips."""
+    topology, chips = "x".join(map(str, sides)), math.prod(sides)
+    dimensions = _TPU_DIMENSIONS[tpu_type]
+    if len(sides) != dimensions:
+        raise BadField(path, f"a topology of {tpu_type} has {dimensions} sides, unlike {topology}")
+    host_sizes = set()
+    if dimensions == 2 and chips in _SINGLE_HOST_CHIPS:
+        host_sizes.add(chips)
+    divides_into_hosts = sides[0] % 2 == 0 and sides[1] % 2 == 0
+    if divides_into_hosts and tpu_type != "tpu-v5-lite-device":  # that type is always one host
+        host_sizes.add(_CHIPS_PER_HOST)
+    if not host_sizes:
+        raise BadField(path, f"there is no slice of {tpu_type} with the topology {topology}")
+    if chips_per_pod not in host_sizes:
         raise BadField(
-            at,
-            f"{topology} does not fit pods of {chips} chip(s): a pod takes all of its host's, "
-            f"so set {TPU} to {' or '.join(map(str, sorted(set(fitting))))}",
+            path,
+            f"{topology} does not fit pods of {chips_per_pod} chip(s): a pod takes all of its "
+            f"host's, so set {TPU} to {' or '.join(map(str, sorted(host_sizes)))}",
         )

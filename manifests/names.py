@@ -1,12 +1,17 @@
-"""The names and labels by which Headrace finds its objects again. They are a stored format."""
+"""Holds the names and labels of Headrace's Kubernetes objects.
+
+They are a stored format: an upgraded autoscaler finds the objects of an older one by them.
+"""
 
 import hashlib
 from typing import Literal
 
+# The API group of the CRD. Headrace's own is for a cluster that also runs KServe.
 Group = Literal["serving.kserve.io", "headrace.dev"]
-
 KSERVE_GROUP: Group = "serving.kserve.io"
 OWN_GROUP: Group = "headrace.dev"
+
+# The objects of an installation.
 SYSTEM_NAMESPACE = "headrace-system"
 GATEWAY = "headrace-gateway"
 AUTOSCALER = "headrace-autoscaler"
@@ -15,6 +20,7 @@ SETTINGS = "headrace-settings"
 JOB_CONTROLLER = "headrace-jobs"
 JOB_PRIORITY = "headrace-training"
 
+# The labels and annotations that Headrace writes.
 MANAGED_BY = "app.kubernetes.io/managed-by"
 PART_OF = "app.kubernetes.io/part-of"
 COMPONENT = "app.kubernetes.io/name"
@@ -25,22 +31,28 @@ RECORD_ANNOTATION = "headrace.dev/record"
 MAIN_ANNOTATION = "kubectl.kubernetes.io/default-container"
 FABRIC_ANNOTATION = "headrace.dev/fabric"
 
+# Names inside a replica's pod.
 MODEL_CONTAINER = "kserve-container"
 REPLICA_PORT_NAME = "replica"
 MODELS_PATH = "/mnt/models"
 
 
 def shorten(name: str, suffix: str = "", limit: int = 63) -> str:
-    """`name` and `suffix`, with the name cut and hashed if together they are too long."""
+    """Joins `name` and `suffix` in at most `limit` characters.
+
+    A name that is too long is cut, and gets a hash so that it stays unique.
+    """
     if len(name + suffix) <= limit:
         return name + suffix
-    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{name[: limit - len(suffix) - 9].rstrip('-')}-{digest}{suffix}"
+    ending = f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}{suffix}"
+    return name[: limit - len(ending)].rstrip("-") + ending
 
 
 def predictor_name(name: str) -> str:
+    """Returns the name of the Kubernetes Service that KServe's clients expect for a predictor."""
     return shorten(name, "-predictor")
 
 
 def selector(name: str) -> dict[str, str]:
+    """Returns the labels that select all pods and other children of the service `name`."""
     return {MANAGED_BY: "headrace", SERVICE_LABEL: shorten(name)}

@@ -1,4 +1,4 @@
-"""From files to services."""
+"""Reads manifest files into `ServiceSpec`s, and gives each error its file and line."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -6,52 +6,61 @@ from pathlib import Path
 
 from headrace_core.errors import BadField, BadInput, closest
 from headrace_core.kube.objects import Object, dig
+from manifests.accelerators import allocatable
 from manifests.kinds.inference_service.interpret import parse_service
 from manifests.kinds.inference_service.key_sources import refuse_key_file
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
-from manifests.render.hardware import allocatable
 from manifests.spec import ServiceSpec
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
-KIND = "InferenceService"
-_SCALERS = ("ScaledObject", "HorizontalPodAutoscaler")
+_KIND = "InferenceService"
+_SCALER_KINDS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 
 def read_services(paths: Sequence[Path], local: bool = False) -> list[ServiceSpec]:
-    """Every service in some files and folders. Each file that is named must hold an object."""
+    """Reads every service in some files and folders. Raises `BadInput` if there is none."""
     return require_services(read_all(paths), paths, local)
+
+
+def read_all(paths: Sequence[Path]) -> list[Document]:
+    """Reads the objects, of any kind, in some files and folders. Each file must hold one."""
+    documents = []
+    for path in paths:
+        for file in manifest_files(path):
+            file_documents = read_documents(file)
+            # An editor empties a file before it writes it, and that must not read as a removal.
+            if not file_documents:
+                raise BadInput(f"{file}: is empty; no {_KIND} found")
+            documents += file_documents
+    return documents
 
 
 def require_services(
     documents: Sequence[Document], paths: Sequence[Path], local: bool = False
 ) -> list[ServiceSpec]:
+    """Returns the services among the documents from `paths`. Raises `BadInput` if there is none."""
     services = services_in(documents, local=local)
     if not services:
-        has_job = any(str(d.body["kind"]).endswith("Job") for d in documents)
-        hint = "; a training job is for `headrace job`" * has_job
-        raise BadInput(f"{', '.join(map(str, paths))}: no {KIND} found{hint}")
+        message = f"{', '.join(map(str, paths))}: no {_KIND} found"
+        if any(str(document.body["kind"]).endswith("Job") for document in documents):
+            message += "; a training job is for `headrace job`"
+        raise BadInput(message)
     return services
-
-
-def read_all(paths: Sequence[Path]) -> list[Document]:
-    documents = []
-    for path in paths:
-        for file in manifest_files(path):
-            # An editor empties a file before it writes it, and that must not read as a removal.
-            if not (found := read_documents(file)):
-                raise BadInput(f"{file}: is empty; no {KIND} found")
-            documents += found
-    return documents
 
 
 def services_in(
     documents: Sequence[Document], for_cluster: bool = False, local: bool = False
 ) -> list[ServiceSpec]:
+    """Parses each InferenceService among the documents, in order. Raises `BadInput`.
+
+    `for_cluster` refuses what works only on one machine. `local` replaces custom containers with
+    Headrace's own engine, since `headrace up` runs no images.
+    """
     services = []
-    first_seen: dict[str, str] = {}
-    scalers = [d for d in documents if d.body.get("kind") in _SCALERS]
+    location_by_key: dict[str, str] = {}
+    scalers = [document for document in documents if document.body.get("kind") in _SCALER_KINDS]
     for document in filter(is_service, documents):
         try:
             service = parse_service(document.body, find_runtime(documents, document), local)
@@ -59,53 +68,64 @@ def services_in(
                 refuse_key_file(service)
         except BadField as error:
             raise BadInput(f"{document.locate(error.path)}: {error}") from None
-        here = document.locate(("metadata", "name"))
-        if service.key in first_seen:
+        location = document.locate(("metadata", "name"))
+        if service.key in location_by_key:
             raise BadInput(
-                f"{here}: metadata.name: {service.name} is also defined at "
-                f"{first_seen[service.key]}; rename one"
+                f"{location}: metadata.name: {service.name} is also defined at "
+                f"{location_by_key[service.key]}; rename one"
             )
-        first_seen[service.key] = here
-        warnings = (*service.warnings, *_other_scalers(scalers, service))
+        location_by_key[service.key] = location
+        warnings = (*service.warnings, *_scaler_warnings(scalers, service))
         services.append(replace(service, warnings=warnings))
     return services
 
 
-def find_runtime(documents: Sequence[Document], service: Document) -> Object | None:
-    if not (name := runtime_name(service.body)):
+def is_service(document: Document) -> bool:
+    """Returns whether a document is meant to be an InferenceService.
+
+    That includes one whose kind is misspelt or missing, so that it is reported, not skipped.
+    """
+    kind = document.body.get("kind")
+    return not isinstance(kind, str) or closest(kind, [_KIND]) is not None
+
+
+def find_runtime(documents: Sequence[Document], manifest: Document) -> Object | None:
+    """Finds the ServingRuntime that a manifest names, or else that ClusterServingRuntime."""
+    name = runtime_name(manifest.body)
+    if not name:
         return None
-    own, shared = RUNTIME_KINDS
-    namespace = dig(service.body, "metadata", "namespace") or "default"
-    anywhere = (d.body for d in documents if d.body.get("kind") == shared)
-    return find_object(documents, own, namespace, name) or next(
-        (body for body in anywhere if dig(body, "metadata", "name") == name), None
-    )
-
-
-def _other_scalers(scalers: Sequence[Document], service: ServiceSpec) -> list[str]:
-    return [
-        f"the {d.body['kind']} at {d.locate()} has no effect; use scaleTarget and the bounds"
-        for d in scalers
-        if dig(d.body, "spec", "scaleTargetRef", "name") == predictor_name(service.name)
-    ]
+    namespaced_kind, cluster_kind = RUNTIME_KINDS
+    namespace = dig(manifest.body, "metadata", "namespace") or "default"
+    if runtime := find_object(documents, namespaced_kind, namespace, name):
+        return runtime
+    for document in documents:
+        body = document.body
+        if body.get("kind") == cluster_kind and dig(body, "metadata", "name") == name:
+            return body
+    return None
 
 
 def nodes_in(documents: Iterable[Document]) -> list[Object]:
-    """As `kubectl get nodes -o yaml` writes them."""
+    """Returns the Nodes among the documents, as from `kubectl get nodes -o yaml`."""
     nodes = []
     for document in documents:
-        if document.body.get("kind") == "Node":
-            try:
-                allocatable(document.body)
-                dict(dig(document.body, "metadata", "labels") or {})
-            except (AttributeError, TypeError, ValueError):
-                problem = "a Node needs mappings of labels and of allocatable quantities"
-                raise BadInput(f"{document.locate()}: {problem}") from None
-            nodes.append(document.body)
+        if document.body.get("kind") != "Node":
+            continue
+        try:  # Rendering reads these two, and could no longer name the file.
+            allocatable(document.body)
+            dict(dig(document.body, "metadata", "labels") or {})
+        except (AttributeError, TypeError, ValueError):
+            problem = "a Node needs mappings of labels and of allocatable quantities"
+            raise BadInput(f"{document.locate()}: {problem}") from None
+        nodes.append(document.body)
     return nodes
 
 
-def is_service(document: Document) -> bool:
-    """Also true when the kind is misspelt or missing, so that it is reported, not skipped."""
-    kind = document.body.get("kind")
-    return not isinstance(kind, str) or closest(kind, [KIND]) is not None
+def _scaler_warnings(scalers: Sequence[Document], service: ServiceSpec) -> list[str]:
+    """Warns of each HPA or ScaledObject that targets the Deployment KServe would have made."""
+    return [
+        f"the {scaler.body['kind']} at {scaler.locate()} has no effect; "
+        "use scaleTarget and the bounds"
+        for scaler in scalers
+        if dig(scaler.body, "spec", "scaleTargetRef", "name") == predictor_name(service.name)
+    ]

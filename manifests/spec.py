@@ -1,4 +1,4 @@
-"""A manifest with every default filled in: what the rest of Headrace works from."""
+"""Defines `ServiceSpec`: a validated manifest with every default filled in."""
 
 import hashlib
 import json
@@ -15,21 +15,29 @@ EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
 
 @dataclass(frozen=True)
 class Scaling:
+    """The bounds, the target and the delays by which a service is autoscaled."""
+
     min_replicas: int = 1
     max_replicas: int = 1
     metric: Literal["concurrency", "rps"] = "concurrency"
-    target: float = 16
-    window_s: float | None = None  # of load, to shrink by; None leaves it to the policy
+    target: float = 16  # the metric's value for each replica
+    window_s: float | None = None  # the span of load that a scale-down looks at; None is automatic
     scale_down_delay_s: float = 0
-    last_replica_s: float = 0  # a further delay before zero
+    last_replica_s: float = 0  # a further delay before the scale to zero
 
 
+# `Mount` and `Parallelism` enter the revision hash as JSON lists. They must stay named tuples,
+# with their fields in this order.
 class Mount(NamedTuple):
-    path: str  # as the engine's flags know it
+    """A storage URI, and the path at which the engine's flags expect its files."""
+
+    path: str
     uri: str
 
 
 class Parallelism(NamedTuple):
+    """The pods of one replica, and vLLM's tensor and pipeline parallel sizes across them."""
+
     pods: int
     tensor: int
     pipeline: int
@@ -37,16 +45,23 @@ class Parallelism(NamedTuple):
 
 @dataclass(frozen=True)
 class KeySources:
-    digests: tuple[str, ...] = ()  # of the keys that stand in the manifest itself
-    secrets: tuple[tuple[str, str], ...] = ()  # a name, and one entry or "" for all
+    """The places that a service's API keys come from.
+
+    It is stored by field name in the record of each revision.
+    """
+
+    digests: tuple[str, ...] = ()  # SHA-256 of each key that is written in the manifest itself
+    secrets: tuple[tuple[str, str], ...] = ()  # a Secret's name, and one entry or "" for all
     file: str = ""
 
 
 @dataclass(frozen=True)
 class ServiceSpec:
+    """Everything that Headrace needs to run and scale one model, from any kind of manifest."""
+
     name: str
     namespace: str
-    served_name: str
+    served_name: str  # the model's name in requests
     storage_uri: str | None
     scaling: Scaling = Scaling()
     container_concurrency: int | None = None
@@ -55,24 +70,25 @@ class ServiceSpec:
     engine_args: tuple[str, ...] = ()
     # The model's container as the manifest wrote it, under Kubernetes' field names.
     container: dict[str, Any] = field(default_factory=dict)
-    custom: bool = False  # the container is the user's own server
-    pod: dict[str, Any] = field(default_factory=dict)  # likewise; `containers` has the sidecars
-    storage: dict[str, Any] | None = None
+    custom: bool = False  # `container` runs the user's own server, not one of Headrace's engines
+    # The pod's fields, in the same form. Its `containers` are the sidecars alone.
+    pod: dict[str, Any] = field(default_factory=dict)
+    storage: dict[str, Any] | None = None  # KServe's `model.storage`
     storage_secret: str = ""
     stopped: bool = False
     runtime_version: str = ""
-    canary_percent: int | None = None  # None gives a new revision everything
-    node_wait_s: int = 300  # before a rollout takes a GPU from an old replica
-    key_sources: KeySources | None = None  # None for a service that is open
-    by_prefix: bool = True
-    cache_per_key: bool = False
+    canary_percent: int | None = None  # None sends all traffic to a new revision
+    node_wait_s: int = 300  # how long a rollout waits for a node before it drains an old replica
+    key_sources: KeySources | None = None  # None if requests need no API key
+    by_prefix: bool = True  # prefix routing; otherwise the least loaded replica is picked
+    cache_per_key: bool = False  # API keys do not share a prefix cache
     weights_path: str = MODELS_PATH  # where `storage_uri` is mounted
-    subfolder: str = ""  # of that, with the model in it
-    mounts: tuple[Mount, ...] = ()  # what is pulled besides
-    adapters: tuple[str, ...] = ()  # further names in requests
+    subfolder: str = ""  # the model's folder, relative to `weights_path`
+    mounts: tuple[Mount, ...] = ()  # what is pulled besides the model, such as LoRA adapters
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters in requests
     parallelism: Parallelism | None = None  # None leaves it to the engine's flags
     wants_fabric: bool = False
-    # Outside a cluster: its variables, with those from Secrets and ConfigMaps among the manifests.
+    # Set only outside a cluster: the variables, with the values from Secrets and ConfigMaps.
     resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
     warnings: tuple[str, ...] = ()
 
@@ -82,27 +98,28 @@ class ServiceSpec:
 
     @property
     def sources(self) -> list[Mount]:
-        """Everything that is mounted, the model first."""
-        return (
-            [Mount(self.weights_path, self.storage_uri), *self.mounts]
-            if self.storage_uri
-            else list(self.mounts)
-        )
+        """Returns everything that is mounted, with the model first."""
+        if not self.storage_uri:
+            return list(self.mounts)
+        return [Mount(self.weights_path, self.storage_uri), *self.mounts]
 
     @property
     def env(self) -> dict[str, str]:
-        """The variables whose values stand in the manifest itself."""
-        variables = self.container.get("env", [])
-        return {v["name"]: v.get("value", "") for v in variables if "valueFrom" not in v}
+        """Returns the environment variables whose values are written in the manifest itself."""
+        return {
+            variable["name"]: variable.get("value", "")
+            for variable in self.container.get("env", [])
+            if "valueFrom" not in variable
+        }
 
     @property
     def gpus(self) -> int:
-        """Or TPU chips, of each pod."""
+        """Returns the number of GPUs or TPU chips of each pod."""
         return count_accelerators(self.container)
 
     @property
     def pods(self) -> int:
-        """Of each replica. More than one make a gang."""
+        """Returns the number of pods of each replica. A replica with several is a gang."""
         return self.parallelism.pods if self.parallelism else 1
 
     @property
@@ -112,9 +129,10 @@ class ServiceSpec:
 
     @cached_property
     def revision(self) -> str:
-        """Changes exactly when replicas must be replaced.
+        """Returns a hash that changes exactly when the replicas must be replaced.
 
-        Empty parts are left out, so that a part added in a later release renames no revision.
+        The names and values of the parts are a stored format. Empty parts are left out, so that a
+        part added in a later release renames no revision.
         """
         parts = {
             "served_name": self.served_name,
@@ -126,7 +144,7 @@ class ServiceSpec:
             "container": self.container,
             "pod": self.pod,
             "runtime_version": self.runtime_version,
-            "weights_path": self.weights_path != MODELS_PATH and self.weights_path,
+            "weights_path": "" if self.weights_path == MODELS_PATH else self.weights_path,
             "subfolder": self.subfolder,
             "mounts": self.mounts,
             "parallelism": self.parallelism,
@@ -136,7 +154,7 @@ class ServiceSpec:
         return hashlib.sha256(text.encode()).hexdigest()[:8]
 
     def serve_args(self, *options: str, engine: EngineName, gpus: int, uri: str) -> list[str]:
-        """The arguments of `headrace` that run one replica, up to the engine's own."""
+        """Returns the arguments of `headrace` that run one replica, without the engine's flags."""
         args = ["serve", f"--name={self.served_name}", f"--engine={engine}", f"--gpus={gpus}"]
         args += [f"--drain-timeout={self.timeout_s}", *options]
         if self.container_concurrency:

@@ -1,4 +1,4 @@
-# The same installation in the group headrace.dev, for a cluster that has a real KServe.
+# Installs Headrace in the API group headrace.dev, for a cluster that also runs KServe.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,5 @@
-# Opens the gateway to the outside. It checks no keys, so put authentication in front of it.
+# Opens the gateway to the outside. A service without API keys is then open to everybody, so give
+# each one keys, or put authentication in front.
 # The backend is the gateway itself: load balancers cannot follow a service's ExternalName.
 apiVersion: networking.k8s.io/v1
 kind: Ingress

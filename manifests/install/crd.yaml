@@ -1,4 +1,4 @@
-# Generated from manifests/schema.py by `make crd`.
+# Generated from manifests/kinds/inference_service/schema.py by `make crd`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

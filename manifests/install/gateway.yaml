@@ -18,7 +18,7 @@ spec:
         app.kubernetes.io/managed-by: headrace
     spec:
       automountServiceAccountToken: false
-      # A gateway exits as soon as its last request ends; this only has to cover the longest.
+      # A gateway exits as soon as its last request ends, so this only has to cover the longest request.
       terminationGracePeriodSeconds: 3600
       enableServiceLinks: false
       securityContext:

@@ -1,4 +1,5 @@
-# For a cluster without KServe. Beside a real KServe use ../beside-kserve, which leaves its CRD alone.
+# Installs Headrace in a cluster without KServe. If KServe is installed, use ../beside-kserve, which
+# leaves its CRD alone. `make crd` writes crd.yaml, and the image tags in the other files.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# The gateways' public port is open to all, and the admin ports to Headrace alone.
+# Opens the gateways' public port to everybody, and the admin ports only to Headrace's own pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,4 +1,4 @@
-# The gateway has no account: it holds no Kubernetes credentials.
+# Only the autoscaler has a ServiceAccount. The gateway holds no Kubernetes credentials.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,7 +18,7 @@ rules:
   - apiGroups: [serving.kserve.io]
     resources: [inferenceservices/status]
     verbs: [patch]
-  # Some clusters want delete on whatever is given an owner reference.
+  # Some clusters let only those who may delete an object set its owner reference.
   - apiGroups: [apps]
     resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, patch, delete]
@@ -34,23 +34,23 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch, delete]
-  # patch sets the deletion cost.
+  # patch sets a pod's deletion cost, which decides the pod that a scale-down removes.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch]
-  # By name only, for API keys and for the S3 settings that KServe keeps on them.
+  # Read by name and never listed, for API keys and for the S3 settings that KServe keeps on them.
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
     verbs: [get]
-  # Only an event says why a StatefulSet has no pods.
+  # Events are listed because only an event says why a StatefulSet has no pods.
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]
-  # To find the fabric.
+  # The nodes' labels and devices show their fabric, such as InfiniBand or EFA.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
-  # Where the cluster has them. They are KServe's in whichever group Headrace serves.
+  # Read only if the cluster has these kinds. They stay in KServe's group, whichever Headrace uses.
   - apiGroups: [serving.kserve.io]
     resources: [servingruntimes, clusterservingruntimes]
     verbs: [list, watch]
@@ -77,7 +77,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # It makes the gateways' token, so that no secret has to be kept in git.
+  # The autoscaler creates the gateways' token, so that no secret has to be kept in git.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]

@@ -11,22 +11,22 @@ metadata:
   name: headrace-jobs
   labels: {app.kubernetes.io/part-of: headrace}
 rules:
-  # A job's record. It is deleted when its ttlSecondsAfterFinished is up.
+  # A ConfigMap holds each training job's record, and is deleted after ttlSecondsAfterFinished.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, update, delete]
-  # It creates only copies of a job's own, for the next attempt.
+  # The controller creates only copies of a training job's own Jobs, for its next attempt.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, create, patch, delete]
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # For a failed rank's last lines.
+  # The last log lines of a failed rank go into the job's status.
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # To count free GPUs, and to learn why a pod was refused.
+  # Nodes are listed to count free GPUs, and events to learn why a pod was refused.
   - apiGroups: [""]
     resources: [nodes, events]
     verbs: [list]

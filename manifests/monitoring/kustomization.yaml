@@ -1,4 +1,5 @@
-# For the Prometheus Operator, and a Grafana that loads dashboards from labelled ConfigMaps.
+# Adds scraping, alerts and a dashboard. It needs the Prometheus Operator, and a Grafana that loads
+# dashboards from labelled ConfigMaps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: headrace-system

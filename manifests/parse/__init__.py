@@ -1,1 +1,1 @@
-"""Parses the pieces that manifests of any kind are made of."""
+"""Parses the pieces that manifests of any kind are made of, for services and training jobs."""

@@ -1,4 +1,4 @@
-"""LoRA adapters, as vLLM's `--lora-modules` names them."""
+"""Reads the LoRA adapters that vLLM's `--lora-modules` flag names."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
 from manifests.parse.flags import split_flags
-from manifests.parse.uri import checked_uri
+from manifests.parse.uri import validate_uri
 from manifests.spec import Mount
 
 ADAPTERS_FLAG = "lora-modules"
@@ -14,46 +14,61 @@ _ADAPTERS_PATH = "/mnt/adapters"
 
 
 def adapter_paths(args: Sequence[str]) -> dict[str, str]:
-    """By name."""
-    values = (v for flag in split_flags(args) if flag.name == ADAPTERS_FLAG for v in flag.values)
-    return {module["name"]: module["path"] for module in filter(None, map(_module, values))}
+    """Returns the path of each adapter by its name. Values that name no adapter are skipped."""
+    paths: dict[str, str] = {}
+    for flag in split_flags(args):
+        if flag.name == ADAPTERS_FLAG:
+            adapters = filter(None, map(_parse_adapter, flag.values))
+            paths |= {adapter["name"]: adapter["path"] for adapter in adapters}
+    return paths
 
 
-def mount_adapters(args: Sequence[str], at: FieldPath) -> tuple[list[str], list[Mount]]:
-    """vLLM reads adapters from folders, so each address becomes a mount and its path."""
-    result: list[str] = []
+def mount_adapters(args: Sequence[str], args_path: FieldPath) -> tuple[list[str], list[Mount]]:
+    """Gives each adapter that has a storage URI a mount, since vLLM reads them only from folders.
+
+    Returns `args` with the mounts' paths in place of the URIs, and the mounts. Raises `BadField`.
+    """
+    new_args: list[str] = []
     mounts: list[Mount] = []
     names = set()
     for flag in split_flags(args):
         if flag.name != ADAPTERS_FLAG:
-            result += flag.written
+            new_args += flag.raw_args
             continue
-        path, values = (*at, flag.index), []
+        path = (*args_path, flag.index)
+        new_values = []
         for value in filter(None, flag.values):
-            if not (module := _module(value)):
+            adapter = _parse_adapter(value)
+            if not adapter:
                 raise BadField(path, f"{value!r} is not an adapter; give NAME=PATH, one an item")
-            if module["name"] in names:
-                raise BadField(path, f"two adapters are named {module['name']}; rename one")
-            names.add(module["name"])
-            if "://" in module["path"]:
-                place = f"{_ADAPTERS_PATH}/{len(mounts)}"
-                mounts.append(Mount(place, checked_uri(module["path"], path)))
-                value = json.dumps(module | {"path": place})
-            values.append(value)
-        result += flag.written if tuple(values) == flag.values else [f"--{ADAPTERS_FLAG}", *values]
-    return result, mounts
+            if adapter["name"] in names:
+                raise BadField(path, f"two adapters are named {adapter['name']}; rename one")
+            names.add(adapter["name"])
+            if "://" in adapter["path"]:
+                mount_path = f"{_ADAPTERS_PATH}/{len(mounts)}"
+                mounts.append(Mount(mount_path, validate_uri(adapter["path"], path)))
+                new_values.append(json.dumps(adapter | {"path": mount_path}))
+            else:
+                new_values.append(value)
+        if tuple(new_values) == flag.values:
+            new_args += flag.raw_args
+        else:
+            new_args += [f"--{ADAPTERS_FLAG}", *new_values]
+    return new_args, mounts
 
 
-def _module(value: str) -> dict[str, Any] | None:
-    """`NAME=PATH`, or a JSON object with both."""
+def _parse_adapter(value: str) -> dict[str, Any] | None:
+    """Parses `NAME=PATH`, or a JSON object with a name and a path. Returns None for the rest."""
     name, _, path = value.partition("=")
-    module: Any = {"name": name, "path": path}
-    if "," in value or not path:  # as vLLM tells the two forms apart
+    adapter: Any = {"name": name, "path": path}
+    if "," in value or not path:  # this is how vLLM tells the two forms apart
         try:
-            module = json.loads(value)
+            adapter = json.loads(value)
         except (ValueError, RecursionError):
             return None
-    elif " " in value and "=" in path:  # several in one item
+    elif " " in value and "=" in path:  # several adapters in one item
         return None
-    fields = [module.get("name"), module.get("path")] if isinstance(module, dict) else [None]
-    return module if all(field and isinstance(field, str) for field in fields) else None
+    if not isinstance(adapter, dict):
+        return None
+    required = adapter.get("name"), adapter.get("path")
+    return adapter if all(text and isinstance(text, str) for text in required) else None

@@ -1,17 +1,21 @@
-"""What Kubernetes would put in a container's environment, from objects among the manifests."""
+"""Resolves a container's `env` and `envFrom` without a cluster, as the kubelet would.
 
-import base64
+Secrets and ConfigMaps are looked for among the manifests.
+"""
+
 from collections.abc import Mapping, Sequence
 
-from headrace_core.kube.objects import Object, dig
+from headrace_core.kube.objects import Object, decode_secret, dig, text_entries
 from manifests.parse.documents import Document, find_object
 from manifests.parse.flags import expand
 
-_SOURCES = {"secret": "Secret", "configMap": "ConfigMap"}
+# The kind of object that each field of a source refers to.
+_ENV_FROM_KINDS = {"secretRef": "Secret", "configMapRef": "ConfigMap"}
+_VALUE_FROM_KINDS = {"secretKeyRef": "Secret", "configMapKeyRef": "ConfigMap"}
 
 
 class UnresolvedReference(Exception):
-    """Its message names an object and never what stands in it."""
+    """A Secret or a ConfigMap cannot be read. The message names it, and quotes none of its data."""
 
 
 def container_variables(
@@ -21,62 +25,63 @@ def container_variables(
     warnings: list[str],
     pod_fields: Mapping[str, str],
 ) -> dict[str, str]:
-    """What cannot be found is left to the shell, with a warning."""
+    """Returns a container's environment. `pod_fields` has the values for `fieldRef`, by path.
 
-    def entries(source: Object, suffix: str) -> dict[str, str]:
-        field = next((field for field in _SOURCES if field + suffix in source), None)
-        if not field:
-            raise UnresolvedReference("only Secrets and ConfigMaps can be read outside a cluster")
-        name = str(dig(source, field + suffix, "name"))
-        return object_entries(documents, _SOURCES[field], namespace, name)
+    A variable that cannot be resolved is left out with a warning, so the shell's value applies.
+    """
+
+    def referenced_entries(source: Object, kinds: Mapping[str, str]) -> dict[str, str]:
+        for field, kind in kinds.items():
+            if field in source:
+                return object_entries(documents, kind, namespace, str(dig(source, field, "name")))
+        raise UnresolvedReference("only Secrets and ConfigMaps can be read outside a cluster")
+
+    def value_from(source: Object) -> str:
+        field_path = str(dig(source, "fieldRef", "fieldPath"))
+        if field_path in pod_fields:
+            return pod_fields[field_path]
+        entries = referenced_entries(source, _VALUE_FROM_KINDS)
+        keys = (dig(reference, "key") for reference in source.values())
+        key = str(next(filter(None, keys), ""))
+        if key not in entries:
+            raise UnresolvedReference(f"its source has no key {key}")
+        return entries[key]
 
     values: dict[str, str] = {}
     for source in container.get("envFrom", []):
         try:
-            found = entries(source, "Ref")
-            values |= {f"{source.get('prefix', '')}{name}": text for name, text in found.items()}
+            for name, text in referenced_entries(source, _ENV_FROM_KINDS).items():
+                values[f"{source.get('prefix', '')}{name}"] = text
         except UnresolvedReference as error:
             warnings.append(f"envFrom is left to this shell: {error}")
     for variable in container.get("env", []):
-        name, source = variable["name"], variable.get("valueFrom")
-        if not source:
+        name = variable["name"]
+        if not variable.get("valueFrom"):
             values[name] = expand(variable.get("value", ""), values)
-        elif (field := str(dig(source, "fieldRef", "fieldPath"))) in pod_fields:
-            values[name] = pod_fields[field]
-        else:
-            key = str(next(filter(None, (dig(ref, "key") for ref in source.values())), ""))
-            try:
-                if key not in (found := entries(source, "KeyRef")):
-                    raise UnresolvedReference(f"its source has no key {key}")
-                values[name] = found[key]
-            except UnresolvedReference as error:
-                warnings.append(f"{name} is taken from this shell: {error}")
+            continue
+        try:
+            values[name] = value_from(variable["valueFrom"])
+        except UnresolvedReference as error:
+            warnings.append(f"{name} is taken from this shell: {error}")
     return values
 
 
 def object_entries(
     documents: Sequence[Document], kind: str, namespace: str, name: str
 ) -> dict[str, str]:
-    if not (holder := find_object(documents, kind, namespace, name)):
+    """Returns the entries of a Secret or a ConfigMap as text. Raises `UnresolvedReference`."""
+    source = find_object(documents, kind, namespace, name)
+    if not source:
         raise UnresolvedReference(f"the {kind} {name} of {namespace} is not among the manifests")
     try:
-        entries = {key: _text(value) for key, value in holder.get("data", {}).items()}
         if kind == "Secret":
-            entries = {
-                key: base64.b64decode("".join(text.split()), validate=True).decode()
-                for key, text in entries.items()
-            }
-        entries |= {key: _text(value) for key, value in holder.get("stringData", {}).items()}
-    except (ValueError, AttributeError):
+            entries = {key: value.decode() for key, value in decode_secret(source).items()}
+        else:
+            entries = text_entries(source, "data") | text_entries(source, "stringData")
+    except ValueError:  # malformed, or not UTF-8
         raise UnresolvedReference(
             f"the {kind} {name} needs text, and base64 under a Secret's data"
         ) from None
     if any("\0" in key + text or "=" in key for key, text in entries.items()):
         raise UnresolvedReference(f"the {kind} {name} has an entry that cannot be a variable")
     return entries
-
-
-def _text(value: object) -> str:
-    if isinstance(value, dict | list):
-        raise ValueError
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,46 +1,56 @@
-"""Lays one part of a pod over another."""
+"""Merges parts of pod specs. No function here changes its arguments."""
 
 from collections.abc import Iterable, Mapping
 
 from headrace_core.kube.objects import Object, dig
 
-_KEYS = {
+# The lists that are merged item by item, each with the field that identifies an item.
+_MERGE_KEYS = {
     **dict.fromkeys(("env", "volumes", "imagePullSecrets", "containers", "initContainers"), "name"),
     "volumeMounts": "mountPath",
     "ports": "containerPort",
 }
 
 
-def merge(under: Object, over: Object) -> Object:
-    """Kubernetes' strategic merge, but an item of a list replaces its namesake whole."""
-    merged = dict(under)
-    for name, value in over.items():
-        before = under.get(name)
-        if isinstance(before, dict) and isinstance(value, dict):
-            merged[name] = merge(before, value)
-        elif name in _KEYS and isinstance(before, list) and isinstance(value, list):
-            merged[name] = last_wins([*before, *value], _KEYS[name])
-        elif value not in (None, "", []) or before is None:
+def merge(base: Object, patch: Object) -> Object:
+    """Applies `patch` to `base`, much like Kubernetes' strategic merge.
+
+    Unlike there, an item of a list replaces the item with the same key entirely. An empty value in
+    the patch overrides nothing.
+    """
+    merged = dict(base)
+    for name, value in patch.items():
+        base_value = base.get(name)
+        if isinstance(base_value, dict) and isinstance(value, dict):
+            merged[name] = merge(base_value, value)
+        elif name in _MERGE_KEYS and isinstance(base_value, list) and isinstance(value, list):
+            merged[name] = deduplicate([*base_value, *value], _MERGE_KEYS[name])
+        elif value not in (None, "", []) or base_value is None:
             merged[name] = value
     return merged
 
 
-def last_wins(items: Iterable[Object], key: str = "name") -> list[Object]:
-    """Server-side apply refuses a list with two entries of one key."""
+def deduplicate(items: Iterable[Object], key: str = "name") -> list[Object]:
+    """Keeps the last item of each key, since server-side apply refuses a list that repeats one."""
     return list({str(dig(item, key)): item for item in items}.values())
 
 
 def variables(values: Mapping[str, object]) -> list[Object]:
+    """Turns a mapping into the items of a container's `env`."""
     return [{"name": name, "value": str(value)} for name, value in values.items()]
 
 
 def with_variables(container: Object, defaults: Iterable[Object]) -> Object:
-    """The container's own values win, and come last so that they may refer to the others."""
-    own = container.get("env", [])
-    taken = {variable["name"] for variable in own}
-    return container | {"env": [*(v for v in defaults if v["name"] not in taken), *own]}
+    """Adds to a container's `env` those of `defaults` that it does not set itself.
+
+    Its own variables come last, so that they may refer to the defaults with `$(NAME)`.
+    """
+    env = container.get("env", [])
+    names = {variable["name"] for variable in env}
+    added = [variable for variable in defaults if variable["name"] not in names]
+    return container | {"env": [*added, *env]}
 
 
 def with_main(spec: Object, container: Object) -> Object:
-    """A pod's main container is its first."""
+    """Replaces the main container of a pod spec, which is its first."""
     return spec | {"containers": [container, *spec["containers"][1:]]}

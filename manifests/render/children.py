@@ -1,4 +1,9 @@
-"""The objects that one InferenceService owns."""
+"""Renders the Kubernetes objects that one InferenceService owns.
+
+Each revision has one object that stands for it: a Deployment, or for gangs a headless Service, with
+a StatefulSet for each replica. All revisions share a Service, a PodDisruptionBudget and a
+NetworkPolicy.
+"""
 
 import hashlib
 import json
@@ -7,7 +12,7 @@ from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
 from manifests import names
-from manifests.kinds.inference_service.key_sources import without_keys
+from manifests.kinds.inference_service.key_sources import without_api_keys
 from manifests.names import predictor_name, selector, shorten
 from manifests.render.gang import GangNetwork, gang_member, headless_service
 from manifests.render.hardware import NO_FABRIC, find_fabric, with_fabric
@@ -15,12 +20,15 @@ from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
 from manifests.spec import KeySources, ServiceSpec
 
+# A label of each pod holds its StatefulSet's name, a dash and a hash of ten characters.
+_MAX_STATEFUL_SET_NAME_LENGTH = 52
+
 
 class RevisionRecord(NamedTuple):
-    """What a revision's object was made from, kept in an annotation on it.
+    """What a revision was made from. It is stored in an annotation of the revision's object.
 
     Hand edits are repaired from `template`, not from a fresh rendering, so an upgrade of Headrace
-    changes no pod. `manifest` lets the revision serve on while a later edit is refused. It
+    changes no pod. `manifest` lets the revision keep serving while a later edit is refused. It
     holds no API key: `key_sources` has their digests.
     """
 
@@ -31,26 +39,33 @@ class RevisionRecord(NamedTuple):
 
     @classmethod
     def new(cls, manifest: Object, service: ServiceSpec, template: Object) -> "RevisionRecord":
-        return cls(without_keys(spec_of(manifest)), template, service.key_sources, service.pods)
+        return cls(
+            manifest=without_api_keys(spec_of(manifest)),
+            template=template,
+            key_sources=service.key_sources,
+            pods=service.pods,
+        )
 
     @classmethod
     def of(cls, revision: Object) -> "RevisionRecord | None":
+        """Reads the record on a revision's object. Returns None if it is missing or damaged."""
         try:
             stored = json.loads(dig(revision, "metadata", "annotations", names.RECORD_ANNOTATION))
-            sources = None
+            key_sources = None
             if keys := dig(stored, "keys"):
                 secrets = tuple((name, entry) for name, entry in keys["secrets"])
-                sources = KeySources(tuple(keys["digests"]), secrets)
+                key_sources = KeySources(digests=tuple(keys["digests"]), secrets=secrets)
             return cls(
-                dict(stored["manifest"]),
-                dict(stored["template"]),
-                sources,
-                int(stored.get("pods", 1)),
+                manifest=dict(stored["manifest"]),
+                template=dict(stored["template"]),
+                key_sources=key_sources,
+                pods=int(stored.get("pods", 1)),
             )
         except (TypeError, ValueError, KeyError):
             return None
 
     def to_text(self) -> str:
+        """Returns the value of the annotation, which is a stored format."""
         stored = {"version": 1, "manifest": self.manifest, "template": self.template}
         if self.key_sources:
             stored["keys"] = asdict(self.key_sources)
@@ -60,33 +75,51 @@ class RevisionRecord(NamedTuple):
 
 
 def revision_of(service: ServiceSpec, context: PodContext) -> str:
-    """Depends on the manifest and its credentials, never on the release or its settings."""
-    parts = [service.revision, context.token_digest, *context.credentials]
+    """Returns the hash that names a revision in a cluster.
+
+    It depends on the manifest, the token and the storage credentials. It must never depend on the
+    release or its settings, or an upgrade would replace every replica.
+    """
+    credentials = context.credentials
+    parts = [service.revision, context.token_digest, credentials.env, credentials.ca_config_map]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def revision_name(name: str, revision: str) -> str:
+    """Returns the name of the object that stands for a revision of the service `name`."""
+    return shorten(name, f"-predictor-{revision}")
+
+
+def gang_name(name: str, revision: str, number: int) -> str:
+    """Returns the name of the StatefulSet of one replica of the service `name`."""
+    return shorten(name, f"-{revision}-{number}", limit=_MAX_STATEFUL_SET_NAME_LENGTH)
+
+
 def spec_of(manifest: Object) -> Object:
-    """The part of an object that `interpret` reads."""
+    """Returns the part of a manifest that decides what runs, without status and bookkeeping."""
     metadata = manifest["metadata"]
     annotations = {
         name: value
         for name, value in metadata.get("annotations", {}).items()
         if not name.startswith("kubectl.kubernetes.io/")
     }
-    kept = {name: metadata[name] for name in ("name", "namespace") if name in metadata}
+    identity = {name: metadata[name] for name in ("name", "namespace") if name in metadata}
     fields = {name: manifest[name] for name in ("apiVersion", "kind", "spec")}
-    return fields | {"metadata": kept | {"annotations": annotations}}
+    return fields | {"metadata": identity | {"annotations": annotations}}
 
 
 def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) -> Object:
-    labels = selector(service.name) | {names.REVISION_LABEL: revision_of(service, context)}
-    # Beside a real KServe, this label would bring its webhook down on our pods.
+    """Returns the pod template of a new revision, with its labels and the cluster's fabric."""
+    labels = _revision_labels(service.name, revision_of(service, context))
+    # In Headrace's own group a real KServe may be installed, whose webhook acts on this label.
     if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
         labels["serving.kserve.io/inferenceservice"] = shorten(service.name)
     annotations = {names.MAIN_ANNOTATION: names.MODEL_CONTAINER}
     spec = pod_spec(service, context)
-    if service.wants_fabric and (fabric := find_fabric(context.nodes, spec)):
-        spec, annotations[names.FABRIC_ANNOTATION] = with_fabric(spec, fabric), fabric.name
+    fabric = find_fabric(context.nodes, spec) if service.wants_fabric else None
+    if fabric:
+        spec = with_fabric(spec, fabric)
+        annotations[names.FABRIC_ANNOTATION] = fabric.name
     metadata = {
         "labels": service.pod.get("labels", {}) | labels,
         "annotations": annotations | service.pod.get("annotations", {}),
@@ -95,35 +128,33 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
 
 
 def fabric_warnings(service: ServiceSpec, template: Object) -> tuple[str, ...]:
-    found = names.FABRIC_ANNOTATION in template["metadata"]["annotations"]
-    return (NO_FABRIC,) if service.wants_fabric and not found else ()
-
-
-def revision_name(name: str, revision: str) -> str:
-    return shorten(name, f"-predictor-{revision}")
+    """Returns a warning if the service asked for a fabric and its pod template got none."""
+    has_fabric = names.FABRIC_ANNOTATION in template["metadata"]["annotations"]
+    return (NO_FABRIC,) if service.wants_fabric and not has_fabric else ()
 
 
 def revision_object(owner: Object, revision: str, record: RevisionRecord) -> Object:
-    """A Deployment, whose count is written through /scale alone; for gangs, their Service."""
-    name = owner["metadata"]["name"]
-    labels = selector(name) | {names.REVISION_LABEL: revision}
-    spec = {
-        "selector": {"matchLabels": labels},
-        "template": record.template,
-        "revisionHistoryLimit": 1,
-        # The template changes only by a hand edit or while no pod runs. The former must take
-        # no replica away in the moment before it is undone.
-        "strategy": {
-            "type": "RollingUpdate",
-            "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1},
-        },
-    }
+    """Returns the object that carries a revision's record: its Deployment, or its gangs' Service.
+
+    The Deployment has no `replicas`, which is written through /scale alone.
+    """
+    owner_name = owner["metadata"]["name"]
+    name, labels = revision_name(owner_name, revision), _revision_labels(owner_name, revision)
     if record.pods == 1:
-        child = _child(owner, "apps/v1", "Deployment", spec, revision_name(name, revision))
+        spec = {
+            "selector": {"matchLabels": labels},
+            "template": record.template,
+            "revisionHistoryLimit": 1,
+            # The template changes only while no pod runs, or by a hand edit. Such an edit must
+            # take no replica away in the moment before it is undone.
+            "strategy": {
+                "type": "RollingUpdate",
+                "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1},
+            },
+        }
+        child = _child(owner, "apps/v1", "Deployment", spec, name)
     else:
-        child = _child(
-            owner, "v1", "Service", headless_service(labels), revision_name(name, revision)
-        )
+        child = _child(owner, "v1", "Service", headless_service(labels), name)
     child["metadata"] |= {
         "labels": labels,
         "annotations": {names.RECORD_ANNOTATION: record.to_text()},
@@ -131,22 +162,17 @@ def revision_object(owner: Object, revision: str, record: RevisionRecord) -> Obj
     return child
 
 
-def gang_name(name: str, revision: str, number: int) -> str:
-    # A label of each pod holds the StatefulSet's name and a hash of ten characters.
-    return shorten(name, f"-{revision}-{number}", limit=52)
-
-
 def stateful_set(owner: Object, revision: str, record: RevisionRecord, name: str) -> Object:
-    """One gang."""
-    service = owner["metadata"]["name"]
-    labels = selector(service) | {names.REVISION_LABEL: revision, names.GANG_LABEL: name}
+    """Returns the StatefulSet of one gang, with a pod for each rank."""
+    owner_name = owner["metadata"]["name"]
+    labels = _revision_labels(owner_name, revision) | {names.GANG_LABEL: name}
     hostnames = tuple(f"{name}-{rank}" for rank in range(record.pods))
-    gang = GangNetwork(name, revision_name(service, revision), hostnames)
+    gang = GangNetwork(name=name, domain=revision_name(owner_name, revision), hostnames=hostnames)
     spec = {
         "replicas": record.pods,
         "serviceName": gang.domain,
         "podManagementPolicy": "Parallel",
-        "updateStrategy": {"type": "OnDelete"},  # gangs are replaced whole
+        "updateStrategy": {"type": "OnDelete"},  # a gang is replaced at once, never pod by pod
         "selector": {"matchLabels": labels},
         "template": gang_member(record.template, gang, rank=None),
     }
@@ -156,39 +182,59 @@ def stateful_set(owner: Object, revision: str, record: RevisionRecord, name: str
 
 
 def shared_children(owner: Object, settings: Settings) -> list[Object]:
-    """The children that all revisions share."""
+    """Returns the Service, the PodDisruptionBudget and the NetworkPolicy of all revisions.
+
+    The Service is an alias of the gateway. The policy lets only Headrace's own pods reach a
+    replica's port, and lets the ranks of gangs reach each other.
+    """
+    gateway_host = f"{names.GATEWAY}.{names.SYSTEM_NAMESPACE}.svc.{settings.cluster_domain}"
+    alias = {"type": "ExternalName", "externalName": gateway_host}
     pods = {"matchLabels": selector(owner["metadata"]["name"])}
-    gateway = f"{names.GATEWAY}.{names.SYSTEM_NAMESPACE}.svc.{settings.cluster_domain}"
-    headrace = {
+    budget = {"selector": pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    headrace_pods = {
         "namespaceSelector": {
             "matchLabels": {"kubernetes.io/metadata.name": names.SYSTEM_NAMESPACE}
         },
         "podSelector": {"matchLabels": {names.PART_OF: "headrace"}},
     }
-    port = {"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}
-    ranks = pods | {"matchExpressions": [{"key": names.GANG_LABEL, "operator": "Exists"}]}
-    alias = {"type": "ExternalName", "externalName": gateway}
-    budget = {"selector": pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    replica_port = {"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}
+    gang_pods = pods | {"matchExpressions": [{"key": names.GANG_LABEL, "operator": "Exists"}]}
     policy = {
         "podSelector": pods,
         "policyTypes": ["Ingress"],
-        "ingress": [{"from": [headrace], "ports": [port]}, {"from": [{"podSelector": ranks}]}],
+        "ingress": [
+            {"from": [headrace_pods], "ports": [replica_port]},
+            {"from": [{"podSelector": gang_pods}]},
+        ],
     }
+    name = predictor_name(owner["metadata"]["name"])
     return [
-        _child(owner, "v1", "Service", alias),
-        _child(owner, "policy/v1", "PodDisruptionBudget", budget),
-        _child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy),
+        _child(owner, "v1", "Service", alias, name),
+        _child(owner, "policy/v1", "PodDisruptionBudget", budget, name),
+        _child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy, name),
     ]
 
 
-def _child(owner: Object, api_version: str, kind: str, spec: Object, name: str = "") -> Object:
-    of = owner["metadata"]
+def _revision_labels(name: str, revision: str) -> dict[str, str]:
+    return selector(name) | {names.REVISION_LABEL: revision}
+
+
+def _child(owner: Object, api_version: str, kind: str, spec: Object, name: str) -> Object:
+    """Returns an object in the owner's namespace, with an owner reference if that has a uid."""
+    owner_metadata = owner["metadata"]
     metadata = {
-        "name": name or predictor_name(of["name"]),
-        "namespace": of.get("namespace") or "default",
-        "labels": selector(of["name"]),
+        "name": name,
+        "namespace": owner_metadata.get("namespace") or "default",
+        "labels": selector(owner_metadata["name"]),
     }
-    if "uid" in of:
-        reference = {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "controller": True}
-        metadata["ownerReferences"] = [reference | {"name": of["name"], "uid": of["uid"]}]
+    if "uid" in owner_metadata:
+        metadata["ownerReferences"] = [
+            {
+                "apiVersion": owner["apiVersion"],
+                "kind": owner["kind"],
+                "controller": True,
+                "name": owner_metadata["name"],
+                "uid": owner_metadata["uid"],
+            }
+        ]
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

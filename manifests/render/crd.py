@@ -1,14 +1,15 @@
-"""The CustomResourceDefinition, generated from the schema. `make crd` writes it to install/."""
+"""Generates the CustomResourceDefinition of InferenceService from the schema."""
 
 from typing import Any
 
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.schema import Spec
+from manifests.kinds.inference_service.schema import InferenceServiceSpec
 from manifests.names import KSERVE_GROUP, PART_OF
-from manifests.render.services import to_yaml
+from manifests.render.yaml_output import to_yaml
 
-_ANY = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-_KEPT = ("type", "enum", "minimum", "maximum", "pattern", "required", "description")
+_HEADER = "# Generated from manifests/kinds/inference_service/schema.py by `make crd`.\n"
+_ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_COPIED_KEYWORDS = ("type", "enum", "minimum", "maximum", "pattern", "required", "description")
 _NAME_RULE = {
     "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')",
     "message": "the name must be lower-case letters, digits and dashes, starting with a letter",
@@ -18,7 +19,7 @@ _BOUNDS_RULE = {
     " || self.minReplicas <= self.maxReplicas",
     "message": "minReplicas is above maxReplicas; lower it, or raise maxReplicas",
 }
-_COLUMNS = {
+_PRINTER_COLUMNS = {
     "URL": ("string", ".status.url"),
     "Ready": ("string", ".status.conditions[?(@.type=='Ready')].status"),
     "Replicas": ("integer", ".status.readyReplicas"),
@@ -27,16 +28,23 @@ _COLUMNS = {
 }
 
 
+def crd_text() -> str:
+    """Returns the text of install/crd.yaml."""
+    return _HEADER + to_yaml([crd()])
+
+
 def crd() -> Object:
-    source = Spec.model_json_schema()
-    spec = _structural(source, source["$defs"])
-    spec["properties"]["predictor"]["x-kubernetes-validations"] = [_BOUNDS_RULE]
-    text = {"type": "string"}
-    head = {"apiVersion": text, "kind": text, "metadata": {"type": "object"}}
+    """Returns the CustomResourceDefinition, in KServe's API group."""
     schema = {
         "type": "object",
         "required": ["spec"],
-        "properties": {**head, "spec": spec, "status": _ANY},
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": _spec_schema(),
+            "status": _ANY_OBJECT,
+        },
         "x-kubernetes-validations": [_NAME_RULE],
     }
     version = {
@@ -45,8 +53,8 @@ def crd() -> Object:
         "storage": True,
         "subresources": {"status": {}},
         "additionalPrinterColumns": [
-            {"name": name, "type": kind, "jsonPath": path}
-            for name, (kind, path) in _COLUMNS.items()
+            {"name": name, "type": column_type, "jsonPath": path}
+            for name, (column_type, path) in _PRINTER_COLUMNS.items()
         ],
         "schema": {"openAPIV3Schema": schema},
     }
@@ -64,26 +72,35 @@ def crd() -> Object:
     }
 
 
-def _structural(schema: dict[str, Any], definitions: dict[str, Any]) -> Object:
-    """JSON Schema as Kubernetes takes it: no references, no unions, no open objects."""
-    if "anyOf" in schema:  # only ever "this or null", and the API server drops nulls
+def _spec_schema() -> Object:
+    json_schema = InferenceServiceSpec.model_json_schema()
+    definitions = json_schema["$defs"]
+    # pydantic makes a class's docstring its description, and docstrings are not for users.
+    for class_schema in (json_schema, *definitions.values()):
+        class_schema.pop("description", None)
+    schema = _to_structural(json_schema, definitions)
+    schema["properties"]["predictor"]["x-kubernetes-validations"] = [_BOUNDS_RULE]
+    return schema
+
+
+def _to_structural(schema: dict[str, Any], definitions: dict[str, Any]) -> Object:
+    """Converts a JSON Schema to a structural one: no references, no unions, no open objects."""
+    if "anyOf" in schema:  # it is always "this or null", and the API server drops nulls
         schema = schema["anyOf"][0] | schema
     if "$ref" in schema:
         schema = definitions[schema["$ref"].rpartition("/")[2]] | schema
     if schema.get("x-kubernetes-int-or-string"):
         return {"x-kubernetes-int-or-string": True}
-    result = {name: schema[name] for name in _KEPT if name in schema}
-    values = schema.get("additionalProperties")
-    if values is True:
-        return result | _ANY
-    if values:
-        result["additionalProperties"] = _structural(values, definitions)
+    structural = {name: schema[name] for name in _COPIED_KEYWORDS if name in schema}
+    value_schema = schema.get("additionalProperties")
+    if value_schema is True:
+        return structural | _ANY_OBJECT
+    if value_schema:
+        structural["additionalProperties"] = _to_structural(value_schema, definitions)
     if "items" in schema:
-        result["items"] = _structural(schema["items"], definitions)
+        structural["items"] = _to_structural(schema["items"], definitions)
     if fields := schema.get("properties"):
-        result["properties"] = {name: _structural(f, definitions) for name, f in fields.items()}
-    return result
-
-
-def crd_text() -> str:
-    return "# Generated from manifests/schema.py by `make crd`.\n" + to_yaml([crd()])
+        structural["properties"] = {
+            name: _to_structural(field, definitions) for name, field in fields.items()
+        }
+    return structural

@@ -1,6 +1,6 @@
-"""A gang: pods that find each other by name, start together and fail together.
+"""Makes a pod one rank of a gang: pods that find each other by name, and start and fail together.
 
-A replica that spans nodes is one, and so is a training job.
+A replica that spans nodes is a gang, and so is a training job.
 """
 
 from typing import NamedTuple
@@ -14,16 +14,17 @@ from manifests.render.hardware import tpu_variables
 RANK_VARIABLE = "HEADRACE_RANK"
 HOSTS_VARIABLE = "HEADRACE_HOSTS"
 ORDINAL_LABEL = "apps.kubernetes.io/pod-index"
-MIN_NODE_WAIT_S = (
-    10  # for the rest of a gang: even with room, its pods are not bound in one instant
-)
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+# The shortest wait for the rest of a gang. Even with free nodes, its pods are not bound at once.
+MIN_NODE_WAIT_S = 10
+_REQUIRED_AFFINITY = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class GangNetwork(NamedTuple):
+    """The DNS names by which the ranks of a gang reach each other."""
+
     name: str
-    domain: str  # its headless Service
-    hostnames: tuple[str, ...]  # by rank
+    domain: str  # the name of its headless Service
+    hostnames: tuple[str, ...]  # in the order of the ranks
 
     @property
     def addresses(self) -> list[str]:
@@ -31,8 +32,12 @@ class GangNetwork(NamedTuple):
 
 
 def gang_member(template: Object, gang: GangNetwork, rank: int | None) -> Object:
-    """A pod template as one of the gang. Without `rank`, it is a StatefulSet's, for all ranks."""
-    spec, main = template["spec"], template["spec"]["containers"][0]
+    """Gives a pod template the gang's label, its rank and the addresses of all ranks.
+
+    With a `rank` of None the template is a StatefulSet's, and each pod's ordinal is its rank.
+    """
+    spec = template["spec"]
+    container = spec["containers"][0]
     if rank is None:
         ordinal = {"fieldRef": {"fieldPath": f"metadata.labels['{ORDINAL_LABEL}']"}}
         env: list[Object] = [{"name": RANK_VARIABLE, "valueFrom": ordinal}]
@@ -40,27 +45,35 @@ def gang_member(template: Object, gang: GangNetwork, rank: int | None) -> Object
         env = variables({RANK_VARIABLE: rank})
         spec = spec | {"hostname": gang.hostnames[rank], "subdomain": gang.domain}
     env += variables({HOSTS_VARIABLE: ",".join(gang.addresses)})
-    if TPU in accelerators(main):
-        worker = f"$({RANK_VARIABLE})" if rank is None else rank
-        env += variables(tpu_variables(gang.name, worker, gang.addresses))
-        spec = _on_one_slice(spec, gang)
-    if spec.get("hostNetwork"):  # which would otherwise leave it the node's DNS, without its peers
+    if TPU in accelerators(container):
+        worker_id = f"$({RANK_VARIABLE})" if rank is None else rank
+        env += tpu_variables(gang.name, worker_id, gang.addresses)
+        spec = _with_slice_affinity(spec, gang)
+    if spec.get("hostNetwork"):  # it would otherwise use the node's DNS, which knows no other rank
         spec = {"dnsPolicy": "ClusterFirstWithHostNet", **spec}
     metadata = merge(template.get("metadata", {}), {"labels": {GANG_LABEL: gang.name}})
-    return {"metadata": metadata, "spec": with_main(spec, with_variables(main, env))}
+    return {"metadata": metadata, "spec": with_main(spec, with_variables(container, env))}
 
 
 def headless_service(labels: dict[str, str]) -> Object:
-    """A Service's spec. Ranks must find each other before any of them is ready."""
+    """Returns the spec of the Service that gives the ranks their DNS names.
+
+    It lists pods that are not ready, since ranks must find each other before any of them can be.
+    """
     return {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": labels}
 
 
-def _on_one_slice(spec: Object, gang: GangNetwork) -> Object:
-    """In GKE a slice is a node pool, and two slices' hosts cannot talk over their chips' links."""
-    together = {
+def _with_slice_affinity(spec: Object, gang: GangNetwork) -> Object:
+    """Keeps a gang on one TPU slice, which in GKE is one node pool.
+
+    The hosts of two slices cannot talk over their chips' links.
+    """
+    same_node_pool = {
         "labelSelector": {"matchLabels": {GANG_LABEL: gang.name}},
         "topologyKey": "cloud.google.com/gke-nodepool",
     }
-    own = dig(spec, "affinity", "podAffinity", _REQUIRED) or []
-    terms = [*(own if isinstance(own, list) else [own]), together]
-    return merge(spec, {"affinity": {"podAffinity": {_REQUIRED: terms}}})
+    terms = dig(spec, "affinity", "podAffinity", _REQUIRED_AFFINITY) or []
+    if not isinstance(terms, list):
+        terms = [terms]
+    affinity = {"podAffinity": {_REQUIRED_AFFINITY: [*terms, same_node_pool]}}
+    return merge(spec, {"affinity": affinity})

@@ -1,107 +1,140 @@
-"""Gives a pod, a service's or a job's, what its accelerators and the cluster's fabric need."""
+"""Adds to a service's or a job's pod what its accelerators and the cluster's fabric need.
 
-from collections.abc import Iterable, Mapping, Sequence
+A fabric is the fast network between GPU nodes, such as InfiniBand or EFA.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
-from headrace_core.units import parse_quantity
 from manifests.accelerators import (
     TPU,
     accelerators,
+    allocatable,
     count_accelerators,
     is_accelerator,
     requested_resources,
 )
 from manifests.parse.merge import merge, variables, with_main, with_variables
+from manifests.parse.metadata import NETWORK_TIER_ANNOTATION
 
-NETWORK_TIER = "headrace.dev/network-tier"
-TIERS = ("standard", "best")
 NO_FABRIC = (
-    f"{NETWORK_TIER} is best, but no fabric was found: no node that it may run on has "
+    f"{NETWORK_TIER_ANNOTATION} is best, but no fabric was found: no node that it may run on has "
     "CoreWeave's InfiniBand, Nebius's or AWS's EFA, so it uses the ordinary network"
 )
-_EFA = "vpc.amazonaws.com/efa"
-_LOCK_MEMORY = "IPC_LOCK"  # RDMA pins the memory that it moves
-_COREWEAVE = {
+_EFA_RESOURCE = "vpc.amazonaws.com/efa"
+_LOCK_MEMORY_CAPABILITY = "IPC_LOCK"  # RDMA pins the memory that it transfers
+_COREWEAVE_ENV = {
     "NCCL_SOCKET_IFNAME": "eth0",
     "NCCL_IB_HCA": "ibp",
     "UCX_TLS": "tcp",
     "UCX_NET_DEVICES": "eth0",
 }
-_NEBIUS = {"NCCL_IB_HCA": "mlx5", "UCX_NET_DEVICES": ",".join(f"mlx5_{i}:1" for i in range(8))}
+_NEBIUS_ENV = {"NCCL_IB_HCA": "mlx5", "UCX_NET_DEVICES": ",".join(f"mlx5_{i}:1" for i in range(8))}
 
 
 class Fabric(NamedTuple):
+    """The resources and the environment variables that a pod needs to use one kind of fabric."""
+
     name: str
     resources: dict[str, int]
     env: dict[str, str]
 
 
 def find_fabric(nodes: Iterable[Object], spec: Object) -> Fabric | None:
-    """That of the nodes which could run this pod; of several, the one that asks least of a node."""
-    main = spec["containers"][0]
-    found = (
-        _fabric_of(node, count_accelerators(main))
-        for node in nodes
-        if node_matches(spec, node) and all(map(allocatable(node).get, accelerators(main)))
+    """Returns the fabric of the nodes that could run a pod, if they have one.
+
+    Where they differ, it picks the first by name, and of that the one that asks least of a node.
+    """
+    container = spec["containers"][0]
+    fabrics = []
+    for node in nodes:
+        if not node_matches(spec, node):
+            continue
+        devices = allocatable(node)
+        if all(devices.get(resource) for resource in accelerators(container)):
+            fabrics.append(_node_fabric(node, count_accelerators(container)))
+    return min(
+        filter(None, fabrics),
+        key=lambda fabric: (fabric.name, *fabric.resources.values()),
+        default=None,
     )
-    return min(filter(None, found), key=lambda f: (f.name, *f.resources.values()), default=None)
 
 
 def node_matches(spec: Object, node: Object) -> bool:
+    """Returns whether a node has every label in a pod's `nodeSelector`."""
     labels = dig(node, "metadata", "labels") or {}
     return bool(spec.get("nodeSelector", {}).items() <= labels.items())
 
 
-def allocatable(node: Object) -> dict[str, int]:
-    """Its devices."""
-    amounts = dig(node, "status", "allocatable") or {}
-    return {name: int(parse_quantity(amount)) for name, amount in amounts.items() if "/" in name}
-
-
-def _fabric_of(node: Object, gpus: int) -> Fabric | None:
-    prefixes = {name.partition("/")[0] for name in dig(node, "metadata", "labels") or {}}
-    devices = allocatable(node)
-    if "ib.coreweave.cloud" in prefixes:
-        return Fabric("CoreWeave InfiniBand", {"rdma/ib": 1}, _COREWEAVE)
-    if "nebius.com" in prefixes:
-        return Fabric("Nebius InfiniBand", {}, _NEBIUS)
-    if adapters := devices.get(_EFA):
-        # Its share of the node's, or two pods of four GPUs could not share a node of eight.
-        all_gpus = sum(count for name, count in devices.items() if is_accelerator(name))
-        share = adapters * min(gpus, all_gpus) // max(all_gpus, 1)
-        return Fabric("AWS EFA", {_EFA: max(share, 1)}, {"FI_PROVIDER": "efa"})
-    return None
-
-
 def with_fabric(spec: Object, fabric: Fabric) -> Object:
-    main = with_variables(spec["containers"][0], variables(fabric.env))
-    added = {k: str(n) for k, n in fabric.resources.items() if k not in requested_resources(main)}
-    resources = main.get("resources", {})
+    """Adds a fabric's variables, resources and capability to a pod. Its own values win."""
+    container = with_variables(spec["containers"][0], variables(fabric.env))
+    resources = dict(container.get("resources", {}))
+    requested = requested_resources(container)
+    added = {name: str(count) for name, count in fabric.resources.items() if name not in requested}
     if added:
-        resources = resources | {k: resources.get(k, {}) | added for k in ("requests", "limits")}
-    security = main.get("securityContext") or {}
-    added_caps, dropped = (dig(security, "capabilities", k) or [] for k in ("add", "drop"))
-    if isinstance(added_caps, list) and _LOCK_MEMORY not in f"{added_caps}{dropped}":
-        security = merge(security, {"capabilities": {"add": [*added_caps, _LOCK_MEMORY]}})
-    changes = {"resources": resources, "securityContext": security}
-    return with_main(spec, main | changes)
+        for section in ("requests", "limits"):
+            resources[section] = resources.get(section, {}) | added
+    security_context = _with_lock_memory(container.get("securityContext") or {})
+    changes = {"resources": resources, "securityContext": security_context}
+    return with_main(spec, container | changes)
 
 
 def with_accelerators(spec: Object) -> Object:
-    main = spec["containers"][0]
-    resources = dict(main.get("resources", {}))
-    # Kubernetes wants a limit for a GPU, and a request alone can mean nothing else.
-    if requested := {k: v for k, v in resources.get("requests", {}).items() if is_accelerator(k)}:
+    """Gives a pod a limit for each accelerator that it requests, and tolerations of their nodes."""
+    container = spec["containers"][0]
+    resources = dict(container.get("resources", {}))
+    # Kubernetes needs a limit for a GPU, and it can only be equal to the request.
+    requests = resources.get("requests", {})
+    if requested := {name: count for name, count in requests.items() if is_accelerator(name)}:
         resources["limits"] = requested | resources.get("limits", {})
-    # Clouds taint such nodes with the vendor's plain resource name.
-    taints = {
-        TPU if name == TPU else f"{name.partition('/')[0]}/gpu" for name in accelerators(main)
-    }
-    tolerations = [{"key": k, "operator": "Exists", "effect": "NoSchedule"} for k in sorted(taints)]
-    spec = with_main(spec, main | {"resources": resources})
+    taints = sorted({_taint_key(resource) for resource in accelerators(container)})
+    tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
+    spec = with_main(spec, container | {"resources": resources})
     return spec | {"tolerations": [*spec.get("tolerations", []), *tolerations]}
 
 
-def tpu_variables(name: str, rank: object, hosts: Sequence[str]) -> Mapping[str, object]:
-    return {"TPU_WORKER_ID": rank, "TPU_WORKER_HOSTNAMES": ",".join(hosts), "TPU_NAME": name}
+def tpu_variables(name: str, worker_id: int | str, hosts: Sequence[str]) -> list[Object]:
+    """Returns the items of `env` by which the hosts of a TPU slice find each other."""
+    return variables(
+        {"TPU_WORKER_ID": worker_id, "TPU_WORKER_HOSTNAMES": ",".join(hosts), "TPU_NAME": name}
+    )
+
+
+def _node_fabric(node: Object, pod_gpus: int) -> Fabric | None:
+    """Recognises a node's fabric by its cloud's labels, or by its EFA devices."""
+    label_prefixes = {name.partition("/")[0] for name in dig(node, "metadata", "labels") or {}}
+    if "ib.coreweave.cloud" in label_prefixes:
+        return Fabric("CoreWeave InfiniBand", {"rdma/ib": 1}, _COREWEAVE_ENV)
+    if "nebius.com" in label_prefixes:
+        return Fabric("Nebius InfiniBand", {}, _NEBIUS_ENV)
+    devices = allocatable(node)
+    if node_adapters := devices.get(_EFA_RESOURCE):
+        # A pod takes only its GPUs' share, so that two pods of four GPUs fit on a node of eight.
+        node_gpus = sum(count for name, count in devices.items() if is_accelerator(name))
+        pod_adapters = node_adapters * min(pod_gpus, node_gpus) // max(node_gpus, 1)
+        return Fabric("AWS EFA", {_EFA_RESOURCE: max(pod_adapters, 1)}, {"FI_PROVIDER": "efa"})
+    return None
+
+
+def _with_lock_memory(security_context: Object) -> Object:
+    """Adds the capability to lock memory, unless the manifest adds or drops it by name."""
+    added = dig(security_context, "capabilities", "add") or []
+    dropped = dig(security_context, "capabilities", "drop") or []
+    # The lists are searched as text, since they are not validated and the name may have CAP_.
+    if not isinstance(added, list) or _LOCK_MEMORY_CAPABILITY in f"{added}{dropped}":
+        return security_context
+    return merge(security_context, {"capabilities": {"add": [*added, _LOCK_MEMORY_CAPABILITY]}})
+
+
+def _taint_key(resource: str) -> str:
+    """Returns the taint of nodes with this accelerator: the vendor's plain resource name."""
+    if resource == TPU:
+        return TPU
+    return f"{resource.partition('/')[0]}/gpu"
+
+
+# Moved to manifests.parse.metadata and manifests.accelerators, and kept until importers follow.
+NETWORK_TIER = NETWORK_TIER_ANNOTATION
+__all__ = ["allocatable"]

@@ -1,4 +1,9 @@
-"""A service's pod: our replica, or the user's own server with our replica beside it."""
+"""Renders the pod of a service.
+
+Its main container normally runs `headrace serve` with one of Headrace's engines. With a custom
+container, the user's server is the main one, and `headrace serve` is a sidecar that pulls the
+weights and proxies requests to it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,20 +11,38 @@ from dataclasses import dataclass
 from headrace_core.kube.objects import Object
 from manifests.accelerators import TPU, accelerators
 from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
-from manifests.parse.merge import last_wins, variables, with_variables
-from manifests.render import volumes as disks
+from manifests.parse.flags import escape_variables
+from manifests.parse.merge import deduplicate, variables, with_variables
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
 from manifests.render.settings import Settings
+from manifests.render.volumes import (
+    CA_PATH,
+    CACHE_PATH,
+    SCRATCH,
+    SHARED_MEMORY,
+    Volume,
+    WeightVolumes,
+    ca_volumes,
+    cache_init_container,
+    weight_volumes,
+)
 from manifests.spec import EngineName, ServiceSpec
 
 _GRACE_PAST_TIMEOUT_S = 30
-_PORT = 8080
+_DEFAULT_PORT = 8080
 _SIDECAR_PORT = 9080
 _SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
-_STORAGE_PREFIXES = ("AWS_", "aws", "S3_", "HF_")
-# These describe KServe's server. The replica brings its own.
-_REPLACED = ("ports", "startupProbe", "readinessProbe", "livenessProbe", "terminationMessagePath")
+# The sidecar pulls the weights, so it gets those of the custom container's variables.
+_STORAGE_VARIABLE_PREFIXES = ("AWS_", "aws", "S3_", "HF_")
+# In a manifest these describe KServe's server. `headrace serve` has its own.
+_REPLACED_FIELDS = (
+    "ports",
+    "startupProbe",
+    "readinessProbe",
+    "livenessProbe",
+    "terminationMessagePath",
+)
 
 
 @dataclass(frozen=True)
@@ -28,36 +51,40 @@ class PodContext:
 
     settings: Settings
     credentials: Credentials
-    token_digest: str = ""
-    nodes: Sequence[Object] = ()  # for a service that wants their fabric
+    token_digest: str = ""  # of the token that gateways show to the replica
+    nodes: Sequence[Object] = ()  # needed only if the service asks for a fabric
 
 
 def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
+    """Returns the spec of a service's pod. The manifest's fields win over the settings."""
     settings = context.settings
-    weights = disks.weight_volumes(service, settings)
-    own = [disks.SCRATCH, *disks.ca_volumes(context.credentials)]
-    pod = {k: v for k, v in service.pod.items() if k not in ("labels", "annotations")}
-    before = list(pod.get("initContainers", []))
-    if settings.node_cache and weights.pulls:
-        before.insert(0, disks.cache_opener(weights.volumes[0], settings.image))
+    weights = weight_volumes(service, settings)
+    support_volumes = [SCRATCH, *ca_volumes(context.credentials)]
+    pod = {
+        name: value for name, value in service.pod.items() if name not in ("labels", "annotations")
+    }
+
+    init_containers = list(pod.get("initContainers", []))
+    if settings.node_cache and weights.pull_options:
+        init_containers.insert(0, cache_init_container(weights.volumes[0], settings.image))
     if service.custom:
-        before.append(_sidecar(service, context, weights, own))
-        main = _users_server(service, [*weights.volumes, disks.SHARED_MEMORY])
+        init_containers.append(_sidecar_container(service, context, weights, support_volumes))
+        main = _custom_container(service, weights)
     else:
-        main = _replica(service, context, weights, [*own, disks.SHARED_MEMORY])
-    if TPU in accelerators(main) and service.pods == 1:
-        main = with_variables(main, variables(tpu_variables(service.name, 0, ["localhost"])))
+        main = _engine_container(service, context, weights, [*support_volumes, SHARED_MEMORY])
+    if TPU in accelerators(main) and service.pods == 1:  # a gang gets these with its ranks
+        main = with_variables(main, tpu_variables(service.name, 0, ["localhost"]))
 
     grace_s = service.timeout_s + _GRACE_PAST_TIMEOUT_S
-    ours = (volume.in_pod() for volume in [*weights.volumes, *own, disks.SHARED_MEMORY])
-    secrets = [{"name": name} for name in settings.pull_secrets]
-    spec = _defaults(service, settings) | pod
+    volumes = [volume.in_pod() for volume in [*weights.volumes, *support_volumes, SHARED_MEMORY]]
+    pull_secrets = [{"name": name} for name in settings.pull_secrets]
+    spec = _pod_defaults(service, settings) | pod
     spec |= {
         "containers": [main, *pod.get("containers", [])],
-        "initContainers": before,
+        "initContainers": init_containers,
         "tolerations": pod.get("tolerations", settings.tolerations),
-        "volumes": [*pod.get("volumes", []), *last_wins(ours)],
-        "imagePullSecrets": last_wins([*secrets, *pod.get("imagePullSecrets", [])]),
+        "volumes": [*pod.get("volumes", []), *deduplicate(volumes)],
+        "imagePullSecrets": deduplicate([*pull_secrets, *pod.get("imagePullSecrets", [])]),
         "serviceAccountName": service_account(service, settings),
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
     }
@@ -65,8 +92,8 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 
-def _defaults(service: ServiceSpec, settings: Settings) -> Object:
-    spread = {
+def _pod_defaults(service: ServiceSpec, settings: Settings) -> Object:
+    spread_over_nodes = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
@@ -76,141 +103,179 @@ def _defaults(service: ServiceSpec, settings: Settings) -> Object:
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "nodeSelector": settings.node_selector,
-        "topologySpreadConstraints": [spread],
+        "topologySpreadConstraints": [spread_over_nodes],
     }
 
 
-def _replica(
-    service: ServiceSpec, context: PodContext, weights: disks.WeightVolumes, own: list[disks.Volume]
+def _engine_container(
+    service: ServiceSpec, context: PodContext, weights: WeightVolumes, other_volumes: list[Volume]
 ) -> Object:
-    settings = context.settings
-    on_vllm = service.gpus or _engine(service) == "vllm"
-    image = settings.vllm_image if on_vllm else settings.cpu_image
-    if service.engine == "synthetic":
-        image = settings.image
-    written = {k: v for k, v in service.container.items() if k not in _REPLACED}
-    container = _serving(
-        service, context, weights, own, written, _PORT, ["--gang"] * (service.pods > 1)
+    """Returns the main container that runs one of Headrace's own engines."""
+    user_fields = {
+        name: value for name, value in service.container.items() if name not in _REPLACED_FIELDS
+    }
+    is_gang = service.pods > 1
+    options = ["--gang"] if is_gang else []
+    container = _serve_container(
+        service, context, weights, other_volumes, user_fields, _DEFAULT_PORT, options
     )
-    # torch would start a thread for each core of the node, whatever the pod may use.
-    cores = {"resourceFieldRef": {"resource": "limits.cpu"}}
     if not service.gpus:
-        container["env"] = last_wins(
-            [{"name": "OMP_NUM_THREADS", "valueFrom": cores}, *container["env"]]
-        )
-    if (sizes := service.parallelism) and service.engine != "synthetic":
-        container["args"] += [f"--tensor-parallel-size={sizes.tensor}"]
-        container["args"] += [f"--pipeline-parallel-size={sizes.pipeline}"]
-    if service.pods > 1:  # other ranks reach its vLLM here, whatever the settings say
-        own_ip = {"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
-        container["env"] = last_wins([*container["env"], own_ip, *written.get("env", [])])
-    container["lifecycle"] = _pre_stop(_PORT) | written.get("lifecycle", {})
-    return {"image": image, **container, "name": MODEL_CONTAINER}
+        # torch would start a thread for each core of the node, whatever the pod may use.
+        cpu_limit = {"resourceFieldRef": {"resource": "limits.cpu"}}
+        threads = {"name": "OMP_NUM_THREADS", "valueFrom": cpu_limit}
+        container["env"] = deduplicate([threads, *container["env"]])
+    if service.parallelism and service.engine != "synthetic":
+        container["args"] += [
+            f"--tensor-parallel-size={service.parallelism.tensor}",
+            f"--pipeline-parallel-size={service.parallelism.pipeline}",
+        ]
+    if is_gang:
+        # Other ranks reach this vLLM at the pod's address. Only the manifest may override that,
+        # not the installation's settings.
+        host_ip = {"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
+        container["env"] = deduplicate([*container["env"], host_ip, *user_fields.get("env", [])])
+    container["lifecycle"] = _pre_stop_hook(_DEFAULT_PORT) | user_fields.get("lifecycle", {})
+    return {
+        "image": _default_image(service, context.settings),
+        **container,
+        "name": MODEL_CONTAINER,
+    }
 
 
-def _engine(service: ServiceSpec) -> EngineName:
+def _default_image(service: ServiceSpec, settings: Settings) -> str:
+    if service.engine == "synthetic":
+        return settings.image
+    if service.gpus or _engine_name(service) == "vllm":
+        return settings.vllm_image
+    return settings.cpu_image
+
+
+def _engine_name(service: ServiceSpec) -> EngineName:
+    """Returns the engine to ask for. With parallel sizes, `auto` can only mean vLLM."""
     return "vllm" if service.parallelism and service.engine == "auto" else service.engine
 
 
-def _sidecar(
-    service: ServiceSpec, context: PodContext, weights: disks.WeightVolumes, own: list[disks.Volume]
+def _sidecar_container(
+    service: ServiceSpec, context: PodContext, weights: WeightVolumes, other_volumes: list[Volume]
 ) -> Object:
-    """It starts first, and its start-up probe holds the server back until the weights are in."""
-    theirs = service.container
-    server_port = _server_port(service)
-    inherited = {
-        "env": [v for v in theirs.get("env", []) if v["name"].startswith(_STORAGE_PREFIXES)],
-        "envFrom": theirs.get("envFrom", []),
+    """Returns the sidecar that pulls the weights for a custom container, and proxies to it.
+
+    It starts first, and its startup probe holds the server back until the weights are there.
+    """
+    user_fields = {
+        "env": [
+            variable
+            for variable in service.container.get("env", [])
+            if variable["name"].startswith(_STORAGE_VARIABLE_PREFIXES)
+        ],
+        "envFrom": service.container.get("envFrom", []),
     }
-    port = _SIDECAR_PORT + (server_port == _SIDECAR_PORT)
-    upstream = [f"--upstream=http://127.0.0.1:{server_port}"]
-    if not weights.pulls:  # then only the server needs to see them
+    port = _sidecar_port(service)
+    options = [f"--upstream=http://127.0.0.1:{_server_port(service)}"]
+    if not weights.pull_options:  # with nothing to pull, only the server needs to see the weights
         weights = weights._replace(uri="")
-    return _serving(service, context, weights, own, inherited, port, upstream) | {
+    container = _serve_container(
+        service, context, weights, other_volumes, user_fields, port, options
+    )
+    return container | {
         "name": "headrace",
         "image": context.settings.image,
-        "restartPolicy": "Always",
+        "restartPolicy": "Always",  # this makes an init container a sidecar
         "resources": _SIDECAR_RESOURCES,
         "startupProbe": _probe("/pulled", period_s=1, failures=86_400),
         # Kubernetes signals a sidecar last, and the drain has to come first.
-        "lifecycle": _pre_stop(port, "--signal"),
+        "lifecycle": _pre_stop_hook(port, "--signal"),
     }
 
 
-def _users_server(service: ServiceSpec, volumes: list[disks.Volume]) -> Object:
-    theirs = service.container
-    port = _SIDECAR_PORT + (_server_port(service) == _SIDECAR_PORT)
-    env = [
-        {"name": "STORAGE_URI", "value": MODELS_PATH}
-        if v["name"] == "STORAGE_URI" and volumes[1:]
-        else v
-        for v in theirs.get("env", [])
-    ]
-    wait_for_drain = {"preStop": {"httpGet": {"path": "/drained", "port": port}}}
-    return {"terminationMessagePolicy": "FallbackToLogsOnError", **theirs} | {
+def _custom_container(service: ServiceSpec, weights: WeightVolumes) -> Object:
+    """Returns the user's own server, which gets the weights and stops only after the drain."""
+    container = service.container
+    env = []
+    for variable in container.get("env", []):
+        if variable["name"] == "STORAGE_URI" and weights.volumes:
+            env.append({"name": "STORAGE_URI", "value": MODELS_PATH})  # as KServe rewrites it
+        else:
+            env.append(variable)
+    wait_for_drain = {"preStop": {"httpGet": {"path": "/drained", "port": _sidecar_port(service)}}}
+    return {"terminationMessagePolicy": "FallbackToLogsOnError", **container} | {
         "name": MODEL_CONTAINER,
         "env": env,
-        "volumeMounts": _mounts(volumes, theirs),
-        "lifecycle": theirs.get("lifecycle", {}) | wait_for_drain,
+        "volumeMounts": _volume_mounts([*weights.volumes, SHARED_MEMORY], container),
+        "lifecycle": container.get("lifecycle", {}) | wait_for_drain,
     }
 
 
 def _server_port(service: ServiceSpec) -> int:
+    """Returns the port that a custom container listens on."""
     ports = service.container.get("ports")
-    return int(ports[0]["containerPort"]) if ports else _PORT
+    return int(ports[0]["containerPort"]) if ports else _DEFAULT_PORT
 
 
-def _serving(
+def _sidecar_port(service: ServiceSpec) -> int:
+    if _server_port(service) == _SIDECAR_PORT:
+        return _SIDECAR_PORT + 1
+    return _SIDECAR_PORT
+
+
+def _serve_container(
     service: ServiceSpec,
     context: PodContext,
-    weights: disks.WeightVolumes,
-    own: list[disks.Volume],
-    written: Object,
+    weights: WeightVolumes,
+    other_volumes: list[Volume],
+    user_fields: Object,
     port: int,
     options: list[str],
 ) -> Object:
-    """A container that runs `headrace serve`, over the fields that the manifest wrote."""
+    """Returns a container that runs `headrace serve`, on top of the manifest's `user_fields`."""
     options = [*options, "--host=0.0.0.0", f"--port={port}", "--cause-file=/dev/termination-log"]
-    options += weights.pulls
+    options += weights.pull_options
     gpus = 0 if service.custom or service.engine == "synthetic" else service.gpus
-    args = service.serve_args(*options, engine=_engine(service), gpus=gpus, uri=weights.uri)
-    plain = {"HOME": "/tmp", "XDG_CACHE_HOME": disks.CACHE_PATH if weights.pulls else "/tmp/cache"}
+    args = service.serve_args(*options, engine=_engine_name(service), gpus=gpus, uri=weights.uri)
+
+    values = {
+        "HOME": "/tmp",
+        "XDG_CACHE_HOME": CACHE_PATH if weights.pull_options else "/tmp/cache",
+    }
     if context.credentials.ca_config_map:
-        plain["AWS_CA_BUNDLE"] = f"{disks.CA_PATH}/cabundle.crt"
+        values["AWS_CA_BUNDLE"] = f"{CA_PATH}/cabundle.crt"
     if context.token_digest:
-        plain["HEADRACE_TOKEN_DIGEST"] = context.token_digest
-    env = [*variables(context.settings.env), *context.credentials.env, *variables(plain)]
-    return {"terminationMessagePolicy": "FallbackToLogsOnError", **written} | {
+        values["HEADRACE_TOKEN_DIGEST"] = context.token_digest
+    env = [*variables(context.settings.env), *context.credentials.env, *variables(values)]
+
+    # A frozen replica would not drain, so it is not given the pod's own grace period.
+    kill_quickly = {"terminationGracePeriodSeconds": 2}
+    return {"terminationMessagePolicy": "FallbackToLogsOnError", **user_fields} | {
         "command": ["headrace"],
         # Kubernetes expands $(NAME). The engine's flags may rely on that, and names must not.
-        "args": [arg.replace("$", "$$") for arg in args] + list(service.engine_args),
-        "env": last_wins([*env, *written.get("env", [])]),
+        "args": [*map(escape_variables, args), *service.engine_args],
+        "env": deduplicate([*env, *user_fields.get("env", [])]),
         "ports": [{"name": REPLICA_PORT_NAME, "containerPort": port}],
-        "volumeMounts": _mounts([*weights.volumes, *own], written),
-        "securityContext": _restricted(service, written.get("securityContext", {})),
+        "volumeMounts": _volume_mounts([*weights.volumes, *other_volumes], user_fields),
+        "securityContext": _security_context(service, user_fields.get("securityContext", {})),
         # The replica answers /health while it pulls and loads, so a load may take any time.
         "startupProbe": _probe("/health", period_s=1, failures=600),
-        # Half a minute outlasts any pause of a load. What is frozen would not drain, so it is
-        # not given the pod's own grace period.
-        "livenessProbe": _probe("/health", period_s=5, failures=6)
-        | {"terminationGracePeriodSeconds": 2},
+        # Half a minute is longer than any pause while the model loads.
+        "livenessProbe": _probe("/health", period_s=5, failures=6) | kill_quickly,
         "readinessProbe": _probe("/ready", period_s=1, failures=3),
     }
 
 
-def _restricted(service: ServiceSpec, written: Object) -> Object:
-    pod_level = service.pod.get("securityContext", {})
+def _security_context(service: ServiceSpec, container_context: Object) -> Object:
+    """Fills in the restricted Pod Security profile wherever the manifest sets nothing else."""
+    pod_context = service.pod.get("securityContext", {})
     defaults = {
-        "allowPrivilegeEscalation": bool(written.get("privileged")),
+        "allowPrivilegeEscalation": bool(container_context.get("privileged")),
         "capabilities": {"drop": ["ALL"]},
         "readOnlyRootFilesystem": True,
-        "runAsNonRoot": (pod_level | written).get("runAsUser") != 0,
+        "runAsNonRoot": (pod_context | container_context).get("runAsUser") != 0,
         "seccompProfile": {"type": "RuntimeDefault"},
     }
-    return {name: value for name, value in defaults.items() if name not in pod_level} | written
+    defaults = {name: value for name, value in defaults.items() if name not in pod_context}
+    return defaults | container_context
 
 
-def _pre_stop(port: int, *options: str) -> Object:
+def _pre_stop_hook(port: int, *options: str) -> Object:
     return {"preStop": {"exec": {"command": ["headrace", "pre-stop", str(port), *options]}}}
 
 
@@ -223,6 +288,7 @@ def _probe(path: str, period_s: int, failures: int) -> Object:
     }
 
 
-def _mounts(volumes: list[disks.Volume], written: Object) -> list[Object]:
-    ours = [volume.in_container() for volume in volumes]
-    return last_wins([*ours, *written.get("volumeMounts", [])], key="mountPath")
+def _volume_mounts(volumes: list[Volume], container: Object) -> list[Object]:
+    """Returns the mounts of these volumes and the container's own, which win at the same path."""
+    mounts = [volume.in_container() for volume in volumes]
+    return deduplicate([*mounts, *container.get("volumeMounts", [])], key="mountPath")

@@ -1,67 +1,65 @@
-"""What a cluster would make of some manifest files, worked out without one."""
+"""Renders without a cluster what the autoscaler would create for some manifest files."""
 
 from collections.abc import Sequence
-
-import yaml
 
 from headrace_core.kube.objects import Object
 from manifests.parse.documents import Document, find_object
 from manifests.read import is_service, nodes_in, services_in
 from manifests.render import children
-from manifests.render.credentials import resolve_credentials
+from manifests.render.credentials import Lookup, resolve_credentials
 from manifests.render.pod import PodContext
 from manifests.render.settings import Settings
+from manifests.render.yaml_output import to_yaml
 from manifests.spec import ServiceSpec
 
 
 async def render_services(
     documents: Sequence[Document], settings: Settings
 ) -> tuple[list[Object], list[str]]:
-    """The objects and the warnings. Secrets, ServiceAccounts and Nodes are among the documents."""
+    """Returns the children of every InferenceService among the documents, and the warnings.
+
+    Secrets, ServiceAccounts and Nodes are looked for among the documents too.
+    """
     bodies = [document.body for document in documents if is_service(document)]
     objects, warnings = [], []
     for body, service in zip(bodies, services_in(documents, for_cluster=True), strict=True):
-
-        async def lookup(kind: str, name: str, namespace: str = service.namespace) -> Object | None:
-            return find_object(documents, kind, namespace, name)
-
         owner = children.spec_of(body)
+        lookup = _lookup_in(documents, service.namespace)
         credentials = await resolve_credentials(service, settings, lookup)
         context = PodContext(settings, credentials, nodes=nodes_in(documents))
         template = children.pod_template(owner, service, context)
-        objects += _revision(owner, service, children.revision_of(service, context), template)
+        revision = children.revision_of(service, context)
+        objects += _revision_objects(owner, service, revision, template)
         objects += children.shared_children(owner, settings)
-        own = (*service.warnings, *children.fabric_warnings(service, template))
-        warnings += [f"{service.name}: {warning}" for warning in own]
+        for warning in (*service.warnings, *children.fabric_warnings(service, template)):
+            warnings.append(f"{service.name}: {warning}")
     return objects, warnings
 
 
-def _revision(owner: Object, service: ServiceSpec, revision: str, template: Object) -> list[Object]:
-    record, count = (
-        children.RevisionRecord.new(owner, service, template),
-        service.scaling.min_replicas,
-    )
-    holder = children.revision_object(owner, revision, record)
-    del holder["metadata"]["annotations"]
+def _lookup_in(documents: Sequence[Document], namespace: str) -> Lookup:
+    async def lookup(kind: str, name: str) -> Object | None:
+        return find_object(documents, kind, namespace, name)
+
+    return lookup
+
+
+def _revision_objects(
+    owner: Object, service: ServiceSpec, revision: str, template: Object
+) -> list[Object]:
+    """Returns a revision at `minReplicas`: a Deployment, or a headless Service and its gangs."""
+    record = children.RevisionRecord.new(owner, service, template)
+    replicas = service.scaling.min_replicas
+    revision_object = children.revision_object(owner, revision, record)
+    del revision_object["metadata"]["annotations"]  # the record, which only the autoscaler reads
     if service.pods == 1:
-        return [holder | {"spec": {"replicas": count, **holder["spec"]}}]
-    names = (children.gang_name(service.name, revision, n) for n in range(max(count, 1)))
+        return [revision_object | {"spec": {"replicas": replicas, **revision_object["spec"]}}]
+    # With no replicas there would be no gang to show, so one is rendered without pods.
+    names = [children.gang_name(service.name, revision, index) for index in range(max(replicas, 1))]
     gangs = [children.stateful_set(owner, revision, record, name) for name in names]
-    if not count:
+    if replicas == 0:
         gangs[0]["spec"]["replicas"] = 0
-    return [holder, *gangs]
+    return [revision_object, *gangs]
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def to_yaml(objects: Sequence[Object]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=100)
+# Moved to manifests.render.yaml_output, and kept here until its importers follow.
+__all__ = ["to_yaml"]

@@ -1,21 +1,25 @@
-"""An installation's options. They are kept in a ConfigMap, which the autoscaler follows."""
+"""Defines an installation's settings, which are kept in a ConfigMap that the autoscaler watches."""
 
 from typing import Literal
 
 from pydantic import Field, ValidationError
 
 from headrace_core.errors import BadInput, dotted
-from manifests.kinds.inference_service.schema import Fields, Opaque, Text
+from headrace_core.kube.objects import Object
+from headrace_core.version import VERSION
 from manifests.parse.documents import parse_documents
+from manifests.parse.schema import Opaque, SchemaModel, Text
 
 SETTINGS_KEY = "settings.yaml"
 
 
-class Settings(Fields):
-    version: Literal[1] = 1
-    image: Text = "headrace:0.1.0"
-    cpu_image: Text = "headrace-cpu:0.1.0"
-    vllm_image: Text = "headrace-vllm:0.1.0"
+class Settings(SchemaModel):
+    """The settings of one installation. They are stored by field name, in camel case."""
+
+    version: Literal[1] = 1  # of this format, not of Headrace
+    image: Text = f"headrace:{VERSION}"
+    cpu_image: Text = f"headrace-cpu:{VERSION}"
+    vllm_image: Text = f"headrace-vllm:{VERSION}"
     external_url: Text = Field("", pattern=r"^(https?://[^\s]+)?$")
     cluster_domain: Text = "cluster.local"
     tolerations: list[Opaque] = []
@@ -27,15 +31,17 @@ class Settings(Fields):
     bare_name_namespaces: list[Text] = []
 
 
-def check_settings(fields: Opaque) -> Settings:
+def check_settings(fields: Object) -> Settings:
+    """Validates settings that are given by their stored names. Raises `BadInput`."""
     try:
         return Settings.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise BadInput(f"the setting {dotted(fault['loc'])} is wrong: {fault['msg']}") from None
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise BadInput(f"the setting {dotted(error['loc'])} is wrong: {error['msg']}") from None
 
 
-def read_settings(config_map: Opaque) -> Settings:
+def read_settings(config_map: Object) -> Settings:
+    """Reads the settings from their ConfigMap. Raises `BadInput`."""
     text = config_map.get("data", {}).get(SETTINGS_KEY, "")
     documents = parse_documents(text.encode(), SETTINGS_KEY)
     return check_settings(documents[0].body if documents else {})

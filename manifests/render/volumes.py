@@ -1,4 +1,4 @@
-"""Where a pod keeps its weights and scratch files."""
+"""Renders the volumes that Headrace adds to a pod: for weights, scratch files and a CA bundle."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,18 @@ CA_PATH = "/etc/headrace/ca"
 
 
 class Volume(NamedTuple):
+    """A volume of a pod, together with its mount in a container."""
+
     name: str
     source: Object
     mount: Object
 
     def in_pod(self) -> Object:
+        """Returns the item for the pod's `volumes`."""
         return {"name": f"headrace-{self.name}", **self.source}
 
     def in_container(self) -> Object:
+        """Returns the item for a container's `volumeMounts`."""
         return {"name": f"headrace-{self.name}", **self.mount}
 
 
@@ -28,48 +32,52 @@ SHARED_MEMORY = Volume("shm", {"emptyDir": {"medium": "Memory"}}, {"mountPath": 
 SCRATCH = Volume("tmp", {"emptyDir": {}}, {"mountPath": "/tmp"})
 
 
-def ca_volumes(credentials: Credentials) -> list[Volume]:
-    source = {"configMap": {"name": credentials.ca_config_map}}
-    mount = {"mountPath": CA_PATH, "readOnly": True}
-    return [Volume("ca", source, mount)] if credentials.ca_config_map else []
-
-
 class WeightVolumes(NamedTuple):
-    volumes: list[Volume]  # the cache first, if there is one
-    uri: str  # as the replica sees it
-    pulls: list[str]  # the replica's options that pull into the cache, and link from there
+    """The volumes for a service's weights, and the arguments by which its replica fills them."""
+
+    volumes: list[Volume]  # the cache comes first, if anything is pulled
+    uri: str  # the model's URI for the replica: a plain path if a claim is mounted there
+    pull_options: list[str]  # make `headrace serve` pull into the cache, and link from there
 
 
 def weight_volumes(service: ServiceSpec, settings: Settings) -> WeightVolumes:
-    volumes, pulls, uri = [], [], service.storage_uri or ""
-    claims: dict[str, str] = {}  # the kubelet hangs on a pod that has one claim as two volumes
-    for index, (path, source) in enumerate(service.sources):
-        name, is_model = f"models-{index}" if index else "models", bool(uri) and not index
-        match parse_uri(source):
+    """Returns a volume for the model and for each other mount, and the cache if one is needed."""
+    volumes, pull_options = [], []
+    model_uri = service.storage_uri or ""
+    # Mounts of one claim share a volume, since the kubelet hangs on a pod that lists it twice.
+    volume_name_by_claim: dict[str, str] = {}
+    for index, (path, uri) in enumerate(service.sources):
+        name = "models" if index == 0 else f"models-{index}"
+        is_model = index == 0 and bool(service.storage_uri)
+        match parse_uri(uri):
             case ClaimUri(claim, folder):
-                held = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-                mount = {"mountPath": path, "readOnly": True} | (
-                    {"subPath": folder} if folder else {}
-                )
-                volumes.append(Volume(claims.setdefault(claim, name), held, mount))
-                uri = path if is_model else uri
+                name = volume_name_by_claim.setdefault(claim, name)
+                volumes.append(_claim_volume(name, claim, folder, path))
+                if is_model:
+                    model_uri = path
             case FolderUri() if is_model:
-                pass
+                pass  # it is in the image, or in a volume that the manifest mounts itself
             case _:
                 volumes.append(Volume(name, {"emptyDir": {}}, {"mountPath": path}))
-                pulls.append(f"--link-dir={path}" if is_model else f"--mount={path}={source}")
-    if pulls:
-        # On disk, never tmpfs: there the weights would count against the memory limit.
-        cache: Object = {"emptyDir": {}}
-        if settings.node_cache:
-            path = f"{settings.node_cache.rstrip('/')}/{service.namespace}"
-            cache = {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
-        volumes.insert(0, Volume("cache", cache, {"mountPath": CACHE_PATH}))
-    return WeightVolumes(volumes, uri, pulls)
+                pull_options.append(f"--link-dir={path}" if is_model else f"--mount={path}={uri}")
+    if pull_options:
+        volumes.insert(0, _cache_volume(service, settings))
+    return WeightVolumes(volumes, model_uri, pull_options)
 
 
-def cache_opener(cache: Volume, image: str) -> Object:
-    """The kubelet makes a host folder for root alone; this opens it to the replicas' group."""
+def ca_volumes(credentials: Credentials) -> list[Volume]:
+    """Returns the volume with the CA bundle of the S3 endpoint, if it has one."""
+    if not credentials.ca_config_map:
+        return []
+    source = {"configMap": {"name": credentials.ca_config_map}}
+    return [Volume("ca", source, {"mountPath": CA_PATH, "readOnly": True})]
+
+
+def cache_init_container(cache: Volume, image: str) -> Object:
+    """Returns an init container that lets the replicas' group write to the node's cache.
+
+    The kubelet creates a hostPath folder for root alone.
+    """
     return {
         "name": "headrace-cache",
         "image": image,
@@ -82,3 +90,19 @@ def cache_opener(cache: Volume, image: str) -> Object:
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def _claim_volume(name: str, claim: str, folder: str, mount_path: str) -> Volume:
+    mount = {"mountPath": mount_path, "readOnly": True}
+    if folder:
+        mount["subPath"] = folder
+    return Volume(name, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, mount)
+
+
+def _cache_volume(service: ServiceSpec, settings: Settings) -> Volume:
+    # It is on disk, never tmpfs, where the weights would count against the memory limit.
+    source: Object = {"emptyDir": {}}
+    if settings.node_cache:
+        path = f"{settings.node_cache.rstrip('/')}/{service.namespace}"
+        source = {"hostPath": {"path": path, "type": "DirectoryOrCreate"}}
+    return Volume("cache", source, {"mountPath": CACHE_PATH})

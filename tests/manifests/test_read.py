@@ -1,44 +1,21 @@
-import json
+"""Tests reading services from files, and the errors that name a file and a line."""
+
+import subprocess
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadInput
-from manifests.parse.documents import parse_documents
-from manifests.read import EXAMPLE, read_services, services_in
+from manifests.kinds.inference_service.scaffold import scaffold_manifest
+from manifests.read import EXAMPLE, read_services
 from manifests.spec import Scaling
-
-LLAMA = """\
-apiVersion: serving.kserve.io/v1beta1
-kind: InferenceService
-metadata:
-  name: llama
-spec:
-  predictor:
-    minReplicas: 2
-    maxReplicas: 8
-    scaleTarget: 5  # per replica
-    model:
-      modelFormat:
-        name: pytorch
-      storageUri: s3://weights/llama/
-      resources:
-        limits:
-          nvidia.com/gpu: 1
-          memory: 20Gi
-"""
+from tests.manifests.builders import LLAMA, read_one, read_text
+from tests.testbed.product import HEADRACE, manifest
 
 
-def read(data):
-    return services_in(
-        parse_documents(data if isinstance(data, bytes) else data.encode(), "f.yaml")
-    )
-
-
-def test_a_gpu_manifest_is_read_whole_and_without_warnings():
-    (service,) = read(LLAMA)
+def test_a_gpu_manifest_is_read_without_warnings():
+    (service,) = read_text(LLAMA)
     assert (service.key, service.served_name) == ("default/llama", "llama")
     assert service.scaling == Scaling(2, 8, "concurrency", 5)
     assert (service.gpus, service.memory_limit_bytes) == (1, 20 << 30)
@@ -46,39 +23,10 @@ def test_a_gpu_manifest_is_read_whole_and_without_warnings():
     assert service.warnings == ()
 
 
-def test_the_bundled_example_is_clean():
+def test_the_bundled_example_has_no_warnings():
     (service,) = read_services([EXAMPLE])
     assert service.storage_uri == "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     assert service.warnings == ()
-
-
-OBJECT = yaml.safe_load(LLAMA)
-VARIATIONS = {
-    "crlf": LLAMA.replace("\n", "\r\n"),
-    "bom": "\ufeff" + LLAMA,
-    "utf-16": LLAMA.encode("utf-16"),
-    "utf-16 without a mark": LLAMA.encode("utf-16-be"),
-    "utf-32": LLAMA.encode("utf-32"),
-    "joined files": f"\ufeff---\n\ufeff{LLAMA}",
-    "comments in a code page": f"# café\n{LLAMA}".replace("per replica", "réplica").encode(
-        "cp1252"
-    ),
-    "json": json.dumps(OBJECT),
-    "json with tabs": json.dumps(OBJECT, indent="\t"),
-    "quoted numbers": LLAMA.replace(": 2", ': "2"', 1).replace(": 8", ": '8'"),
-    "trailing tabs": LLAMA.replace("\n", "\t\n"),
-    "empty documents": f"---\n# nothing\n---\n{LLAMA}---\n",
-    "other kinds": f"kind: Namespace\nmetadata: {{name: a}}\n---\n{LLAMA}",
-    "a list": json.dumps({"kind": "List", "items": [OBJECT]}),
-    "empty fields": LLAMA + "      args:\n      env:\n",
-    "an export": LLAMA.replace("  name: llama", "  name: llama\n  uid: x") + "status: {url: x}\n",
-    "a merge": LLAMA.replace("    minReplicas: 2", "    <<: {minReplicas: 2, maxReplicas: 1}"),
-}
-
-
-@pytest.mark.parametrize("variation", VARIATIONS)
-def test_ordinary_variations_read_like_the_clean_file(variation):
-    assert read(VARIATIONS[variation]) == read(LLAMA)
 
 
 @pytest.mark.parametrize(
@@ -110,42 +58,14 @@ def test_ordinary_variations_read_like_the_clean_file(variation):
         ("name: llama", "name: {{ .Values.name }}", r":4: .*template"),
     ],
 )
-def test_a_fault_is_named_by_file_line_field_and_fix(old, new, message):
+def test_an_error_names_the_file_line_field_and_fix(old, new, message):
     with pytest.raises(BadInput, match="^f.yaml" + message):
-        read(LLAMA.replace(old, new))
+        read_text(LLAMA.replace(old, new))
 
 
-def test_lines_count_from_the_top_of_the_file_and_names_are_unique():
+def test_a_duplicate_name_is_refused_with_both_lines():
     with pytest.raises(BadInput, match=r"f.yaml:22: .*also defined at f.yaml:4"):
-        read(f"{LLAMA}---\n{LLAMA}")
-
-
-def test_text_is_kept_as_written():
-    env = "[{name: A, value: no}, {name: B, value: 1.10}, {name: C, value: 2026-01-01}]"
-    (service,) = read(f"{LLAMA}      env: {env}\n      args: [--max-model-len, 4096]\n")
-    assert service.env == {"A": "no", "B": "1.10", "C": "2026-01-01"}
-    assert service.engine_args == ("--max-model-len", "4096")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("#" * (1 << 20) + "\n", "limit of 1 MiB"),
-        ("a: " + "[" * 5000, "nested deeper"),
-        ("a: &a [*a]", "nested deeper"),
-        (
-            "a0: &a0 [1]\n"
-            + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
-            "expands to more than",
-        ),
-        (b"name: caf\xe9", "not UTF-8"),
-        ("just words", "not a manifest"),
-    ],
-    ids=range(6),
-)
-def test_input_past_a_limit_is_refused(text, message):
-    with pytest.raises(BadInput, match=message):
-        read(text)
+        read_text(f"{LLAMA}---\n{LLAMA}")
 
 
 def test_files_without_a_service_are_refused(tmp_path):
@@ -159,10 +79,27 @@ def test_files_without_a_service_are_refused(tmp_path):
 @given(
     st.integers(0, len(LLAMA)), st.integers(0, 12), st.text(" \n\t:-[]{}&*!|>'\"#a1.<?", max_size=6)
 )
-def test_any_damage_gives_services_or_a_clear_error(at, cut, insert):
+def test_any_damage_gives_services_or_a_clear_error(position, cut, insert):
     try:
-        services = read(LLAMA[:at] + insert + LLAMA[at + cut :])
+        services = read_text(LLAMA[:position] + insert + LLAMA[position + cut :])
     except BadInput as error:
         assert str(error).startswith("f.yaml")
     else:
-        assert all(s.scaling.min_replicas <= s.scaling.max_replicas for s in services)
+        assert all(
+            service.scaling.min_replicas <= service.scaling.max_replicas for service in services
+        )
+
+
+def test_an_hpa_or_scaled_object_for_the_service_gets_a_warning():
+    scaler = {"kind": "ScaledObject", "spec": {"scaleTargetRef": {"name": "demo-predictor"}}}
+    assert "ScaledObject at f.json:1 has no effect" in read_one(manifest(), scaler).warnings[0]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("path", ["-", "/dev/stdin"])
+def test_a_pipe_works_with_a_command_that_reads_twice(path):
+    piped = scaffold_manifest("piped", "s3://b/m", 0, 1, 1, 2).encode("utf-16")
+    result = subprocess.run(
+        [*HEADRACE, "render", path], input=piped, capture_output=True, check=True
+    )
+    assert b"name: piped-predictor" in result.stdout

@@ -1,5 +1,5 @@
-# Two ranks teach the small model a fact each, and push the result to S3. docs/training.md has the
-# whole story, in which fine-tune-service.yaml rolls over to it.
+# Two ranks teach the small model a fact each, and push the result to S3. docs/training.md shows
+# how fine-tune-service.yaml then rolls out the new weights.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
@@ -12,7 +12,7 @@ spec:
         spec:
           containers:
             - name: pytorch
-              image: headrace-cpu:0.1.0  # with your registry in front
+              image: headrace-cpu:0.1.0  # put your registry in front
               command: [python3, /code/fine_tune.py, s3://models/smollm2, s3://models/smollm2-tuned]
               envFrom: [{secretRef: {name: s3}}]
               volumeMounts: [{name: code, mountPath: /code}]

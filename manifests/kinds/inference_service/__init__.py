@@ -1,1 +1,15 @@
-"""Reads KServe's InferenceService."""
+"""Turns KServe's InferenceService into a `ServiceSpec`.
+
+Start at `interpret`. It checks a manifest against `schema`, and then hands each part to one module:
+
+- `annotations`: which labels and annotations are read, and which get a warning
+- `model`: which container serves the model, and whether it can run
+- `model_args`: that container's command line
+- `key_sources`: where the API keys are
+- `runtime`: the ServingRuntime that the model names
+- `storage`: where the weights come from, and where they are mounted
+- `worker_spec`: replicas that span several pods
+- `scaling`: the bounds, the target and the delays
+
+`scaffold` goes the other way, and writes a new manifest for `headrace init`.
+"""

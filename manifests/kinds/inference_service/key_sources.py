@@ -1,4 +1,8 @@
-"""Where a manifest says that its API keys are. No message here repeats what may be a key."""
+"""Reads where an InferenceService says that its API keys are.
+
+They may be in `--api-key`, in VLLM_API_KEY, or in a Secret or a file that an annotation names. The
+gateway checks them, so none may reach a replica. No message here quotes what may be a key.
+"""
 
 import hashlib
 import re
@@ -8,165 +12,198 @@ from pydantic import ValidationError
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
-from manifests.kinds.inference_service.schema import Container, EnvVar
-from manifests.parse.flags import split_flags
+from manifests.kinds.inference_service.schema import model_field, raw_predictor
+from manifests.parse.flags import Flag, split_flags, without_flags
+from manifests.parse.schema import Container, EnvVar
+from manifests.parse.validation import API_KEY_MENTION
 from manifests.spec import KeySources, ServiceSpec
 
 SECRET_ANNOTATION = "headrace.dev/api-keys-secret"
 FILE_ANNOTATION = "headrace.dev/api-keys-file"
-_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
-KEY_ANNOTATIONS = (SECRET_ANNOTATION, FILE_ANNOTATION, _AUTH_ANNOTATION)
-KEY_FLAG = "api-key"
+_OPENSHIFT_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
+API_KEY_ANNOTATIONS = (SECRET_ANNOTATION, FILE_ANNOTATION, _OPENSHIFT_AUTH_ANNOTATION)
+API_KEY_FLAG = "api-key"
 KEY_SHAPE = re.compile(r"[!-~]{1,512}")
 KEY_RULE = "a key is at most 512 ASCII characters, without spaces"
-# It also finds what is misspelt or misplaced, as in a manifest that is refused.
-KEY_MENTION = re.compile(
-    r"--api[-_]key|VLLM_API_KEY|headrace\.dev/api.?key|enable-auth\W+true", re.IGNORECASE
-)
+USE_A_SECRET_HINT = f"put the keys in a Secret and name it in the annotation {SECRET_ANNOTATION}"
 
-_VARIABLE = "VLLM_API_KEY"
-_ANNOTATIONS: FieldPath = ("metadata", "annotations")
+_API_KEY_VARIABLE = "VLLM_API_KEY"
+_ANNOTATIONS_PATH: FieldPath = ("metadata", "annotations")
 _SECRET_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-USE_A_SECRET = f"put the keys in a Secret and name it in the annotation {SECRET_ANNOTATION}"
 
 
-class Keyed(NamedTuple):
-    sources: KeySources | None
-    variables: frozenset[str]  # those that hold keys, and so must not reach a replica
+class ApiKeyConfig(NamedTuple):
+    """What a manifest says about its API keys."""
+
+    sources: KeySources | None  # None if the service is open
+    variable_names: frozenset[str]  # the variables that hold keys, and so must not reach a replica
 
 
-def read_key_sources(
-    annotations: dict[str, str], model: Container, at: FieldPath, custom: bool = False
-) -> Keyed:
-    if custom or KEY_MENTION.search(" ".join(model.command)):
-        _refuse_keys_of_its_own(model, at)
-    written, variables = ([], set[str]()) if custom else _from_flags(model, at)
-    variables.add(_VARIABLE)
-    entries = []
+def read_api_keys(
+    annotations: dict[str, str], model: Container, model_path: FieldPath, custom: bool = False
+) -> ApiKeyConfig:
+    """Finds the sources of a service's API keys. Raises `BadField`.
+
+    A mistake is always refused, never ignored, since that would leave the service open.
+    """
+    if custom or API_KEY_MENTION.search(" ".join(model.command)):
+        _refuse_key_in_custom_container(model, model_path)
+    digests: list[str] = []
+    variable_names: set[str] = set()
+    if not custom:
+        digests, variable_names = _read_key_flags(model, model_path)
+    variable_names.add(_API_KEY_VARIABLE)
+
+    secrets = []
     for index, variable in enumerate(model.env):
-        if variable.name in variables and variable.value_from:
-            entries.append(_secret_entry(variable, (*at, "env", index)))
-        elif variable.name in variables:
-            written.append(_digest(variable.value or "", (*at, "env", index)))
-    secret, file = (annotations.get(name) for name in (SECRET_ANNOTATION, FILE_ANNOTATION))
-    if secret is not None and not _SECRET_NAME.fullmatch(secret):
-        problem = "must be the name of a Secret in the service's own namespace"
-        raise BadField((*_ANNOTATIONS, SECRET_ANNOTATION), problem)
+        if variable.name not in variable_names:
+            continue
+        path = (*model_path, "env", index)
+        if variable.value_from:
+            secrets.append(_secret_key_ref(variable, path))
+        else:
+            digests.append(_key_digest(variable.value or "", path))
+
+    secret_name, file = annotations.get(SECRET_ANNOTATION), annotations.get(FILE_ANNOTATION)
+    if secret_name is not None:
+        if not _SECRET_NAME.fullmatch(secret_name):
+            problem = "must be the name of a Secret in the service's own namespace"
+            raise BadField((*_ANNOTATIONS_PATH, SECRET_ANNOTATION), problem)
+        secrets.append((secret_name, ""))
     if file == "":
-        raise BadField((*_ANNOTATIONS, FILE_ANNOTATION), "must be the path of a file")
-    if secret:
-        entries.append((secret, ""))
-    if written or entries or file:
-        return Keyed(KeySources(tuple(written), tuple(entries), file or ""), frozenset(variables))
-    if annotations.get(_AUTH_ANNOTATION, "").lower() == "true":
-        problem = f"no API key is set, so the service would be open; {USE_A_SECRET}"
-        raise BadField((*_ANNOTATIONS, _AUTH_ANNOTATION), problem)
-    return Keyed(None, frozenset())
+        raise BadField((*_ANNOTATIONS_PATH, FILE_ANNOTATION), "must be the path of a file")
+
+    if digests or secrets or file:
+        sources = KeySources(digests=tuple(digests), secrets=tuple(secrets), file=file or "")
+        return ApiKeyConfig(sources, frozenset(variable_names))
+    if annotations.get(_OPENSHIFT_AUTH_ANNOTATION, "").lower() == "true":
+        problem = f"no API key is set, so the service would be open; {USE_A_SECRET_HINT}"
+        raise BadField((*_ANNOTATIONS_PATH, _OPENSHIFT_AUTH_ANNOTATION), problem)
+    return ApiKeyConfig(None, frozenset())
 
 
 def refuse_key_file(service: ServiceSpec) -> None:
-    """In a cluster the path would be one of the autoscaler's own files."""
+    """Raises `BadField` for a file of keys, which in a cluster would be one of the autoscaler's."""
     if service.key_sources and service.key_sources.file:
-        problem = f"is for `headrace up` alone; in a cluster, {USE_A_SECRET}"
-        raise BadField((*_ANNOTATIONS, FILE_ANNOTATION), problem)
+        problem = f"is for `headrace up` alone; in a cluster, {USE_A_SECRET_HINT}"
+        raise BadField((*_ANNOTATIONS_PATH, FILE_ANNOTATION), problem)
 
 
 def asks_for_other_keys(refused: Object, in_force: KeySources | None) -> bool:
-    """Whether the owner of a refused edit may now rely on keys that are not being checked."""
-    if not KEY_MENTION.search(repr([_annotations(refused), refused.get("spec")])):
+    """Returns whether a refused edit of a manifest may have tried to change its API keys.
+
+    Its owner may then rely on keys that are not being checked.
+    """
+    if not API_KEY_MENTION.search(repr([_raw_annotations(refused), refused.get("spec")])):
         return False
+    if not in_force:
+        return True
     try:
-        return not in_force or _read_loosely(refused).sources != in_force
+        return _read_raw_api_keys(refused).sources != in_force
     except (BadField, ValidationError):
         return True
 
 
-def without_keys(accepted: Object) -> Object:
-    """The manifest as it would be for an open service."""
-    variables, predictor = _read_loosely(accepted).variables, accepted["spec"]["predictor"]
-    if not variables:
-        return accepted
-
-    def stripped(part: Object) -> Object:
-        annotations = part.get("annotations", {}).items()
-        return part | {"annotations": {k: v for k, v in annotations if k not in KEY_ANNOTATIONS}}
-
-    predictor = stripped(predictor)
-    if name := model_field(accepted):
-        model = predictor[name]
-        predictor[name] = model | {
-            "args": without_key_flags(model.get("args", [])),
-            "env": [v for v in model.get("env", []) if v["name"] not in variables],
+def without_api_keys(manifest: Object) -> Object:
+    """Returns a valid manifest as it would be for an open service, so that it is safe to store."""
+    variable_names = _read_raw_api_keys(manifest).variable_names
+    if not variable_names:
+        return manifest
+    predictor = _without_key_annotations(raw_predictor(manifest))
+    if field := model_field(manifest):
+        model = predictor[field]
+        predictor[field] = model | {
+            "args": without_flags(model.get("args", []), API_KEY_FLAG),
+            "env": [item for item in model.get("env", []) if item["name"] not in variable_names],
         }
-    spec = accepted["spec"] | {"predictor": predictor}
-    return accepted | {"metadata": stripped(accepted["metadata"]), "spec": spec}
+    return manifest | {
+        "metadata": _without_key_annotations(manifest["metadata"]),
+        "spec": manifest["spec"] | {"predictor": predictor},
+    }
 
 
-def without_key_flags(args: list[str]) -> list[str]:
-    return [item for flag in split_flags(args) if flag.name != KEY_FLAG for item in flag.written]
+def _without_key_annotations(part: Object) -> Object:
+    annotations = {
+        name: value
+        for name, value in part.get("annotations", {}).items()
+        if name not in API_KEY_ANNOTATIONS
+    }
+    return part | {"annotations": annotations}
 
 
-def _read_loosely(body: Object) -> Keyed:
-    """From the fields that name keys alone, whatever is wrong with the others."""
-    model = dig(body, "spec", "predictor", model_field(body))
+def _read_raw_api_keys(body: Object) -> ApiKeyConfig:
+    """Reads only the fields that name API keys, whatever is wrong with a manifest's others."""
+    model = raw_predictor(body, model_field(body))
     fields = {name: dig(model, name) or [] for name in ("args", "env")}
-    annotations = {name: str(value) for name, value in _annotations(body).items()}
-    return read_key_sources(annotations, Container.model_validate(fields), ())
+    annotations = {name: str(value) for name, value in _raw_annotations(body).items()}
+    return read_api_keys(annotations, Container.model_validate(fields), ())
 
 
-def model_field(body: Object) -> str:
-    names = ("model", "huggingface", "pytorch")
-    return next((name for name in names if dig(body, "spec", "predictor", name)), "")
+def _raw_annotations(body: Object) -> dict[str, Any]:
+    """Returns the object's and the predictor's annotations of a manifest that may be invalid."""
+    annotations: dict[str, Any] = {}
+    for part in (dig(body, "metadata", "annotations"), raw_predictor(body, "annotations")):
+        if isinstance(part, dict):
+            annotations |= part
+    return annotations
 
 
-def _annotations(body: Object) -> dict[str, Any]:
-    found = dig(body, *map(str, _ANNOTATIONS)), dig(body, "spec", "predictor", "annotations")
-    return {k: v for part in found if isinstance(part, dict) for k, v in part.items()}
-
-
-def _from_flags(model: Container, at: FieldPath) -> tuple[list[str], set[str]]:
-    """The digests of the keys that stand in `args`, and the variables that they refer to."""
-    digests, variables = [], set()
+def _read_key_flags(model: Container, model_path: FieldPath) -> tuple[list[str], set[str]]:
+    """Returns the digests of the keys in `--api-key`, and the variables that it refers to."""
+    digests, variable_names = [], set()
+    name_by_reference = {f"$({variable.name})": variable.name for variable in model.env}
     for flag in split_flags(model.args):
-        path = (*at, "args", flag.index)
-        if flag.name != KEY_FLAG and flag.name.split()[:1] == [KEY_FLAG]:
-            raise BadField(path, f"a flag and its value share one item; write --{KEY_FLAG}=KEY")
-        if flag.name != KEY_FLAG and re.fullmatch("api-?keys?(-file)?", flag.name, re.IGNORECASE):
-            raise BadField(
-                path, f"is unknown, and would leave the service open; write --{KEY_FLAG}"
-            )
-        for value in (flag.values or ("",)) if flag.name == KEY_FLAG else ():
-            if name := next((v.name for v in model.env if value == f"$({v.name})"), None):
-                variables.add(name)
+        path = (*model_path, "args", flag.index)
+        if flag.name != API_KEY_FLAG:
+            _refuse_mistyped_key_flag(flag, path)
+            continue
+        for value in flag.values or ("",):  # a flag without a value is refused as an empty key
+            if value in name_by_reference:
+                variable_names.add(name_by_reference[value])
             else:
-                digests.append(_digest(value, path))
-    return digests, variables
+                digests.append(_key_digest(value, path))
+    return digests, variable_names
 
 
-def _digest(key: str, at: FieldPath) -> str:
+def _refuse_mistyped_key_flag(flag: Flag, path: FieldPath) -> None:
+    if flag.name.split()[:1] == [API_KEY_FLAG]:
+        raise BadField(path, f"a flag and its value share one item; write --{API_KEY_FLAG}=KEY")
+    if re.fullmatch("api-?keys?(-file)?", flag.name, re.IGNORECASE):
+        problem = f"is unknown, and would leave the service open; write --{API_KEY_FLAG}"
+        raise BadField(path, problem)
+
+
+def _key_digest(key: str, path: FieldPath) -> str:
+    """Validates a key that is written in the manifest, and returns its SHA-256."""
     if not key:
-        raise BadField(at, "the key is empty, so the service would be open; give one")
-    if "$(" in key:  # taken as it stands, it would be a key that anybody can guess
-        raise BadField(at, "$(NAME) must be the whole value of --api-key, with NAME under env")
+        raise BadField(path, "the key is empty, so the service would be open; give one")
+    if "$(" in key:  # taken literally, it would be a key that anybody can guess
+        raise BadField(path, "$(NAME) must be the whole value of --api-key, with NAME under env")
     if not KEY_SHAPE.fullmatch(key):
-        raise BadField(at, KEY_RULE)
+        raise BadField(path, KEY_RULE)
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def _secret_entry(variable: EnvVar, at: FieldPath) -> tuple[str, str]:
-    name, entry = (dig(variable.value_from, "secretKeyRef", field) for field in ("name", "key"))
+def _secret_key_ref(variable: EnvVar, path: FieldPath) -> tuple[str, str]:
+    """Returns the name of the Secret and of its entry that a variable takes its value from."""
+    reference = dig(variable.value_from, "secretKeyRef")
+    name, entry = dig(reference, "name"), dig(reference, "key")
     if not (isinstance(name, str) and _SECRET_NAME.fullmatch(name) and entry):
-        raise BadField((*at, "valueFrom"), "a key needs a secretKeyRef with a name and a key")
+        raise BadField((*path, "valueFrom"), "a key needs a secretKeyRef with a name and a key")
     return name, str(entry)
 
 
-def _refuse_keys_of_its_own(server: Container, at: FieldPath) -> None:
+def _refuse_key_in_custom_container(server: Container, path: FieldPath) -> None:
     problem = (
         "the gateway passes no key on, so this server would refuse every request; "
-        f"remove its key, {USE_A_SECRET}"
+        f"remove its key, {USE_A_SECRET_HINT}"
     )
     if any(re.search("--api[-_]key", item) for item in [*server.command, *server.args]):
-        raise BadField((*at, "args"), problem)
+        raise BadField((*path, "args"), problem)
     for index, variable in enumerate(server.env):
-        if variable.name == _VARIABLE:
-            raise BadField((*at, "env", index), problem)
+        if variable.name == _API_KEY_VARIABLE:
+            raise BadField((*path, "env", index), problem)
+
+
+# Moved to manifests.parse.validation, and kept here until its importers follow.
+KEY_MENTION = API_KEY_MENTION

@@ -1,16 +1,29 @@
-"""Separates the `args` that speak to KServe's server from those meant for the engine."""
+"""Reads the `args` and `command` of the model's container.
 
-from collections.abc import Mapping
+For Headrace's own engine, it separates the flags that Headrace reads from those for the engine.
+For a custom container, it finds the server's flags, even inside a shell script.
+"""
+
+import re
+import shlex
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.kinds.inference_service.key_sources import KEY_FLAG
-from manifests.parse.flags import Flag, expand, split_flags
-from manifests.parse.vllm_flags import KSERVE_ONLY, TASKS
+from manifests.kinds.inference_service.key_sources import API_KEY_FLAG
+from manifests.kinds.inference_service.schema import ModelSpec
+from manifests.parse.flags import Flag, expand, flag_value, split_flags
+from manifests.parse.schema import Container
+from manifests.parse.vllm_flags import KSERVE_ONLY_FLAGS, VLLM_FLAGS_BY_TASK
 from manifests.spec import EngineName
 
-_BACKENDS: dict[str, EngineName] = {"auto": "auto", "vllm": "vllm", "huggingface": "transformers"}
-_OURS = (
+_ENGINE_BY_BACKEND: dict[str, EngineName] = {
+    "auto": "auto",
+    "vllm": "vllm",
+    "huggingface": "transformers",
+}
+# Headrace reads these itself, and does not pass them to the engine.
+_HEADRACE_FLAGS = (
     "model-name",
     "served-model-name",
     "model-id",
@@ -19,65 +32,168 @@ _OURS = (
     "model",
     "model-dir",
 )
-_IGNORED = {
+_IGNORED_FLAGS = {
     **dict.fromkeys(("host", "port", "http-port", "uds"), "Headrace chooses where engines listen"),
     "disable-log-requests": "requests are not logged",
 }
 
+# The servers that have OpenAI's API, and whose flags Headrace's engines understand.
+_KNOWN_SERVER = re.compile("vllm|huggingfaceserver", re.IGNORECASE)
+# Of any other server only these are kept, which say what is served. The rest would stop an engine.
+_MODEL_NAMING_FLAGS = ("model", "model-id", "model-name", "served-model-name", "lora-modules")
+# The fields of a custom container that make sense only with its image.
+_IMAGE_FIELDS = {
+    "image",
+    "command",
+    "working_dir",
+    "ports",
+    "lifecycle",
+    "startup_probe",
+    "readiness_probe",
+    "liveness_probe",
+}
+
 
 @dataclass
-class Arguments:
+class ModelArgs:
+    """What the flags of the model's container say."""
+
     served_name: str | None = None
-    hub_uri: str | None = None
-    model: str = ""  # a folder, or a name on the Hub
+    hub_uri: str | None = None  # from --model_id and --model_revision
+    model: str = ""  # from --model or --model_dir: a folder, or a name on the Hub
     engine: EngineName = "auto"
     engine_args: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
 
 
-def read_arguments(args: list[str], variables: Mapping[str, str], at: FieldPath) -> Arguments:
-    result = Arguments()
-    ours: dict[str, str] = {}
-    for flag in split_flags(args):
-        path = (*at, flag.index)
+def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str]) -> ModelArgs:
+    """Reads the `args` of a model that runs on Headrace's own engine. Raises `BadField`."""
+    variables = _literal_variables(model)
+    values: dict[str, str] = {}
+    engine_args: list[str] = []
+    for flag in split_flags(model.args):
+        path = (*args_path, flag.index)
         if not flag.name:
-            raise BadField(path, f"{flag.written[0]!r} is not a flag; flags start with --")
+            raise BadField(path, f"{flag.raw_args[0]!r} is not a flag; flags start with --")
         if " " in flag.name:
-            fix = flag.written[0].replace(" ", "=", 1)
+            fix = flag.raw_args[0].replace(" ", "=", 1)
             raise BadField(path, f"a flag and its value share one item; write {fix}")
-        if flag.name == KEY_FLAG:
-            continue  # the gateway checks keys, and the engine never sees one
-        if flag.name in _OURS:
-            if not flag.values or not flag.values[0]:
-                raise BadField(path, f"--{flag.name} needs a value")
-            if flag.name == "backend" and flag.values[0] not in _BACKENDS:
-                raise BadField(path, f"--backend must be one of {', '.join(_BACKENDS)}")
-            if len(flag.values) > 1:
-                result.warnings.append(f"only the first value of --{flag.name} is used")
-            ours[flag.name] = expand(flag.values[0], variables)
-        elif flag.name in _IGNORED:
-            result.warnings.append(f"--{flag.name} is ignored: {_IGNORED[flag.name]}")
+        if flag.name == API_KEY_FLAG:
+            continue  # the gateway checks API keys, and the engine never sees one
+        if flag.name in _HEADRACE_FLAGS:
+            _validate_headrace_flag(flag, path, warnings)
+            values[flag.name] = expand(flag.values[0], variables)
+        elif flag.name in _IGNORED_FLAGS:
+            warnings.append(f"--{flag.name} is ignored: {_IGNORED_FLAGS[flag.name]}")
         elif flag.name == "max-length":
-            result.engine_args += ["--max-model-len", *flag.values]
+            engine_args += ["--max-model-len", *flag.values]
         else:
-            _screen(flag, path, result.warnings)
-            result.engine_args += flag.written
-    result.served_name = ours.get("served-model-name") or ours.get("model-name")
-    result.engine = _BACKENDS[ours.get("backend", "auto")]
-    result.model = ours.get("model") or ours.get("model-dir", "")
-    if (model_id := ours.get("model-id", "")).startswith("/"):
-        result.model = model_id
+            _validate_engine_flag(flag, path, warnings)
+            engine_args += flag.raw_args
+
+    model_args = ModelArgs(
+        served_name=values.get("served-model-name") or values.get("model-name"),
+        model=values.get("model") or values.get("model-dir", ""),
+        engine=_ENGINE_BY_BACKEND[values.get("backend", "auto")],
+        engine_args=engine_args,
+    )
+    model_id, revision = values.get("model-id", ""), values.get("model-revision")
+    if model_id.startswith("/"):
+        model_args.model = model_id
     elif model_id:
-        revision = ours.get("model-revision")
-        result.hub_uri = f"hf://{model_id}:{revision}" if revision else f"hf://{model_id}"
-    elif "model-revision" in ours:
-        result.warnings.append("--model-revision is ignored without --model_id")
-    return result
+        model_args.hub_uri = hub_uri(model_id, revision)
+    elif revision is not None:
+        warnings.append("--model-revision is ignored without --model_id")
+    return model_args
 
 
-def _screen(flag: Flag, at: FieldPath, warnings: list[str]) -> None:
-    if flag.name in KSERVE_ONLY:
-        warnings.append(f"--{flag.name} is ignored: {KSERVE_ONLY[flag.name]}")
-    if flag.name == "task" and (task := "".join(flag.values)) not in TASKS:
-        fix = f"use one of {', '.join(TASKS)}, or leave this model on KServe"
-        raise BadField(at, f"the task {task!r} has no route in OpenAI's API; {fix}")
+def read_custom_args(model: ModelSpec) -> ModelArgs:
+    """Reads the served name from a custom container's flags, since requests are routed by it.
+
+    The server reads all its other flags itself.
+    """
+    flags = server_flags(model) if model.runtime else model.args
+    name = flag_value(flags, "served-model-name", "model-name")
+    return ModelArgs(served_name=expand(name, _literal_variables(model)) if name else None)
+
+
+def hub_uri(repository: str, revision: str | None) -> str:
+    return f"hf://{repository}:{revision}" if revision else f"hf://{repository}"
+
+
+def is_known_openai_server(server: Container) -> bool:
+    """Returns whether a container's image or command shows that it serves OpenAI's API."""
+    return bool(_KNOWN_SERVER.search(" ".join([server.image or "", *server.command, *server.args])))
+
+
+def without_custom_server(model: ModelSpec) -> ModelSpec:
+    """Returns a custom container's model, flags, variables and resources for Headrace's engine."""
+    fields = model.model_dump(by_alias=True, exclude_unset=True, exclude=_IMAGE_FIELDS)
+    return ModelSpec.model_validate(fields | {"args": server_flags(model)})
+
+
+def server_flags(server: Container) -> list[str]:
+    """Returns those flags of a custom container that Headrace's own engine could take."""
+    words = [*server.command, *server.args]
+    if _is_shell_command(words):
+        script, script_args = words[2], words[4:]  # the word after a script is its $0
+        words = [*_server_command_in(script), *script_args]
+    words = [word for word in words if word != "--"]
+    # The program and its positional arguments. -m and -u are Python's own flags.
+    program = list(takewhile(lambda word: not word.startswith("-") or word in ("-m", "-u"), words))
+    is_known_server = is_known_openai_server(server)
+
+    flags = []
+    model_follows_serve = program[-2:-1] == ["serve"]
+    # vLLM's image has `vllm serve` as its entry point, so its first argument may be the model.
+    model_is_first_arg = is_known_server and not server.command and len(program) == 1
+    if model_follows_serve or model_is_first_arg:
+        flags.append(f"--model={program[-1]}")
+    for flag in split_flags(words[len(program) :]):
+        # What a shell would have filled in or split cannot be known here.
+        needs_shell = re.search(r"\$[{\w]", " ".join(flag.values)) or " " in flag.name
+        if not needs_shell and (is_known_server or flag.name in _MODEL_NAMING_FLAGS):
+            flags += flag.raw_args
+    return flags
+
+
+def _literal_variables(model: ModelSpec) -> dict[str, str]:
+    return {variable.name: variable.value for variable in model.env if variable.value}
+
+
+def _validate_headrace_flag(flag: Flag, path: FieldPath, warnings: list[str]) -> None:
+    if not flag.values or not flag.values[0]:
+        raise BadField(path, f"--{flag.name} needs a value")
+    if flag.name == "backend" and flag.values[0] not in _ENGINE_BY_BACKEND:
+        raise BadField(path, f"--backend must be one of {', '.join(_ENGINE_BY_BACKEND)}")
+    if len(flag.values) > 1:
+        warnings.append(f"only the first value of --{flag.name} is used")
+
+
+def _validate_engine_flag(flag: Flag, path: FieldPath, warnings: list[str]) -> None:
+    if flag.name in KSERVE_ONLY_FLAGS:
+        warnings.append(f"--{flag.name} is ignored: {KSERVE_ONLY_FLAGS[flag.name]}")
+    value = "".join(flag.values)
+    if flag.name == "task" and value not in VLLM_FLAGS_BY_TASK:
+        fix = f"use one of {', '.join(VLLM_FLAGS_BY_TASK)}, or leave this model on KServe"
+        raise BadField(path, f"the task {value!r} has no route in OpenAI's API; {fix}")
+
+
+def _is_shell_command(words: list[str]) -> bool:
+    """Returns whether a command has the form `sh -c SCRIPT`."""
+    if len(words) < 3:
+        return False
+    return bool(re.fullmatch(r"(.*/)?(ba)?sh", words[0])) and words[1].endswith("c")
+
+
+def _server_command_in(script: str) -> list[str]:
+    """Returns the words of the last command in a shell script that starts a known server."""
+    for line in reversed(script.replace("\\\n", " ").splitlines()):
+        if start := re.search(r"vllm\s+serve|vllm\.entrypoints|-m\s+huggingfaceserver", line):
+            words = shlex.shlex(line[start.start() :], posix=True, punctuation_chars=True)
+            words.whitespace_split = True
+            try:  # The command ends at the first operator, such as `|` or `&&`.
+                command = list(takewhile(lambda word: word.strip(";&|<>"), words))
+            except ValueError:  # a quoted string that goes on in the next line
+                return []
+            return [word for word in command if word != "$@"]
+    return []

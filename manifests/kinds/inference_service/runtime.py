@@ -1,4 +1,4 @@
-"""Lays a predictor over the ServingRuntime that it names, as KServe does."""
+"""Merges a predictor with the ServingRuntime that it names, as KServe does."""
 
 import json
 import re
@@ -6,95 +6,121 @@ from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
-from manifests.kinds.inference_service.key_sources import KEY_MENTION, USE_A_SECRET, model_field
+from manifests.kinds.inference_service.key_sources import USE_A_SECRET_HINT
 from manifests.kinds.inference_service.schema import (
-    Metadata,
     ModelSpec,
-    Pod,
     Predictor,
     RuntimeSpec,
+    model_field,
+    raw_predictor,
 )
-from manifests.kinds.inference_service.validate import validate_as
 from manifests.names import MODEL_CONTAINER
 from manifests.parse.merge import merge
+from manifests.parse.schema import Metadata, PodFields
+from manifests.parse.validation import API_KEY_MENTION, validate_as
 
-RUNTIME_KINDS = ("ServingRuntime", "ClusterServingRuntime")  # in the order of the search
-# The runtime itself, which `headrace apply` leaves on a service where the cluster has no such kind.
+RUNTIME_KINDS = ("ServingRuntime", "ClusterServingRuntime")  # in the order that they are searched
+# Holds a copy of the runtime. `headrace apply` writes it where the cluster lacks these kinds.
 RUNTIME_ANNOTATION = "headrace.dev/runtime"
-_REFUSED = {
+_REFUSED_FIELDS = {
     "disabled": "the runtime is switched off; switch it on",
     "multiModel": "a ModelMesh runtime cannot serve one model; use another",
     "workerSpec": "its workers cannot be run; give the service a workerSpec, and Headrace runs it",
 }
+# A Go template such as {{.Name}}, which KServe fills in from the InferenceService's metadata.
 _PLACEHOLDER = re.compile(r"\{\{-?\s*((?:\.|index\s)[^{}]*)\}\}")
 
 
 def runtime_name(manifest: Object) -> str:
-    """Also of a manifest that has not been validated."""
-    return str(dig(manifest, "spec", "predictor", model_field(manifest), "runtime") or "")
+    """Returns the name of the runtime that a manifest asks for, or "". It may be invalid."""
+    return str(raw_predictor(manifest, model_field(manifest), "runtime") or "")
 
 
 def embed_runtime(runtime: Object) -> str:
+    """Returns a runtime as the value of `RUNTIME_ANNOTATION`, which is a stored format."""
     return json.dumps({"version": 1, "name": runtime["metadata"]["name"], "spec": runtime["spec"]})
 
 
 def embedded_runtime(metadata: Metadata, name: str) -> Object | None:
+    """Returns the runtime in `RUNTIME_ANNOTATION`, if there is one and it has this name."""
     try:
-        carried = json.loads(metadata.annotations.get(RUNTIME_ANNOTATION, "{}"))
+        runtime = json.loads(metadata.annotations.get(RUNTIME_ANNOTATION, "{}"))
     except (ValueError, RecursionError):
         problem = "is not JSON; remove it and run `headrace apply` again"
         raise BadField(("metadata", "annotations", RUNTIME_ANNOTATION), problem) from None
-    return carried if dig(carried, "name") == name else None
+    return runtime if dig(runtime, "name") == name else None
 
 
 def merge_runtime(
-    runtime: Object, metadata: Metadata, predictor: Predictor, model: ModelSpec, at: FieldPath
+    runtime: Object,
+    metadata: Metadata,
+    predictor: Predictor,
+    model: ModelSpec,
+    model_path: FieldPath,
 ) -> tuple[Predictor, ModelSpec]:
+    """Returns the predictor and its model, each merged over the runtime's. Raises `BadField`.
+
+    The model's `args` are appended to the runtime's. In all other fields the manifest wins.
+    """
     try:
-        spec = _read(runtime, metadata)
+        spec = _parse_runtime(runtime, metadata)
     except BadField as error:
-        inside = BadField(("spec", *error.path), error.problem)
-        raise BadField((*at, "runtime"), f"in the runtime {model.runtime}, {inside}") from None
-    server = next((c for c in spec.containers if c.name == MODEL_CONTAINER), spec.containers[0])
-    merged = merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
+        cause = BadField(("spec", *error.path), error.problem)
+        problem = f"in the runtime {model.runtime}, {cause}"
+        raise BadField((*model_path, "runtime"), problem) from None
+    named = (container for container in spec.containers if container.name == MODEL_CONTAINER)
+    server = next(named, spec.containers[0])
+    model_fields = merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
     if model.runtime_version and not model.image and server.image:
-        registry, slash, name = server.image.partition("@")[0].rpartition("/")
-        repository = registry + slash + name.partition(":")[0]
-        merged |= {"image": f"{repository}:{model.runtime_version}", "runtimeVersion": None}
-    pod = spec.written(Pod) | {
+        model_fields["image"] = _with_tag(server.image, model.runtime_version)
+        model_fields["runtimeVersion"] = None
+    runtime_pod = spec.written(PodFields) | {
         "labels": spec.labels,
-        "annotations": {k: v for k, v in spec.annotations.items() if k not in metadata.annotations},
-        "containers": [other.written() for other in spec.containers if other is not server],
+        "annotations": {
+            name: value
+            for name, value in spec.annotations.items()
+            if name not in metadata.annotations
+        },
+        "containers": [sidecar.written() for sidecar in spec.containers if sidecar is not server],
     }
-    return Predictor.model_validate(merge(pod, predictor.written())), ModelSpec.model_validate(
-        merged
-    )
+    merged_predictor = Predictor.model_validate(merge(runtime_pod, predictor.written()))
+    return merged_predictor, ModelSpec.model_validate(model_fields)
 
 
-def _read(runtime: Object, metadata: Metadata) -> RuntimeSpec:
-    # Were keys taken from a runtime, deleting it would open its services.
-    if KEY_MENTION.search(repr(runtime.get("spec"))):
-        raise BadField((), f"a runtime must hold no API key; remove it, {USE_A_SECRET}")
+def _parse_runtime(runtime: Object, metadata: Metadata) -> RuntimeSpec:
+    """Fills in a runtime's placeholders and validates it. Error paths start below its `spec`."""
+    # If API keys could come from a runtime, deleting it would leave its services open.
+    if API_KEY_MENTION.search(repr(runtime.get("spec"))):
+        raise BadField((), f"a runtime must hold no API key; remove it, {USE_A_SECRET_HINT}")
     values = {".Name": metadata.name, ".Namespace": metadata.namespace or "default"}
     for name, value in metadata.annotations.items():
         values |= {f".Annotations.{name}": value, f'index .Annotations "{name}"': value}
-    spec = validate_as(RuntimeSpec, _filled(runtime.get("spec") or {}, values, ()))
-    for name, problem in _REFUSED.items():
+    spec = validate_as(RuntimeSpec, _fill_placeholders(runtime.get("spec") or {}, values, ()))
+    for name, problem in _REFUSED_FIELDS.items():
         if spec.written().get(name):
             raise BadField((name,), problem)
     if not spec.containers:
-        raise BadField(("containers",), "is empty; add the server's")
+        raise BadField(("containers",), "is empty; add the server's container")
     return spec
 
 
-def _filled(value: Any, values: dict[str, str], at: FieldPath) -> Any:
+def _fill_placeholders(value: Any, values: dict[str, str], path: FieldPath) -> Any:
+    """Replaces the placeholders in every string of `value`, at any depth."""
+
     def fill(placeholder: re.Match[str]) -> str:
-        if (name := placeholder[1].removesuffix("-").strip()) not in values:
-            raise BadField(at, f"{placeholder[0]} cannot be filled in; write its value")
+        name = placeholder[1].removesuffix("-").strip()
+        if name not in values:
+            raise BadField(path, f"{placeholder[0]} cannot be filled in; write its value")
         return values[name]
 
     if isinstance(value, dict):
-        return {name: _filled(item, values, (*at, name)) for name, item in value.items()}
+        return {key: _fill_placeholders(item, values, (*path, key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_filled(item, values, (*at, index)) for index, item in enumerate(value)]
+        return [_fill_placeholders(item, values, (*path, i)) for i, item in enumerate(value)]
     return _PLACEHOLDER.sub(fill, value) if isinstance(value, str) else value
+
+
+def _with_tag(image: str, tag: str) -> str:
+    """Replaces an image's tag and digest with `tag`. A registry's port is left alone."""
+    registry, slash, name = image.partition("@")[0].rpartition("/")
+    return f"{registry}{slash}{name.partition(':')[0]}:{tag}"

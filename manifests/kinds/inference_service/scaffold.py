@@ -1,12 +1,13 @@
-"""The text of a first manifest, with a comment on each thing to tune."""
+"""Writes the manifest of `headrace init`, with a comment on each thing to tune."""
 
 import re
 import sys
 
 import yaml
 
-from manifests.kinds.inference_service.interpret import parse_service, valid_name
+from manifests.kinds.inference_service.interpret import parse_service
 from manifests.parse.documents import parse_documents
+from manifests.parse.metadata import to_valid_name
 
 _TEMPLATE = """\
 apiVersion: serving.kserve.io/v1beta1
@@ -15,8 +16,8 @@ metadata:
   name: {name}  # also the model's name in requests
 spec:
   predictor:
-    minReplicas: {least}  # 0 scales to zero
-    maxReplicas: {most}
+    minReplicas: {min_replicas}  # 0 scales to zero
+    maxReplicas: {max_replicas}
     scaleTarget: {target}  # requests at once, per replica
     model:
       modelFormat:
@@ -24,7 +25,7 @@ spec:
       storageUri: {uri}
       # args: [--max-model-len=4096]  # flags for the engine
 """
-_GPUS = """\
+_GPU_TEMPLATE = """\
       resources:
         limits:
           nvidia.com/gpu: {gpus}
@@ -32,20 +33,31 @@ _GPUS = """\
 
 
 def name_for(uri: str) -> str:
-    return valid_name(re.sub(":.*", "", uri.rstrip("/").rpartition("/")[2]))
+    """Makes a service's name from the last part of a storage URI, without its revision."""
+    last_part = uri.rstrip("/").rpartition("/")[2]
+    return to_valid_name(re.sub(":.*", "", last_part))
 
 
-def scaffold_manifest(name: str, uri: str, gpus: int, least: int, most: int, target: int) -> str:
-    """Raises `BadField` for one that would be refused."""
-    text = (_TEMPLATE + _GPUS * bool(gpus)).format(
-        name=_scalar(name), uri=_scalar(uri), gpus=gpus, least=least, most=most, target=target
+def scaffold_manifest(
+    name: str, uri: str, gpus: int, min_replicas: int, max_replicas: int, target: int
+) -> str:
+    """Returns the text of a new InferenceService. Raises `BadField` if it would be refused."""
+    text = _TEMPLATE.format(
+        name=_yaml_string(name),
+        uri=_yaml_string(uri),
+        min_replicas=min_replicas,
+        max_replicas=max_replicas,
+        target=target,
     )
+    if gpus:
+        text += _GPU_TEMPLATE.format(gpus=gpus)
     (document,) = parse_documents(text.encode(), "the new manifest")
     parse_service(document.body)
     return text
 
 
-def _scalar(text: str) -> str:
+def _yaml_string(text: str) -> str:
+    """Writes text as a YAML scalar on one line, with quotes only where it needs them."""
     style = None if text.isprintable() else '"'
     dumped = yaml.safe_dump(text, default_style=style, width=sys.maxsize, allow_unicode=True)
     return dumped.partition("\n")[0]

@@ -1,99 +1,132 @@
-"""Reads `workerSpec`, or a TPU slice, into the size of a gang and the one pod of all its ranks."""
+"""Works out how many pods a replica spans, from `workerSpec` or from a TPU slice.
+
+KServe gives the head and the workers different pods. Here all ranks of a gang run the same one,
+so the workers' pod is merged into the predictor's.
+"""
 
 import re
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
 from headrace_core.units import parse_quantity
-from manifests.accelerators import check_resources, count_accelerators, tpu_hosts
-from manifests.kinds.inference_service.key_sources import KEY_MENTION, USE_A_SECRET
+from manifests.accelerators import NVIDIA_GPU, check_resources, count_accelerators, tpu_hosts
+from manifests.kinds.inference_service.key_sources import USE_A_SECRET_HINT
 from manifests.kinds.inference_service.schema import (
-    MAX_RANKS,
-    Container,
+    PREDICTOR_PATH,
     ModelSpec,
-    Pod,
     Predictor,
     WorkerSpec,
 )
-from manifests.kinds.inference_service.validate import validate_as
-from manifests.parse.flags import flag_value, split_flags
+from manifests.parse.flags import flag_value, split_flags, without_flags
 from manifests.parse.merge import merge
+from manifests.parse.schema import MAX_RANKS, Container, PodFields
+from manifests.parse.validation import API_KEY_MENTION, validate_as
 from manifests.spec import Parallelism
 
-_PREDICTOR: FieldPath = ("spec", "predictor")
-_AT = (*_PREDICTOR, "workerSpec")
+_WORKER_SPEC_PATH: FieldPath = (*PREDICTOR_PATH, "workerSpec")
 _WORKER_CONTAINER = "worker-container"
+# The long and the short flag of vLLM's for each size in `workerSpec`.
 _SIZE_FLAGS = {
     "tensorParallelSize": ("tensor-parallel-size", "tp"),
     "pipelineParallelSize": ("pipeline-parallel-size", "pp"),
 }
-_GANG_FLAGS = ("nnodes", "n", "node-rank", "r", "master-addr", "headless")
+_PER_RANK_FLAGS = ("nnodes", "n", "node-rank", "r", "master-addr", "headless")
 
 
-def read_workers(
-    predictor: Predictor, model: ModelSpec, at: FieldPath, warnings: list[str]
+def read_parallelism(
+    predictor: Predictor, model: ModelSpec, model_path: FieldPath, warnings: list[str]
 ) -> tuple[Predictor, ModelSpec, Parallelism | None]:
-    """The predictor and its model as every rank runs them."""
+    """Returns the predictor and the model as every rank runs them, and the gang's sizes.
+
+    The sizes are None without `workerSpec` or a TPU slice of several hosts. Raises `BadField`.
+    """
     workers = WorkerSpec()
     if predictor.worker_spec is not None:
-        if KEY_MENTION.search(repr(predictor.worker_spec)):
-            raise BadField(_AT, f"must hold no API key; remove it, {USE_A_SECRET}")
-        workers = validate_as(WorkerSpec, predictor.worker_spec, _AT)
-        predictor, model = _one_pod(predictor, model, workers, warnings)
-    hosts = tpu_hosts(model.written(), predictor.node_selector, (*_PREDICTOR, "nodeSelector"))
-    if predictor.worker_spec is None and (hosts or 1) == 1:
+        if API_KEY_MENTION.search(repr(predictor.worker_spec)):
+            problem = f"must hold no API key; remove it, {USE_A_SECRET_HINT}"
+            raise BadField(_WORKER_SPEC_PATH, problem)
+        workers = validate_as(WorkerSpec, predictor.worker_spec, _WORKER_SPEC_PATH)
+        predictor, model = _merge_worker_pod(predictor, model, workers, warnings)
+    hosts = tpu_hosts(model.written(), predictor.node_selector, (*PREDICTOR_PATH, "nodeSelector"))
+    if predictor.worker_spec is None and hosts in (None, 1):
         return predictor, model, None
 
-    tensor, pipeline = (_size(name, workers, model, at) for name in _SIZE_FLAGS)
-    gpus = count_accelerators(model.written())
+    tensor = _read_size("tensorParallelSize", workers, model, model_path)
+    pipeline = _read_size("pipelineParallelSize", workers, model, model_path)
+    gpus_per_pod = count_accelerators(model.written())
     if hosts:
-        pipeline = pipeline or 1
-        tensor = tensor or max(1, hosts * gpus // pipeline)
-        if tensor * pipeline != hosts * gpus:
-            problem = f"the two sizes must multiply to the slice's {hosts * gpus} chips"
-            raise BadField(_AT, f"{problem}, not to {tensor * pipeline}")
-    tensor = tensor or gpus or 1
-    pipeline = pipeline or (1 if tensor > gpus > 0 else 2)
-    if not gpus and "nvidia.com/gpu" not in model.resources.limits | model.resources.requests:
-        fields = merge(model.written(), {"resources": {"limits": {"nvidia.com/gpu": tensor}}})
-        model, gpus = ModelSpec.model_validate(fields), tensor
-    pods, left_over = divmod(tensor * pipeline, gpus or tensor)
-    if left_over:
+        tensor, pipeline = _sizes_for_tpu_slice(tensor, pipeline, chips=hosts * gpus_per_pod)
+    else:
+        tensor, pipeline = _sizes_for_gpus(tensor, pipeline, gpus_per_pod)
+    # Without a GPU count, a pod holds one pipeline stage. A stated count of 0 means the CPU.
+    if not gpus_per_pod and NVIDIA_GPU not in model.resources.limits | model.resources.requests:
+        gpus_per_pod = tensor
+        fields = merge(model.written(), {"resources": {"limits": {NVIDIA_GPU: gpus_per_pod}}})
+        model = ModelSpec.model_validate(fields)
+
+    pods, remainder = divmod(tensor * pipeline, gpus_per_pod or tensor)
+    if remainder:
         raise BadField(
-            _AT,
-            f"the two sizes multiply to {tensor * pipeline} GPU(s), which pods of {gpus} do not "
-            "add up to; change a size, or the GPUs of a pod",
+            _WORKER_SPEC_PATH,
+            f"the two sizes multiply to {tensor * pipeline} GPU(s), which pods of {gpus_per_pod} "
+            "do not add up to; change a size, or the GPUs of a pod",
         )
     if pods > MAX_RANKS:
-        raise BadField(_AT, f"makes a replica of {pods} pods, and the limit is {MAX_RANKS}")
-    _screen_flags(model, at)
+        problem = f"makes a replica of {pods} pods, and the limit is {MAX_RANKS}"
+        raise BadField(_WORKER_SPEC_PATH, problem)
+    _refuse_conflicting_flags(model, model_path)
     if pods == 1:
-        warnings.append(f"workerSpec fits in one pod of {gpus or 'no'} GPU(s), so a replica is one")
-    return predictor, model, Parallelism(pods, tensor, pipeline)
+        warnings.append(
+            f"workerSpec fits in one pod of {gpus_per_pod or 'no'} GPU(s), so a replica is one"
+        )
+    return predictor, model, Parallelism(pods=pods, tensor=tensor, pipeline=pipeline)
 
 
-def without_sizes(args: list[str]) -> tuple[str, ...]:
-    names = {name for spellings in _SIZE_FLAGS.values() for name in spellings}
-    return tuple(
-        item for flag in split_flags(args) if flag.name not in names for item in flag.written
-    )
+def without_parallel_sizes(args: list[str]) -> list[str]:
+    """Removes the flags for the parallel sizes, which a gang's pod gets from `Parallelism`."""
+    return without_flags(args, *(name for names in _SIZE_FLAGS.values() for name in names))
 
 
-def _size(field: str, workers: WorkerSpec, model: ModelSpec, at: FieldPath) -> int | None:
-    written: int | None = workers.written().get(field)
-    flag, variable = _SIZE_FLAGS[field][0], _SIZE_FLAGS[field][0].upper().replace("-", "_")
-    given = flag_value(model.args, *_SIZE_FLAGS[field])
-    if given is None or given == f"$({variable})":  # KServe sets these variables from workerSpec
-        return written
-    if not re.fullmatch("[1-9][0-9]{0,8}", given) or int(given) != (written or int(given)):
-        raise BadField((*at, "args"), f"--{flag} is {given}; remove it, and set workerSpec.{field}")
-    return int(given)
+def _read_size(field: str, workers: WorkerSpec, model: ModelSpec, path: FieldPath) -> int | None:
+    """Returns one parallel size, from `workerSpec` or from vLLM's flag. The two must agree."""
+    field_size: int | None = workers.written().get(field)
+    flag, short_flag = _SIZE_FLAGS[field]
+    flag_size = flag_value(model.args, flag, short_flag)
+    variable = flag.upper().replace("-", "_")  # KServe sets this one from `workerSpec`
+    if flag_size is None or flag_size == f"$({variable})":
+        return field_size
+    if not re.fullmatch("[1-9][0-9]{0,8}", flag_size) or field_size not in (None, int(flag_size)):
+        problem = f"--{flag} is {flag_size}; remove it, and set workerSpec.{field}"
+        raise BadField((*path, "args"), problem)
+    return int(flag_size)
 
 
-def _screen_flags(model: ModelSpec, at: FieldPath) -> None:
+def _sizes_for_tpu_slice(tensor: int | None, pipeline: int | None, chips: int) -> tuple[int, int]:
+    """Fills in the sizes that are missing, so that the replica uses every chip of the slice."""
+    pipeline = pipeline or 1
+    tensor = tensor or max(1, chips // pipeline)
+    if tensor * pipeline != chips:
+        raise BadField(
+            _WORKER_SPEC_PATH,
+            f"the two sizes must multiply to the slice's {chips} chips, not to {tensor * pipeline}",
+        )
+    return tensor, pipeline
+
+
+def _sizes_for_gpus(tensor: int | None, pipeline: int | None, gpus_per_pod: int) -> tuple[int, int]:
+    """Fills in the sizes that are missing, so that the replica spans at least two pods."""
+    tensor = tensor or gpus_per_pod or 1
+    if pipeline:
+        return tensor, pipeline
+    tensor_spans_pods = gpus_per_pod > 0 and tensor > gpus_per_pod
+    return tensor, 1 if tensor_spans_pods else 2
+
+
+def _refuse_conflicting_flags(model: ModelSpec, model_path: FieldPath) -> None:
+    """Refuses the flags of vLLM's that contradict how Headrace runs a gang."""
     for flag in split_flags(model.args):
-        value, path = "".join(flag.values), (*at, "args", flag.index)
-        if flag.name in _GANG_FLAGS:
+        value, path = "".join(flag.values), (*model_path, "args", flag.index)
+        if flag.name in _PER_RANK_FLAGS:
             raise BadField(path, f"--{flag.name} is set for each rank by Headrace; remove it")
         if flag.name == "distributed-executor-backend" and value != "mp":
             raise BadField(path, "a gang runs on vLLM's own multi-node mode, mp; remove the flag")
@@ -101,46 +134,60 @@ def _screen_flags(model: ModelSpec, at: FieldPath) -> None:
             raise BadField(path, "a gang is one copy of the model; use minReplicas for more")
 
 
-def _one_pod(
+def _merge_worker_pod(
     predictor: Predictor, model: ModelSpec, workers: WorkerSpec, warnings: list[str]
 ) -> tuple[Predictor, ModelSpec]:
+    """Adds the workers' pod and container to the predictor's, which wins where they differ."""
     containers = workers.containers
-    index = next((i for i, c in enumerate(containers) if c.name == _WORKER_CONTAINER), 0)
+    names = [container.name for container in containers]
+    index = names.index(_WORKER_CONTAINER) if _WORKER_CONTAINER in names else 0
     worker = containers[index].written() if containers else {}
-    at = (*_AT, "containers", index)
-    check_resources(worker.get("resources", {}), (*at, "resources"))
-    if own := [name for name in ("command", "args") if worker.pop(name, None)]:
-        warnings.append(f"the workers' {own[0]} is ignored: every rank runs the predictor's vLLM")
+    resources_path = (*_WORKER_SPEC_PATH, "containers", index, "resources")
+    check_resources(worker.get("resources", {}), resources_path)
+    command, args = worker.pop("command", None), worker.pop("args", None)
+    if command or args:
+        field = "command" if command else "args"
+        warnings.append(f"the workers' {field} is ignored: every rank runs the predictor's vLLM")
     if len(containers) > 1:
         warnings.append("the workers' sidecars are ignored: every rank gets the predictor's")
+
     head = model.written(Container)
-    if len({count_accelerators(worker), count_accelerators(head)} - {0}) > 1:
+    worker_gpus, head_gpus = count_accelerators(worker), count_accelerators(head)
+    if worker_gpus and head_gpus and worker_gpus != head_gpus:
         problem = "must have as many GPUs as the predictor: vLLM gives every node the same share"
-        raise BadField((*at, "resources"), problem)
-    resources = _larger(worker.pop("resources", {}), head.pop("resources", {}))
+        raise BadField(resources_path, problem)
+    resources = _max_resources(worker.pop("resources", {}), head.pop("resources", {}))
     worker.pop("name", None)
-    for theirs, ours in ((workers.written(Pod), predictor.written(Pod)), (worker, head)):
-        merged = merge(theirs, ours)
-        warnings += [
-            f"the workers' {name} gives way to the predictor's: all ranks run the same pod"
-            for name, value in merge(merged, theirs).items()
-            if value != merged[name]
-        ]
+    worker_pod = workers.written(PodFields)
+    _warn_of_overridden_fields(worker_pod, predictor.written(PodFields), warnings)
+    _warn_of_overridden_fields(worker, head, warnings)
     return (
-        Predictor.model_validate(merge(workers.written(Pod), predictor.written())),
+        Predictor.model_validate(merge(worker_pod, predictor.written())),
         ModelSpec.model_validate(merge(worker, model.written()) | {"resources": resources}),
     )
 
 
-def _larger(one: Object, other: Object) -> Object:
-    merged = merge(one, other)
-    for kind in merged.keys() & {"limits", "requests"}:
+def _warn_of_overridden_fields(worker: Object, head: Object, warnings: list[str]) -> None:
+    """Warns of each field that would be different if the workers won the merge."""
+    head_wins = merge(worker, head)
+    worker_wins = merge(head_wins, worker)
+    warnings += [
+        f"the workers' {name} is overridden by the predictor's: all ranks run the same pod"
+        for name, value in worker_wins.items()
+        if value != head_wins[name]
+    ]
+
+
+def _max_resources(worker: Object, head: Object) -> Object:
+    """Returns `resources` that are enough for both containers: the larger of each quantity."""
+    merged = merge(worker, head)
+    for section in merged.keys() & {"limits", "requests"}:
         # Where only a limit is written, Kubernetes requests as much.
-        both = [side.get("limits", {}) | side.get(kind, {}) for side in (one, other)]
-        if kind == "limits":
-            both += [side.get("requests", {}) for side in (one, other)]
-        merged[kind] = {
-            name: max((side[name] for side in both if name in side), key=parse_quantity)
-            for name in merged[kind]
+        candidates = [side.get("limits", {}) | side.get(section, {}) for side in (worker, head)]
+        if section == "limits":  # one side's limit must not be below the other's request
+            candidates += [side.get("requests", {}) for side in (worker, head)]
+        merged[section] = {
+            name: max((side[name] for side in candidates if name in side), key=parse_quantity)
+            for name in merged[section]
         }
     return merged

@@ -1,3 +1,5 @@
+"""Tests where API keys are read from, and that none leaks."""
+
 import json
 
 import pytest
@@ -15,39 +17,36 @@ from manifests.read import read_services
 from manifests.render.children import RevisionRecord
 from manifests.spec import KeySources
 from serve.protocol import token_digest
+from tests.manifests.builders import annotated
 from tests.testbed.product import headrace, manifest, write
 
 KEY = "sk-hush"
-WRITTEN = KeySources(digests=(token_digest(KEY),))
-REFERENCE = {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "mine"}}}
-REFERRED = KeySources(secrets=(("keys", "mine"),))
+INLINE_SOURCES = KeySources(digests=(token_digest(KEY),))
+SECRET_KEY_REF = {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "mine"}}}
+SECRET_SOURCES = KeySources(secrets=(("keys", "mine"),))
 AUTH = {"security.opendatahub.io/enable-auth": "True"}
 
 
-def annotated(annotations, **predictor):
-    return manifest(metadata={"annotations": annotations}, **predictor)
-
-
-def custom(**container):
+def custom_container(**container):
     return manifest() | {"spec": {"predictor": {"containers": [{"image": "mine", **container}]}}}
 
 
 @pytest.mark.parametrize(
     ("body", "sources"),
     [
-        (manifest(model={"args": ["--api-key", KEY]}), WRITTEN),
-        (annotated(AUTH, model={"args": [f"--api_key={KEY}"]}), WRITTEN),
-        (manifest(model={"env": [{"name": "VLLM_API_KEY", "value": KEY}]}), WRITTEN),
-        (manifest(model={"env": [{"name": "VLLM_API_KEY", **REFERENCE}]}), REFERRED),
+        (manifest(model={"args": ["--api-key", KEY]}), INLINE_SOURCES),
+        (annotated(AUTH, model={"args": [f"--api_key={KEY}"]}), INLINE_SOURCES),
+        (manifest(model={"env": [{"name": "VLLM_API_KEY", "value": KEY}]}), INLINE_SOURCES),
+        (manifest(model={"env": [{"name": "VLLM_API_KEY", **SECRET_KEY_REF}]}), SECRET_SOURCES),
         (
-            manifest(model={"args": ["--api-key=$(K)"], "env": [{"name": "K", **REFERENCE}]}),
-            REFERRED,
+            manifest(model={"args": ["--api-key=$(K)"], "env": [{"name": "K", **SECRET_KEY_REF}]}),
+            SECRET_SOURCES,
         ),
         (annotated({SECRET_ANNOTATION: "keys"}), KeySources(secrets=(("keys", ""),))),
         (manifest(annotations=AUTH | {SECRET_ANNOTATION: "a"}), KeySources(secrets=(("a", ""),))),
     ],
 )
-def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, sources):
+def test_keys_reach_no_replica_revision_hash_or_record(body, sources):
     service, open_service = parse_service(body), parse_service(manifest())
     assert (service.key_sources, service.revision) == (sources, open_service.revision)
     text = RevisionRecord.new(body, service, {}).to_text()
@@ -57,7 +56,7 @@ def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, so
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("body", "message"),
     [
         (annotated(AUTH), "would be open"),
         (annotated({SECRET_ANNOTATION: f"other/{KEY}"}), "own namespace"),
@@ -74,21 +73,21 @@ def test_keys_are_the_gateway_s_and_reach_no_replica_revision_or_record(body, so
             manifest(model={"env": [{"name": "VLLM_API_KEY", "valueFrom": {"a": 1}}]}),
             "secretKeyRef",
         ),
-        (custom(command=["sh", "-c", f"vllm serve --api-key {KEY}"]), SECRET_ANNOTATION),
-        (custom(env=[{"name": "VLLM_API_KEY", "value": KEY}]), SECRET_ANNOTATION),
+        (custom_container(command=["sh", "-c", f"vllm serve --api-key {KEY}"]), SECRET_ANNOTATION),
+        (custom_container(env=[{"name": "VLLM_API_KEY", "value": KEY}]), SECRET_ANNOTATION),
     ],
 )
-def test_a_fault_is_named_without_the_key_and_leaves_no_service_open(body, words):
-    with pytest.raises(BadField, match=words) as refusal:
+def test_an_error_quotes_no_key_and_leaves_no_service_open(body, message):
+    with pytest.raises(BadField, match=message) as refusal:
         parse_service(body)
     assert KEY not in str(refusal.value)
     assert asks_for_other_keys(body, in_force=None)
 
 
-def test_a_refused_edit_that_leaves_the_keys_alone_closes_nothing():
+def test_a_refused_edit_that_keeps_the_keys_is_no_change_of_keys():
     typo = manifest(model={"args": [f"--api-key={KEY}"]}, minReplica=2)
-    assert not asks_for_other_keys(typo, WRITTEN)
-    assert asks_for_other_keys(typo, REFERRED)
+    assert not asks_for_other_keys(typo, INLINE_SOURCES)
+    assert asks_for_other_keys(typo, SECRET_SOURCES)
     assert not asks_for_other_keys(manifest(minReplica=2), None)
 
 
@@ -97,8 +96,8 @@ def test_a_refused_edit_that_leaves_the_keys_alone_closes_nothing():
     st.sampled_from(["=", " ", "\n", "\t", "= ", "\0"]),
     st.lists(st.sampled_from(["--seed=1", "--api-key=other", "word", "--"]), max_size=3),
 )
-def test_no_way_to_write_the_flag_lets_its_key_out(flag, joint, others):
-    args = [*others[:1], *f"{flag}{joint}{KEY}".split("\0"), *others[1:]]
+def test_no_spelling_of_the_flag_leaks_its_key(flag, separator, other_args):
+    args = [*other_args[:1], *f"{flag}{separator}{KEY}".split("\0"), *other_args[1:]]
     try:
         outcome = repr(parse_service(manifest(model={"args": args})))
     except BadField as refusal:
@@ -125,6 +124,6 @@ def test_check_names_the_sources_and_a_cluster_refuses_a_file(tmp_path):
         manifest(model={"args": [f"--api-keys={KEY}"]}),
     ],
 )
-def test_a_slip_in_asking_for_keys_is_refused(tmp_path, body):
+def test_a_mistyped_key_annotation_or_flag_is_refused(tmp_path, body):
     with pytest.raises(BadInput, match="api-key"):
         read_services([write(tmp_path / "demo.yaml", body)])

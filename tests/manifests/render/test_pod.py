@@ -1,0 +1,90 @@
+"""Tests the pod of a service."""
+
+from manifests.render.settings import Settings
+from tests.manifests.builders import (
+    TUNED,
+    TWO_GPUS,
+    account,
+    env_of,
+    pod_of,
+    secret,
+    with_storage_uris,
+)
+from tests.testbed.product import manifest
+
+
+def test_a_gpu_pod_gets_the_image_limit_toleration_and_volumes_it_needs():
+    spec = pod_of(manifest(model=TWO_GPUS, timeout=900))
+    (container,) = spec["containers"]
+    assert container["image"] == Settings().vllm_image
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "2"}
+    assert "--gpus=2" in container["args"]
+    assert spec["enableServiceLinks"] is False
+    assert spec["terminationGracePeriodSeconds"] > 900
+    assert spec["tolerations"][0]["key"] == "nvidia.com/gpu"
+    assert spec["topologySpreadConstraints"][0]["topologyKey"] == "kubernetes.io/hostname"
+    sources = {volume["name"]: volume["emptyDir"] for volume in spec["volumes"]}
+    mounted = {mount["mountPath"]: sources[mount["name"]] for mount in container["volumeMounts"]}
+    assert mounted.pop("/dev/shm") == {"medium": "Memory"}
+    assert mounted == {
+        "/mnt/models": {},
+        env_of(spec)["XDG_CACHE_HOME"]: {},
+        env_of(spec)["HOME"]: {},
+    }
+
+
+def test_a_mig_slice_counts_as_a_gpu_and_adds_its_toleration():
+    mig_slice = {"resources": {"limits": {"nvidia.com/mig-3g.40gb": 1}}}
+    spec = pod_of(manifest(model=mig_slice, tolerations=[{"key": "spot"}]))
+    assert spec["containers"][0]["image"] == Settings().vllm_image
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["spot", "nvidia.com/gpu"]
+
+
+def test_pod_fields_in_the_manifest_win_over_the_settings():
+    fields = {
+        "nodeSelector": {"pool": "mine"},
+        "tolerations": [{"key": "mine"}],
+        "affinity": {"nodeAffinity": {}},
+        "serviceAccountName": "mine",
+        "priorityClassName": "high",
+        "hostIPC": True,
+    }
+    settings = Settings(nodeSelector={"pool": "all"}, serviceAccount="all", pullSecrets=["all"])
+    assert pod_of(manifest(), settings=settings)["nodeSelector"] == {"pool": "all"}
+    model = {
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+        "env": [{"name": "HOME", "value": "/home"}],
+        "resources": {"requests": {"ephemeral-storage": "40Gi"}},
+    }
+    extras = {
+        "containers": [{"name": "logs", "image": "logs:1"}],
+        "volumes": [{"name": "shm", "emptyDir": {}}],
+        "imagePullSecrets": [{"name": "mine"}],
+    }
+    spec = pod_of(manifest(model=model, **fields, **extras), settings=settings)
+    assert fields.items() <= spec.items()
+    assert spec["containers"][1:] == extras["containers"]
+    assert spec["imagePullSecrets"] == [{"name": "all"}, {"name": "mine"}]
+    assert spec["containers"][0]["resources"] == model["resources"]
+    assert [m["name"] for m in spec["containers"][0]["volumeMounts"] if "shm" in m["name"]] == [
+        "shm"
+    ]
+    assert env_of(spec)["HOME"] == "/home"
+
+
+def test_a_name_is_not_expanded_by_the_kubelet():
+    args = pod_of(manifest(model={"args": ["--model_name=$(HOME)"]}))["containers"][0]["args"]
+    assert "--name=$$(HOME)" in args
+
+
+def test_a_pod_mounts_one_claim_once_and_pulls_the_rest_with_its_credentials():
+    entries = ("pvc://c/base", ""), ("pvc://c/sql", "/mnt/sql"), (TUNED, "/mnt/tuned")
+    spec = pod_of(with_storage_uris(*entries), account(secrets=["s3"]), secret())
+    (container,) = spec["containers"]
+    mounts = {mount["mountPath"]: mount for mount in container["volumeMounts"]}
+    assert [mounts[path]["subPath"] for path in ("/mnt/models", "/mnt/sql")] == ["base", "sql"]
+    assert sum("persistentVolumeClaim" in volume for volume in spec["volumes"]) == 1
+    assert {mount["name"] for mount in mounts.values()} == {v["name"] for v in spec["volumes"]}
+    assert f"--mount=/mnt/tuned={TUNED}" in container["args"] and "/mnt/tuned" in mounts
+    assert container["args"][-2:] == ["--", "/mnt/models"]
+    assert "AWS_SECRET_ACCESS_KEY" in env_of(spec)
