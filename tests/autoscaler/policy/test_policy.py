@@ -9,7 +9,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from autoscaler.load import fill_in
+from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
 from loadtest.simulator.simulation import Setup, Simulation
@@ -24,8 +24,8 @@ TOKEN_S = 0.02  # of a request that runs alone
 class Scenario(Simulation):
     """A simulation whose load is stated in seconds of work.
 
-    A request that runs alone takes `service_s`, give or take 30%, and each other request in its
-    batch adds the share `slowdown` to that. The autoscaler has to learn `start_s`.
+    A request that runs alone takes `service_s`, give or take the share `spread`. Each other request
+    in its batch adds the share `slowdown` to that. The autoscaler has to learn `start_s`.
     """
 
     def __init__(
@@ -36,6 +36,7 @@ class Scenario(Simulation):
         target=5,
         start_s=120,
         service_s=7,
+        spread=0.3,
         slowdown=0,
         seed=0,
         **spec,
@@ -49,11 +50,11 @@ class Scenario(Simulation):
             max_sequences=64,
         )
         super().__init__(Setup(service, profile, start_s, assumed_start_s=60))
-        self.service_s, self.rng = service_s, random.Random(seed)
+        self.service_s, self.spread, self.rng = service_s, spread, random.Random(seed)
         self.until_next_arrival = 0.0  # in mean gaps, so that it carries over a change of rate
 
     def request(self, at_s, service_s=None):
-        service_s = service_s or self.service_s * self.rng.uniform(0.7, 1.3)
+        service_s = service_s or self.service_s * self.rng.uniform(1 - self.spread, 1 + self.spread)
         return ScheduledRequest(at_s, prompt_tokens=1, output_tokens=round(service_s / TOKEN_S))
 
     def submit(self, count=1, service_s=None):
@@ -172,6 +173,13 @@ def test_it_does_not_scale_down_if_larger_batches_would_exceed_the_target():
     assert statistics.mean(sample.running for sample in scenario.run.samples[-1000:]) < 5
 
 
+def test_a_smaller_fleet_that_proved_too_slow_is_seldom_tried_again():
+    # Two replicas run 3.8 requests in all, which looks as if one would do, but it would run 7.2.
+    scenario = Scenario(start_s=30, slowdown=0.2, spread=0)
+    scenario.play(600, rate=0.46, evenly=True)
+    assert scenario.play(1000, rate=0.46, evenly=True).count(2) > 950
+
+
 def test_a_one_off_batch_is_not_taken_for_sustained_demand():
     scenario = Scenario()
     scenario.play(300, rate=0.3)
@@ -260,7 +268,8 @@ def test_missing_metrics_are_not_taken_for_idleness():
 
 def test_a_gateway_that_cannot_be_read_is_taken_to_be_like_the_others():
     traffic = Traffic(arrivals_per_s=2, mean_running=10, running=10)
-    assert fill_in(traffic, 20) == Traffic(arrivals_per_s=4, mean_running=20, running=20)
+    doubled = Traffic(arrivals_per_s=4, mean_running=20, running=20)
+    assert extrapolate_traffic(traffic, running_on_replicas=20) == doubled
 
 
 @pytest.mark.parametrize(("clients", "size"), [(3, 1), (18, 4)])
