@@ -1,25 +1,8 @@
 """Fixtures for the tests that need a real kubelet. The others are in tests/controlplane."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from tests.testbed import kube, s3
-from tests.testbed.cluster_client import INSTALL as INSTALL
-from tests.testbed.cluster_client import QUIET as QUIET
-from tests.testbed.services import names as names
-from tests.testbed.services import synthetic as synthetic
-
-
-@contextmanager
-def installed(folder, images):
-    with kube.running(folder / "state", images) as cluster:
-        cluster.install()
-        yield cluster
-
-
-def allow_anything(cluster, namespace):
-    cluster.allow_privileged_pods(namespace)
 
 
 @pytest.fixture(scope="package")

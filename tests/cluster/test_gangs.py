@@ -31,7 +31,7 @@ def occupy_gpus(cluster, namespace, count):
     spec = {"containers": [container], "terminationGracePeriodSeconds": 0}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "other"}, "spec": spec}
     cluster.apply(namespace, pod)
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "pod/other", "--timeout=5m")
+    cluster.wait_for_condition(namespace, "Ready", "pod/other")
 
 
 def scheduled_pods(cluster, namespace):

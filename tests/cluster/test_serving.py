@@ -25,7 +25,7 @@ print(client.chat.completions.create(model="demo", messages=messages, temperatur
 def test_a_real_model_from_s3_answers_by_its_service_name(cluster, namespace, store, real_model):
     service = manifest(uri=store.put_folder("real", real_model), serviceAccountName="s3")
     cluster.apply(namespace, *s3_account(store), service)
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "isvc/demo", "--timeout=5m")
+    cluster.wait_for_condition(namespace, "Ready", "isvc/demo")
     url = cluster.get(namespace, "isvc", "demo")["status"]["url"]
     assert url == f"http://demo-predictor.{namespace}.svc.cluster.local"
     assert "Paris" in cluster.script("exec", sys.executable, "-c", CLIENT, url)

@@ -43,11 +43,9 @@ def test_kustomize_installs_the_same_objects(cluster):
     assert not cluster.get("default", "crds")
 
     cluster.kubectl("apply", "-k", MANIFESTS / "install")
-    cluster.kubectl("wait", "--for=condition=Established", "crd", KSERVE_CRD)
+    cluster.wait_for_condition("default", "Established", "crd", KSERVE_CRD)
     cluster.apply("default", synthetic())
-    cluster.kubectl(
-        "wait", "-n", SYSTEM, "--for=condition=Available", "deploy", "--all", "--timeout=3m"
-    )
+    cluster.wait_for_condition(SYSTEM, "Available", "deploy", "--all")
     cluster.connect()
     cluster.wait_for("default", ready=1)
     assert cluster.openai.completions.create(model="demo", prompt="a").choices
@@ -82,7 +80,7 @@ def test_an_upgrade_restarts_no_model_pod_and_fails_no_request(cluster):
 def test_beside_kserve_it_takes_its_own_group_and_leaves_cleanly(cluster, tmp_path):
     crd = dry_run(cluster)["CustomResourceDefinition", KSERVE_CRD]
     cluster.apply("default", crd | {"metadata": {"name": KSERVE_CRD}})
-    cluster.kubectl("wait", "--for=condition=Established", "crd", KSERVE_CRD)
+    cluster.wait_for_condition("default", "Established", "crd", KSERVE_CRD)
     cluster.apply("default", synthetic("theirs"))
 
     def kserve():
@@ -94,7 +92,7 @@ def test_beside_kserve_it_takes_its_own_group_and_leaves_cleanly(cluster, tmp_pa
     assert f"serves {OWN_GROUP}" in cluster.headrace(*INSTALL, *options, "--job-controller").stdout
     file = write(tmp_path / "m.yaml", synthetic(minReplicas="1"))
     assert cluster.headrace("apply", file).returncode == 0
-    cluster.kubectl("wait", "--for=condition=Ready", "hisvc/demo", "--timeout=3m")
+    cluster.wait_for_condition("default", "Ready", "hisvc/demo")
     assert cluster.get("default", "hisvc", "demo")["status"]["url"] == "https://llm.example.com"
     cluster.connect()
     cluster.wait_for("default", ready=1)

@@ -74,7 +74,7 @@ def test_hand_edits_are_undone_and_then_nothing_is_written(cluster, namespace):
     def specs():
         return [item["spec"] for item in cluster.get(namespace, kinds)]
 
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Available", name)
+    cluster.wait_for_condition(namespace, "Available", name)
     original, added = specs(), {"readinessGates": [{"conditionType": "example.com/never"}]}
     for edit in (
         ["set", "image", name, "kserve-container=localhost/other:1"],
@@ -202,7 +202,7 @@ def test_a_gpu_manifest_gives_two_pods_and_deleting_it_removes_everything(cluste
 def test_a_stopped_service_keeps_its_object_and_can_start_again(cluster, namespace):
     ask = {"model": f"{namespace}/demo", "prompt": "a"}
     cluster.apply(namespace, synthetic(annotations={"serving.kserve.io/stop": "True"}))
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Stopped", "isvc/demo", "--timeout=2m")
+    cluster.wait_for_condition(namespace, "Stopped", "isvc/demo")
     assert "Created pod" not in cluster.kubectl("get", "-n", namespace, "events").stdout
     wait_until(
         lambda: "stopped" in cluster.http.post("/v1/completions", json=ask).text,
@@ -243,7 +243,7 @@ def test_a_service_follows_the_cluster_s_runtime_as_it_comes_changes_and_goes(
 
     cluster.apply(namespace, RUNTIMES_CRD)
     try:
-        cluster.kubectl("wait", "--for=condition=Established", "crd", RUNTIMES)
+        cluster.wait_for_condition("default", "Established", "crd", RUNTIMES)
         serve_as("first")
         cluster.wait_for(namespace, ready=1, served_name="first")
         assert "stands in" in cluster.headrace("apply", file).stderr

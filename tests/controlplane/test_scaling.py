@@ -39,7 +39,7 @@ def test_replicas_follow_steady_streams_and_another_service_sleeps_and_wakes(clu
     )
 
     cluster.wait_for(namespace, "sleeper", replicas=[])
-    cluster.kubectl("wait", "-n", namespace, "--for=condition=Ready", "isvc/sleeper")
+    cluster.wait_for_condition(namespace, "Ready", "isvc/sleeper")
     by_host = {"host": f"sleeper-predictor.{namespace}"}
     answer = cluster.http.post("/v1/completions", json={"prompt": "a"}, headers=by_host)
     assert answer.status_code == 200

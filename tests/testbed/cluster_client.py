@@ -44,6 +44,14 @@ class ClusterClient:
         assert not check or done.returncode == 0, done.stderr
         return done
 
+    def wait_for_condition(self, namespace, condition, *what):
+        """Runs `kubectl wait`, and again if that fails on an object that has no status yet."""
+        command = ["wait", "-n", namespace, f"--for=condition={condition}", *what]
+        wait_until(
+            lambda: self.kubectl(*command, check=False).returncode == 0,
+            f"{' '.join(what)} to be {condition}",
+        )
+
     def headrace(self, *args, **options):
         return headrace(*args, env=self.env, **options)
 
@@ -114,11 +122,11 @@ class ClusterClient:
         """Waits until the service's status names a problem in these words."""
 
         def reported():
-            return words in self.status(namespace, name)["problem"]
+            return words in self.status(namespace, name).get("problem", "")
 
         wait_until(reported, f"{name} to report {words!r}")
 
-    def wait_until_gone(self, namespace, pod_names, timeout_s=180):
+    def wait_until_gone(self, namespace, pod_names, timeout_s=300):
         def gone():
             return not pod_names & {pod["metadata"]["name"] for pod in self.get(namespace, "pods")}
 

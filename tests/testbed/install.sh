@@ -48,8 +48,8 @@ install_vllm() {
   [ -x "$PYTHON" ] || { echo "run 'make lint' first, which makes .venv" >&2; exit 1; }
   "$PYTHON" -m venv "$env"
   "$env/bin/python" -m pip install --quiet uv
-  # It is left without bytecode: the first test compiles the small part that vLLM imports.
-  "$env/bin/uv" pip install --quiet --python "$env/bin/python" "vllm==$VLLM_VERSION"
+  # Compiled bytecode halves vLLM's start.
+  "$env/bin/uv" pip install --quiet --compile-bytecode --python "$env/bin/python" "vllm==$VLLM_VERSION"
   touch "$env/installed-$VLLM_VERSION"
 }
 

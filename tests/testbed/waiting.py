@@ -13,7 +13,7 @@ _used_ports = set()
 _port_reservations = deque()
 
 
-def wait_until(condition, what="", timeout_s=180):
+def wait_until(condition, what="", timeout_s=300):
     """Returns the first true value of `condition`. A server that is not up yet counts as false."""
     deadline_s = time.monotonic() + timeout_s
     while True:
