@@ -1,4 +1,4 @@
-"""Where replicas keep what outlives them."""
+"""Locates the folder in which replicas cache weights and compiled kernels."""
 
 import os
 from pathlib import Path

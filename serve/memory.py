@@ -1,4 +1,4 @@
-"""The memory that this process may take."""
+"""Measures how much memory this process may use, within its container's limits."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,15 +8,21 @@ import psutil
 
 
 def free_memory_bytes(limit_bytes: int | None = None) -> int:
-    limits = [psutil.virtual_memory().available, *filter(None, [limit_bytes])]
+    """Returns the least of the machine's available memory, the cgroup limits and `limit_bytes`."""
+    limits_bytes = [psutil.virtual_memory().available]
+    if limit_bytes:
+        limits_bytes.append(limit_bytes)
     for file in _cgroup_limit_files():
-        with suppress(OSError, ValueError):
-            limits.append(int(file.read_text()))
-    return min(limits)
+        with suppress(OSError, ValueError):  # the file is missing, or says "max"
+            limits_bytes.append(int(file.read_text()))
+    return min(limits_bytes)
 
 
 def _cgroup_limit_files() -> Iterator[Path]:
-    """Of our cgroup and all above it. In a container only the top one may exist."""
+    """Yields the limit files of this process's cgroup and its ancestors, for cgroup v1 and v2.
+
+    In a container, only the root's file may exist.
+    """
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,1 +1,1 @@
-"""What turns a request into tokens: vLLM, or our own batching loop."""
+"""Holds the engines, which turn a request into tokens: vLLM, transformers and others."""

@@ -1,4 +1,4 @@
-"""Picks and builds the engine."""
+"""Chooses the engine that can run on this machine, and builds it."""
 
 import os
 import shutil
@@ -15,23 +15,23 @@ VLLM_VARIABLE = "HEADRACE_VLLM"
 
 
 def find_vllm() -> str | None:
-    """The `vllm` command, which may belong to another Python environment than ours."""
-    if named := os.environ.get(VLLM_VARIABLE):
-        return shutil.which(named)
+    """Returns the path of the `vllm` command, which may belong to another Python environment."""
+    if command := os.environ.get(VLLM_VARIABLE):
+        return shutil.which(command)
     return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
 
 
-def resolve_engine(asked: EngineName, gpus: int) -> EngineName:
-    """Refuses an engine that cannot run here, before any weights are fetched for it."""
-    if asked == "synthetic":
-        return asked
+def resolve_engine(requested: EngineName, gpus: int) -> EngineName:
+    """Resolves `auto`, and rejects an engine that cannot run here before weights are pulled."""
+    if requested == "synthetic":
+        return requested
     if gpus and not has_accelerator():
         raise HeadraceError(
             f"this replica was given {gpus} GPU(s) but sees none, and does not fall back to "
             "the CPU; check the node's driver and the pod's runtimeClassName"
         )
-    name = asked
-    if asked == "auto":
+    name = requested
+    if requested == "auto":
         name = "vllm" if find_vllm() and has_accelerator() else "transformers"
     if name == "vllm" and not find_vllm():
         raise HeadraceError(
@@ -46,15 +46,18 @@ def resolve_engine(asked: EngineName, gpus: int) -> EngineName:
     return name
 
 
-def build_engine(asked: EngineName, settings: EngineSettings) -> Engine:
+def build_engine(requested: EngineName, settings: EngineSettings) -> Engine:
+    # Imported here because the autoscaler uses this module too, and runs no engine.
     from serve.engines.synthetic import SyntheticEngine
     from serve.engines.transformers.engine import TransformersEngine
-    from serve.engines.vllm.engine import VllmEngine
-    from serve.engines.vllm.follower import VllmFollower
+    from serve.engines.vllm.engine import VllmEngine, VllmFollower
 
-    match resolve_engine(asked, settings.gpus):
+    match resolve_engine(requested, settings.gpus):
         case "vllm":
-            return (VllmFollower if settings.rank else VllmEngine)(settings, find_vllm() or "vllm")
+            executable = find_vllm() or "vllm"
+            if settings.rank > 0:
+                return VllmFollower(settings, executable)
+            return VllmEngine(settings, executable)
         case "transformers":
             return TransformersEngine(settings)
         case _:

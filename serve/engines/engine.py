@@ -1,4 +1,4 @@
-"""What a replica needs from an engine."""
+"""Defines the interface between a replica and its engine."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,56 +13,67 @@ from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, DeliveredOutput
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The options of `headrace serve` that concern the engine."""
+
     served_name: str
-    args: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()  # the engine's own flags, spelt as vLLM spells them
     gpus: int = 0
     memory_limit_bytes: int | None = None
     max_concurrency: int | None = None
     rank: int = 0
-    hosts: tuple[str, ...] = ()  # of its gang, by rank
+    hosts: tuple[str, ...] = ()  # the hosts of the gang, by rank; empty on a single node
 
 
-class Activity(NamedTuple):
+class EngineStats(NamedTuple):
+    """A reading of an engine's load, which drives the replica's admission and its watchdog."""
+
     busy: bool
     progress: float  # any number that changes while work is getting done
-    waiting: int = 0
+    waiting: int = 0  # sequences in the engine's own queue
     saturated: bool = False  # one more request would only wait inside the engine
 
 
-def take_delivered(ctx: RequestContext, fields: dict[str, Any]) -> DeliveredOutput | None:
-    """What a gateway added to a request whose answer is to be continued."""
+class Engine(Protocol):
+    """Loads a model and answers inference requests.
+
+    A replica calls `prepare` and `require_fit` during the pull, then `load`, and `stop` at its
+    end. Methods raise `HeadraceError` when the engine cannot go on.
+    """
+
+    name: str
+    needs_weights: bool
+    needs_hf_model: bool  # the weights must be a Hugging Face model
+    notes: list[str]  # warnings for the user, such as flags that are ignored
+    capacity: int  # the most requests at once; final after `load`
+    chat: bool  # whether the model has a chat template; final after `load`
+    adapters: tuple[str, ...]  # the LoRA adapters that it serves besides the base model
+
+    async def prepare(self) -> None:
+        """Does the slow work that needs no weights, such as imports."""
+
+    def require_fit(self, weight_bytes: int) -> None:
+        """Raises if weights of this size cannot fit in memory."""
+
+    async def load(self, folder: Path) -> None:
+        """Loads the model, and returns when the engine can take requests."""
+
+    async def respond(self, ctx: RequestContext) -> None:
+        """Answers one request. Cancelling the call aborts the generation."""
+
+    async def stats(self) -> EngineStats:
+        """Returns the current load, and raises if the engine has died."""
+
+    async def metrics(self) -> bytes:
+        """Returns token counts and latencies as Prometheus text."""
+
+    async def stop(self) -> None: ...
+
+
+def pop_delivered(ctx: RequestContext, fields: dict[str, Any]) -> DeliveredOutput | None:
+    """Removes and returns the output so far, which a gateway adds when it resumes a stream."""
     if ctx.headers.get(RESUMABLE_HEADER) != "continue":
         return None
     try:
         return DeliveredOutput.model_validate(fields.pop(DELIVERED_FIELD, None))
     except ValidationError:
         raise ApiError(400, f"{DELIVERED_FIELD} is missing or malformed.") from None
-
-
-class Engine(Protocol):
-    """Methods raise `HeadraceError` when the engine cannot go on."""
-
-    name: str
-    needs_weights: bool
-    reads_model: bool  # the weights must be a Hugging Face model
-    notes: list[str]  # what the user should know about how it runs
-    capacity: int  # this and `chat` are known after `load`
-    chat: bool
-    adapters: tuple[str, ...]  # the names that it answers to besides its own
-
-    async def prepare(self) -> None:
-        """The slow work that needs no weights; it runs during the pull."""
-
-    def require_fit(self, weight_bytes: int) -> None: ...
-
-    async def load(self, folder: Path) -> None: ...
-
-    async def respond(self, ctx: RequestContext) -> None:
-        """Cancelling this stops the generation."""
-
-    async def activity(self) -> Activity: ...
-
-    async def metrics(self) -> bytes:
-        """Tokens and their latencies, as Prometheus text."""
-
-    async def stop(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The GPUs and memory of this machine, found without importing torch."""
+"""Checks this machine's accelerators and memory, without importing torch."""
 
 import os
 from pathlib import Path
@@ -10,24 +10,24 @@ from serve.memory import free_memory_bytes
 
 
 def has_accelerator() -> bool:
-    """An NVIDIA GPU, an AMD GPU or a TPU."""
+    """Returns whether this process sees an NVIDIA GPU, an AMD GPU or a TPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return False
     return bool(visible_gpus()) or Path("/dev/kfd").exists() or "TPU_WORKER_ID" in os.environ
 
 
 def require_memory(weight_bytes: int, gpus: list[Gpu], limit_bytes: int | None) -> None:
-    """Refuses weights that are larger than the GPUs' memory or, without GPUs, the machine's."""
+    """Rejects weights that are larger than the GPUs' memory or, without GPUs, the machine's."""
     if any(gpu.memory_bytes is None for gpu in gpus):
         return
     if gpus:
-        room_bytes = sum(gpu.memory_bytes or 0 for gpu in gpus)
-        where = f"its {len(gpus)} GPU(s) hold {format_bytes(room_bytes)}; ask for more GPUs"
+        available_bytes = sum(gpu.memory_bytes or 0 for gpu in gpus)
+        advice = f"its {len(gpus)} GPU(s) hold {format_bytes(available_bytes)}; ask for more GPUs"
     else:
-        room_bytes = free_memory_bytes(limit_bytes)
-        where = f"{format_bytes(room_bytes)} is free within its limits; give it more memory"
-    if weight_bytes > room_bytes:
+        available_bytes = free_memory_bytes(limit_bytes)
+        advice = f"{format_bytes(available_bytes)} is free within its limits; give it more memory"
+    if weight_bytes > available_bytes:
         raise HeadraceError(
             f"the model does not fit in memory: its weights take {format_bytes(weight_bytes)} "
-            f"and {where}, or use a smaller model"
+            f"and {advice}, or use a smaller model"
         )

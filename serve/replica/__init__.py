@@ -1,1 +1,1 @@
-"""One process, one model: it owns readiness, admission and draining, whatever the engine."""
+"""Runs one model in one process, and owns its readiness, admission and drain for any engine."""

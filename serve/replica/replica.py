@@ -1,4 +1,4 @@
-"""A replica's life: pull, load, serve, drain."""
+"""Takes a replica through its phases: pulling, loading, ready, and draining or failed."""
 
 import asyncio
 import logging
@@ -12,47 +12,82 @@ from headrace_core.errors import HeadraceError
 from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
-from serve.engines.engine import Engine
+from serve.engines.engine import Engine, EngineStats
 from serve.protocol import REFUSED_HEADER, Phase, ReplicaStatus
-from serve.replica.watchdog import DEFAULT_HANG_TIMEOUT_S, Watchdog
-from serve.weights.fetch import import_client, link_all, model_weights
+from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
 
 log = logging.getLogger(__name__)
-_WATCH_S = 0.5
-_HOLD_POLL_S = 0.02
-_DRAIN_BEGINS_WITHIN_S = 10
+# The prefill of a long prompt on a large model shows no progress for tens of seconds.
+_DEFAULT_HANG_TIMEOUT_S = 180.0
+_STATS_INTERVAL_S = 0.5
+_HOLD_FILE_POLL_S = 0.02
+_DRAIN_START_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
 class ReplicaSettings:
+    """The options of `headrace serve` that do not depend on the engine."""
+
     uri: str
     served_name: str
     max_concurrency: int | None = None
     drain_timeout_s: float = 300
-    hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
-    token_digest: str = ""
-    link_dir: Path | None = None  # where the weights are also to be seen
+    hang_timeout_s: float = _DEFAULT_HANG_TIMEOUT_S
+    token_digest: str = ""  # of the token that the gateway must send; empty admits anyone
+    link_dir: Path | None = None  # gets symlinks to the weights, for a custom container
     hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
-    subfolder: str = ""  # of the weights, with the model in it
-    mounts: tuple[Mount, ...] = ()
+    subfolder: str = ""  # the folder inside the weights that holds the model
+    mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
+
+
+class Watchdog:
+    """Detects an engine that has work but makes no progress. An idle or slow one is healthy."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._progress: float | None = None
+        self._last_progress_s = 0.0
+        self._stalled_for_s = 0.0
+
+    def observe(self, stats: EngineStats, now_s: float) -> None:
+        if not stats.busy or stats.progress != self._progress:
+            self._progress, self._last_progress_s = stats.progress, now_s
+        self._stalled_for_s = now_s - self._last_progress_s
+
+    @property
+    def stalled(self) -> bool:
+        """Returns whether the replica should get no new requests, though it may yet recover."""
+        return self._stalled_for_s >= self.timeout_s / 6
+
+    @property
+    def hung(self) -> bool:
+        """Returns whether the replica should fail, and so be restarted."""
+        return self._stalled_for_s >= self.timeout_s
 
 
 class Replica:
+    """Pulls the weights, loads and monitors the engine, admits requests, and drains them."""
+
     def __init__(self, engine: Engine, settings: ReplicaSettings) -> None:
-        self.engine, self.settings = engine, settings
+        self.engine = engine
+        self.settings = settings
         self.phase: Phase = "pulling" if engine.needs_weights else "loading"
-        self.phase_seconds: dict[Phase, float] = {}
-        self.waiting = self.refused = 0
-        self._requests: set[asyncio.Timeout] = set()  # expiring one ends its request
-        self._phase_began_s = time.monotonic()
+        self.phase_seconds: dict[Phase, float] = {}  # how long each phase of the start took
+        self.waiting = 0
+        self.refused = 0
+        self._requests: set[asyncio.Timeout] = set()  # expiring one aborts its request
+        self._phase_start_s = time.monotonic()
         self._pulled_bytes = self._total_bytes = 0
-        self._digest = self._cause = ""
+        self._weights_digest = ""
+        self._failure_cause = ""
         self._saturated = False
-        self._idle, self._leaving, self._ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._idle = asyncio.Event()
+        self._drain_started = asyncio.Event()
+        self._stopped = asyncio.Event()
         self._watchdog = Watchdog(settings.hang_timeout_s)
-        self._weights = ExitStack()
+        self._pinned_weights = ExitStack()  # keeps the cache from evicting them
 
     @property
     def running(self) -> int:
@@ -70,144 +105,155 @@ class Replica:
             adapters=self.engine.adapters,
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
-            weights_digest=self._digest,
+            weights_digest=self._weights_digest,
             chat=self.engine.chat,
             capacity=self.capacity,
             running=self.running,
             stalled=self._watchdog.stalled,
-            cause=self._cause,
+            cause=self._failure_cause,
             notes=tuple(self.engine.notes),
         )
 
     async def handle(self, ctx: RequestContext) -> None:
+        """Admits one inference request, and has the engine answer it."""
         try:
             async with asyncio.timeout(None) as abort:
-                with self._slot(abort):
+                with self._admit(abort):
                     await self.engine.respond(ctx)
         except TimeoutError:
-            cause = self._cause or "its drain timed out"
+            cause = self._failure_cause or "its drain timed out"
             raise ApiError(503, f"The replica stopped before it had answered: {cause}") from None
 
-    async def live(self, stop: asyncio.Event) -> None:
-        """Returns once `stop` is set and all requests have finished."""
-        work = asyncio.create_task(self._start_and_watch())
-        leave = asyncio.create_task(self._drain_after(stop))
+    async def run(self, stop: asyncio.Event) -> None:
+        """Starts the engine, and serves until `stop` is set and requests have drained.
+
+        Raises if the start fails, or if the engine dies or hangs.
+        """
+        monitor = asyncio.create_task(self._start_and_monitor())
+        drain = asyncio.create_task(self._drain_after(stop))
         try:
-            done, _ = await asyncio.wait([work, leave], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([monitor, drain], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
         except Exception as error:
-            self._cause = str(error)
-            self._enter("failed")
+            self._failure_cause = str(error)
+            self._set_phase("failed")
             raise
         finally:
-            work.cancel()
-            leave.cancel()
-            for request in self._requests:
-                request.reschedule(0)
-            self._ended.set()
-            await self.engine.stop()  # only now: a signalled vLLM aborts its streams
-            self._weights.close()
+            monitor.cancel()
+            drain.cancel()
+            for abort in self._requests:
+                abort.reschedule(0)
+            self._stopped.set()
+            await self.engine.stop()  # only now, since vLLM aborts its streams on SIGTERM
+            self._pinned_weights.close()
 
-    async def drained(self) -> None:
-        """Returns when the drain has ended, or soon if none begins, as at a container restart."""
+    async def wait_until_drained(self) -> None:
+        """Waits for the drain to end. Gives up if none begins, as when one container restarts."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._leaving.wait(), _DRAIN_BEGINS_WITHIN_S)
-            await self._ended.wait()
+            await asyncio.wait_for(self._drain_started.wait(), _DRAIN_START_TIMEOUT_S)
+            await self._stopped.wait()
 
-    async def _start_and_watch(self) -> None:
+    async def _start_and_monitor(self) -> None:
         for note in self.engine.notes:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         await self._load(folder)
-        if self.phase == "loading":
-            self._enter("ready")
+        if self.phase == "loading":  # a drain may have begun meanwhile
+            self._set_phase("ready")
         while True:
-            activity = await self.engine.activity()
-            self.waiting, self._saturated = activity.waiting, activity.saturated
-            self._watchdog.observe(activity, time.monotonic())
+            stats = await self.engine.stats()
+            self.waiting, self._saturated = stats.waiting, stats.saturated
+            self._watchdog.observe(stats, time.monotonic())
             if self._watchdog.hung:
                 raise HeadraceError(
                     f"the engine made no progress for {self._watchdog.timeout_s:g} s"
                 )
-            await asyncio.sleep(_WATCH_S)
+            await asyncio.sleep(_STATS_INTERVAL_S)
 
     async def _load(self, folder: Path) -> None:
+        """Loads the engine. `GangReplica` overrides this to wait for the other ranks first."""
         await self.engine.load(folder)
 
     async def _pull(self) -> Path:
+        """Pulls the mounts and the weights, and returns the model's folder."""
         if not self.engine.needs_weights:
             return Path()
-
-        def progress(done_bytes: int, total_bytes: int) -> None:
-            if self.phase != "pulling":  # the only way to stop the download's threads
-                raise HeadraceError("the pull was stopped")
-            self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
-
-        def accept(files: list[File], source: str) -> None:
-            if subfolder := self.settings.subfolder:
-                files, source = files_under(files, subfolder), f"{subfolder}/ of {source}"
-            if self.engine.reads_model:
-                require_model(files, source)
-            self.engine.require_fit(weight_bytes(files))
-
         if self.settings.hold_file:
             await self._wait_as_spare(self.settings.hold_file)
         # Mounts come first: they are small, and a wrong address should not wait for the model.
-        mounted = {}
+        links = {}
         for path, uri in self.settings.mounts:
-            log.info("pulling %s", uri)
-            holding = model_weights(uri, progress, accept=lambda files, source: None)
-            mounted[Path(path)] = await asyncio.to_thread(self._weights.enter_context, holding)
-        log.info("pulling %s", self.settings.uri)
-        holding = model_weights(self.settings.uri, progress, accept)
-        weights = await asyncio.to_thread(self._weights.enter_context, holding)
-        # An answer may be continued elsewhere only with the same adapters too.
-        self._digest = "+".join(part.digest for part in (weights, *mounted.values()))
+            links[Path(path)] = await self._pull_and_pin(uri, check=lambda files, source: None)
+        weights = await self._pull_and_pin(self.settings.uri, self._check_model_listing)
+        # The mounts count, since a stream may resume only on a replica with the same adapters.
+        self._weights_digest = "+".join(part.digest for part in (weights, *links.values()))
         if self.settings.link_dir:
-            mounted[self.settings.link_dir] = weights
-        link_all({target: part.folder for target, part in mounted.items()})
-        self._enter("loading", f"into {self.engine.name}")
+            links[self.settings.link_dir] = weights
+        link_all({target: part.folder for target, part in links.items()})
+        self._set_phase("loading", f"into {self.engine.name}")
         return weights.folder / self.settings.subfolder
 
+    async def _pull_and_pin(self, uri: str, check: ListingCheck) -> LocalWeights:
+        log.info("pulling %s", uri)
+        pull = model_weights(uri, self._on_pull_progress, check)
+        return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
+
+    def _on_pull_progress(self, done_bytes: int, total_bytes: int) -> None:
+        if self.phase != "pulling":  # raising here is the only way to stop the download's threads
+            raise HeadraceError("the pull was stopped")
+        self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
+
+    def _check_model_listing(self, files: list[File], source_name: str) -> None:
+        """Rejects, before the download, files that are no model or do not fit in memory."""
+        if subfolder := self.settings.subfolder:
+            files, source_name = files_under(files, subfolder), f"{subfolder}/ of {source_name}"
+        if self.engine.needs_hf_model:
+            require_model(files, source_name)
+        self.engine.require_fit(weight_bytes(files))
+
     async def _wait_as_spare(self, hold_file: Path) -> None:
+        """Imports the store's client, and waits until the autoscaler deletes the hold file."""
         await asyncio.to_thread(import_client, self.settings.uri)
         while hold_file.exists():
-            await asyncio.sleep(_HOLD_POLL_S)
-        self._phase_began_s = time.monotonic()
+            await asyncio.sleep(_HOLD_FILE_POLL_S)
+        self._phase_start_s = time.monotonic()
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
+        """Waits for `stop`, and then for the running requests, up to the drain timeout."""
         await stop.wait()
-        self._leaving.set()
-        self._enter("draining", f"{self.running} request(s)")
+        self._drain_started.set()
+        self._set_phase("draining", f"{self.running} request(s)")
         if self.running:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), self.settings.drain_timeout_s)
 
-    def _enter(self, phase: Phase, detail: str = "") -> None:
+    def _set_phase(self, phase: Phase, detail: str = "") -> None:
         now_s = time.monotonic()
         if self.phase in ("pulling", "loading"):
-            self.phase_seconds[self.phase] = now_s - self._phase_began_s
-        self.phase, self._phase_began_s = phase, now_s
-        if phase != "failed":  # whoever runs the replica reports that, once
+            self.phase_seconds[self.phase] = now_s - self._phase_start_s
+        self.phase, self._phase_start_s = phase, now_s
+        if phase != "failed":  # the caller of `run` reports a failure
             log.info("%s %s", phase, detail)
 
     @contextmanager
-    def _slot(self, request: asyncio.Timeout) -> Iterator[None]:
+    def _admit(self, abort: asyncio.Timeout) -> Iterator[None]:
+        """Counts a request as running, or refuses it so that the gateway tries another replica."""
         if self.phase != "ready":
-            raise self._refusal(503, self.phase, self._cause)
+            raise self._refuse(503, self.phase, self._failure_cause)
         if self.running >= self.capacity or (self._saturated and self.running):
-            raise self._refusal(429, "full")
-        self._requests.add(request)
+            raise self._refuse(429, "full")
+        self._requests.add(abort)
         self._idle.clear()
         try:
             yield
         finally:
-            self._requests.remove(request)
+            self._requests.remove(abort)
             if not self.running:
                 self._idle.set()
 
-    def _refusal(self, status: int, state: str, cause: str = "") -> ApiError:
+    def _refuse(self, status: int, reason: str, cause: str = "") -> ApiError:
+        """Counts a refusal, and returns its error."""
         self.refused += 1
-        message = f"The replica has failed: {cause}" if cause else f"The replica is {state}."
-        return ApiError(status, message, headers={REFUSED_HEADER: state, "retry-after": "1"})
+        message = f"The replica has failed: {cause}" if cause else f"The replica is {reason}."
+        return ApiError(status, message, headers={REFUSED_HEADER: reason, "retry-after": "1"})

@@ -1,1 +1,1 @@
-"""Gets a model's files onto this machine, and into S3."""
+"""Pulls a model's files from S3, the Hugging Face Hub or a folder, and pushes them to S3."""

@@ -1,13 +1,15 @@
-"""The weight cache that a machine's replicas share.
+"""Implements the weight cache that a machine's replicas share.
 
-    ROOT/v1/models/DIGEST/files/      a whole model; the folder appears by one rename
-    ROOT/v1/models/DIGEST/index.json  its files' paths, sizes and versions; touched on each use
-    ROOT/v1/models/DIGEST/unsynced    there until the files have reached the disk
-    ROOT/v1/partial/DIGEST/           a download under way
+    ROOT/v1/models/DIGEST/files/      a complete model; the folder appears by one rename
+    ROOT/v1/models/DIGEST/index.json  the files' paths, sizes and versions; touched on each use
+    ROOT/v1/models/DIGEST/unsynced    exists until the files have reached the disk
+    ROOT/v1/partial/DIGEST/           a download in progress
     ROOT/v1/sources/HASH              the digest that a source last had
-    ROOT/v1/locks/                    `flock` files, which the kernel frees when a holder dies
+    ROOT/v1/locks/                    `flock` files, which the kernel unlocks when a process dies
 
-Users hold DIGEST.use shared and eviction needs it exclusive, so nothing in use is removed.
+There are three kinds of lock. Users of a model take DIGEST.use shared and eviction takes it
+exclusive, so nothing in use is removed. DIGEST.fetch lets one process download while the others
+wait. `space` lets one process at a time evict models and claim disk space.
 """
 
 import fcntl
@@ -24,56 +26,61 @@ from pathlib import Path
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_quantity
 from serve.cache_folder import cache_folder
-from serve.weights.download import Progress, disk_errors, download, require_space
-from serve.weights.durable import mark_unsynced, may_be_torn, sync_in_background
+from serve.weights.download import Progress, download, require_space, translate_disk_errors
+from serve.weights.fsync import mark_unsynced, may_have_lost_writes, sync_in_background
 from serve.weights.source import File, Source, digest_of, total_bytes
 
-FORMAT = "v1"
-DEFAULT_CAP = "200Gi"
+_FORMAT_VERSION = "v1"
+_DEFAULT_MAX_SIZE = "200Gi"
+_LOCK_POLL_S = 0.1
 
 
-class Cache:
-    def __init__(self, root: Path, cap_bytes: int) -> None:
-        self._root = root / FORMAT
-        self._cap_bytes = cap_bytes
-        with disk_errors(root):
+class WeightCache:
+    """Stores models by the digest of their listing, and evicts the least recently used."""
+
+    def __init__(self, root: Path, max_bytes: int) -> None:
+        self._root = root / _FORMAT_VERSION
+        self._max_bytes = max_bytes
+        with translate_disk_errors(root):
             for name in ("models", "partial", "sources", "locks"):
                 (self._root / name).mkdir(parents=True, exist_ok=True)
 
     @classmethod
-    def from_environment(cls) -> "Cache":
+    def from_environment(cls) -> "WeightCache":
         try:
-            cap = parse_quantity(os.environ.get("HEADRACE_CACHE_SIZE") or DEFAULT_CAP)
+            max_bytes = parse_quantity(os.environ.get("HEADRACE_CACHE_SIZE") or _DEFAULT_MAX_SIZE)
         except ValueError as error:
             raise BadInput(f"HEADRACE_CACHE_SIZE: {error}") from None
-        return cls(cache_folder() / "weights", int(cap))
+        return cls(cache_folder() / "weights", int(max_bytes))
 
     @contextmanager
-    def hold(self, source: Source, files: Sequence[File], progress: Progress) -> Iterator[Path]:
-        """The folder with these files, fetched if need be, and safe from eviction meanwhile."""
+    def pin(self, source: Source, files: Sequence[File], progress: Progress) -> Iterator[Path]:
+        """Yields a folder with these files, downloaded if need be, and keeps it from eviction."""
         digest = digest_of(files)
         entry = self._root / "models" / digest
-        total = total_bytes(files)
+        model_bytes = total_bytes(files)
 
-        def watch_other_download() -> None:
-            progress(min(total, _bytes_on_disk(self._root / "partial" / digest)), total)
+        def report_other_download() -> None:
+            done_bytes = _bytes_on_disk(self._root / "partial" / digest)
+            progress(min(done_bytes, model_bytes), model_bytes)
 
         with self._lock(f"{digest}.use", fcntl.LOCK_SH):
-            with disk_errors(self._root):
-                with self._lock(f"{digest}.fetch", fcntl.LOCK_EX, watch_other_download):
-                    if not _is_whole(entry, files):
+            with translate_disk_errors(self._root):
+                with self._lock(f"{digest}.fetch", fcntl.LOCK_EX, report_other_download):
+                    if not _is_intact(entry, files):
                         self._fetch(source, files, entry, progress)
                 (entry / "index.json").touch()
                 self._source_record(source).write_text(digest)
             sync_in_background(entry)
-            progress(total, total)
+            progress(model_bytes, model_bytes)
             yield entry / "files"
 
     def last_listing(self, source: Source) -> list[File] | None:
-        """What the source held when it was last used, if that is still here."""
+        """Returns the files that the source had when it was last used, if they are still cached."""
         with suppress(OSError):
             entry = self._root / "models" / self._source_record(source).read_text()
-            if (files := _index(entry)) and _is_whole(entry, files):
+            files = _read_index(entry)
+            if files and _is_intact(entry, files):
                 return files
         return None
 
@@ -83,14 +90,15 @@ class Cache:
     def _fetch(
         self, source: Source, files: Sequence[File], entry: Path, progress: Progress
     ) -> None:
+        """Downloads into partial/, and renames the result to `entry`."""
         partial = self._root / "partial" / entry.name
         for leftover in (partial, entry):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             with self._lock("space", fcntl.LOCK_EX):
                 (partial / "files").mkdir(parents=True)
-                missing = self._link_known(files, partial / "files")
-                self._make_room(total_bytes(files), total_bytes(missing))
+                missing = self._link_cached_files(files, partial / "files")
+                self._free_space(total_bytes(files), total_bytes(missing))
                 (partial / "index.json").write_text(json.dumps([astuple(f) for f in files]))
             mark_unsynced(partial)
             linked_bytes = total_bytes(files) - total_bytes(missing)
@@ -104,37 +112,42 @@ class Cache:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _link_known(self, files: Sequence[File], folder: Path) -> list[File]:
-        """Reuses files that another entry has, and returns the rest."""
+    def _link_cached_files(self, files: Sequence[File], folder: Path) -> list[File]:
+        """Hard-links the files that another entry has, and returns those that are still missing."""
         missing = set(files)
         for entry in (self._root / "models").iterdir():
-            for file in missing.intersection(_index(entry)):
+            for file in missing.intersection(_read_index(entry)):
                 with suppress(OSError):
-                    if _is_whole(entry, [file]):
+                    if _is_intact(entry, [file]):
                         (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
                         (folder / file.path).hardlink_to(entry / "files" / file.path)
                         missing.remove(file)
         return sorted(missing)
 
-    def _make_room(self, model_bytes: int, download_bytes: int) -> None:
-        """Evicts the least recently used. Only what is in use can take the cache past its cap."""
-        for abandoned in (self._root / "partial").iterdir():
-            self._evict(abandoned)
-        under_way = {p: total_bytes(_index(p)) for p in (self._root / "partial").iterdir()}
+    def _free_space(self, model_bytes: int, download_bytes: int) -> None:
+        """Evicts the least recently used models until a new one fits the size limit and the disk.
+
+        Only models that are in use can take the cache past its limit.
+        """
+        for partial in (self._root / "partial").iterdir():
+            self._try_evict(partial)  # which succeeds for those whose process has died
+        partial_sizes = _listed_sizes(self._root / "partial")
+        model_sizes = _listed_sizes(self._root / "models")
         needed_bytes = download_bytes + sum(
-            max(0, size - _bytes_on_disk(partial)) for partial, size in under_way.items()
+            max(0, size - _bytes_on_disk(partial)) for partial, size in partial_sizes.items()
         )
-        sizes = {entry: total_bytes(_index(entry)) for entry in (self._root / "models").iterdir()}
-        excess_bytes = sum(sizes.values()) + sum(under_way.values()) + model_bytes - self._cap_bytes
+        cached_bytes = sum(model_sizes.values())
+        excess_bytes = cached_bytes + sum(partial_sizes.values()) + model_bytes - self._max_bytes
         # A model that would not fit even in an empty cache is no reason to empty it.
-        require_space(self._root, needed_bytes, reclaimable_bytes=sum(sizes.values()))
-        for entry in sorted(sizes, key=_last_used):
-            crowded = excess_bytes > 0 or shutil.disk_usage(self._root).free < needed_bytes
-            if crowded and self._evict(entry):
-                excess_bytes -= sizes[entry]
+        require_space(self._root, needed_bytes, reclaimable_bytes=cached_bytes)
+        for entry in sorted(model_sizes, key=_last_used_ns):
+            must_evict = excess_bytes > 0 or shutil.disk_usage(self._root).free < needed_bytes
+            if must_evict and self._try_evict(entry):
+                excess_bytes -= model_sizes[entry]
         require_space(self._root, needed_bytes)
 
-    def _evict(self, entry: Path) -> bool:
+    def _try_evict(self, entry: Path) -> bool:
+        """Removes an entry unless it is in use. Returns whether it did."""
         try:
             with self._lock(f"{entry.name}.use", fcntl.LOCK_EX | fcntl.LOCK_NB):
                 shutil.rmtree(entry, ignore_errors=True)
@@ -146,43 +159,56 @@ class Cache:
     def _lock(
         self, name: str, mode: int, while_waiting: Callable[[], None] | None = None
     ) -> Iterator[None]:
-        with disk_errors(self._root):
+        """Takes a file lock. With `while_waiting`, it polls and calls that between tries."""
+        with translate_disk_errors(self._root):
             file = (self._root / "locks" / name).open("a")
         with file:
-            while while_waiting:
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, mode | fcntl.LOCK_NB)
-                    break
-                while_waiting()
-                time.sleep(0.1)
-            else:
+            if while_waiting is None:
                 fcntl.flock(file, mode)
+            else:
+                while not _try_lock(file.fileno(), mode):
+                    while_waiting()
+                    time.sleep(_LOCK_POLL_S)
             yield
 
 
-def _index(entry: Path) -> list[File]:
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _read_index(entry: Path) -> list[File]:
     try:
         return [File(*row) for row in json.loads((entry / "index.json").read_text())]
     except (OSError, ValueError):
         return []
 
 
-def _is_whole(entry: Path, files: Sequence[File]) -> bool:
+def _listed_sizes(folder: Path) -> dict[Path, int]:
+    """Returns the bytes that each entry of the folder has when complete, by its index."""
+    return {entry: total_bytes(_read_index(entry)) for entry in folder.iterdir()}
+
+
+def _is_intact(entry: Path, files: Sequence[File]) -> bool:
+    """Returns whether the entry has these files at their full size, and none can have lost data."""
     try:
-        sized = all((entry / "files" / file.path).stat().st_size == file.size for file in files)
-        return sized and not may_be_torn(entry)
+        sizes_match = all((entry / "files" / f.path).stat().st_size == f.size for f in files)
+        return sizes_match and not may_have_lost_writes(entry)
     except OSError:
         return False
 
 
-def _last_used(entry: Path) -> int:
+def _last_used_ns(entry: Path) -> int:
     index = entry / "index.json"
     return index.stat().st_mtime_ns if index.exists() else 0
 
 
 def _bytes_on_disk(folder: Path) -> int:
-    """Counts blocks, because ranges arrive out of order and leave holes."""
+    """Counts allocated blocks, not file sizes, since ranges arrive out of order and leave holes."""
     try:
         return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
-    except OSError:  # it was published meanwhile
+    except OSError:  # the download has finished, and its folder was renamed
         return 0

@@ -1,4 +1,4 @@
-"""Fetches files by parallel ranges, written straight into place, so memory stays flat."""
+"""Downloads files as parallel byte ranges, written straight into place, in constant memory."""
 
 import ctypes
 import errno
@@ -12,23 +12,25 @@ from pathlib import Path
 
 import psutil
 
+from headrace_core.backoff import Backoff
 from headrace_core.errors import HeadraceError
 from headrace_core.units import format_bytes
 from serve.memory import free_memory_bytes
-from serve.weights.durable import sync_to_disk
+from serve.weights.fsync import sync_to_disk
 from serve.weights.source import File, Source, StoreUnreachable, total_bytes
-from serve.weights.splice import write_at
 
 RANGE_BYTES = 32 << 20
-# S3 limits the speed of each connection, so more are opened while the cores have time to spare.
-# Once they have none, more only get in each other's way.
-_FIRST_THREADS, THREADS = 8, 64
-_BUSY_PERCENT = 75
-_GROW_EVERY_S = 0.1
-ATTEMPTS = 4
-_FALLOCATE = getattr(ctypes.CDLL(None), "fallocate", None)  # Linux alone has it
+# S3 limits the speed of each connection, so the threads are doubled while the CPU has time to
+# spare. Once it has none, more threads only slow each other down.
+_INITIAL_THREADS = 8
+MAX_THREADS = 64
+_MAX_CPU_PERCENT = 75
+_GROWTH_INTERVAL_S = 0.1
+_MAX_ATTEMPTS = 4  # for each range
+_RETRY_BACKOFF = Backoff(first_s=0.2, max_s=0.8)
+_FALLOCATE = getattr(ctypes.CDLL(None), "fallocate", None)  # only Linux has it
 
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
+Progress = Callable[[int, int], None]  # is called with the bytes done and the bytes in all
 
 
 def require_space(folder: Path, needed_bytes: int, reclaimable_bytes: int = 0) -> None:
@@ -41,135 +43,151 @@ def require_space(folder: Path, needed_bytes: int, reclaimable_bytes: int = 0) -
 
 
 @contextmanager
-def disk_errors(folder: Path) -> Iterator[None]:
+def translate_disk_errors(folder: Path) -> Iterator[None]:
+    """Turns an `OSError` into an error that names the folder and the cause."""
     try:
         yield
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cause = "the disk is full" if full else error.strerror or str(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = "the disk is full"
+        else:
+            cause = error.strerror or str(error)
         raise HeadraceError(f"cannot write to {folder}: {cause}") from None
 
 
 def download(source: Source, files: Sequence[File], folder: Path, progress: Progress) -> None:
-    """Fills `folder`, which nobody else may see until this returns."""
+    """Downloads the files into `folder`, which nobody else may read until this returns."""
     progress(0, total_bytes(files))
     for file in files:
         path = folder / file.path
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-    job = _Download(source, files, folder, progress)
-    with ThreadPoolExecutor(THREADS, "download") as pool:
+    downloader = _Downloader(source, files, folder, progress)
+    with ThreadPoolExecutor(MAX_THREADS, "download") as pool:
         try:
-            workers = [pool.submit(job.work) for _ in range(_FIRST_THREADS)]
+            workers = [pool.submit(downloader.run_worker) for _ in range(_INITIAL_THREADS)]
             psutil.cpu_percent()  # each call measures from the one before
-            while len(workers) < THREADS and not wait(workers, _GROW_EVERY_S).done:
-                if psutil.cpu_percent() < _BUSY_PERCENT:
-                    workers += [pool.submit(job.work) for _ in workers]
+            while len(workers) < MAX_THREADS and not wait(workers, _GROWTH_INTERVAL_S).done:
+                if psutil.cpu_percent() < _MAX_CPU_PERCENT:
+                    workers += [pool.submit(downloader.run_worker) for _ in workers]
             for worker in workers:
                 worker.result()
         finally:
-            job.stop.set()
+            downloader.stop.set()
 
 
-def _ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]:
-    """The files take turns, because writers to one file wait for each other."""
-    by_file = [
-        [(file, at, min(at + RANGE_BYTES, file.size)) for at in range(0, file.size, RANGE_BYTES)]
-        for file in files
-    ]
-    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_file)))
+class _Downloader:
+    """Hands the ranges of one download to its worker threads, and counts their progress."""
 
-
-def _reserve(descriptor: int, start: int, end: int) -> None:
-    """Writes cost less into blocks that exist. If this fails, the writes tell whether it matters.
-
-    `os.posix_fallocate` would write to every block on a file system that cannot reserve.
-    """
-    if _FALLOCATE:
-        _FALLOCATE(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))
-
-
-class _Backlog:
-    """Bounds what is written but not yet on disk, which a container's memory limit counts."""
-
-    def __init__(self) -> None:
-        self._most_bytes = free_memory_bytes() // 4
-        self._bytes = 0
-        self._paths: set[Path] = set()
-        self._counting, self._syncing = threading.Lock(), threading.Lock()
-
-    def add(self, path: Path, size: int) -> None:
-        """From half the bound on one writer syncs, and the others go on until the bound."""
-        with self._counting:
-            self._bytes += size
-            self._paths.add(path)
-        if self._half_full and self._syncing.acquire(blocking=self._bytes > self._most_bytes):
-            try:
-                if self._half_full:
-                    self._sync()
-            finally:
-                self._syncing.release()
-
-    @property
-    def _half_full(self) -> bool:
-        return self._bytes > self._most_bytes // 2
-
-    def _sync(self) -> None:
-        with self._counting:
-            size, paths, self._paths = self._bytes, self._paths, set()
-        sync_to_disk(paths)
-        with self._counting:
-            self._bytes -= size
-
-
-class _Download:
     def __init__(
         self, source: Source, files: Sequence[File], folder: Path, progress: Progress
     ) -> None:
-        self._source, self._folder, self._progress = source, folder, progress
-        self._ranges = _ranges(files)
+        self._source = source
+        self._folder = folder
+        self._progress = progress
+        self._ranges = _split_into_ranges(files)
         self._lock = threading.Lock()
         self._done_bytes, self._total_bytes = 0, total_bytes(files)
-        self._backlog = _Backlog()
+        self._dirty_pages = _DirtyPageLimiter()
         self.stop = threading.Event()
 
-    def work(self) -> None:
+    def run_worker(self) -> None:
+        """Fetches ranges until none is left. A failure stops the other workers too."""
         try:
             while not self.stop.is_set():
                 with self._lock:
-                    task = next(self._ranges, None)
-                if task is None:
+                    next_range = next(self._ranges, None)
+                if next_range is None:
                     return
-                self._fetch(*task)
+                self._fetch_range(*next_range)
         except BaseException:
             self.stop.set()
             raise
 
-    def _fetch(self, file: File, position: int, end: int) -> None:
+    def _fetch_range(self, file: File, start: int, end: int) -> None:
+        """Fetches one range. A retry continues from the last byte that was written."""
         path = self._folder / file.path
-        with path.open("r+b", buffering=0) as target:
-            _reserve(target.fileno(), position, end)
-            for attempt in range(1, ATTEMPTS + 1):
+        position = start
+        with path.open("r+b") as target:
+            _preallocate(target.fileno(), start, end)
+            target.seek(start)
+            for attempt in range(1, _MAX_ATTEMPTS + 1):
                 try:
                     for chunk in self._source.read(file, position, end):
                         if self.stop.is_set():
                             return
                         if position + len(chunk) > end:
                             raise HeadraceError(f"{file.path} is longer than it was listed")
-                        write_at(target.fileno(), chunk, position)
+                        target.write(chunk)
                         position += len(chunk)
-                        self._count(len(chunk))
-                        self._backlog.add(path, len(chunk))
+                        self._report_progress(len(chunk))
+                        self._dirty_pages.add(path, len(chunk))
                     if position < end:
                         raise StoreUnreachable(f"{file.path} ended {end - position} bytes early")
-                    break
+                    return
                 except StoreUnreachable as error:
-                    if attempt == ATTEMPTS:
-                        raise StoreUnreachable(f"{error} (tried {ATTEMPTS} times)") from None
-                    if self.stop.wait(0.1 * 2**attempt):
+                    if attempt == _MAX_ATTEMPTS:
+                        raise StoreUnreachable(f"{error} (tried {_MAX_ATTEMPTS} times)") from None
+                    if self.stop.wait(_RETRY_BACKOFF.delay_s(attempt)):
                         return
 
-    def _count(self, size: int) -> None:
+    def _report_progress(self, new_bytes: int) -> None:
         with self._lock:
-            self._done_bytes += size
+            self._done_bytes += new_bytes
             self._progress(self._done_bytes, self._total_bytes)
+
+
+class _DirtyPageLimiter:
+    """Bounds the bytes that are written but not yet on disk, which count towards a memory limit."""
+
+    def __init__(self) -> None:
+        self._max_bytes = free_memory_bytes() // 4
+        self._dirty_bytes = 0
+        self._dirty_paths: set[Path] = set()
+        self._count_lock = threading.Lock()
+        self._sync_lock = threading.Lock()
+
+    def add(self, path: Path, written_bytes: int) -> None:
+        """Counts a write. Past half the bound one writer syncs, and past the bound all wait."""
+        with self._count_lock:
+            self._dirty_bytes += written_bytes
+            self._dirty_paths.add(path)
+        if not self._needs_sync:
+            return
+        if self._sync_lock.acquire(blocking=self._dirty_bytes > self._max_bytes):
+            try:
+                if self._needs_sync:  # another writer may have synced meanwhile
+                    self._sync()
+            finally:
+                self._sync_lock.release()
+
+    @property
+    def _needs_sync(self) -> bool:
+        return self._dirty_bytes > self._max_bytes // 2
+
+    def _sync(self) -> None:
+        with self._count_lock:
+            synced_bytes = self._dirty_bytes
+            paths, self._dirty_paths = self._dirty_paths, set()
+        sync_to_disk(paths)
+        with self._count_lock:
+            self._dirty_bytes -= synced_bytes
+
+
+def _split_into_ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]:
+    """Yields (file, start, end) round-robin over the files, as writers to one file contend."""
+    starts_by_file = [range(0, file.size, RANGE_BYTES) for file in files]
+    for starts in itertools.zip_longest(*starts_by_file):
+        for file, start in zip(files, starts, strict=True):
+            if start is not None:
+                yield file, start, min(start + RANGE_BYTES, file.size)
+
+
+def _preallocate(descriptor: int, start: int, end: int) -> None:
+    """Allocates a range's disk blocks, which makes the writes to it cheaper.
+
+    A failure is ignored: if it matters, the writes fail too. `os.posix_fallocate` is not used,
+    because it writes to every block on a file system that cannot preallocate.
+    """
+    if _FALLOCATE:
+        _FALLOCATE(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))

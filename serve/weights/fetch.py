@@ -1,4 +1,4 @@
-"""The two ways down: into the cache for a replica, or into a folder of the user's."""
+"""Pulls weights by their URI: into the cache for a replica, or into a folder of the user's."""
 
 import importlib
 import logging
@@ -11,8 +11,8 @@ from pathlib import Path
 
 from headrace_core.errors import BadInput
 from manifests.parse.uri import ClaimUri, FolderUri, HubUri, S3Uri, parse_uri
-from serve.weights.cache import Cache
-from serve.weights.download import Progress, disk_errors, download, require_space
+from serve.weights.cache import WeightCache
+from serve.weights.download import Progress, download, require_space, translate_disk_errors
 from serve.weights.folder import FolderSource
 from serve.weights.selection import require_model, select_files
 from serve.weights.source import (
@@ -25,19 +25,30 @@ from serve.weights.source import (
 )
 
 log = logging.getLogger(__name__)
-_LISTINGS = 3  # a source that keeps changing under a download is being written to
+_MAX_LISTINGS = 3  # a source that keeps changing under a download is being written to
+
+# Is called with a source's files and its name before the download, and raises to reject them.
+ListingCheck = Callable[[list[File], str], None]
 
 
 @dataclass(frozen=True)
 class LocalWeights:
+    """A model's folder on this machine, and the digest of its listing."""
+
     folder: Path
     digest: str
 
 
 def import_client(uri: str) -> None:
-    """The slow part of `open_source`. It reads no credentials, which may yet change."""
-    if module := {S3Uri: "s3", HubUri: "hub"}.get(type(parse_uri(uri))):
-        importlib.import_module(f"serve.weights.{module}")
+    """Imports the store's client library, which is the slow part of `open_source`.
+
+    It reads no credentials, since they may change before a spare is used.
+    """
+    match parse_uri(uri):
+        case S3Uri():
+            importlib.import_module("serve.weights.s3")
+        case HubUri():
+            importlib.import_module("serve.weights.hub")
 
 
 def open_source(uri: str) -> Source:
@@ -59,55 +70,63 @@ def open_source(uri: str) -> Source:
 
 @contextmanager
 def model_weights(
-    uri: str, progress: Progress, accept: Callable[[list[File], str], None] = require_model
+    uri: str, progress: Progress, check: ListingCheck = require_model
 ) -> Iterator[LocalWeights]:
-    """A model on this machine, kept there meanwhile. `accept` may refuse its listing."""
+    """Yields a local copy of the weights, which the cache does not evict meanwhile.
+
+    A local folder is used in place. A source that changes during the download is listed again.
+    """
     source = open_source(uri)
-    with ExitStack() as held:
-        for listings_left in reversed(range(_LISTINGS)):
-            files = _list_or_recall(source)
-            accept(files, source.name)
+    with ExitStack() as stack:
+        for attempt in range(1, _MAX_LISTINGS + 1):
+            files = _list_or_use_cached(source)
+            check(files, source.name)
             if isinstance(source, FolderSource):
                 folder = source.path
                 break
             try:
-                folder = held.enter_context(Cache.from_environment().hold(source, files, progress))
+                cache = WeightCache.from_environment()
+                folder = stack.enter_context(cache.pin(source, files, progress))
                 break
             except SourceChanged:
-                if not listings_left:
+                if attempt == _MAX_LISTINGS:
                     raise
         yield LocalWeights(folder, digest_of(files))
 
 
+def _list_or_use_cached(source: Source) -> list[File]:
+    """Lists the source or, while its store is unreachable, returns the listing last cached."""
+    try:
+        return select_files(source.list_files(), source.name)
+    except StoreUnreachable as error:
+        files = WeightCache.from_environment().last_listing(source)
+        if not files:
+            raise
+        log.warning("%s; using the cached copy", error)
+        return files
+
+
 def link_all(folders: Mapping[Path, Path]) -> None:
-    """Shows cached folders at fixed paths, which may lie inside one another."""
-    for target in folders:  # all before any link, or a path could lead into the cache
-        with disk_errors(target):
+    """Fills each target with symlinks to the contents of its folder. Targets may be nested."""
+    # All targets are made before any link, or a nested one could be made inside the cache.
+    for target in folders:
+        with translate_disk_errors(target):
             target.mkdir(parents=True, exist_ok=True)
     for target, folder in folders.items():
-        with disk_errors(target):
+        with translate_disk_errors(target):
             _link_into(target, folder, folders.keys())
 
 
-def _link_into(target: Path, folder: Path, taken: Collection[Path]) -> None:
-    for old in filter(Path.is_symlink, list(target.iterdir())):  # from an earlier start
-        old.unlink()
+def _link_into(target: Path, folder: Path, all_targets: Collection[Path]) -> None:
+    for path in list(target.iterdir()):
+        if path.is_symlink():  # left by an earlier start
+            path.unlink()
     for item in folder.iterdir():
         link = target / item.name
         if not link.exists():
             link.symlink_to(item)
-        elif item.is_dir() and link not in taken and not link.is_mount():
-            _link_into(link, item, taken)
-
-
-def _list_or_recall(source: Source) -> list[File]:
-    try:
-        return select_files(source.list_files(), source.name)
-    except StoreUnreachable as error:
-        if not (files := Cache.from_environment().last_listing(source)):
-            raise
-        log.warning("%s; using the cached copy", error)
-        return files
+        elif item.is_dir() and link not in all_targets and not link.is_mount():
+            _link_into(link, item, all_targets)
 
 
 def pull(uri: str, target: Path, progress: Progress) -> list[File]:
@@ -117,7 +136,7 @@ def pull(uri: str, target: Path, progress: Progress) -> list[File]:
     target = target.resolve()
     if target.exists() and not target.is_dir():
         raise BadInput(f"{target} is a file; name a folder")
-    with disk_errors(target):
+    with translate_disk_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         staging_parent = _staging_parent(target)
         require_space(staging_parent, total_bytes(files))
@@ -130,7 +149,10 @@ def pull(uri: str, target: Path, progress: Progress) -> list[File]:
 
 
 def _staging_parent(target: Path) -> Path:
-    """Beside the target if possible, but on its file system, so that files move by renaming."""
+    """Returns where to download to: beside the target if possible, and otherwise inside it.
+
+    It must be on the target's file system, so that files move by renaming.
+    """
     if target.exists() and (target.is_mount() or not os.access(target.parent, os.W_OK)):
         return target
     return target.parent

@@ -1,4 +1,4 @@
-"""Weights that are already on this machine."""
+"""Reads weights from a folder on this machine."""
 
 import os
 from collections.abc import Iterator
@@ -9,14 +9,17 @@ from serve.weights.source import CHUNK_BYTES, File
 
 
 class FolderSource:
+    """Implements `Source` for a folder. A file's version is its modification time."""
+
     def __init__(self, path: str) -> None:
-        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111  (Path's raises)
+        # `Path.expanduser` would raise for an unknown user.
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
         self.name = self.identity = str(self.path)
 
     def list_files(self) -> list[File]:
         if not self.path.is_dir():
-            fault = "is a file; name its folder" if self.path.exists() else "does not exist"
-            raise BadInput(f"{self.path} {fault}")
+            problem = "is a file; name its folder" if self.path.exists() else "does not exist"
+            raise BadInput(f"{self.path} {problem}")
         try:
             files = list(self._walk())
         except OSError as error:
@@ -26,11 +29,15 @@ class FolderSource:
         return files
 
     def _walk(self) -> Iterator[File]:
-        def fail(error: OSError) -> None:
+        """Yields every file, through symlinks, except those in hidden folders."""
+
+        def reraise(error: OSError) -> None:
             raise error
 
-        for folder, children, names in os.walk(self.path, onerror=fail, followlinks=True):
-            children[:] = [c for c in children if not c.startswith(".") and c != "lost+found"]
+        for folder, subfolders, names in os.walk(self.path, onerror=reraise, followlinks=True):
+            subfolders[:] = [
+                name for name in subfolders if not name.startswith(".") and name != "lost+found"
+            ]
             for path in (Path(folder, name) for name in names):
                 stat = path.stat()
                 yield File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))

@@ -1,25 +1,27 @@
-"""Weights in S3. Reading needs only List on the prefix and Get."""
+"""Reads weights from S3. It needs only the rights to list the prefix and to get its objects."""
 
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.uri import S3Uri
-from serve.weights import splice
-from serve.weights.s3_client import Bucket
-from serve.weights.source import CHUNK_BYTES, File, SourceChanged, StoreUnreachable
+from serve.weights.s3_client import S3Bucket
+from serve.weights.source import CHUNK_BYTES, File, SourceChanged
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import ObjectTypeDef
 
+# An MD5, with the number of parts after a multipart upload.
 _CONTENT_HASH = re.compile(r'"?(?!0{32})[0-9a-fA-F]{32}(-\d+)?"?')
 
 
 class S3Source:
+    """Implements `Source` for a prefix, which is read as a folder, or for a single object."""
+
     def __init__(self, uri: S3Uri) -> None:
-        self._bucket = Bucket(uri)
+        self._bucket = S3Bucket(uri)
         self._uri = uri = self._bucket.uri
         self._objects: dict[str, ObjectTypeDef] = {}
         self.name = str(uri)
@@ -34,39 +36,45 @@ class S3Source:
             if not item["Key"].endswith("/")  # a folder marker
         }
         if not self._objects:
-            self._objects = self._lone_object()
+            self._objects = self._list_single_object()
         if not self._objects:
             raise BadInput(
                 f"nothing is stored under the prefix {folder!r} in bucket {self._uri.bucket} "
                 f"at {self._bucket.endpoint}; check {self._uri}"
             )
-        return [File(path, i["Size"], self._version(i)) for path, i in self._objects.items()]
+        return [
+            File(path, item["Size"], self._version(item)) for path, item in self._objects.items()
+        ]
 
     def _list(self, prefix: str) -> Iterator["ObjectTypeDef"]:
-        with self._bucket.explained(f"list {self._uri}"):
+        with self._bucket.translate_errors(f"list {self._uri}"):
             pages = self._bucket.client.get_paginator("list_objects_v2")
             for page in pages.paginate(Bucket=self._uri.bucket, Prefix=prefix):
                 yield from page.get("Contents", [])
 
-    def _lone_object(self) -> dict[str, "ObjectTypeDef"]:
+    def _list_single_object(self) -> dict[str, "ObjectTypeDef"]:
+        """Lists the object whose key is exactly the prefix, if there is one."""
         key = self._uri.prefix
         try:
             first = next(self._list(key), None)  # a key sorts before all that it is a prefix of
         except HeadraceError:  # a policy may allow the folder's prefix alone
             return {}
-        return {key.rpartition("/")[2]: first} if first and first["Key"] == key else {}
+        if first is None or first["Key"] != key:
+            return {}
+        return {key.rpartition("/")[2]: first}
 
     def _version(self, item: "ObjectTypeDef") -> str:
+        """Returns the version of an object, which enters the cache's stored digests."""
         etag = item.get("ETag", "")
         if _CONTENT_HASH.fullmatch(etag):
             return etag.strip('"')
-        # Some servers make ETags up, and those say nothing about content elsewhere.
+        # Some servers' ETags are no content hash, so they identify content only at this source.
         return f"{self.identity} {etag} {item['LastModified'].isoformat()}"
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes | splice.Piped]:
+    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
         item = self._objects[file.path]
-        where = f"s3://{self._uri.bucket}/{item['Key']}"
-        with self._bucket.explained(f"read {where}"):
+        object_uri = f"s3://{self._uri.bucket}/{item['Key']}"
+        with self._bucket.translate_errors(f"read {object_uri}"):
             response = self._bucket.client.get_object(
                 Bucket=self._uri.bucket,
                 Key=item["Key"],
@@ -76,26 +84,10 @@ class S3Source:
             with closing(response["Body"]) as body:
                 # Not every server honours If-Match.
                 if response.get("ETag", item["ETag"]).strip('"') != item["ETag"].strip('"'):
-                    raise SourceChanged(f"cannot read {where}: it changed during the download")
+                    raise SourceChanged(f"cannot read {object_uri}: it changed during the download")
                 if response["ContentLength"] != end - start:
                     raise HeadraceError(
-                        f"cannot read {where}: asked for {end - start} bytes "
+                        f"cannot read {object_uri}: asked for {end - start} bytes "
                         f"and was sent {response['ContentLength']}"
                     )
-                yield from self._chunks(body, where)
-
-    def _chunks(self, body: Any, where: str) -> Iterator[bytes | splice.Piped]:
-        # These names are private to botocore and urllib3. Without them a pull is only slower.
-        pooled: Any = getattr(body, "_raw_stream", None)
-        response: Any = getattr(pooled, "_fp", None)
-        if not splice.can_pipe(response):
-            yield from body.iter_chunks(CHUNK_BYTES)
-            return
-        try:
-            yield from splice.piped_body(response, self._bucket.read_timeout_s)
-        except OSError as error:
-            cause = f"{self._bucket.endpoint} did not answer: {error}"
-            raise StoreUnreachable(f"cannot read {where}: {cause}") from None
-        if not response.length:
-            response.close()
-            pooled.release_conn()
+                yield from body.iter_chunks(CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""What every store of weights offers."""
+"""Defines the interface of a source of weights, and the digest of its listing."""
 
 import hashlib
 import json
@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from headrace_core.errors import HeadraceError
-from serve.weights.splice import Piped
 
 CHUNK_BYTES = 1 << 20
 
 
 class StoreUnreachable(HeadraceError):
-    """The store did not answer, or broke off. Asking again may help."""
+    """The store did not answer, or dropped the connection. A retry may succeed."""
 
 
 class SourceChanged(HeadraceError):
@@ -22,27 +21,32 @@ class SourceChanged(HeadraceError):
 
 @dataclass(frozen=True, order=True)
 class File:
+    """One file of a listing. The cache stores these fields by position."""
+
     path: str  # relative, with forward slashes
     size: int
     version: str  # changes whenever the content does
 
 
 class Source(Protocol):
+    """Lists and reads the files of one model in a store."""
+
     @property
     def name(self) -> str:
-        """For messages."""
+        """Returns the name that messages use."""
 
     @property
     def identity(self) -> str:
-        """Tells this source from one of the same name on another server."""
+        """Returns a key that tells this source from one of the same name on another server."""
 
     def list_files(self) -> list[File]: ...
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes | Piped]:
-        """Bytes `start` up to `end` of exactly the listed version."""
+    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+        """Yields the bytes from `start` up to `end`, of exactly the version that was listed."""
 
 
 def digest_of(files: Sequence[File]) -> str:
+    """Returns the hash of a listing. It names a model in the cache, so it must never change."""
     listing = [[file.path, file.size, file.version] for file in sorted(files)]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 

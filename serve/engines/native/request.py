@@ -1,4 +1,4 @@
-"""Reads an OpenAI request. Whatever this engine cannot honour is refused by name."""
+"""Validates an OpenAI request, and rejects by name each parameter that is not supported."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,12 +8,12 @@ from headrace_core.errors import dotted
 from serve.api.errors import ApiError
 
 MAX_CHOICES = 32
-MAX_STOPS = 16
+MAX_STOP_STRINGS = 16
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
-# These say nothing about the answer.
-_BOOKKEEPING = {
+# These fields do not affect the answer, so they are dropped.
+_IGNORED_FIELDS = {
     "user",
     "metadata",
     "service_tier",
@@ -23,8 +23,8 @@ _BOOKKEEPING = {
     "request_id",
     "parallel_tool_calls",
 }
-# Clients send these unasked, and at these values they ask for nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+# Clients send these unsupported fields by default. At these values they ask for nothing.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
@@ -37,27 +37,30 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def needs_vllm(param: str, what: str = "") -> ApiError:
+def needs_vllm(param: str, subject: str = "") -> ApiError:
+    """Returns the error for a parameter that only the vllm engine supports."""
     return ApiError(
         400,
-        f"{what or param} is not supported by this engine; "
+        f"{subject or param} is not supported by this engine; "
         "leave it out, or serve the model with the vllm engine.",
         param=param,
         code="unsupported_parameter",
     )
 
 
-class Part(BaseModel):
+class _RequestModel(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class StreamOptions(Part):
+class StreamOptions(_RequestModel):
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
     include_obfuscation: bool | None = None
 
 
-class GenerationRequest(Part):
+class GenerationRequest(_RequestModel):
+    """The fields that chat and completion requests share."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -74,7 +77,7 @@ class GenerationRequest(Part):
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: list[Stop] = Field([], max_length=MAX_STOPS)
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
@@ -87,6 +90,8 @@ class ChatMessage(BaseModel):
 
 
 class ChatRequest(GenerationRequest):
+    """The body of POST /v1/chat/completions."""
+
     messages: list[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -96,60 +101,87 @@ class ChatRequest(GenerationRequest):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of POST /v1/completions, with its prompts always in a list."""
+
     prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_CHOICES)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
 
-def read_request(fields: dict[str, Any], *, chat: bool) -> ChatRequest | CompletionRequest:
-    fields = {
-        name: value
-        for name, value in fields.items()
-        if value is not None and name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ())
-    }
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]] if fields["stop"] else []
-    if isinstance(messages := fields.get("messages"), list):
-        fields["messages"] = [_flatten(m, f"messages[{i}]") for i, m in enumerate(messages)]
-    prompt = fields.get("prompt")
-    if isinstance(prompt, str) or (isinstance(prompt, list) and prompt and type(prompt[0]) is int):
-        fields["prompt"] = [prompt]
+def parse_request(fields: dict[str, Any], *, chat: bool) -> ChatRequest | CompletionRequest:
+    """Validates a request's JSON. Raises an `ApiError` that names the parameter at fault."""
+    schema = ChatRequest if chat else CompletionRequest
     try:
-        request = (ChatRequest if chat else CompletionRequest).model_validate(fields)
+        request = schema.model_validate(_normalize(fields))
     except ValidationError as error:
-        fault = min(error.errors(), key=lambda fault: fault["type"] == "extra_forbidden")
-        param = dotted(fault["loc"][:1] if fault["loc"][0] == "prompt" else fault["loc"])[:100]
-        if fault["type"] == "extra_forbidden":
-            raise needs_vllm(param) from None
-        raise ApiError(400, f"{param}: {fault['msg']}.", param=param) from None
+        raise _to_api_error(error) from None
     _check_combinations(request)
     return request
 
 
-def _flatten(message: Any, at: str) -> Any:
-    """The message with its text parts joined."""
+def _normalize(fields: dict[str, Any]) -> dict[str, Any]:
+    """Drops the fields that ask for nothing, and gives one shape to those that have several."""
+    fields = {
+        name: value
+        for name, value in fields.items()
+        if value is not None
+        and name not in _IGNORED_FIELDS
+        and value not in _NO_OP_VALUES.get(name, ())
+    }
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]] if fields["stop"] else []
+    if isinstance(fields.get("messages"), list):
+        fields["messages"] = [
+            _join_text_parts(message, f"messages[{index}]")
+            for index, message in enumerate(fields["messages"])
+        ]
+    prompt = fields.get("prompt")
+    is_token_ids = isinstance(prompt, list) and len(prompt) > 0 and type(prompt[0]) is int
+    if isinstance(prompt, str) or is_token_ids:
+        fields["prompt"] = [prompt]
+    return fields
+
+
+def _to_api_error(error: ValidationError) -> ApiError:
+    """Reports the first invalid value or, if there is none, the first unknown field."""
+    details = error.errors()
+    invalid_values = [detail for detail in details if detail["type"] != "extra_forbidden"]
+    detail = invalid_values[0] if invalid_values else details[0]
+    location = detail["loc"]
+    if location[0] == "prompt":  # the deeper parts name our list and union, not the caller's JSON
+        location = location[:1]
+    param = dotted(location)[:100]
+    if not invalid_values:
+        return needs_vllm(param)
+    return ApiError(400, f"{param}: {detail['msg']}.", param=param)
+
+
+def _join_text_parts(message: Any, path: str) -> Any:
+    """Returns the message with its content as one string, and rejects tool calls and media."""
     if not isinstance(message, dict):
         return message
     if message.get("role") in ("tool", "function"):
-        raise needs_vllm(f"{at}.role", f"{at}.role {message['role']}")
+        raise needs_vllm(f"{path}.role", f"{path}.role {message['role']}")
     for name in ("tool_calls", "function_call", "audio"):
         if message.get(name):
-            raise needs_vllm(f"{at}.{name}")
-    if not isinstance(parts := message.get("content"), list):
+            raise needs_vllm(f"{path}.{name}")
+    parts = message.get("content")
+    if not isinstance(parts, list):
         return message
     texts = []
     for index, part in enumerate(parts):
-        param = f"{at}.content[{index}]"
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", None):
-            raise needs_vllm(param, f"{param} has the type {str(kind)[:40]}, which")
-        if not kind or not isinstance(part.get("text"), str):
+        param = f"{path}.content[{index}]"
+        part_type = part.get("type") if isinstance(part, dict) else None
+        if part_type not in ("text", None):
+            raise needs_vllm(param, f"{param} has the type {str(part_type)[:40]}, which")
+        if part_type is None or not isinstance(part.get("text"), str):
             raise ApiError(400, f'{param} must be {{"type": "text", "text": ...}}.', param=param)
         texts.append(part["text"])
     return message | {"content": "\n".join(texts)}
 
 
 def _check_combinations(request: ChatRequest | CompletionRequest) -> None:
+    """Rejects fields that are each valid, but conflict with one another."""
     if "stream_options" in request.model_fields_set and not request.stream:
         raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
     if isinstance(request, CompletionRequest):

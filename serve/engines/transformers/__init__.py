@@ -1,1 +1,1 @@
-"""A Hugging Face model under our batching loop. Only `engine` loads without torch."""
+"""Runs a Hugging Face model under the native batching loop. Only `engine` imports without torch."""

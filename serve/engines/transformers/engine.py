@@ -1,7 +1,9 @@
-"""The transformers engine."""
+"""Reads the transformers engine's flags, and loads its model.
+
+torch takes seconds to import, so it is imported only on a thread, while the replica answers probes.
+"""
 
 import asyncio
-import threading
 from pathlib import Path
 
 from headrace_core.errors import BadInput, HeadraceError
@@ -9,20 +11,26 @@ from headrace_core.gpus import visible_gpus
 from manifests.parse.flags import flag_value
 from serve.engines.engine import EngineSettings
 from serve.engines.hardware import require_memory
+from serve.engines.native.batcher import LanguageModel
 from serve.engines.native.engine import NativeEngine
-from serve.engines.native.model import LanguageModel
 
-_DTYPES = {"half": "float16", "float": "float32"} | {
-    name: name for name in ("auto", "float16", "bfloat16", "float32")
+_DTYPES = {  # from vLLM's names to torch's
+    "half": "float16",
+    "float": "float32",
+    "auto": "auto",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float32": "float32",
 }
-_DEFAULT_SEQUENCES = 32
-_SPEED_UP_AFTER_S = 1  # the request that a start was for comes first
+_DEFAULT_MAX_SEQUENCES = 32
 
 
 class TransformersEngine(NativeEngine):
+    """Serves a Hugging Face model on the CPU or on one GPU."""
+
     name = "transformers"
     needs_weights = True
-    flags = (
+    supported_flags = (
         "dtype",
         "device",
         "max-model-len",
@@ -34,45 +42,46 @@ class TransformersEngine(NativeEngine):
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
-        self._dtype = _DTYPES.get(flag_value(settings.args, "dtype") or "auto", "")
-        if not self._dtype:
+        dtype = flag_value(settings.args, "dtype") or "auto"
+        if dtype not in _DTYPES:
             raise BadInput(f"--dtype must be one of {', '.join(_DTYPES)}")
+        self._dtype = _DTYPES[dtype]
         self._device = flag_value(settings.args, "device") or "auto"
         if self._device not in ("auto", "cpu", "cuda", "mps"):
             raise BadInput("--device must be one of auto, cpu, cuda, mps")
-        self._sequences = self.count_flag("max-num-seqs") or settings.max_concurrency
-        self._context_tokens = self.count_flag("max-model-len")
-        self._prompt_tokens = self.count_flag("max-num-batched-tokens")
+        self._max_sequences = self.int_flag("max-num-seqs") or settings.max_concurrency
+        self._context_tokens = self.int_flag("max-model-len")
+        self._prefill_budget_tokens = self.int_flag("max-num-batched-tokens")
         if settings.gpus > 1:
             self.notes.append(f"the transformers engine uses one of its {settings.gpus} GPUs")
 
     async def prepare(self) -> None:
-        def warm_up() -> None:
-            from serve.engines.transformers.load import rehearse
+        def import_and_warm_up() -> None:
+            from serve.engines.transformers.load import warm_up
 
-            rehearse()
+            warm_up()
 
-        await asyncio.to_thread(warm_up)
+        await asyncio.to_thread(import_and_warm_up)
 
     def require_fit(self, weight_bytes: int) -> None:
         gpus = [] if self._device == "cpu" else visible_gpus()[:1]
         require_memory(weight_bytes, gpus, self.settings.memory_limit_bytes)
 
     def build_model(self, folder: Path) -> LanguageModel:
-        from serve.engines.transformers.load import Options, load_model
+        from serve.engines.transformers.load import ModelOptions, load_model
 
-        options = Options(
+        options = ModelOptions(
             dtype=self._dtype,
             device="cuda" if self.settings.gpus and self._device == "auto" else self._device,
-            sequences=self._sequences or _DEFAULT_SEQUENCES,
+            max_sequences=self._max_sequences or _DEFAULT_MAX_SEQUENCES,
             context_tokens=self._context_tokens,
-            prompt_tokens=self._prompt_tokens,
+            prefill_budget_tokens=self._prefill_budget_tokens,
             memory_limit_bytes=self.settings.memory_limit_bytes,
             chat_template=flag_value(self.settings.args, "chat-template"),
             trust_remote_code=flag_value(self.settings.args, "trust-remote-code") in ("", "true"),
         )
         try:
-            model = load_model(folder, options)
+            return load_model(folder, options)
         except HeadraceError:
             raise
         except Exception as error:  # transformers has no one type for a model that it cannot read
@@ -80,5 +89,3 @@ class TransformersEngine(NativeEngine):
             raise HeadraceError(
                 f"the model cannot be loaded: {type(error).__name__}: {cause}"
             ) from None
-        threading.Timer(_SPEED_UP_AFTER_S, model.speed_up).start()
-        return model

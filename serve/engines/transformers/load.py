@@ -1,4 +1,4 @@
-"""Loads a folder into a `TorchModel`, sized to the memory that is there."""
+"""Loads a folder of weights into a `TorchModel`, with a KV cache sized to the free memory."""
 
 import warnings
 from dataclasses import dataclass
@@ -17,136 +17,164 @@ from transformers.utils import logging as transformers_logging
 
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.units import format_bytes
-from serve.engines.native.schedule import Limits
-from serve.engines.native.sequence import Sampling, Sequence, Work
+from serve.engines.native.schedule import (
+    SamplingParams,
+    ScheduledSequence,
+    SchedulerLimits,
+    Sequence,
+)
 from serve.engines.transformers import attention
-from serve.engines.transformers.halves import halvable_layers
 from serve.engines.transformers.model import TorchModel, forward
 from serve.memory import free_memory_bytes
 
-AttentionInterface.register(attention.NAME, attention.packed_attention)
+AttentionInterface.register(attention.IMPLEMENTATION_NAME, attention.packed_attention)
 transformers_logging.disable_progress_bar()
 
 _RUNTIME_BYTES = 500 << 20  # torch and transformers themselves
-_MEMORY_SHARE = 0.5  # of what the weights leave; the rest is for activations and room to grow
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+# The share of the memory that the weights leave. The remainder is for activations, and for the
+# tokens that a KV cache allocates ahead.
+_KV_CACHE_SHARE = 0.5
+_MIN_CONTEXT_TOKENS = 256
+_CPU_PREFILL_BUDGET_TOKENS = 128
+_GPU_PREFILL_BUDGET_TOKENS = 2048
+_SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 @dataclass(frozen=True)
-class Options:
+class ModelOptions:
+    """The engine's parsed flags. Where one is None, `load_model` chooses."""
+
     dtype: str = "auto"
     device: str = "auto"
-    sequences: int = 32
+    max_sequences: int = 32
     context_tokens: int | None = None
-    prompt_tokens: int | None = None
+    prefill_budget_tokens: int | None = None
     memory_limit_bytes: int | None = None
-    chat_template: str | None = None
+    chat_template: str | None = None  # the template itself, or its file
     trust_remote_code: bool = False
 
 
-def rehearse() -> None:
-    """Loads a toy, because a first load compiles a thousand patterns and imports much more."""
+def warm_up() -> None:
+    """Loads a tiny model, so that the real load finds transformers' one-time work done.
+
+    A first load compiles about a thousand regular expressions and imports many modules.
+    """
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    toy = LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
-    LlamaForCausalLM.from_pretrained(None, config=toy.config, state_dict=toy.state_dict())
+    tiny = LlamaForCausalLM(LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes))
+    LlamaForCausalLM.from_pretrained(None, config=tiny.config, state_dict=tiny.state_dict())
 
 
-def load_model(folder: Path, options: Options) -> TorchModel:
-    device = _device(options.device)
+def load_model(folder: Path, options: ModelOptions) -> TorchModel:
+    """Loads the tokenizer and the weights, and derives the scheduler's limits."""
+    device = _resolve_device(options.device)
     free_bytes = free_memory_bytes(options.memory_limit_bytes) - _RUNTIME_BYTES
-    local = {"local_files_only": True, "trust_remote_code": options.trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(folder, **local)
+    load_args = {"local_files_only": True, "trust_remote_code": options.trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(folder, **load_args)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise HeadraceError("the model cannot be loaded: it has no tokenizer files")
     if template := options.chat_template:
         tokenizer.chat_template = template if "{" in template else Path(template).read_text()
-    network, report = AutoModelForCausalLM.from_pretrained(
+    network, loading_info = AutoModelForCausalLM.from_pretrained(
         folder,
-        dtype=_dtype(options.dtype, device, folder, free_bytes),
+        dtype=_resolve_dtype(options.dtype, device, folder, free_bytes),
         attn_implementation="eager",  # the reference for the check below; sdpa can skip a softcap
         output_loading_info=True,
-        **local,
+        **load_args,
     )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+    if missing := sorted(loading_info["missing_keys"]):  # transformers would fill them at random
         raise HeadraceError(f"the model cannot be loaded: its weights lack {missing[0]}")
     network = network.to(device).eval()
-    token_bytes = _switch_to_packed_attention(network)
+    kv_bytes_per_token = _switch_to_packed_attention(network)
 
     if device == "cuda":
         free_bytes = torch.cuda.mem_get_info()[0]
     else:
         free_bytes -= network.get_memory_footprint()
-    halvable = halvable_layers(network)
-    halves_bytes = sum(layer.weight.nbytes // 2 for layer in halvable)
-    if 2 * halves_bytes < free_bytes:
-        free_bytes -= halves_bytes
-    else:
-        halvable = []
-    memory_tokens = int(free_bytes * _MEMORY_SHARE / token_bytes)
-    context_tokens = _context_tokens(network.config.get_text_config(), options.context_tokens)
-    if memory_tokens < (options.context_tokens or min(context_tokens, 256)):
+    kv_cache_tokens = int(free_bytes * _KV_CACHE_SHARE / kv_bytes_per_token)
+    context_tokens = _resolve_context(network.config.get_text_config(), options.context_tokens)
+    if kv_cache_tokens < (options.context_tokens or min(context_tokens, _MIN_CONTEXT_TOKENS)):
         raise HeadraceError(
             f"the model does not fit in memory: it leaves {format_bytes(max(0, free_bytes))}, "
             "too little for one request; give it more, or lower --max-model-len"
         )
-    prompt_tokens = options.prompt_tokens or (128 if device == "cpu" else 2048)
-    limits = Limits(options.sequences, prompt_tokens, memory_tokens)
-    return TorchModel(network, tokenizer, limits, min(context_tokens, memory_tokens), halvable)
+    default_budget = _CPU_PREFILL_BUDGET_TOKENS if device == "cpu" else _GPU_PREFILL_BUDGET_TOKENS
+    limits = SchedulerLimits(
+        max_sequences=options.max_sequences,
+        prefill_budget_tokens=options.prefill_budget_tokens or default_budget,
+        kv_cache_tokens=kv_cache_tokens,
+    )
+    return TorchModel(network, tokenizer, limits, min(context_tokens, kv_cache_tokens))
 
 
-def _device(asked: str) -> str:
-    with warnings.catch_warnings(record=True) as complaints:
+def _resolve_device(requested: str) -> str:
+    """Resolves `auto`, and rejects an accelerator that torch cannot use."""
+    with warnings.catch_warnings(record=True) as torch_warnings:
         warnings.simplefilter("always")
-        found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if asked == "auto":
-        return next((name for name, available in found.items() if available), "cpu")
-    if not found.get(asked, True):
-        why = f": {complaints[0].message}" if complaints else ""  # names the driver's version
+        available = {
+            "cuda": torch.cuda.is_available(),
+            "mps": torch.backends.mps.is_available(),
+            "cpu": True,
+        }
+    if requested == "auto":
+        return next(device for device in available if available[device])
+    if not available[requested]:
+        # torch's warning names the driver's version.
+        cause = f": {torch_warnings[0].message}" if torch_warnings else ""
         raise HeadraceError(
-            f"torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use {asked}, "
-            f"and this replica does not fall back to the CPU{why}"
+            f"torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use {requested}, "
+            f"and this replica does not fall back to the CPU{cause}"
         )
-    return asked
+    return requested
 
 
-def _dtype(asked: str, device: str, folder: Path, free_bytes: int) -> str:
-    """Most CPUs are far quicker in float32, so it is used when it fits easily."""
-    if asked != "auto" or device != "cpu":
-        return asked
-    files = [*folder.glob("*.safetensors")] or [*folder.glob("*.bin")]
-    return "float32" if 4 * sum(file.stat().st_size for file in files) < free_bytes else "auto"
+def _resolve_dtype(requested: str, device: str, folder: Path, free_bytes: int) -> str:
+    """Turns `auto` into float32 on a CPU if it fits easily, as most CPUs are far faster in it."""
+    if requested != "auto" or device != "cpu":
+        return requested
+    files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))
+    checkpoint_bytes = sum(file.stat().st_size for file in files)
+    return "float32" if 4 * checkpoint_bytes < free_bytes else "auto"
 
 
-def _context_tokens(config: Any, asked: int | None) -> int:
-    longest: int = getattr(config, "max_position_embeddings", None) or 2048
+def _resolve_context(config: Any, requested_tokens: int | None) -> int:
+    """Returns the context length in tokens, and rejects one that is over the model's."""
+    max_tokens: int = getattr(config, "max_position_embeddings", None) or 2048
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this, one long request would change them all
-        longest = rope.get("original_max_position_embeddings", longest)
-    if asked and asked > longest:
-        raise BadInput(f"--max-model-len {asked} is over this model's limit of {longest}")
-    return asked or longest
+    # Past its original length, LongRoPE rescales the positions of every sequence in the batch.
+    if rope.get("rope_type") == "longrope":
+        max_tokens = rope.get("original_max_position_embeddings", max_tokens)
+    if requested_tokens and requested_tokens > max_tokens:
+        raise BadInput(
+            f"--max-model-len {requested_tokens} is over this model's limit of {max_tokens}"
+        )
+    return requested_tokens or max_tokens
 
 
 @torch.inference_mode()
 def _switch_to_packed_attention(network: Any) -> int:
-    """Proves on a few tokens that packing changes nothing. Returns one token's memory in bytes."""
+    """Switches to packed attention, and returns the bytes of KV cache that one token takes.
+
+    It first runs a few tokens with the model's own attention, and rejects a model whose logits
+    change once those tokens are packed and chunked.
+    """
     tokens = list(range(5, 11))
     expected = network(torch.tensor([tokens], device=network.device)).logits[0, -1].float().cpu()
-    first, second = (Sequence(tokens, len(tokens), Sampling(1)) for _ in range(2))
+    first = Sequence(tokens, len(tokens), SamplingParams(max_tokens=1))
+    second = Sequence(tokens, len(tokens), SamplingParams(max_tokens=1))
     try:
-        kinds = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
-        if kinds - _PLAIN_LAYERS:
-            raise NotImplementedError(f"it has {min(kinds - _PLAIN_LAYERS)} layers")
-        network.set_attn_implementation(attention.NAME)
-        forward(network, [Work(first, 2), Work(second, 5)])
-        first.computed, second.computed = 2, 5
-        actual = forward(network, [Work(first, 4), Work(second, 1)])
+        layer_types = set(getattr(network.config.get_text_config(), "layer_types", None) or ())
+        if unsupported := layer_types - _SUPPORTED_LAYER_TYPES:
+            raise NotImplementedError(f"it has {min(unsupported)} layers")
+        network.set_attn_implementation(attention.IMPLEMENTATION_NAME)
+        forward(network, [ScheduledSequence(first, 2), ScheduledSequence(second, 5)])
+        first.num_computed_tokens, second.num_computed_tokens = 2, 5
+        actual = forward(network, [ScheduledSequence(first, 4), ScheduledSequence(second, 1)])
         tolerance = 0.001 if network.dtype == torch.float32 else 0.1
-        if not first.memory or (actual - expected).norm() > tolerance * expected.norm():
+        if not first.kv_cache or (actual - expected).norm() > tolerance * expected.norm():
             raise NotImplementedError("it keeps state outside its attention")
     except (NotImplementedError, TypeError, RuntimeError) as error:
         raise HeadraceError(
             f"the transformers engine cannot batch {type(network).__name__} ({error}); "
             "use the vllm engine"
         ) from None
-    return sum(t[0, :, 0].nbytes for layer in first.memory.values() for t in layer)
+    return sum(tensor[0, :, 0].nbytes for layer in first.kv_cache.values() for tensor in layer)

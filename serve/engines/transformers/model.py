@@ -1,6 +1,5 @@
-"""A loaded transformers model and its tokenizer, as the batching loop uses them."""
+"""Adapts a loaded transformers model and its tokenizer to the batching loop."""
 
-import itertools
 import re
 from typing import Any
 
@@ -8,61 +7,61 @@ import torch
 from torch import Tensor
 
 from serve.api.errors import ApiError
+from serve.engines.native.batcher import SampledToken
+from serve.engines.native.detokenizer import INCOMPLETE_CHARACTER
 from serve.engines.native.request import ChatRequest
-from serve.engines.native.schedule import Limits
-from serve.engines.native.sequence import Sequence, Token, Work
-from serve.engines.transformers.attention import Memory, PackedBatch
-from serve.engines.transformers.halves import halve
+from serve.engines.native.schedule import ScheduledSequence, SchedulerLimits, Sequence
+from serve.engines.transformers.attention import KvCache, PackedBatch
 from serve.engines.transformers.sample import sample
 
-# Byte-level vocabularies write the printable bytes as themselves and the rest from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+# Byte-level vocabularies write the printable bytes as themselves and the others from U+0100 on.
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHER_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(256 + index): byte for index, byte in enumerate(_OTHER_BYTES)
 }
 
 
 @torch.inference_mode()
-def forward(network: Any, work: list[Work]) -> Tensor:
-    """The scores after the last token of each piece of work, in float32 on the CPU."""
+def forward(network: Any, batch: list[ScheduledSequence]) -> Tensor:
+    """Runs one packed forward pass, and returns each sequence's last logits, in float32 on CPU."""
     tokens: list[int] = []
     positions: list[int] = []
-    for sequence, length in work:
-        tokens += sequence.tokens[sequence.computed : sequence.computed + length]
-        positions += range(sequence.computed, sequence.computed + length)
-    lasts = [end - 1 for end in itertools.accumulate(item.length for item in work)]
+    last_indices = []
+    for item in batch:
+        start = item.sequence.num_computed_tokens
+        tokens += item.token_ids
+        positions += range(start, start + item.num_tokens)
+        last_indices.append(len(tokens) - 1)
     logits: Tensor = network(
         input_ids=torch.tensor([tokens], device=network.device),
         position_ids=torch.tensor([positions], device=network.device),
-        logits_to_keep=torch.tensor(lasts, device=network.device),
+        logits_to_keep=torch.tensor(last_indices, device=network.device),
         use_cache=False,
-        packed_batch=PackedBatch(work),
+        packed_batch=PackedBatch(batch),
     ).logits[0]
     return logits.float().cpu()
 
 
 class TorchModel:
+    """Implements `LanguageModel` with a transformers model that uses packed attention."""
+
     def __init__(
-        self,
-        network: Any,
-        tokenizer: Any,
-        limits: Limits,
-        context_tokens: int,
-        halvable: list[torch.nn.Linear],
+        self, network: Any, tokenizer: Any, limits: SchedulerLimits, context_tokens: int
     ) -> None:
-        self._network, self._tokenizer, self._halvable = network, tokenizer, halvable
+        self._network = network
+        self._tokenizer = tokenizer
         self.limits = limits
-        self.context_tokens = self.default_answer_tokens = context_tokens
+        self.context_tokens = self.default_max_tokens = context_tokens
         self.vocabulary_size: int = network.get_input_embeddings().num_embeddings
         self.chat = bool(tokenizer.chat_template)
         self.sampling_defaults: dict[str, Any] = network.generation_config.to_diff_dict()
-        ends = network.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        self.end_tokens = frozenset(token for token in ends if token is not None)
-
-    def speed_up(self) -> None:
-        """Takes longer than the load did, and may run beside `step`."""
-        halve(self._halvable)
+        eos_ids = network.generation_config.eos_token_id
+        if not isinstance(eos_ids, list):
+            eos_ids = [eos_ids]
+        self.stop_token_ids = frozenset(
+            token for token in (*eos_ids, tokenizer.eos_token_id) if token is not None
+        )
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text))
@@ -86,7 +85,7 @@ class TorchModel:
                 **request.chat_template_kwargs,
             )
             return list(self._tokenizer.encode(text, add_special_tokens=False))
-        except Exception as error:  # a template is a program, and raises what it likes
+        except Exception as error:  # a template is a program, and may raise anything
             message = f"The model's chat template refused the messages: {error}"
             raise ApiError(400, message, param="messages") from None
 
@@ -97,25 +96,31 @@ class TorchModel:
             )
         )
 
-    def spell(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
         piece: str = self._tokenizer.convert_ids_to_tokens(token) or ""
         text: str = self._tokenizer.decode([token], clean_up_tokenization_spaces=False)
-        if "\ufffd" in text:
-            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-                return bytes.fromhex(byte[1])
-            if all(character in _BYTE_OF for character in piece):
-                return bytes(_BYTE_OF[character] for character in piece)
-        # SentencePiece drops the space in front of a token that is decoded alone.
-        return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+        if INCOMPLETE_CHARACTER in text:
+            if byte_fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(byte_fallback[1])
+            if all(character in _BYTE_OF_CHARACTER for character in piece):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+        if piece.startswith("▁"):  # SentencePiece drops this space when a token is decoded alone
+            return piece.replace("▁", " ").encode()
+        return text.encode()
 
-    def prefix_memory(self, lender: Sequence, length: int) -> Memory:
-        """Views with no room to spare, so the borrower's first step makes a copy of its own."""
+    def reuse_prefix(self, prefix_source: Sequence, num_tokens: int) -> KvCache:
+        """Returns views of the source's KV cache.
+
+        They have no free slots, so the first write to them makes a copy.
+        """
         return {
-            layer: (keys[:, :, :length], values[:, :, :length])
-            for layer, (keys, values) in lender.memory.items()
+            layer: (keys[:, :, :num_tokens], values[:, :, :num_tokens])
+            for layer, (keys, values) in prefix_source.kv_cache.items()
         }
 
     @torch.inference_mode()
-    def step(self, work: list[Work]) -> list[Token | None]:
-        rows = zip(forward(self._network, work), work, strict=True)
-        return [sample(row, item.sequence) if item.yields_token else None for row, item in rows]
+    def step(self, batch: list[ScheduledSequence]) -> list[SampledToken | None]:
+        return [
+            sample(logits, item.sequence) if item.samples_token else None
+            for logits, item in zip(forward(self._network, batch), batch, strict=True)
+        ]

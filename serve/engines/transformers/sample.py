@@ -1,63 +1,66 @@
-"""Chooses a sequence's next token from the model's scores."""
+"""Samples a sequence's next token from the model's logits."""
 
 import torch
 from torch import Tensor
 
-from serve.engines.native.sequence import Sampling, Sequence, Token
+from serve.engines.native.batcher import SampledToken
+from serve.engines.native.schedule import SamplingParams, Sequence
 
-_GREEDY_BELOW = 1e-5
-# Sorting a whole vocabulary takes longer than a small model's step; this many mostly suffice.
-_NUCLEUS_GUESS = 256
+_MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+# Sorting a whole vocabulary takes longer than a small model's step, so top-p tries this many first.
+_TOP_P_CANDIDATES = 256
 
 
-def sample(logits: Tensor, sequence: Sequence) -> Token:
+def sample(logits: Tensor, sequence: Sequence) -> SampledToken:
     sampling = sequence.sampling
-    scores = _adjust(logits, sequence)
-    if sampling.temperature < _GREEDY_BELOW:
+    scores = _apply_penalties(logits, sequence)
+    if sampling.temperature < _MIN_TEMPERATURE:
         token = int(scores.argmax())
     else:
-        token = _draw(scores, sampling, sequence.draw())
+        token = _sample_randomly(scores, sampling, sequence.random_uniform())
     if not scores[token].isfinite():
-        raise ArithmeticError("the model's scores are not finite; try --dtype=float32")
+        raise ArithmeticError("the model's logits are not finite; try --dtype=float32")
     if sampling.top_logprobs is None:
-        return Token(token)
+        return SampledToken(token)
     logprobs = logits.log_softmax(-1)  # the model's own, before penalties, as vLLM reports them
     top = logprobs.topk(min(sampling.top_logprobs, len(logprobs)))
-    alternatives = tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
-    return Token(token, float(logprobs[token]), alternatives)
+    top_logprobs = tuple(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+    return SampledToken(token, float(logprobs[token]), top_logprobs)
 
 
-def _adjust(logits: Tensor, sequence: Sequence) -> Tensor:
+def _apply_penalties(logits: Tensor, sequence: Sequence) -> Tensor:
+    """Returns a copy of the logits with the penalties, `logit_bias` and `min_tokens` applied."""
     sampling = sequence.sampling
     scores = logits.clone()
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(sequence.tokens).unique()
-        scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    if sequence.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-        generated = torch.tensor(sequence.tokens[sequence.prompt_length :])
-        seen, counts = generated.unique(return_counts=True)
-        scores[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if sampling.repetition_penalty != 1:
+        ids, penalty = torch.tensor(sequence.tokens).unique(), sampling.repetition_penalty
+        scores[ids] = torch.where(scores[ids] > 0, scores[ids] / penalty, scores[ids] * penalty)
+    if sequence.num_output_tokens and (sampling.presence_penalty or sampling.frequency_penalty):
+        ids, counts = torch.tensor(sequence.output_tokens).unique(return_counts=True)
+        scores[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
-    if sequence.generated < sampling.min_tokens:
-        scores[list(sampling.end_tokens)] = -torch.inf
+    if sequence.num_output_tokens < sampling.min_tokens:
+        scores[list(sampling.stop_token_ids)] = -torch.inf
     return scores
 
 
-def _draw(scores: Tensor, sampling: Sampling, uniform: float) -> int:
-    ids = None
+def _sample_randomly(scores: Tensor, sampling: SamplingParams, uniform: float) -> int:
+    """Applies top-k, temperature, top-p and min-p, and picks the token at quantile `uniform`."""
+    ids = None  # the token id of each candidate; None while they are the whole vocabulary
     if 0 < sampling.top_k < len(scores):
         scores, ids = scores.topk(sampling.top_k)
-    chances = (scores / sampling.temperature).softmax(-1)
+    probs = (scores / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
-        top, order = chances.topk(min(_NUCLEUS_GUESS, len(chances)))
-        if top.sum() < sampling.top_p:
-            top, order = chances.sort(descending=True)
-        kept = int((top.cumsum(0) < sampling.top_p).sum()) + 1
-        chances, ids = top[:kept], order[:kept] if ids is None else ids[order[:kept]]
+        sorted_probs, order = probs.topk(min(_TOP_P_CANDIDATES, len(probs)))
+        if sorted_probs.sum() < sampling.top_p:
+            sorted_probs, order = probs.sort(descending=True)
+        nucleus_size = int((sorted_probs.cumsum(0) < sampling.top_p).sum()) + 1
+        probs, order = sorted_probs[:nucleus_size], order[:nucleus_size]
+        ids = order if ids is None else ids[order]
     if sampling.min_p:
-        chances = chances * (chances >= sampling.min_p * chances.max())
-    cumulative = chances.double().cumsum(0)
+        probs = probs.masked_fill(probs < sampling.min_p * probs.max(), 0)
+    cumulative = probs.double().cumsum(0)
     index = int(torch.searchsorted(cumulative, uniform * cumulative[-1], right=True))
-    index = min(index, len(chances) - 1)
+    index = min(index, len(probs) - 1)
     return index if ids is None else int(ids[index])

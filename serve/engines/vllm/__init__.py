@@ -1,1 +1,1 @@
-"""The official vLLM as a child process on a Unix socket, with its API relayed."""
+"""Runs the official vLLM as a child process on a Unix socket, and proxies requests to it."""

@@ -1,46 +1,50 @@
-"""python launcher.py ORDER_FILE: does vLLM's imports, then runs the command line that it is sent.
+"""Imports vLLM while the weights are being pulled, and then runs `vllm serve` in this process.
 
-vLLM's interpreter runs this file, so it uses nothing of Headrace. The order is a JSON list, and
-removing it says that the launcher has taken over. If it ends before that, `vllm` is run instead.
+Usage: python launcher.py COMMAND_FILE
+
+The replica writes the command line to that file as a JSON list, and the launcher accepts it by
+deleting the file. If the launcher exits before that, the replica runs plain `vllm serve` instead.
+vLLM's interpreter runs this script, so it imports nothing of Headrace.
 """
 
 import gc
 import importlib
 import json
-import runpy
 import sys
 import time
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-# These names are private to vLLM. One that has moved only costs the time that it would have saved.
-_LATER_IMPORTS = ("vllm.v1.engine.async_llm", "vllm.v1.engine.core")
+# vLLM imports these only when it serves. They are private to it, but one that has moved costs only
+# the time that it would have saved.
+_LAZY_IMPORTS = ("vllm.v1.engine.async_llm", "vllm.v1.engine.core")
 _POLL_S = 0.05
 
 
-def main(order_file: Path) -> None:
-    runpy.run_path(str(Path(__file__).with_name("spare.py")))["offer_spare"]()
-    (entry,) = entry_points(group="console_scripts", name="vllm")
-    command = entry.load()
+def main(command_file: Path) -> None:
+    (entry_point,) = entry_points(group="console_scripts", name="vllm")
+    vllm_main = entry_point.load()
     sys.argv = ["vllm", "--version"]  # which imports every command, and builds every parser
     with suppress(SystemExit):
-        command()
-    for name in _LATER_IMPORTS:
+        vllm_main()
+    for name in _LAZY_IMPORTS:
         try:
             importlib.import_module(name)
         except ModuleNotFoundError as error:
+            # Only the module itself, or a package above it, may be missing.
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-    while not order_file.exists():
+    while not command_file.exists():
         time.sleep(_POLL_S)
-    sys.argv = json.loads(order_file.read_bytes())
-    order_file.unlink()
-    sys.exit(command())
+    sys.argv = json.loads(command_file.read_bytes())
+    command_file.unlink()
+    sys.exit(vllm_main())
 
 
-# The processes that vLLM spawns import this file again, and so their imports gain as well: at the
-# default of 700, collecting among a million objects that all stay takes seconds.
+# At the default threshold of 700, the collector spends seconds on the million objects that vLLM's
+# imports create and keep. This is outside `main` so that it also holds in the processes that vLLM
+# spawns, which import this file again.
 gc.set_threshold(50_000)
 if __name__ == "__main__":
     main(Path(sys.argv[1]))

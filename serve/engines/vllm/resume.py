@@ -1,7 +1,8 @@
-"""Continues an answer that another replica began.
+"""Resumes a stream that another replica began.
 
-The prompt and the answer so far go to /v1/completions as token ids, since text would be trimmed by
-chat templates and split into other tokens. What comes back is dressed as the rest of the original.
+The prompt and the output so far go to /v1/completions as token ids, since chat templates would trim
+text, and it could tokenize differently. The chunks that come back are rewritten so that they read
+as the continuation of the original stream.
 """
 
 from typing import Any
@@ -12,15 +13,16 @@ import orjson
 from serve.api.errors import ApiError
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.prompts import prompts_of
-from serve.api.request_context import DONE, EVENT_STREAM, RequestContext
-from serve.engines.native.text import StopStringFilter
+from serve.api.request_context import EVENT_STREAM, RequestContext
+from serve.api.sse import DONE, encode_event, event_data
+from serve.engines.native.detokenizer import INCOMPLETE_CHARACTER, StopStringFilter
 from serve.protocol import DeliveredOutput, resumable_after
 from serve.upstream import forward, whole_events
 
 Json = dict[str, Any]
 
 # Each of these needs state that a bare completion cannot be given, or reports on the prompt.
-_NOT_RESUMABLE = (
+_NON_RESUMABLE_FIELDS = (
     "echo",
     "functions",
     "include_stop_str_in_output",
@@ -32,7 +34,8 @@ _NOT_RESUMABLE = (
     "thinking_token_budget",
     "use_beam_search",
 )
-_CARRIED_OVER = (
+# These are copied from the original request to the one that continues it.
+_COPIED_FIELDS = (
     "allowed_token_ids",
     "bad_words",
     "cache_salt",
@@ -56,33 +59,32 @@ _CARRIED_OVER = (
     "vllm_xargs",
     "watermarking",
 )
-_COMPLETION_DEFAULT_TOKENS = 16
-_CONTEXT_TOKENS = 8  # of the prompt, which decide the space before the answer
+_COMPLETION_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_CONTEXT_TOKENS = 8  # of the prompt's end, which decide the space before the output
 
 
 def can_resume(path: str, fields: Json) -> bool:
+    """Returns whether a request streams one choice of plain text, which token ids can continue."""
     if path not in (CHAT, COMPLETIONS) or fields.get("stream") is not True:
         return False
     logprobs = fields.get("logprobs")
     return not (
-        any(fields.get(name) for name in _NOT_RESUMABLE)
+        any(fields.get(name) for name in _NON_RESUMABLE_FIELDS)
         or any(name.startswith("guided_") for name in fields)
         or fields.get("n") not in (None, 1)
         or len(prompts_of(fields)) > 1
         or (fields.get("tools") and fields.get("tool_choice") != "none")
         or fields.get("response_format") not in (None, {"type": "text"})
         or fields.get("include_reasoning") is False
-        or (logprobs is not None and logprobs is not False)
+        or (logprobs is not None and logprobs is not False)  # 0 asks for the sampled token's
         or _has_media(fields.get("messages"))
     )
 
 
 def _has_media(messages: Any) -> bool:
-    contents = (
-        (m.get("content") for m in messages if isinstance(m, dict))
-        if isinstance(messages, list)
-        else ()
-    )
+    if not isinstance(messages, list):
+        return False
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
 
@@ -94,118 +96,142 @@ async def resume(
     fields: Json,
     delivered: DeliveredOutput,
 ) -> None:
-    async def decode(ids: list[int]) -> str:
-        request = {"model": fields.get("model"), "tokens": ids}
-        async with forward(session, f"{url}/detokenize", ctx, orjson.dumps(request)) as reply:
-            if not reply.ok:
-                raise ApiError.from_body(reply.status, await reply.read())
-            return str((await reply.json())["prompt"])
+    """Streams the part of an answer that follows `delivered`, from the vLLM at `url`."""
 
-    context, ids = delivered.prompt_token_ids[-_CONTEXT_TOKENS:], list(delivered.token_ids)
-    # After half a character, vLLM streams the whole prompt back.
-    while (text := await decode(context + ids)).endswith("\ufffd") and ids:
-        ids.pop()
-    unsent = ""
-    if stops := _stops(fields):  # vLLM keeps back the last characters, which may begin a stop
-        answer = text.removeprefix(await decode(context))
-        if not answer.startswith(delivered.text):
-            raise ApiError(400, "its text is not what its tokens spell.")
-        unsent = answer.removeprefix(delivered.text)
+    async def detokenize(token_ids: list[int]) -> str:
+        request = {"model": fields.get("model"), "tokens": token_ids}
+        async with forward(session, f"{url}/detokenize", ctx, orjson.dumps(request)) as response:
+            if not response.ok:
+                raise ApiError.from_body(response.status, await response.read())
+            return str((await response.json())["prompt"])
 
-    rest = _Rest(ctx.path == CHAT, fields, delivered, ids, stops, unsent)
-    body = orjson.dumps(_completion_request(ctx.path, fields, delivered, ids))
-    async with forward(session, url + COMPLETIONS, ctx, body) as response:
+    context_ids = delivered.prompt_token_ids[-_CONTEXT_TOKENS:]
+    output_ids = list(delivered.token_ids)
+    text = await detokenize(context_ids + output_ids)
+    # If the prompt ends inside a character, vLLM streams the whole prompt back.
+    while output_ids and text.endswith(INCOMPLETE_CHARACTER):
+        output_ids.pop()
+        text = await detokenize(context_ids + output_ids)
+    unsent_text = ""
+    if _stop_strings(fields):  # vLLM has buffered the last characters, which might have begun one
+        output_text = text.removeprefix(await detokenize(context_ids))
+        if not output_text.startswith(delivered.text):
+            raise ApiError(400, "its text does not match its tokens.")
+        unsent_text = output_text.removeprefix(delivered.text)
+
+    rewriter = _ChunkRewriter(
+        fields,
+        is_chat=ctx.path == CHAT,
+        prompt_tokens=len(delivered.prompt_token_ids),
+        completion_tokens=len(output_ids),
+        unsent_text=unsent_text,
+    )
+    request = _continuation_request(ctx.path, fields, delivered.prompt_token_ids, output_ids)
+    async with forward(session, url + COMPLETIONS, ctx, orjson.dumps(request)) as response:
         if not response.ok:
             raise ApiError.from_body(response.status, await response.read())
-        await ctx.start_response(200, EVENT_STREAM, [resumable_after(len(ids))])
+        await ctx.start_response(200, EVENT_STREAM, [resumable_after(len(output_ids))])
         async for events in whole_events(response):
-            await ctx.write(rest.edit(events))
-            if rest.stopped:
+            await ctx.write(rewriter.rewrite(events))
+            if rewriter.stopped:
                 break
     await ctx.end()
 
 
-def _stops(fields: Json) -> list[str]:
+def _stop_strings(fields: Json) -> list[str]:
     stop = fields.get("stop") or []
     return [stop] if isinstance(stop, str) else stop
 
 
-def _completion_request(
-    path: str, fields: Json, delivered: DeliveredOutput, ids: list[int]
+def _continuation_request(
+    path: str, fields: Json, prompt_ids: list[int], output_ids: list[int]
 ) -> Json:
+    """Returns the completion request that generates what follows `output_ids`."""
     if path == CHAT:
-        most = fields.get("max_completion_tokens") or fields.get("max_tokens")
+        max_tokens = fields.get("max_completion_tokens") or fields.get("max_tokens")
     else:
-        most = fields.get("max_tokens", _COMPLETION_DEFAULT_TOKENS)
-    return {name: fields[name] for name in _CARRIED_OVER if fields.get(name) is not None} | {
-        "prompt": delivered.prompt_token_ids + ids,
-        "max_tokens": most and int(most) - len(ids),  # null runs to the end of the context
-        "min_tokens": max(0, int(fields.get("min_tokens") or 0) - len(ids)),
-        "stop": _stops(fields),
-        "include_stop_str_in_output": True,  # so that vLLM keeps nothing back from our filter
+        max_tokens = fields.get("max_tokens", _COMPLETION_DEFAULT_MAX_TOKENS)
+    if max_tokens:  # null runs to the end of the context
+        max_tokens = int(max_tokens) - len(output_ids)
+    return {name: fields[name] for name in _COPIED_FIELDS if fields.get(name) is not None} | {
+        "prompt": prompt_ids + output_ids,
+        "max_tokens": max_tokens,
+        "min_tokens": max(0, int(fields.get("min_tokens") or 0) - len(output_ids)),
+        "stop": _stop_strings(fields),
+        "include_stop_str_in_output": True,  # so that vLLM buffers nothing before our filter
         "stream": True,
         "return_token_ids": True,
     }
 
 
-class _Rest:
-    """Turns the continuation's chunks into the original request's.
+class _ChunkRewriter:
+    """Rewrites the chunks of the continuation as chunks of the original request.
 
-    Stop strings are looked for here, since one may lie across the cut.
+    It applies the stop strings itself, since one may span the point of failover.
     """
 
     def __init__(
         self,
-        chat: bool,
         fields: Json,
-        delivered: DeliveredOutput,
-        ids: list[int],
-        stops: list[str],
-        unsent: str,
+        *,
+        is_chat: bool,
+        prompt_tokens: int,
+        completion_tokens: int,
+        unsent_text: str,
     ) -> None:
-        self._chat, self._unsent = chat, unsent
-        self._stops = StopStringFilter(stops)
+        self._is_chat = is_chat
+        self._prompt_tokens = prompt_tokens
+        self._completion_tokens = completion_tokens
+        self._unsent_text = unsent_text
+        self._stop_filter = StopStringFilter(_stop_strings(fields))
         self._min_tokens = int(fields.get("min_tokens") or 0)
-        self._wants_usage = (fields.get("stream_options") or {}).get("include_usage")
-        self._prompt_tokens, self._tokens = len(delivered.prompt_token_ids), len(ids)
+        self._include_usage = (fields.get("stream_options") or {}).get("include_usage")
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped
+        return self._stop_filter.stopped
 
-    def edit(self, events: bytes) -> bytes:
-        sent = b""
-        for event in filter(None, events.split(b"\n\n")):
-            if not event.startswith(b"data: {") or "error" in (chunk := orjson.loads(event[6:])):
-                sent += event + b"\n\n"
+    def rewrite(self, events: bytes) -> bytes:
+        """Returns the events to send in place of these. At a stop string, it ends the stream."""
+        rewritten = b""
+        for data in event_data(events):
+            chunk = orjson.loads(data) if data.startswith(b"{") else None
+            if chunk is None or "error" in chunk:
+                rewritten += encode_event(data)
                 continue
             for choice in chunk["choices"]:
-                self._edit_choice(choice)
-            if self._chat:
+                self._rewrite_choice(choice)
+            if self._is_chat:
                 chunk["object"] = "chat.completion.chunk"
             if chunk.get("usage"):
                 chunk["usage"] = self._usage()
-            sent += b"data: %b\n\n" % orjson.dumps(chunk)
+            rewritten += encode_event(orjson.dumps(chunk))
             if self.stopped:
-                last = orjson.dumps(chunk | {"choices": [], "usage": self._usage()})
-                return sent + (b"data: %b\n\n" % last if self._wants_usage else b"") + DONE
-        return sent
+                if self._include_usage:
+                    usage_chunk = chunk | {"choices": [], "usage": self._usage()}
+                    rewritten += encode_event(orjson.dumps(usage_chunk))
+                return rewritten + encode_event(DONE)
+        return rewritten or events  # events without data are keep-alive comments
 
-    def _edit_choice(self, choice: Json) -> None:
-        self._tokens += len(choice["token_ids"])
+    def _rewrite_choice(self, choice: Json) -> None:
+        self._completion_tokens += len(choice["token_ids"])
         choice.pop("prompt_token_ids", None)
-        text, self._unsent = self._unsent + choice.pop("text"), ""
-        if self._tokens > self._min_tokens:
-            text = self._stops.add(text)
+        text = self._unsent_text + choice.pop("text")
+        self._unsent_text = ""
+        if self._completion_tokens > self._min_tokens:
+            text = self._stop_filter.add(text)
         if self.stopped:
             choice["finish_reason"] = "stop"
         elif choice.get("finish_reason"):
-            text += self._stops.flush()
-        choice |= {"delta": {"content": text}} if self._chat else {"text": text}
+            text += self._stop_filter.flush()
+        if self._is_chat:
+            choice["delta"] = {"content": text}
+        else:
+            choice["text"] = text
 
     def _usage(self) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._tokens,
-            "total_tokens": self._prompt_tokens + self._tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
         }

@@ -1,3 +1,5 @@
+"""Tests the vllm engine, with stand-in commands and with the real vLLM."""
+
 import os
 import signal
 import sys
@@ -5,9 +7,11 @@ import threading
 from pathlib import Path
 
 import pytest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
+from serve.engines.vllm.metrics import VllmLoad, exported_metrics, parse_load
 from serve.engines.vllm.resume import can_resume
 from tests.testbed import PROJECT, vllm
 from tests.testbed.product import headrace, metric, replica
@@ -17,7 +21,7 @@ from tests.testbed.waiting import wait_until
 
 
 @pytest.mark.parametrize(
-    ("gpus", "flags", "added"),
+    ("gpus", "flags", "expected_size"),
     [
         (1, [], None),
         (4, [], "4"),
@@ -26,11 +30,11 @@ from tests.testbed.waiting import wait_until
         (8, ["--pipeline-parallel-size", "2"], "4"),
     ],
 )
-def test_tensor_parallelism_follows_the_gpus_unless_given(gpus, flags, added):
+def test_tensor_parallelism_follows_the_gpus_unless_given(gpus, flags, expected_size):
     args = serve_arguments(Path("m"), "s", EngineSettings("demo", tuple(flags), gpus))
-    ours = args[: len(args) - len(flags)]
-    assert args[len(ours) :] == flags
-    assert (ours[-1] if "--tensor-parallel-size" in ours else None) == added
+    default_args = args[: len(args) - len(flags)]
+    assert args[len(default_args) :] == flags
+    assert (default_args[-1] if "--tensor-parallel-size" in default_args else None) == expected_size
 
 
 @pytest.mark.parametrize(
@@ -53,17 +57,61 @@ def test_only_plain_text_answers_are_resumed(fields, resumable):
     assert can_resume("/v1/chat/completions", {"stream": True} | fields) == resumable
 
 
+@pytest.fixture
+def vllm_metrics():
+    """Returns /metrics as a vLLM with two engines writes it, with names that begin alike."""
+    registry = CollectorRegistry()
+    options = {"labelnames": ["engine", "model_name"], "registry": registry}
+    increments = {
+        Gauge("vllm:num_requests_running", "Running.", **options): 1,
+        Gauge("vllm:num_requests_waiting", "Waiting.", **options): 2,
+        Gauge("vllm:num_requests_waiting_by_reason", "By reason.", **options): 7,
+        Counter("vllm:prompt_tokens", "Prefill tokens.", **options): 10,
+        Counter("vllm:prompt_tokens_cached", "Cached tokens.", **options): 7,
+        Counter("vllm:generation_tokens", "Generated tokens.", **options): 100,
+        Counter("http_requests", "Not an engine's metric.", **options): 7,
+    }
+    latency = Histogram("vllm:inter_token_latency_seconds", "Latency.", buckets=[1], **options)
+    for engine in ("0", "1"):
+        labels = (engine, 'a "quoted", {odd} name\\')
+        for collector, amount in increments.items():
+            collector.labels(*labels).inc(amount)
+        latency.labels(*labels).observe(0.5)
+    return generate_latest(registry).decode()
+
+
+def test_the_load_is_summed_over_engines(vllm_metrics):
+    assert parse_load(vllm_metrics) == VllmLoad(running=2, waiting=4, processed_tokens=220)
+
+
+def test_vllm_metrics_are_exported_unchanged_and_under_their_aliases(vllm_metrics):
+    vllm_lines = [line for line in vllm_metrics.splitlines() if "vllm:" in line]
+    exported = exported_metrics(vllm_metrics).decode().splitlines()
+    assert exported[: len(vllm_lines)] == vllm_lines
+    aliases = {
+        "vllm:prompt_tokens": "headrace_replica_prompt_tokens",
+        "vllm:generation_tokens": "headrace_replica_generated_tokens",
+        "vllm:inter_token_latency_seconds": "headrace_replica_time_per_token_seconds",
+    }
+    assert exported[len(vllm_lines) :] == [
+        line.replace(name, alias)
+        for line in vllm_lines
+        for name, alias in aliases.items()
+        if name in line and "_created" not in line and "_cached" not in line
+    ]
+
+
 def test_gpus_that_are_asked_for_and_absent_fail_the_replica():
-    done = headrace("serve", "s3://b/m", "--port=0", "--gpus=1")
-    assert done.returncode == 1
-    assert "does not fall back to the CPU" in done.stderr
+    result = headrace("serve", "s3://b/m", "--port=0", "--gpus=1")
+    assert result.returncode == 1
+    assert "does not fall back to the CPU" in result.stderr
 
 
 def test_a_missing_vllm_is_named_before_any_pull():
-    done = headrace(
+    result = headrace(
         "serve", "s3://b/m", "--port=0", "--engine=vllm", env={"HEADRACE_VLLM": "absent"}
     )
-    assert "vLLM is not installed" in done.stderr
+    assert "vLLM is not installed" in result.stderr
 
 
 def script(path, body):
@@ -81,28 +129,30 @@ def any_model(tmp_path):
 
 
 def test_a_driver_that_is_too_old_is_named_with_both_versions(any_model, tmp_path):
-    complaint = "RuntimeError: The NVIDIA driver on your system is too old (found version 12020)."
-    command = script(tmp_path / "bin/vllm", f"echo '{complaint}'; seq 50; exit 1")
+    error_line = "RuntimeError: The NVIDIA driver on your system is too old (found version 12020)."
+    command = script(tmp_path / "bin/vllm", f"echo '{error_line}'; seq 50; exit 1")
     script(tmp_path / "bin/nvidia-smi", "echo '| Driver Version: 535.54   CUDA Version: 12.2 |'")
-    (torch := tmp_path / "lib/python3.12/site-packages/torch").mkdir(parents=True)
+    torch = tmp_path / "lib/python3.12/site-packages/torch"
+    torch.mkdir(parents=True)
     (torch / "version.py").write_text("cuda: Optional[str] = '13.0'\n")
     env = {"HEADRACE_VLLM": command, "PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
     message = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
     assert "535.54, which supports CUDA 12.2, is too old for this vLLM's CUDA 13.0" in message
-    assert f"Its last lines:\n{complaint}\n39\n" in message
+    assert f"Its last lines:\n{error_line}\n39\n" in message
 
 
 def test_grandchildren_do_not_outlive_a_killed_replica(any_model, tmp_path):
     env = {"HEADRACE_VLLM": script(tmp_path / "vllm", "trap '' TERM; sleep 1000 & wait")}
     with replica(any_model, "--engine=vllm", env=env, wait=False) as server:
-        server.wait_until(lambda: server.processes("sleep 1000"))
+        server.wait_until(lambda: server.processes("sleep 1000"), "the grandchild")
         server.process.kill()
         wait_until(lambda: not server.processes(), "every process to end")
 
 
 def installed_vllm(folder, imports):
-    """A package that prints how it was run, installed as pip would. Returns its environment."""
-    (info := folder / "vllm-1.dist-info").mkdir()
+    """Installs a stand-in for vLLM that prints how it was run, and returns its environment."""
+    info = folder / "vllm-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: vllm")
     (info / "entry_points.txt").write_text("[console_scripts]\nvllm = vllm.cli:main")
     (folder / "vllm").mkdir()
@@ -129,17 +179,17 @@ def test_vllm_is_imported_once_and_during_the_pull(bucket, tmp_path, cache_home)
         proxy.pace = lambda: lambda size: imported.wait()
         env["AWS_ENDPOINT_URL"] = f"http://{proxy.address}"
         with replica(bucket.uri("m"), "--engine=vllm", env=env, wait=False) as server:
-            server.wait_until(lambda: "imported" in server.output)
+            server.wait_until(lambda: "imported" in server.output, "the imports")
             assert server.http.get("/status").json()["phase"] == "pulling"
             imported.set()
-            assert server.process.wait() == 1
+            assert server.process.wait(timeout=300) == 1
             (folder,) = cache_home.glob("**/files")
             ran = f"ran serve {folder} {cache_home}/headrace/vllm"
             assert server.output.endswith(f"exited with 3. Its last lines:\nimported\n{ran}\n")
 
 
 @pytest.mark.heavy
-def test_a_launcher_that_crashes_gives_way_to_plain_vllm(any_model, tmp_path):
+def test_a_launcher_that_crashes_falls_back_to_plain_vllm(any_model, tmp_path):
     env = installed_vllm(tmp_path, "if sys.argv[0].endswith('.py'): os.kill(os.getpid(), 9)")
     output = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
     assert "launcher was killed by SIGKILL; starting plain `vllm serve`" in output
@@ -155,23 +205,25 @@ def real_vllm(model, *flags, wait=True):
 def test_vllm_is_signalled_only_after_the_drain(tiny_model):
     with real_vllm(tiny_model) as server:
         assert metric(server.url, "vllm:num_requests_running") == 0
+        assert metric(server.url, "headrace_replica_generated_tokens_total") == 0
+        assert metric(server.url, "headrace_replica_time_per_token_seconds_count") == 0
         for path in ("/tokenize", "/sleep", "/invocations"):
             assert server.http.post(path, json={}).status_code == 404
-        with open_stream(server.http, max_tokens=1000, ignore_eos=True) as rest:
+        with open_stream(server.http, max_tokens=1000, ignore_eos=True) as stream:
             server.process.terminate()
-            assert_finished(rest)
-        assert server.process.wait() == 0
+            assert_finished(stream)
+        assert server.process.wait(timeout=300) == 0
         wait_until(lambda: not server.processes(), "every process to end")
 
 
 @pytest.mark.slow
 def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
     with real_vllm(tiny_model) as server:
-        (child,) = (p for p in server.processes("launcher.py") if p.name() != "sh")
-        with open_stream(server.http, max_tokens=1000, ignore_eos=True) as rest:
+        (child,) = server.processes("launcher.py")
+        with open_stream(server.http, max_tokens=1000, ignore_eos=True) as stream:
             child.send_signal(signal.SIGKILL)
-            assert "vLLM stopped" in list(rest)[-1]["error"]["message"]
-        assert server.process.wait() == 1
+            assert "vLLM stopped" in list(stream)[-1]["error"]["message"]
+        assert server.process.wait(timeout=300) == 1
         _, _, lines = server.output.partition("error: vLLM was killed by SIGKILL. Its last lines:")
         assert "APIServer" in lines
 
@@ -179,13 +231,13 @@ def test_when_vllm_dies_the_replica_fails_with_its_last_lines(tiny_model):
 @pytest.mark.slow
 def test_a_flag_that_vllm_rejects_is_reported(tiny_model):
     with real_vllm(tiny_model, "--no-such-flag", wait=False) as server:
-        assert server.process.wait() == 1
+        assert server.process.wait(timeout=300) == 1
         assert "unrecognized arguments: --no-such-flag" in server.output.partition("last lines")[2]
 
 
 @pytest.mark.slow
 def test_vllm_does_not_outlive_a_killed_replica(tiny_model):
     with real_vllm(tiny_model, wait=False) as server:
-        server.wait_until(lambda: server.processes("launcher.py"))
+        server.wait_until(lambda: server.processes("launcher.py"), "the launcher")
         server.process.kill()
         wait_until(lambda: not server.processes(), "every process to end")

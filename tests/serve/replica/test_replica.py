@@ -1,28 +1,31 @@
+"""Tests a replica's probes, admission, drain and watchdog."""
+
 import pytest
 
-from serve.engines.engine import Activity
+from serve.engines.engine import EngineStats
 from serve.protocol import DIGEST_VARIABLE, token_digest
-from serve.replica.watchdog import Watchdog
+from serve.replica.replica import Watchdog
 from tests.testbed.product import QUICK, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
 
 pytestmark = pytest.mark.heavy
-ASK = {"prompt": "hello", "max_tokens": 5}
+REQUEST = {"prompt": "hello", "max_tokens": 5}
 
 
 def synthetic(*options, flags=QUICK, **settings):
     return replica("s3://never/fetched", "--engine=synthetic", *options, "--", flags, **settings)
 
 
-def test_the_synthetic_engine_says_what_it_is_and_repeats_itself():
+def test_the_synthetic_engine_names_itself_and_is_deterministic():
     with synthetic() as server:
         first, again, other = (
-            server.http.post("/v1/completions", json=ASK | {"prompt": prompt}).json()
+            server.http.post("/v1/completions", json=REQUEST | {"prompt": prompt}).json()
             for prompt in ("a b", "a b", "a c")
         )
         assert first["system_fingerprint"] == "headrace-synthetic"
-        assert first["choices"] == again["choices"] != other["choices"]
+        assert first["choices"] == again["choices"]
+        assert first["choices"] != other["choices"]
         assert first["usage"] == {"prompt_tokens": 2, "completion_tokens": 5, "total_tokens": 7}
         for path in ("/health", "/ready", "/v2/health/live", "/v2/health/ready"):
             assert server.http.get(path).status_code == 200
@@ -30,64 +33,74 @@ def test_the_synthetic_engine_says_what_it_is_and_repeats_itself():
         assert server.http.get("/v1/models/other").status_code == 404
 
 
-def test_sigterm_finishes_streams_and_turns_new_requests_away():
+def test_sigterm_finishes_streams_and_refuses_new_requests():
     with synthetic() as server:
-        with open_stream(server.http) as _endless, open_stream(server.http, max_tokens=100) as rest:
+        with (
+            open_stream(server.http) as _endless,
+            open_stream(server.http, max_tokens=100) as stream,
+        ):
             server.process.terminate()
-            server.wait_until(lambda: server.http.get("/status").json()["phase"] == "draining")
+            server.wait_until(
+                lambda: server.http.get("/status").json()["phase"] == "draining", "the drain"
+            )
             assert server.http.get("/ready").status_code == 503
             assert server.http.get("/health").status_code == 200
-            assert server.http.post("/v1/completions", json=ASK).status_code == 503
-            assert_finished(rest)
-        assert server.process.wait() == 0
+            assert server.http.post("/v1/completions", json=REQUEST).status_code == 503
+            assert_finished(stream)
+        assert server.process.wait(timeout=300) == 0
 
 
 def test_a_drain_that_times_out_ends_streams_with_an_error():
-    with synthetic("--drain-timeout=0.2") as server, open_stream(server.http) as rest:
+    with synthetic("--drain-timeout=0.2") as server, open_stream(server.http) as stream:
         server.process.terminate()
-        assert "stopped" in list(rest)[-1]["error"]["message"]
-        assert server.process.wait() == 0
+        assert "stopped" in list(stream)[-1]["error"]["message"]
+        assert server.process.wait(timeout=300) == 0
 
 
-def test_the_limit_is_the_replica_s_own_and_so_is_the_token():
+def test_the_replica_enforces_its_token_and_its_concurrency_limit():
     with synthetic("--max-concurrency=1", env={DIGEST_VARIABLE: token_digest("t")}) as server:
-        assert server.http.post("/v1/completions", json=ASK).status_code == 401
+        assert server.http.post("/v1/completions", json=REQUEST).status_code == 401
         server.http.headers["x-headrace-token"] = "t"
         with open_stream(server.http):
-            assert server.http.post("/v1/completions", json=ASK).status_code == 429
-        server.wait_until(lambda: metric(server.url, "headrace_replica_running") == 0)
-        assert server.http.post("/v1/completions", json=ASK).status_code == 200
+            assert server.http.post("/v1/completions", json=REQUEST).status_code == 429
+        server.wait_until(
+            lambda: metric(server.url, "headrace_replica_running") == 0, "the request to end"
+        )
+        assert server.http.post("/v1/completions", json=REQUEST).status_code == 200
 
 
 def test_an_engine_that_makes_no_progress_fails_the_replica():
     with synthetic("--hang-timeout=1", flags='--profile={"step_s": 1000}') as server:
-        response = server.http.post("/v1/completions", json=ASK)
+        response = server.http.post("/v1/completions", json=REQUEST)
         assert response.status_code == 503
         assert "no progress" in response.json()["error"]["message"]
-        assert server.process.wait() == 1
+        assert server.process.wait(timeout=300) == 1
 
 
 def test_idleness_and_slow_progress_are_no_hang():
     watchdog = Watchdog(60)
-    for now_s, activity in enumerate([Activity(False, 0)] * 100 + [Activity(True, 1)] * 9):
-        watchdog.observe(activity, now_s)
+    idle, busy = EngineStats(busy=False, progress=0), EngineStats(busy=True, progress=1)
+    for now_s, stats in enumerate([idle] * 100 + [busy] * 9):
+        watchdog.observe(stats, now_s)
         assert not watchdog.stalled
-    watchdog.observe(Activity(True, 1), 120)
+    watchdog.observe(busy, 120)
     assert (watchdog.stalled, watchdog.hung) == (True, False)
-    watchdog.observe(Activity(True, 2), 500)
+    watchdog.observe(EngineStats(busy=True, progress=2), 500)
     assert not watchdog.stalled
 
 
-def test_it_listens_and_reports_bytes_while_it_pulls_and_can_stop_there(bucket, cache_home):
+def test_a_pulling_replica_reports_its_progress_and_stops_on_sigterm(bucket, cache_home):
     bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(8 << 20)})
     with proxy_to(bucket.server.port) as proxy:
         proxy.faults, proxy.fault_after_bytes = ["stall"], 3 << 20
         env = {"AWS_ENDPOINT_URL": f"http://{proxy.address}"}
         with replica(bucket.uri("m"), "--engine=transformers", env=env, wait=False) as server:
-            server.wait_until(lambda: server.http.get("/status").json()["pulled_bytes"] > 1 << 20)
+            server.wait_until(
+                lambda: server.http.get("/status").json()["pulled_bytes"] > 1 << 20, "progress"
+            )
             status = server.http.get("/status").json()
             assert (status["phase"], status["total_bytes"]) == ("pulling", (8 << 20) + 2)
             assert server.http.get("/ready").status_code == 503
             server.process.terminate()
-            assert server.process.wait() == 0
+            assert server.process.wait(timeout=300) == 0
     assert not list(cache_home.glob("**/models/*"))

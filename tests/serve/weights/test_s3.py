@@ -1,5 +1,5 @@
-import errno
-import os
+"""Tests pulls from and pushes to a real S3 server."""
+
 import random
 import ssl
 import tracemalloc
@@ -19,7 +19,7 @@ from tests.testbed.proxy import proxy_to
 BIG = random.Random(0).randbytes(3_000_000)
 
 
-def quietly(done, total):
+def ignore_progress(done, total):
     pass
 
 
@@ -29,8 +29,10 @@ def contents(folder):
 
 @pytest.fixture
 def pulled(tmp_path):
+    """Returns a function that pulls a URI and returns the files' contents by path."""
+
     def pulled(uri):
-        pull(uri, tmp_path / "out", quietly)
+        pull(uri, tmp_path / "out", ignore_progress)
         return contents(tmp_path / "out")
 
     return pulled
@@ -42,7 +44,7 @@ def test_a_prefix_is_a_folder(bucket, pulled, prefix):
     assert pulled(bucket.uri(prefix)) == {"config.json": b"mine"}
 
 
-def test_markers_are_skipped_and_empty_files_kept(bucket, pulled):
+def test_folder_markers_are_skipped_and_empty_files_kept(bucket, pulled):
     bucket.put({"m/": b"", "m/sub/": b"", "m/__init__.py": b"", "m/sub/a": b"a"})
     assert pulled(bucket.uri("m")) == {"__init__.py": b"", "sub/a": b"a"}
 
@@ -71,40 +73,46 @@ def test_a_listing_is_followed_past_its_first_page(bucket, pulled):
 
 
 def test_only_redundant_weights_are_skipped(bucket, pulled):
-    rest = dict.fromkeys(["chat_template.jinja", "modeling_x.py", "tokenizer.model", "v.bin"], b"x")
-    both = rest | {"model.safetensors": b"s", "pytorch_model.bin": b"p", "onnx/model.onnx": b"o"}
+    other_files = dict.fromkeys(
+        ["chat_template.jinja", "modeling_x.py", "tokenizer.model", "v.bin"], b"x"
+    )
+    both = other_files | {
+        "model.safetensors": b"s",
+        "pytorch_model.bin": b"p",
+        "onnx/model.onnx": b"o",
+    }
     bucket.put({f"both/{key}": body for key, body in both.items()})
     bucket.put({"old/pytorch_model.bin": b"p", "old/adapter_model.safetensors": b"a"})
     bucket.put({"old/value_head.safetensors": b"v"})
-    assert pulled(bucket.uri("both")) == rest | {"model.safetensors": b"s"}
+    assert pulled(bucket.uri("both")) == other_files | {"model.safetensors": b"s"}
     assert pulled(bucket.uri("old"))["pytorch_model.bin"] == b"p"
 
 
-def test_what_is_not_yet_on_disk_stays_within_a_small_memory(bucket, tmp_path, monkeypatch):
+def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypatch):
     memory_bytes, body = 16 << 20, BIG * 10
-    written, synced, backlogs = [0], [0], []
+    written, synced, dirty_bytes = [0], [0], []
     monkeypatch.setattr(download, "free_memory_bytes", lambda: memory_bytes)
     monkeypatch.setattr(download, "sync_to_disk", lambda paths: synced.append(written[-1]))
 
     def progress(done, total):
         written.append(done)
-        backlogs.append(done - synced[-1])
+        dirty_bytes.append(done - synced[-1])
 
     bucket.put({"m/big": body})
     pull(bucket.uri("m"), tmp_path / "out", progress)
-    assert max(backlogs) < memory_bytes / 2 < written[-1]
+    assert max(dirty_bytes) < memory_bytes / 2 < written[-1]
 
 
-def test_ranges_are_put_together_in_flat_memory(bucket, tmp_path, monkeypatch):
+def test_ranges_are_assembled_in_constant_memory(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(download, "RANGE_BYTES", 5_000_001)
-    monkeypatch.setattr(download, "THREADS", 8)  # memory grows with these, not with the file
+    monkeypatch.setattr(download, "MAX_THREADS", 8)  # memory grows with these, not with the file
     body = BIG * 40
     bucket.put({"m/big": body, "warm/a": b"a"})
-    pull(bucket.uri("warm"), tmp_path / "warm", quietly)
-    seen = []
+    pull(bucket.uri("warm"), tmp_path / "warm", ignore_progress)
+    reports = []
 
     def progress(done, total):
-        seen.append((done, total))
+        reports.append((done, total))
         if not done:
             tracemalloc.start()
 
@@ -114,35 +122,30 @@ def test_ranges_are_put_together_in_flat_memory(bucket, tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert (tmp_path / "out" / "big").read_bytes() == body
-    assert seen == sorted(seen) and seen[-1] == (len(body), len(body))
+    assert reports == sorted(reports) and reports[-1] == (len(body), len(body))
     assert peak_bytes < len(body) / 3
 
 
-@pytest.mark.skipif(not hasattr(os, "splice"), reason="only Linux splices")
-@pytest.mark.parametrize("file_system_can", [True, False])
-def test_plain_http_is_spliced_on_connections_that_are_used_again(
-    bucket, pulled, monkeypatch, file_system_can
-):
-    splice, sockets = os.splice, []
+def test_a_connection_is_reused_for_the_next_range(strict_bucket, proxy, pulled, monkeypatch):
+    """Needs MinIO, since moto closes every connection."""
+    connections = []
 
-    def noting(source, target, count, offset_dst=None):
-        if offset_dst is None:
-            sockets.append(os.fstat(source).st_ino)
-        elif not file_system_can:
-            raise OSError(errno.EINVAL, "Invalid argument")
-        return splice(source, target, count, offset_dst=offset_dst)
+    def count_connection():
+        connections.append(1)
+        return lambda size: None
 
-    monkeypatch.setattr(os, "splice", noting)
+    proxy.pace = count_connection
     monkeypatch.setattr(download, "RANGE_BYTES", 3_000_001)
-    monkeypatch.setattr(download, "THREADS", 1)
-    bucket.put({"m/big": BIG * 3})
-    assert pulled(bucket.uri("m")) == {"big": BIG * 3}
-    assert sockets
-    assert len(set(sockets)) == 1 or not bucket.server.strict  # moto closes each one
+    monkeypatch.setattr(download, "MAX_THREADS", 1)
+    strict_bucket.put({"m/big": BIG * 3})
+    assert pulled(strict_bucket.uri("m")) == {"big": BIG * 3}
+    assert len(connections) == 1
 
 
 @pytest.mark.parametrize("fault", ["stall", "close"])
-def test_a_body_that_breaks_off_is_resumed(bucket, proxy, pulled, tmp_path, monkeypatch, fault):
+def test_a_body_that_stalls_or_ends_early_is_resumed(
+    bucket, proxy, pulled, tmp_path, monkeypatch, fault
+):
     monkeypatch.setenv("S3_READ_TIMEOUT", "1")
     bucket.put({"m/big": BIG})
     visible = []
@@ -177,18 +180,19 @@ def test_an_object_that_changes_after_the_listing_is_not_mixed_in(bucket, tmp_pa
 
 
 def test_a_key_with_dots_writes_nothing(tmp_path, monkeypatch):
-    (work := tmp_path / "work").mkdir()
+    work = tmp_path / "work"
+    work.mkdir()
     with s3.running(tmp_path, minio=False) as server:  # MinIO refuses to store such a key
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
         bucket = server.new_bucket()
         bucket.put({"m/config.json": b"{}", "m/../escaped": b"x"})
         with pytest.raises(BadInput, match=r"'\.\./escaped', which is no safe file name"):
-            pull(bucket.uri("m"), work / "out", quietly)
+            pull(bucket.uri("m"), work / "out", ignore_progress)
     assert list(work.iterdir()) == []
 
 
-def test_the_written_scheme_wins():
+def test_the_scheme_of_an_endpoint_wins_over_s3_use_https():
     assert endpoint_url({"S3_ENDPOINT": "https://host", "S3_USE_HTTPS": "0"}) == "https://host"
     assert endpoint_url({"S3_ENDPOINT": "host:9000", "S3_USE_HTTPS": "0"}) == "http://host:9000"
     assert endpoint_url({"S3_ENDPOINT": "host"}) == "https://host"
@@ -207,10 +211,10 @@ def test_a_self_signed_endpoint(bucket, pulled, tmp_path, monkeypatch, trust):
             with pytest.raises(HeadraceError, match="set AWS_CA_BUNDLE"):
                 pulled(bucket.uri("m"))
             return
-        setting = (
-            ("AWS_CA_BUNDLE", tmp_path / "ca.pem") if trust == "bundle" else ("S3_VERIFY_SSL", 0)
-        )
-        monkeypatch.setenv(setting[0], str(setting[1]))
+        if trust == "bundle":
+            monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+        else:
+            monkeypatch.setenv("S3_VERIFY_SSL", "0")
         assert pulled(bucket.uri("m")) == {"a": b"a"}
 
 
@@ -236,8 +240,8 @@ def test_what_is_pushed_comes_back(bucket, pulled, tmp_path):
     for name, body in files.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_bytes(body)
-    push(str(tmp_path / "in"), bucket.uri("m/"), quietly, quietly)
+    push(str(tmp_path / "in"), bucket.uri("m/"), ignore_progress, ignore_progress)
     del files[".git/HEAD"]
     assert pulled(bucket.uri("m")) == files
     with pytest.raises(BadInput, match="bucket absent does not exist"):
-        push(str(tmp_path / "in"), "s3://absent/m", quietly, quietly)
+        push(str(tmp_path / "in"), "s3://absent/m", ignore_progress, ignore_progress)

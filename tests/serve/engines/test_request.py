@@ -1,4 +1,4 @@
-"""Request parameters on the transformers engine, over HTTP."""
+"""Tests request parameters on the transformers engine, over HTTP."""
 
 import math
 
@@ -36,7 +36,7 @@ def chat(server, **fields):
         ({"guided_regex": "a+"}, "guided_regex"),
     ],
 )
-def test_what_it_cannot_do_is_refused_by_name(server, fields, param):
+def test_unsupported_parameters_are_rejected_by_name(server, fields, param):
     response = chat(server, **fields)
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
@@ -57,15 +57,16 @@ def test_what_it_cannot_do_is_refused_by_name(server, fields, param):
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
     ],
 )
-def test_bad_values_are_refused_by_name(server, fields):
+def test_bad_values_are_rejected_by_name(server, fields):
     response = chat(server, **fields)
     assert response.status_code == 400
-    assert response.json()["error"]["param"].startswith(*fields)
+    (name,) = fields
+    assert response.json()["error"]["param"].startswith(name)
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
-    neutral = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None}
-    assert chat(server, **neutral).status_code == 200
+    no_op_fields = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None}
+    assert chat(server, **no_op_fields).status_code == 200
 
 
 def test_n_choices_differ_and_a_seed_repeats_them(server):
@@ -76,7 +77,7 @@ def test_n_choices_differ_and_a_seed_repeats_them(server):
     assert first["usage"]["prompt_tokens"] == chat(server).json()["usage"]["prompt_tokens"]
 
 
-def test_logprobs_spell_the_text_even_inside_characters(server):
+def test_logprob_bytes_join_to_the_text_even_when_tokens_split_characters(server):
     request = {
         "messages": [{"role": "user", "content": "Repeat: 🦀🦀🦀 水車水車"}],
         "max_tokens": 24,
@@ -84,11 +85,11 @@ def test_logprobs_spell_the_text_even_inside_characters(server):
     request |= {"temperature": 0, "logprobs": True, "top_logprobs": 3}
     choice = chat(server, **request).json()["choices"][0]
     text, entries = choice["message"]["content"], choice["logprobs"]["content"]
-    spelt = b"".join(bytes(entry["bytes"]) for entry in entries).removesuffix(b"<|im_end|>")
-    assert spelt.decode(errors="ignore") == text
+    joined = b"".join(bytes(entry["bytes"]) for entry in entries).removesuffix(b"<|im_end|>")
+    assert joined.decode(errors="ignore") == text
     for entry in entries:
         assert entry["top_logprobs"][0]["logprob"] == entry["logprob"]
-        assert 0 < sum(math.exp(other["logprob"]) for other in entry["top_logprobs"]) <= 1.001
+        assert 0 < sum(math.exp(top["logprob"]) for top in entry["top_logprobs"]) <= 1.001
     chunks = [
         e["choices"][0] for e in events(chat(server, stream=True, **request)) if e != "[DONE]"
     ]
@@ -121,6 +122,6 @@ def test_a_base_model_points_to_completions(tmp_path):
 
 def test_damaged_weights_give_one_message(tmp_path):
     (save_tiny(tmp_path) / "model.safetensors").write_bytes(b"not tensors")
-    done = headrace("serve", tmp_path, "--port=0", "--engine=transformers")
-    assert done.returncode == 1
-    assert "error: the model cannot be loaded: SafetensorError" in done.stderr
+    result = headrace("serve", tmp_path, "--port=0", "--engine=transformers")
+    assert result.returncode == 1
+    assert "error: the model cannot be loaded: SafetensorError" in result.stderr

@@ -1,7 +1,7 @@
-"""Lets a download be used while it is still on its way to the disk.
+"""Flushes a download to disk in the background, so that it can be used at once.
 
-Until it has arrived, a mark in its folder names this boot. After a power cut the mark names an
-earlier one, and so gives away files that have their full size but not their content.
+Until the flush has finished, a marker file in its folder holds the id of this boot. After a power
+cut the marker names an earlier boot, which exposes files that have their size but not their data.
 """
 
 import logging
@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 log = logging.getLogger(__name__)
-MARK = "unsynced"
+UNSYNCED_MARKER = "unsynced"
 
 
 def sync_to_disk(paths: Iterable[Path]) -> None:
@@ -26,32 +26,35 @@ def sync_to_disk(paths: Iterable[Path]) -> None:
 
 
 def mark_unsynced(folder: Path) -> None:
-    (folder / MARK).write_text(_this_boot())
-    sync_to_disk([folder / MARK, folder])
+    (folder / UNSYNCED_MARKER).write_text(_boot_id())
+    sync_to_disk([folder / UNSYNCED_MARKER, folder])
 
 
 def sync_in_background(folder: Path) -> None:
+    """Starts a thread that flushes a marked folder and then removes its marker."""
+
     def sync() -> None:
         try:
             sync_to_disk(folder.rglob("*"))
-            (folder / MARK).unlink()
+            (folder / UNSYNCED_MARKER).unlink()
         except FileNotFoundError:
-            pass  # another user of the folder was quicker, or it has been evicted
+            pass  # another user of the folder was first, or it has been evicted
         except OSError as error:
             log.warning("%s did not reach the disk: %s", folder, error.strerror)
 
-    if (folder / MARK).exists():
+    if (folder / UNSYNCED_MARKER).exists():
         threading.Thread(target=sync, name="sync", daemon=True).start()
 
 
-def may_be_torn(folder: Path) -> bool:
+def may_have_lost_writes(folder: Path) -> bool:
+    """Returns whether the machine restarted before the folder had been flushed."""
     try:
-        return (folder / MARK).read_bytes() != _this_boot().encode()
+        return (folder / UNSYNCED_MARKER).read_bytes() != _boot_id().encode()
     except FileNotFoundError:
         return False
 
 
-def _this_boot() -> str:
+def _boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:

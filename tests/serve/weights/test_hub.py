@@ -1,0 +1,155 @@
+"""Tests pulls from the Hugging Face Hub, against a stand-in for it on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_hub_url
+
+from headrace_core.errors import BadInput, HeadraceError
+from serve.weights import download, hub
+from serve.weights.fetch import open_source
+from serve.weights.source import File, StoreUnreachable
+from tests.serve.weights.test_cache import pull_to_cache
+from tests.serve.weights.test_s3 import contents
+
+pytestmark = pytest.mark.heavy
+URI = "hf://acme/model:refs/pr/1"
+COMMIT = "c" * 40
+FILES = {"config.json": b"{}", "model.safetensors": b"0123456789"}
+REVISION_PATH = "/api/models/acme/model/revision/refs%2Fpr%2F1"
+TREE_PATH = f"/api/models/acme/model/tree/{COMMIT}"
+FILES_PATH = f"/acme/model/resolve/{COMMIT}/"
+FIRST_PAGE = [
+    {"type": "directory", "path": "docs", "oid": "tree-id"},
+    {"type": "file", "path": "config.json", "size": 2, "oid": "blob-id"},
+]
+LFS = {"oid": "sha256", "size": 10, "pointerSize": 130}
+SECOND_PAGE = [{"type": "file", "path": "model.safetensors", "size": 10, "oid": "x", "lfs": LFS}]
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """Serves one model, unless `server.faults` maps the path to a status, "hang" or "close"."""
+
+    def do_GET(self):
+        url = urlsplit(self.path)
+        self.server.requests.append((url.path, self.headers["authorization"]))
+        fault = self.server.faults.get(url.path)
+        if fault == "hang":
+            self.server.closing.wait()
+        elif fault == "close":
+            return
+        elif fault:
+            self.respond(fault, b"{}", {"retry-after": "300"})
+        elif url.path == REVISION_PATH:
+            self.respond(200, json.dumps({"id": "acme/model", "sha": COMMIT}).encode())
+        elif url.path == TREE_PATH and url.query == "cursor=2":
+            self.respond(200, json.dumps(SECOND_PAGE).encode())
+        elif url.path == TREE_PATH:
+            link = f'<{constants.ENDPOINT}{TREE_PATH}?cursor=2>; rel="next"'
+            self.respond(200, json.dumps(FIRST_PAGE).encode(), {"link": link})
+        elif url.path.startswith(FILES_PATH):
+            first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
+            self.respond(206, FILES[url.path.removeprefix(FILES_PATH)][first : last + 1])
+        else:
+            self.respond(404, b"{}")
+
+    def respond(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"content-length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.faults, server.requests, server.closing = {}, [], threading.Event()
+        # The library derives these from its variables once, at import.
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        assert hf_hub_url("acme/model", "file").startswith(endpoint), "reads would leave loopback"
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", "secret")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+
+
+def test_a_version_is_the_lfs_hash_or_else_the_blob_id(server):
+    assert open_source(URI).list_files() == [
+        File("config.json", 2, "blob-id"),
+        File("model.safetensors", 10, "sha256"),
+    ]
+
+
+def test_files_are_read_by_range_from_the_listed_commit_with_the_token(server, monkeypatch):
+    monkeypatch.setattr(download, "RANGE_BYTES", 4)
+    assert contents(pull_to_cache(URI).folder) == FILES
+    assert server.requests.count((f"{FILES_PATH}model.safetensors", "Bearer secret")) == 3
+    assert {token for _, token in server.requests} == {"Bearer secret"}
+
+
+@pytest.mark.parametrize("path", [REVISION_PATH, TREE_PATH, f"{FILES_PATH}config.json"])
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_missing_private_or_gated_model_is_bad_input(server, path, status):
+    server.faults[path] = status
+    with pytest.raises(BadInput, match=rf"{URI} was not found \({status}\)"):
+        pull_to_cache(URI)
+
+
+def test_a_name_that_the_hub_cannot_have_is_bad_input(server):
+    with pytest.raises(BadInput, match="names no model"):
+        pull_to_cache("hf://acme/a--b")
+
+
+def test_another_client_error_is_no_outage(server):
+    pull_to_cache(URI)
+    server.faults[REVISION_PATH] = 400
+    with pytest.raises(HeadraceError, match="answered 400"):
+        pull_to_cache(URI)
+
+
+@pytest.mark.parametrize("fault", [429, 503, "close"])
+def test_an_outage_falls_back_to_the_cached_copy_without_retries(server, fault):
+    cached = pull_to_cache(URI)
+    server.faults[REVISION_PATH] = fault
+    server.requests.clear()
+    assert pull_to_cache(URI) == cached
+    assert len(server.requests) == 1
+
+
+@pytest.mark.timeout(120)  # under the Retry-After of the 429
+@pytest.mark.parametrize(
+    ("path", "fault"), [(REVISION_PATH, "hang"), (TREE_PATH, "hang"), (TREE_PATH, 429)]
+)
+def test_a_listing_that_hangs_or_is_rate_limited_times_out(server, monkeypatch, path, fault):
+    monkeypatch.setattr(hub, "_MIN_READ_TIMEOUT_S", 1)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
+    server.faults[path] = fault
+    with pytest.raises(StoreUnreachable, match="did not answer: timed out"):
+        pull_to_cache(URI)
+
+
+def test_offline_mode_uses_only_the_cache(server, monkeypatch):
+    cached = pull_to_cache(URI)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    server.requests.clear()
+    assert pull_to_cache(URI) == cached
+    with pytest.raises(StoreUnreachable, match="HF_HUB_OFFLINE is set"):
+        pull_to_cache("hf://acme/other")
+    assert server.requests == []
+
+
+def test_a_revision_that_the_real_hub_lacks_is_named():
+    with pytest.raises(BadInput, match=r"SmolLM2-135M-Instruct:no-such-branch was not found"):
+        pull_to_cache("hf://HuggingFaceTB/SmolLM2-135M-Instruct:no-such-branch")
