@@ -32,7 +32,6 @@ _VALID_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
 CLIENT_CLOSED_REQUEST = 499  # nginx's code for it
 JSON = b"application/json"
 EVENT_STREAM = b"text/event-stream"
-DONE = b"data: [DONE]\n\n"
 
 Header = tuple[bytes, bytes]
 Headers = Iterable[Header]
