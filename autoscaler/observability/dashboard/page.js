@@ -8,7 +8,7 @@ const MAX_CARDS = 10;
 const filterInput = document.getElementById("filter");
 const timeRange = document.getElementById("time-range");
 const themeButton = document.getElementById("theme");
-const connectionError = document.getElementById("connection-error");
+const connectionError = document.getElementById("link");
 const footer = document.getElementById("more");
 const cards = new Map();
 

@@ -68,7 +68,7 @@ export class ServiceCard {
     setText(this.find("h2"), this.root.dataset.service.replace(/^default\//, ""));
     setText(this.find(".state"), state);
     this.find(".state").dataset.tone = tone;
-    setText(this.find(".settings"), [
+    setText(this.find(".terms"), [
       `model ${service.served_name}`,
       `${service.min_replicas} to ${service.max_replicas} replicas`,
       `target ${service.scale_target} ${unit}`,
