@@ -4,12 +4,12 @@ const OpenAI = require("openai");
 async function main() {
   const client = new OpenAI({ baseURL: `${process.argv[2]}/v1`, apiKey: "right", maxRetries: 0 });
   const request = { model: "demo", messages: [{ role: "user", content: "Hello" }], max_tokens: 8 };
-  const whole = await client.chat.completions.create(request);
+  const unstreamed = await client.chat.completions.create(request);
   const streamed = await client.chat.completions.stream(request).finalChatCompletion();
   const refusal = await client.withOptions({ apiKey: "wrong" }).chat.completions.create(request).catch((e) => e);
   console.log(JSON.stringify({
     models: (await client.models.list()).data.map((model) => model.id),
-    whole: whole.choices[0].message.content,
+    unstreamed: unstreamed.choices[0].message.content,
     streamed: streamed.choices[0].message.content,
     refusal: refusal.constructor.name,
   }));

@@ -7,10 +7,11 @@ from tests.manifests.test_kube import account
 from tests.testbed import models, vllm
 from tests.testbed.product import QUICK, manifest, up, write
 from tests.testbed.rig import echo
+from tests.testbed.waiting import free_port
 
 
-async def test_an_adapter_is_routed_by_its_own_name_to_the_oldest_that_claims_it(rig):
-    def named(name):
+async def test_an_adapter_is_routed_by_its_own_name_to_the_oldest_service_that_claims_it(rig):
+    def handler_for(name):
         async def answer(request):
             response = await echo(request)
             response.headers["content-type"] = f"application/json; service={name}"
@@ -20,12 +21,12 @@ async def test_an_adapter_is_routed_by_its_own_name_to_the_oldest_that_claims_it
 
     await rig.publish(
         await rig.route(
-            named("hidden"), name="hidden", adapters=["sql"], claims_adapter_names=False
+            handler_for("hidden"), name="hidden", adapters=["sql"], claims_adapter_names=False
         ),
-        await rig.route(named("old"), name="old", adapters=["sql"]),
-        await rig.route(named("sql"), name="sql", adapters=["default/old/sql"]),
+        await rig.route(handler_for("old"), name="old", adapters=["sql"]),
+        await rig.route(handler_for("sql"), name="sql", adapters=["default/old/sql"]),
     )
-    for model, service, known_as in [
+    for model, service, upstream_model in [
         ("sql", "old", "sql"),
         ("default/old/sql", "old", "sql"),
         ("default/hidden/sql", "hidden", "sql"),
@@ -33,7 +34,7 @@ async def test_an_adapter_is_routed_by_its_own_name_to_the_oldest_that_claims_it
     ]:
         answer = await rig.ask(model=model)
         assert answer.headers["content-type"].endswith(f"={service}")
-        assert answer.json()["body"]["model"] == known_as
+        assert answer.json()["body"]["model"] == upstream_model
     listed = [card["id"] for card in (await rig.http.get("/v1/models")).json()["data"]]
     assert listed[:5] == ["hidden", "default/hidden/sql", "old", "sql", "default/sql"]
     assert (await rig.http.get("/v1/models/sql")).json()["id"] == "sql"
@@ -43,34 +44,35 @@ def test_a_mount_inside_another_writes_nothing_into_the_cache(tmp_path):
     for name in ("base/config.json", "base/lora/own/a", "base/lora/sql/hidden", "sql/b"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    before, shown = set((tmp_path / "base").rglob("*")), tmp_path / "shown"
+    before, linked = set((tmp_path / "base").rglob("*")), tmp_path / "linked"
     for _ in range(2):  # a restarted container finds the links of its first start
-        link_all({shown / "lora/sql": tmp_path / "sql", shown: tmp_path / "base"})
-    assert (shown / "config.json").exists() and (shown / "lora/own/a").exists()
-    assert [item.name for item in (shown / "lora/sql").iterdir()] == ["b"]
+        link_all({linked / "lora/sql": tmp_path / "sql", linked: tmp_path / "base"})
+    assert (linked / "config.json").exists()
+    assert (linked / "lora/own/a").exists()
+    assert [item.name for item in (linked / "lora/sql").iterdir()] == ["b"]
     assert set((tmp_path / "base").rglob("*")) == before
 
 
 @pytest.mark.heavy
 def test_an_adapter_s_name_wakes_a_service_and_a_new_one_is_offered_once_it_works(tmp_path):
-    def service(*names):
+    def write_service(*names):
         args = [QUICK, "--lora-modules", *(f"{name}=s3://b/{name}" for name in names)]
         return write(tmp_path / "m.yaml", manifest(minReplicas=0, model={"args": args}))
 
     def ask(model):
-        return running.http.post(
+        return system.http.post(
             "/v1/completions", json={"model": model, "prompt": "a", "max_tokens": 2}
         )
 
     def offers_chat():
         assert ask("sql").json()["model"] == "sql"
-        return "chat" in [card.id for card in running.openai.models.list()]
+        return "chat" in [card.id for card in system.openai.models.list()]
 
-    with up(service("sql"), "--engine=synthetic") as running:
+    with up(write_service("sql"), "--engine=synthetic") as system:
         assert ask("sql").json()["model"] == "sql"
         assert ask("chat").status_code == 404
-        service("sql", "chat")
-        running.wait_until(offers_chat)
+        write_service("sql", "chat")
+        system.wait_until(offers_chat, "the new adapter to be listed")
         assert ask("chat").json()["model"] == "chat"
 
 
@@ -94,18 +96,20 @@ def test_vllm_answers_with_adapters_that_are_pulled_with_a_secret_s_keys(
         {"kind": "Secret", "metadata": {"name": "s3"}, "stringData": s3_server.env},
     )
     # Nothing listens at the shell's endpoint, so only the Secret's can have served the pull.
-    env = vllm.environment() | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
-    with up(file, "--engine=vllm", env=env) as running:
-        assert (
-            running.wait_until(lambda: (s := running.status()).get("ready") or s.get("problem"))
-            == 1
-        )
-        assert [card.id for card in running.openai.models.list()] == ["demo", "sql", "chat"]
+    env = vllm.environment() | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    with up(file, "--engine=vllm", env=env) as system:
+
+        def ready_count_or_problem():
+            status = system.status()
+            return status.get("ready") or status.get("problem")
+
+        assert system.wait_until(ready_count_or_problem, "the replica to start or to fail") == 1
+        assert [card.id for card in system.openai.models.list()] == ["demo", "sql", "chat"]
         texts = {}
         for model in ("demo", "sql", "chat", "default/demo/sql"):
-            answer = running.openai.completions.create(model=model, prompt="Hello", max_tokens=16)
+            answer = system.openai.completions.create(model=model, prompt="Hello", max_tokens=16)
             assert answer.model == model.rpartition("/")[2]
             texts[model] = answer.choices[0].text
         assert texts.pop("default/demo/sql") == texts["sql"]
         assert len(set(texts.values())) == 3
-        assert s3_server.env["AWS_SECRET_ACCESS_KEY"] not in running.output + str(running.status())
+        assert s3_server.env["AWS_SECRET_ACCESS_KEY"] not in system.output + str(system.status())

@@ -1,3 +1,5 @@
+"""One round of the chaos benchmark."""
+
 import pytest
 
 from benchmarks.chaos.run import run_chaos

@@ -1,4 +1,4 @@
-"""Other people's clients, and vLLM's own features, through the gateway."""
+"""Third-party clients, and vLLM's own features, through the gateway."""
 
 import json
 import os
@@ -21,31 +21,33 @@ CITY = {
 
 
 def test_the_node_client_works(tmp_path):
-    if not (modules := TESTBED / "node" / "node_modules").exists():
+    modules = TESTBED / "node" / "node_modules"
+    if not modules.exists():
         pytest.skip("needs the openai client for Node.js: tests/testbed/install.sh node")
     file = write(tmp_path / "demo.yaml", manifest(model={"args": ["--api-key=right"]}))
     with up(file, "--engine=synthetic") as system:
         command = ["node", Path(__file__).with_name("node_client.cjs"), system.url]
-        seen = json.loads(
-            subprocess.check_output(command, env=os.environ | {"NODE_PATH": str(modules)})
-        )
-    assert (seen["models"], seen["refusal"]) == (["demo"], "AuthenticationError")
-    assert seen["streamed"] == seen["whole"] and len(seen["whole"].split()) == 8
+        env = os.environ | {"NODE_PATH": str(modules)}
+        result = json.loads(subprocess.check_output(command, env=env, timeout=180))
+    assert (result["models"], result["refusal"]) == (["demo"], "AuthenticationError")
+    assert result["streamed"] == result["unstreamed"]
+    assert len(result["unstreamed"].split()) == 8
 
 
 @pytest.fixture(scope="module")
 def system(real_model, tmp_path_factory):
     flags = [*vllm.FLAGS, "--max-model-len=2048"]
-    tools = ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-    tools.append(
-        '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}'
-    )
+    tool_flags = [
+        "--enable-auto-tool-choice",
+        "--tool-call-parser=hermes",
+        '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
+    ]
     file = write(
         tmp_path_factory.mktemp("clients") / "all.yaml",
-        manifest(uri=real_model, model={"args": flags + tools}),
+        manifest(uri=real_model, model={"args": flags + tool_flags}),
         manifest("embedder", real_model, model={"args": [*flags, "--runner=pooling"]}),
     )
-    # A named call is then bare JSON. This small model was not taught the tags around one.
+    # This makes a named tool call bare JSON. The small model was not taught the tags around one.
     env = vllm.environment() | {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "false"}
     with up(file, "--engine=vllm", env=env) as running:
         for name in ("demo", "embedder"):
@@ -54,15 +56,13 @@ def system(real_model, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_tool_calls_pass_through_whole_and_streamed(system):
+def test_tool_calls_pass_through_with_and_without_streaming(system):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
     request = {"model": "demo", "messages": WEATHER, "tools": tools, "max_tokens": 60}
     request["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
     (call,) = system.openai.chat.completions.create(**request).choices[0].message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == (
-        "weather",
-        {"city": "Paris"},
-    )
+    assert call.function.name == "weather"
+    assert json.loads(call.function.arguments) == {"city": "Paris"}
     chunks = system.openai.chat.completions.create(**request, stream=True)
     parts = [part for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]
     assert json.loads("".join(part.function.arguments or "" for part in parts)) == {"city": "Paris"}
@@ -70,9 +70,9 @@ def test_tool_calls_pass_through_whole_and_streamed(system):
 
 @pytest.mark.slow
 def test_a_json_schema_is_obeyed(system):
-    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    response_format = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     answer = system.openai.chat.completions.create(
-        model="demo", messages=WEATHER, response_format=shape, max_tokens=60
+        model="demo", messages=WEATHER, response_format=response_format, max_tokens=60
     )
     assert json.loads(answer.choices[0].message.content) == {"city": "Paris"}
 
@@ -81,11 +81,13 @@ def test_a_json_schema_is_obeyed(system):
 def test_embeddings_pass_through(system):
     answer = system.openai.embeddings.create(model="embedder", input=["water", "wheel", "water"])
     first, second, third = (item.embedding for item in answer.data)
-    assert len(first) == 576 and first == third != second
+    assert len(first) == 576
+    assert first == third
+    assert first != second
 
 
 @pytest.mark.slow
-def test_responses_pass_through_whole_and_streamed(system):
+def test_responses_pass_through_with_and_without_streaming(system):
     request = {"model": "demo", "input": "What is the capital of France?", "max_output_tokens": 20}
     text = system.openai.responses.create(**request).output_text
     events = list(system.openai.responses.create(**request, stream=True))
@@ -102,6 +104,6 @@ def test_vllm_s_own_benchmark_runs_against_the_gateway(system, real_model, tmp_p
     command += [f"--base-url={system.url}", "--model=demo", f"--tokenizer={real_model}"]
     command += ["--dataset-name=random", "--random-input-len=16", "--random-output-len=8"]
     command += ["--num-prompts=4", "--ignore-eos", "--save-result", f"--result-dir={tmp_path}"]
-    subprocess.run(command, env=os.environ | vllm.environment(), check=True)
+    subprocess.run(command, env=os.environ | vllm.environment(), check=True, timeout=500)
     result = json.loads(next(tmp_path.glob("*.json")).read_text())
     assert (result["completed"], result["total_output_tokens"]) == (4, 32)

@@ -1,4 +1,4 @@
-"""One API contract, on both real engines, direct and through the gateway."""
+"""The OpenAI API's contract, on both real engines, directly and through the gateway."""
 
 import json
 import socket
@@ -15,7 +15,7 @@ from tests.testbed.product import events, manifest, metric, replica, up, write
 from tests.testbed.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
-CONTEXT = 4096
+MAX_MODEL_LEN = 4096
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 COUNT = "1, 2, 3, 4, 5,"
 GREEDY = {"model": "demo", "temperature": 0}
@@ -32,13 +32,17 @@ GREEDY = {"model": "demo", "temperature": 0}
     ids="-".join,
 )
 def api(request, real_model, tmp_path_factory):
-    engine, way = request.param
-    env = vllm.environment() if engine == "vllm" else {}
-    flags = [f"--max-model-len={CONTEXT}", *(vllm.FLAGS if engine == "vllm" else [])]
+    """Starts a real model, and gives clients for it and for its replica's status and metrics."""
+    engine, route = request.param
+    env, flags = {}, [f"--max-model-len={MAX_MODEL_LEN}"]
+    if engine == "vllm":
+        env = vllm.environment()
+        flags += vllm.FLAGS
     with ExitStack() as stack:
-        if way == "direct":
-            started = replica(real_model, f"--engine={engine}", "--", *flags, env=env)
-            server = stack.enter_context(started)
+        if route == "direct":
+            server = stack.enter_context(
+                replica(real_model, f"--engine={engine}", "--", *flags, env=env)
+            )
             replica_url = server.url
         else:
             file = tmp_path_factory.mktemp("contract") / "demo.yaml"
@@ -72,11 +76,11 @@ def test_chat_gives_real_text_and_exact_usage(api, real_model):
 
 
 def test_a_stream_has_one_id_and_the_same_text(api):
-    whole = api.chat(messages=CAPITAL, max_tokens=5, **GREEDY).choices[0]
+    unstreamed = api.chat(messages=CAPITAL, max_tokens=5, **GREEDY).choices[0]
     chunks = list(api.chat(messages=CAPITAL, max_tokens=5, stream=True, **GREEDY))
     assert len({chunk.id for chunk in chunks}) == 1
     assert chunks[0].choices[0].delta.role == "assistant"
-    assert "".join(c.choices[0].delta.content or "" for c in chunks) == whole.message.content
+    assert "".join(c.choices[0].delta.content or "" for c in chunks) == unstreamed.message.content
     assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["length"]
 
 
@@ -108,16 +112,16 @@ def test_max_completion_tokens_is_max_tokens(api):
     assert (new.usage.completion_tokens, new.choices[0].finish_reason) == (1, "length")
 
 
-def test_a_stop_string_across_token_borders_is_never_sent(api):
+def test_a_stop_string_across_token_boundaries_is_never_sent(api):
     request = {"prompt": COUNT, "max_tokens": 30, "stop": ["7, 8"], **GREEDY}
-    whole = api.complete(**request).choices[0]
-    assert (whole.text, whole.finish_reason) == (" 6, ", "stop")
+    unstreamed = api.complete(**request).choices[0]
+    assert (unstreamed.text, unstreamed.finish_reason) == (" 6, ", "stop")
     assert (
         "".join(chunk.choices[0].text for chunk in api.complete(stream=True, **request)) == " 6, "
     )
 
 
-def test_streams_carry_whole_characters(api):
+def test_a_stream_never_splits_a_character(api):
     request = {"prompt": "🦀" * 12, "max_tokens": 20, **GREEDY}
     pieces = [chunk.choices[0].text for chunk in api.complete(stream=True, **request)]
     assert "".join(pieces).startswith("🦀🦀🦀")
@@ -137,50 +141,52 @@ def test_n_gives_that_many_choices(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", [CAPITAL, COUNT, ["a", COUNT], [7] * 6], ids=range(4))
-def test_past_the_context_is_a_400_also_for_a_stream(api, prompt, stream):
-    path, field = (
-        ("chat/completions", "messages") if prompt is CAPITAL else ("completions", "prompt")
-    )
-    body = GREEDY | {field: prompt, "max_tokens": CONTEXT - 5, "stream": stream}
+def test_a_request_longer_than_the_context_gets_400_even_as_a_stream(api, prompt, stream):
+    if prompt is CAPITAL:
+        path, field = "chat/completions", "messages"
+    else:
+        path, field = "completions", "prompt"
+    body = GREEDY | {field: prompt, "max_tokens": MAX_MODEL_LEN - 5, "stream": stream}
     response = api.http.post(f"/v1/{path}", json=body)
     assert response.status_code == 400
-    assert str(CONTEXT) in response.json()["error"]["message"]
+    assert str(MAX_MODEL_LEN) in response.json()["error"]["message"]
 
 
-def test_errors_are_the_client_s_own_exceptions(api):
+def test_errors_become_the_openai_client_s_exceptions(api):
     with pytest.raises(openai.NotFoundError, match="absent"):
         api.chat(model="absent", messages=CAPITAL)
     with pytest.raises(openai.BadRequestError, match="temperature"):
         api.chat(model="demo", messages=CAPITAL, temperature=-1)
     broken = api.http.post("/v1/chat/completions", content=b"{")
-    assert (broken.status_code, bool(broken.json()["error"]["message"])) == (400, True)
+    assert broken.status_code == 400
+    assert broken.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_stops_generation_and_frees_the_slot(api, stream):
+def test_a_client_disconnect_stops_generation_and_frees_the_slot(api, stream):
     before = api.metric("generated_tokens_total")
     body = GREEDY | {"prompt": COUNT, "max_tokens": 4000, "ignore_eos": True, "stream": stream}
     text = json.dumps(body)
-    with socket.create_connection(("127.0.0.1", api.http.base_url.port)) as client:
+    with socket.create_connection(("127.0.0.1", api.http.base_url.port), timeout=60) as client:
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(text)}"
         client.sendall(f"{head}\r\n\r\n{text}".encode())
-        wait_until(lambda: api.metric("generated_tokens_total") > before, "generation")
+        wait_until(lambda: api.metric("generated_tokens_total") > before, "generation to start")
         assert api.metric("running") == 1
-    wait_until(lambda: api.metric("running") == 0, "the slot")
+    wait_until(lambda: api.metric("running") == 0, "the slot to be freed")
 
-    def only_our_own_tokens_are_generated():
+    def only_a_new_request_generates_tokens():
         start = api.metric("generated_tokens_total")
         api.complete(prompt=COUNT, max_tokens=5, **GREEDY)
         return api.metric("generated_tokens_total") == start + 5
 
-    wait_until(only_our_own_tokens_are_generated)
+    wait_until(only_a_new_request_generates_tokens, "the abandoned request to stop generating")
     assert api.metric("generated_tokens_total") < before + 4000
 
 
 def test_metrics_have_the_same_names_on_every_engine(api):
     api.complete(prompt=COUNT, max_tokens=3, **GREEDY)
-    counted = ("time_to_first_token_seconds_count", "time_per_token_seconds_count")
-    for name in ("prompt_tokens_total", "generated_tokens_total", *counted):
+    histograms = ("time_to_first_token_seconds_count", "time_per_token_seconds_count")
+    for name in ("prompt_tokens_total", "generated_tokens_total", *histograms):
         assert api.metric(name) > 0
     assert api.metric("waiting") == 0
     assert api.metric("startup_seconds", phase="loading") > 0

@@ -5,34 +5,52 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.testbed.product import QUICK, manifest, up, write
+from tests.system.synthetic import synthetic_service
+from tests.testbed.product import manifest, up, write
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import steady_streams
 
 pytestmark = pytest.mark.heavy
 MARKUP = "<img src=x onerror=alert(1)>"
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-OFFLINE.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+OFFLINE_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+BLUE = 2  # the index of a colour channel
 expect.set_options(timeout=120_000)
 
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium")):
+    """Opens a page, and fails the test on a script error, a CSP violation or a remote request."""
+    problems = []
+
+    def on_console(message):
+        if "Content Security" in message.text:
+            problems.append(message)
+
+    def on_request(request):
+        if "//127.0.0.1:" not in request.url:
+            problems.append(request.url)
+
+    chromium = shutil.which("chromium")
+    if not chromium:
         pytest.skip("needs Chromium: tests/testbed/install.sh browser")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page, faults = browser.new_page(viewport={"width": 1400, "height": 900}), []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Content Security" in said.text and faults.append(said))
-        page.on("request", lambda asked: "//127.0.0.1:" in asked.url or faults.append(asked.url))
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_FLAGS)
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.on("pageerror", problems.append)
+        page.on("console", on_console)
+        page.on("request", on_request)
         yield page
         browser.close()
-    assert not faults
+    assert not problems
 
 
-def has_ink(canvas, channel):
-    """Whether a line of mostly that colour is drawn."""
+def has_line(canvas, channel):
+    """Returns whether the canvas has a pixel that is mostly of that colour channel."""
     script = """(canvas, channel) => {
         const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
         return data.some((v, i) => i % 4 == channel && data[i - channel + 3] > 200
@@ -41,9 +59,8 @@ def has_ink(canvas, channel):
     return canvas.evaluate(script, channel)
 
 
-def test_the_dashboard_follows_services_and_keeps_their_text_as_text(page, tmp_path, bucket):
-    synthetic = {"annotations": {"headrace.dev/engine": "synthetic"}}
-    busy = manifest(metadata=synthetic, maxReplicas=3, scaleTarget=3, model={"args": [QUICK]})
+def test_the_dashboard_shows_services_live_and_escapes_their_text(page, tmp_path, bucket):
+    busy = synthetic_service(maxReplicas=3, scaleTarget=3)
     odd = manifest("odd", f"/absent/{MARKUP}", model={"args": [f"--model_name={MARKUP}"]})
     bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(8 << 20)})
     pulling = manifest("pulling", bucket.uri("m"))
@@ -54,7 +71,8 @@ def test_the_dashboard_follows_services_and_keeps_their_text_as_text(page, tmp_p
             assert f"the dashboard at {system.admin_url}" in system.output
             page.goto(system.admin_url)
             cards = {
-                n: page.locator(f'[data-service="default/{n}"]') for n in ("demo", "odd", "pulling")
+                name: page.locator(f'[data-service="default/{name}"]')
+                for name in ("demo", "odd", "pulling")
             }
             expect(cards["pulling"].locator("progress")).to_be_visible()
             expect(cards["pulling"].locator(".replicas")).to_contain_text("of 8 MiB")
@@ -70,8 +88,8 @@ def test_the_dashboard_follows_services_and_keeps_their_text_as_text(page, tmp_p
                 expect(card.locator(".decisions")).to_contain_text("target of 3")
                 expect(card.locator("[data-note=first]")).to_contain_text("95% within")
                 expect(card.locator("[data-note=hours]")).to_contain_text("% less than")
-                first_token = card.locator("canvas").nth(3)
-                system.wait_until(lambda: has_ink(first_token, channel=2), "the first-token line")
+                first_token_chart = card.locator("canvas").nth(3)
+                system.wait_until(lambda: has_line(first_token_chart, BLUE), "the first-token line")
 
             def background():
                 return page.evaluate("getComputedStyle(document.body).backgroundColor")

@@ -1,4 +1,4 @@
-"""A manifest in, an autoscaled endpoint out, with a real model from a real S3 server."""
+"""The product's main job: a manifest becomes an autoscaled endpoint for a real model in S3."""
 
 import subprocess
 import sys
@@ -12,78 +12,91 @@ from tests.testbed.streams import steady_streams
 pytestmark = pytest.mark.heavy
 
 
-def ask(system, model="demo"):
+def ask_capital(system, model="demo"):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = system.openai.chat.completions.create(model=model, messages=messages, temperature=0)
+    answer = system.openai.chat.completions.create(
+        model=model, messages=messages, temperature=0, timeout=180
+    )
     return answer.choices[0].message.content
 
 
-def test_it_follows_load_up_down_to_zero_and_back(bucket, real_model, tmp_path):
+def test_a_service_scales_up_down_to_zero_and_back(bucket, real_model, tmp_path):
+    """Checks where each steady load ends up. The simulator's tests check the way there."""
     uri = bucket.uri("models/smollm2")
     assert headrace("push", real_model, uri).returncode == 0
-    scaling = {"uri": uri, "maxReplicas": 3, "scaleTarget": 2}
-    file = write(tmp_path / "demo.yaml", manifest(minReplicas=1, **scaling))
+    predictor = {"uri": uri, "maxReplicas": 3, "scaleTarget": 2}
+    file = write(tmp_path / "demo.yaml", manifest(minReplicas=1, **predictor))
     with up(file) as system:
-        assert "Paris" in ask(system)
-        sizes = []
 
-        def note_size():
+        def ready_replicas():
             status = system.status()
-            sizes.append(max(status["desired"], status["ready"] + status["starting"]))
+            assert 1 <= status["desired"] <= 3
+            assert status["ready"] + status["starting"] <= 3
             return status["ready"]
 
+        assert "Paris" in ask_capital(system)
+        # Seven streams need four replicas, and maxReplicas allows three.
         with steady_streams(system.openai, 7, "demo", max_tokens=24) as streams:
-            system.wait_until(lambda: note_size() == 3, "three replicas")
-            enough = len(streams.answers) + 21
-            system.wait_until(lambda: note_size() and len(streams.answers) > enough)
-            assert sizes[-1] == max(sizes) == 3
+            system.wait_until(lambda: ready_replicas() == 3, "three ready replicas")
+            answers_before = len(streams.answers)
+            system.wait_until(
+                lambda: ready_replicas() and len(streams.answers) > answers_before + 14,
+                "answers from the larger service",
+            )
         assert streams.failures == []
         assert all(streams.answers)
         system.wait_for(ready=1, starting=0, draining=0, desired=1)
 
-        write(file, manifest(minReplicas=0, **scaling))
+        write(file, manifest(minReplicas=0, **predictor))
         system.wait_for(ready=0, draining=0, desired=0)
-        system.wait_until(lambda: system.processes(" serve ") == system.spares() != [], "a spare")
-        assert "Paris" in ask(system)
+        system.wait_until(system.spares, "a spare")
+        system.wait_until(lambda: system.processes(" serve ") == system.spares(), "only the spare")
+        assert "Paris" in ask_capital(system)
         assert "1 -> 0 replicas: idle" in system.output
 
 
-def test_with_no_file_it_serves_the_example_and_its_curl_works():
+def test_with_no_file_up_serves_the_example_and_its_curl_command_works():
     with up() as system:
         system.wait_until(lambda: "curl" in system.output, "the curl command")
         assert "pulling weights" in system.output
         assert "loading the model" in system.output
         (curl,) = (line for line in system.output.splitlines() if "curl" in line)
-        done = subprocess.run(curl, shell=True, capture_output=True, text=True)
-        assert '"role":"assistant"' in done.stdout
+        result = subprocess.run(curl, shell=True, capture_output=True, text=True, timeout=180)
+        assert '"role":"assistant"' in result.stdout
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_it_runs_when_installed_outside_the_checkout(source, real_model, tmp_path):
-    def run(*command, **options):
-        subprocess.run(list(map(str, command)), check=True, **options)
+def test_an_installed_headrace_runs_beside_a_user_s_serve_py(source, real_model, tmp_path):
+    def run(*command, cwd=None):
+        subprocess.run(list(map(str, command)), check=True, cwd=cwd, timeout=500)
 
     # A copy of the working tree, so that what is tested need not be committed yet.
-    copy, env, elsewhere = tmp_path / "copy", tmp_path / "env", tmp_path / "elsewhere"
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", copy]
-    run("git", "init", "--quiet", copy)
+    checkout, venv, user_folder = tmp_path / "checkout", tmp_path / "venv", tmp_path / "user"
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", checkout]
+    run("git", "init", "--quiet", checkout)
     run(*git, f"--work-tree={PROJECT}", "add", "--all")
     run(*git, "commit", "--quiet", "--no-gpg-sign", "--message=copy")
     run(*git, "checkout", "--quiet", "--", ".")
-    run(sys.executable, "-m", "venv", env)
-    pip = [env / "bin/pip", "--quiet"]
+    run(sys.executable, "-m", "venv", venv)
+    python, pip = venv / "bin/python", [venv / "bin/pip", "--quiet"]
     if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy)
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
         (origin,) = (wheel.as_uri() for wheel in tmp_path.glob("*.whl"))
     else:
-        origin = f"git+file://localhost{copy}"
+        origin = f"git+file://localhost{checkout}"
     locked = ["--no-compile", "--constraint", PROJECT / "requirements.lock"]
     run(*pip, "install", *locked, f"headrace[transformers] @ {origin}")
 
-    elsewhere.mkdir()
-    (elsewhere / "serve.py").write_text("raise SystemExit('a file of the user was imported')")
-    (example,) = env.glob("lib/*/site-packages/manifests/examples/smollm2.yaml")
+    user_folder.mkdir()
+    (user_folder / "serve.py").write_text("raise SystemExit('a file of the user was imported')")
+    (example,) = venv.glob("lib/*/site-packages/manifests/examples/smollm2.yaml")
     text = example.read_text().replace("hf://HuggingFaceTB/SmolLM2-135M-Instruct", str(real_model))
-    (elsewhere / "model.yaml").write_text(text)
-    with up("model.yaml", command=[env / "bin/headrace"], cwd=elsewhere) as system:
-        assert "Paris" in ask(system, "smollm2")
+    (user_folder / "model.yaml").write_text(text)
+
+    # Unlike the console script, `python -c` and `python -m` have the user's folder on their path.
+    run(python, "-c", "from headrace import JobClient; JobClient(local=True)", cwd=user_folder)
+    python_m = [python, "-m", "headrace"]
+    with up("model.yaml", "--engine=synthetic", command=python_m, cwd=user_folder) as system:
+        assert system.openai.completions.create(model="smollm2", prompt="a", max_tokens=1).choices
+    with up("model.yaml", command=[venv / "bin/headrace"], cwd=user_folder) as system:
+        assert "Paris" in ask_capital(system, "smollm2")

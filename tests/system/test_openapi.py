@@ -1,4 +1,4 @@
-"""schemathesis over docs/openapi.yaml, through the gateway to a real model."""
+"""Fuzzes the API of docs/openapi.yaml with schemathesis, through the gateway to a real model."""
 
 from collections import Counter
 
@@ -15,11 +15,13 @@ from tests.testbed.product import manifest, up, write
 pytestmark = pytest.mark.heavy
 SCHEMA = schemathesis.openapi.from_path(PROJECT / "docs" / "openapi.yaml")
 OPERATIONS = [result.ok() for result in SCHEMA.get_all_operations()]
-_PARTS = SCHEMA.raw_schema["components"]["schemas"]
-FIELDS = {*_PARTS["Sampling"]["properties"]}.union(
-    *(_PARTS[name]["allOf"][1]["properties"] for name in ("ChatRequest", "CompletionRequest"))
-)
-GOOD = {
+SCHEMAS = SCHEMA.raw_schema["components"]["schemas"]
+REQUEST_FIELDS = {
+    *SCHEMAS["Sampling"]["properties"],
+    *SCHEMAS["ChatRequest"]["allOf"][1]["properties"],
+    *SCHEMAS["CompletionRequest"]["allOf"][1]["properties"],
+}
+VALID_BODIES = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}]},
 }
@@ -39,28 +41,31 @@ def system(tmp_path_factory):
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.label)
 def test_no_request_gets_a_server_error(system, operation, examples):
     statuses = Counter()
-    generates = operation.path in GOOD
+    generates_text = operation.path in VALID_BODIES
     cases = operation.as_strategy()
     if operation.method == "post":
         cases |= operation.as_strategy(generation_mode=GenerationMode.NEGATIVE)
 
     @given(cases)
     @settings(
-        max_examples=examples if generates else examples // 8,
+        max_examples=examples if generates_text else examples // 8,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     def check(case):
-        # Chance would never name the model, and would seldom get every other field right at once.
+        # A random body never names the model, and seldom has every other field valid at once.
         if isinstance(case.body, dict):
-            turn = statuses.total()
-            if generates and turn % 2 == 0:
-                few = [item for item in case.body.items() if item[0] in FIELDS][: turn % 6]
-                case.body = GOOD[operation.path] | dict(few)
+            case_number = statuses.total()
+            if generates_text and case_number % 2 == 0:
+                random_fields = [item for item in case.body.items() if item[0] in REQUEST_FIELDS][
+                    : case_number % 6
+                ]
+                case.body = VALID_BODIES[operation.path] | dict(random_fields)
             case.body = case.body | {"model": "demo"}
-        response = case.call_and_validate(base_url=system.url, checks=CHECKS)
+        response = case.call_and_validate(base_url=system.url, checks=CHECKS, timeout=180)
         assert b'"type":"server_error"' not in response.content
         statuses[response.status_code] += 1
 
     check()
-    assert statuses[200] or not generates
+    if generates_text:
+        assert statuses[200]

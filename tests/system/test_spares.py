@@ -1,11 +1,21 @@
-"""The processes that `headrace up` starts ahead of need."""
+"""Spares: the replica processes that `headrace up` starts before they are needed."""
 
 import pytest
 
+from tests.system.synthetic import complete, kill_autoscaler
 from tests.testbed.product import manifest, up, write
 from tests.testbed.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
+
+
+def wait_for_spare(system):
+    def only_spare():
+        # For a moment after it is forked, a spare's watcher has the same command line.
+        spares = system.spares()
+        return spares[0] if len(spares) == 1 else None
+
+    return system.wait_until(only_spare, "one spare")
 
 
 def test_a_spare_follows_edits_outlives_an_autoscaler_and_becomes_the_replica(
@@ -19,21 +29,18 @@ def test_a_spare_follows_edits_outlives_an_autoscaler_and_becomes_the_replica(
         return manifest(uri=uri, model=model, minReplicas=0, maxReplicas=2)
 
     with up(write(file, service("2")), env={"AWS_SECRET_ACCESS_KEY": "wrong"}) as system:
-        (outdated,) = system.wait_until(system.spares)
+        outdated = wait_for_spare(system)
         write(file, service("1"))
         system.wait_until(lambda: not outdated.is_running(), "the outdated spare to end")
-        (spare,) = system.wait_until(system.spares)
+        spare = wait_for_spare(system)
         assert spare.environ()["OMP_NUM_THREADS"] == "1"
         assert system.status()["replicas"] == []
 
-        (autoscaler,) = system.processes(" autoscaler ")
-        autoscaler.kill()
-        system.wait_until(lambda: "starting it again" in system.output)
+        kill_autoscaler(system)
         assert not list(cache_home.glob("**/files"))
-        ask = {"model": "demo", "prompt": "hello", "max_tokens": 3}
-        assert system.http.post("/v1/completions", json=ask).status_code == 200
+        assert complete(system).status_code == 200
         assert system.replica_process(system.status()["replicas"][0]) == spare
 
-        system.wait_until(system.spares, "the next spare")
+        wait_for_spare(system)
         system.process.kill()
         wait_until(lambda: not system.processes(), "every process to end")
