@@ -8,6 +8,7 @@ This file also runs as a script, before each such child, so it imports only what
 anyway or loads in a moment.
 """
 
+import errno
 import os
 import select
 import signal
@@ -50,6 +51,8 @@ def _run(grace_s: str, stdin: str, *command: str) -> None:
         print(f"{command[0]}: not found", file=sys.stderr)
         sys.exit(_NOT_FOUND)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script without a #! line, which a shell runs itself
+            os.execv("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command])
         print(f"{command[0]}: {error.strerror}", file=sys.stderr)
         sys.exit(_NOT_EXECUTABLE)
 

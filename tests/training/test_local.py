@@ -157,3 +157,11 @@ def test_no_rank_outlives_the_command(tmp_path, number):
             return True
 
     wait_until(lambda: all(map(ended, ranks)), "the ranks to end")
+
+
+def test_a_rank_runs_in_its_working_dir_and_its_script_needs_no_interpreter_line(run, tmp_path):
+    (script := tmp_path / "train.sh").write_text("echo trained")
+    script.chmod(0o700)
+    master = role(["printenv", "PWD"], workingDir=str(tmp_path))
+    done = run(pytorch_job(master, role(["./train.sh"], workingDir=str(tmp_path))))
+    assert sorted(done.stdout.splitlines()) == [f"[master-0] {tmp_path}", "[worker-0] trained"]

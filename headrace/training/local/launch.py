@@ -66,6 +66,7 @@ def plan_launch(
     threads = max(1, (os.cpu_count() or 1) // len(job.ranks))
     env = _DEFAULTS | {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
     env["PATH"] = _path(os.environ)
+    env["PWD"] = str(Path(folder or ".").absolute())
     return Launch(
         command, env | {name: localize(value) for name, value in variables.items()}, folder
     )

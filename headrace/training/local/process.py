@@ -67,6 +67,8 @@ class RankProcess:
             self._child.stdin.close()
 
     def _signal_group(self, number: int) -> None:
+        if self._child.returncode is not None:
+            return  # its watcher ends the group, whose id may then be given to another
         with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
             os.killpg(self._child.pid, number)
 
