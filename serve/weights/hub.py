@@ -46,6 +46,7 @@ class HubSource:
             info = self._api.model_info(
                 self._uri.repository,
                 revision=self._uri.revision,
+                expand=["sha"],  # leaves out the model card, which may not parse
                 timeout=self._http.timeout,  # type: ignore[arg-type]  # it is passed on to httpx
             )
             self._commit = info.sha or self._commit
@@ -100,6 +101,10 @@ class HubSource:
             cause = str(error) or "timed out"
             raise StoreUnreachable(
                 f"cannot read {self.name}: {self._endpoint} did not answer: {cause}"
+            ) from None
+        except (KeyError, TypeError, ValueError) as error:  # such as a proxy's page of HTML
+            raise StoreUnreachable(
+                f"cannot read {self.name}: {self._endpoint} did not answer as the Hub does: {error}"
             ) from None
 
     def _status_error(self, status: int) -> HeadraceError:

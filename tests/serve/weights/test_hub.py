@@ -31,7 +31,10 @@ SECOND_PAGE = [{"type": "file", "path": "model.safetensors", "size": 10, "oid": 
 
 
 class HubHandler(BaseHTTPRequestHandler):
-    """Serves one model, unless `server.faults` maps the path to a status, "hang" or "close"."""
+    """Serves one model, unless `server.faults` maps the path to a fault.
+
+    A fault is a status, the bytes of a body, "hang" or "close".
+    """
 
     def do_GET(self):
         url = urlsplit(self.path)
@@ -41,6 +44,8 @@ class HubHandler(BaseHTTPRequestHandler):
             self.server.closing.wait()
         elif fault == "close":
             return
+        elif isinstance(fault, bytes):
+            self.respond(200, fault)
         elif fault:
             self.respond(fault, b"{}", {"retry-after": "300"})
         elif url.path == REVISION_PATH:
@@ -126,6 +131,14 @@ def test_an_outage_falls_back_to_the_cached_copy_without_retries(server, fault):
     server.requests.clear()
     assert pull_to_cache(URI) == cached
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("path", [REVISION_PATH, TREE_PATH])
+@pytest.mark.parametrize("body", [b"<html>Sign in</html>", b'[{"type": "file"}]'])
+def test_a_malformed_listing_is_an_outage(server, path, body):
+    server.faults[path] = body
+    with pytest.raises(StoreUnreachable, match="did not answer as the Hub does"):
+        pull_to_cache(URI)
 
 
 @pytest.mark.timeout(120)  # under the Retry-After of the 429
