@@ -29,13 +29,13 @@ class WorkQueue:
         self._failures: dict[str, tuple[int, str]] = {}  # how many in a row, and the last message
 
     def add(self, key: str) -> None:
-        """Marks a key as dirty. This replaces any later time at which it was due."""
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
-        if key not in self._dirty:
-            self._dirty.add(key)
-            if key not in self._processing:
-                self._ready.put_nowait(key)
+        """Marks a key as dirty, so that it is reconciled now, or when its back-off has passed.
+
+        A failing reconcile often causes events of its own, which must not make it spin.
+        """
+        is_backing_off = key in self._failures and key in self._timers
+        if not is_backing_off:
+            self._enqueue(key)
 
     async def run(self, reconcile: Reconcile, workers: int) -> None:
         """Reconciles keys until it is cancelled, which also cancels the reconciles in progress.
@@ -45,6 +45,14 @@ class WorkQueue:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(workers):
                 tasks.create_task(self._work(reconcile))
+
+    def _enqueue(self, key: str) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
+                self._ready.put_nowait(key)
 
     async def _work(self, reconcile: Reconcile) -> None:
         while True:
@@ -56,13 +64,14 @@ class WorkQueue:
                 self._failures.pop(key, None)
             except Exception as error:  # whatever one object holds, the others must go on
                 requeue_after_s = self._record_failure(key, error)
+                self._dirty.discard(key)  # the retry will see whatever changed meanwhile
             finally:
                 self._processing.remove(key)
             if key in self._dirty:
                 self._ready.put_nowait(key)
             elif requeue_after_s is not None:
                 loop = asyncio.get_running_loop()
-                self._timers[key] = loop.call_later(requeue_after_s, self.add, key)
+                self._timers[key] = loop.call_later(requeue_after_s, self._enqueue, key)
 
     def _record_failure(self, key: str, error: Exception) -> float:
         """Logs an error unless it repeats the one before, and returns the delay of the retry."""

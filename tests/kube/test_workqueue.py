@@ -70,6 +70,19 @@ async def test_a_failure_is_logged_once_and_retried_with_a_back_off_that_success
     assert [time_s for _, time_s in calls] == [0, 1, 3, 7, 11, 30, 31]
 
 
+async def test_events_do_not_cut_a_back_off_short():
+    async def reconcile(key):
+        queue.add(key)  # as when a reconcile writes a status and then fails
+        await asyncio.sleep(0.25)
+        raise HeadraceError("not now")
+
+    async with running(reconcile) as (queue, calls):
+        for _ in range(10):
+            queue.add("a")
+            await asyncio.sleep(0.4)
+    assert [time_s for _, time_s in calls] == [0, 1.25, 3.5]
+
+
 async def test_a_key_is_requeued_when_it_asks_to_be_unless_it_is_added_sooner():
     delays_s = iter([10, 10, None])
 
