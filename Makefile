@@ -35,8 +35,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-crd: .venv/.dev  ## After a change to manifests/kinds/inference_service/schema.py.
-	$(BIN)/python -c 'from manifests.render.crd import crd_text; print(crd_text(), end="")' > manifests/install/crd.yaml
+crd: .venv/.dev  ## After a change to the InferenceService's schema, or to the version.
+	$(BIN)/python -m manifests.render.generate
 
 lock: $(NEWEST)  ## Move every dependency to its newest version.
 	cp $(NEWEST)/versions requirements.lock

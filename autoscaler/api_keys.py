@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import MalformedData, Object, decode_secret
-from manifests.kinds.inference_service.key_sources import KEY_RULE, KEY_SHAPE
+from manifests.kinds.inference_service.api_key_sources import API_KEY_PATTERN, API_KEY_RULE
 from manifests.spec import KeySources
 from serve.protocol import ApiKey, Priority, token_digest
 
@@ -72,8 +72,8 @@ def parse_keys(data: bytes, source: str) -> Iterator[ApiKey]:
         if not words:
             continue
         key, options = words[0], " ".join(words[1:])
-        if not KEY_SHAPE.fullmatch(key):
-            raise BadKeys(f"{source}, line {number}: {KEY_RULE}")
+        if not API_KEY_PATTERN.fullmatch(key):
+            raise BadKeys(f"{source}, line {number}: {API_KEY_RULE}")
         if options not in _PRIORITIES or key in _PRIORITIES:
             raise BadKeys(
                 f"{source}, line {number}: expected a key, then priority=high, priority=low "

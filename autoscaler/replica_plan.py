@@ -47,12 +47,12 @@ def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
 
 
 def plan_replicas(
-    replicas: Sequence[ReplicaInfo], revision: str, wanted: int, room: int
+    replicas: Sequence[ReplicaInfo], revision: str, wanted: int, free_slots: int
 ) -> ReplicaPlan:
     """Plans the next step towards `wanted` replicas of `revision`, as a rolling update.
 
-    `room` is how many more replicas the hardware can hold. A replica of an old revision is drained
-    only when one of the new revision has become ready to replace it.
+    `free_slots` is how many more replicas the hardware can hold. A replica of an old revision is
+    drained only when one of the new revision has become ready to replace it.
     """
     live = scale_down_order(replica for replica in replicas if not replica.draining)
     current = [replica for replica in live if replica.revision == revision]
@@ -67,16 +67,16 @@ def plan_replicas(
 
     missing = max(0, wanted - len(current))
     in_progress = bool(drain) or current_ready < len(current) or len(live) < len(replicas)
-    if missing and not room and not in_progress:
+    if missing and not free_slots and not in_progress:
         # Drain one old replica to free its GPUs, but never the last: the new one may fail to load.
         if old_ready and len(old_ready) + current_ready > 1:
             return ReplicaPlan(0, old_ready[:1])
         return ReplicaPlan(0, [], blocked=True)
-    return ReplicaPlan(min(missing, room), drain)
+    return ReplicaPlan(min(missing, free_slots), drain)
 
 
 def plan_revisions(
-    replicas: Sequence[ReplicaInfo], sizes: dict[str, int], room: int
+    replicas: Sequence[ReplicaInfo], sizes: dict[str, int], free_slots: int
 ) -> dict[str, ReplicaPlan]:
     """Plans each revision in `sizes`. The first of them replaces all that are not in `sizes`."""
     first = next(iter(sizes))
@@ -85,8 +85,8 @@ def plan_revisions(
         by_revision.get(replica.revision, by_revision[first]).append(replica)
     plans = {}
     for revision, size in sizes.items():
-        plans[revision] = plan_replicas(by_revision[revision], revision, size, room)
-        room -= plans[revision].start
+        plans[revision] = plan_replicas(by_revision[revision], revision, size, free_slots)
+        free_slots -= plans[revision].start
     return plans
 
 

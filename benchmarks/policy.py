@@ -19,7 +19,7 @@ from loadtest.baselines.hpa import Behavior, Hpa
 from loadtest.baselines.kpa import Kpa
 from loadtest.planner import bisect_smallest
 from loadtest.results import Objective
-from loadtest.simulator.simulation import Setup, simulate
+from loadtest.simulator.simulation import SimulationSetup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import Lengths, Workload, from_steps, parse_steps
 from manifests.spec import Scaling, ServiceSpec
@@ -137,7 +137,7 @@ class Comparison:
     def _score(self, policy, scaling, initial_replicas, cost_to_beat) -> Score:
         service = ServiceSpec("bench", "default", "bench", "", scaling)
         score = Score(self.workload, cost_to_beat)
-        setup = Setup(service, PROFILE, self.start_s, initial_replicas)
+        setup = SimulationSetup(service, PROFILE, self.start_s, initial_replicas)
         simulate(setup, self.workload, policy(), should_stop=score.update)
         return score
 

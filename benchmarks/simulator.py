@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from loadtest.simulator.simulation import Setup, simulate
+from loadtest.simulator.simulation import SimulationSetup, simulate
 from loadtest.workload import Lengths, from_steps, parse_steps
 from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
@@ -79,7 +79,7 @@ def speed(folder):
         rates = []
         for _ in range(3):
             began_s = time.process_time()
-            simulate(Setup(service, LatencyProfile(), 120), workload)
+            simulate(SimulationSetup(service, LatencyProfile(), 120), workload)
             rates.append(len(workload.requests) / (time.process_time() - began_s))
         print(f"{len(workload.requests):,} requests: {statistics.median(rates):,.0f} a second")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from loadtest.results import Objective
-from loadtest.simulator.simulation import Setup, simulate
+from loadtest.simulator.simulation import SimulationSetup, simulate
 from loadtest.summary import replica_seconds
 from loadtest.workload import Workload
 from manifests.spec import Scaling
@@ -35,7 +35,7 @@ class CapacityPlan(NamedTuple):
 
 
 def make_plan(
-    setup: Setup,
+    setup: SimulationSetup,
     workload: Workload,
     objective: Objective,
     replica_limit: int,

@@ -44,7 +44,7 @@ def requested_resources(container: Object) -> dict[str, Decimal]:
     return {name: parse_quantity(quantity) for name, quantity in quantities.items()}
 
 
-def accelerators(container: Object) -> dict[str, int]:
+def requested_accelerators(container: Object) -> dict[str, int]:
     """Returns the number of accelerators that a container requests, by resource name."""
     return {
         name: int(count)
@@ -54,7 +54,7 @@ def accelerators(container: Object) -> dict[str, int]:
 
 
 def count_accelerators(container: Object) -> int:
-    return sum(accelerators(container).values())
+    return sum(requested_accelerators(container).values())
 
 
 def allocatable(node: Object) -> dict[str, int]:
@@ -63,7 +63,7 @@ def allocatable(node: Object) -> dict[str, int]:
     return {name: int(parse_quantity(count)) for name, count in quantities.items() if "/" in name}
 
 
-def check_resources(resources: Object, path: FieldPath) -> None:
+def validate_resources(resources: Object, path: FieldPath) -> None:
     """Raises `BadField` for a fraction of a GPU, or for a resource that Kubernetes cannot know."""
     for section in ("limits", "requests"):
         for name, quantity in resources.get(section, {}).items():
@@ -82,7 +82,7 @@ def tpu_hosts(
 
     Raises `BadField` if the node selector names no slice that GKE could give to such pods.
     """
-    chips_per_pod = accelerators(container).get(TPU)
+    chips_per_pod = requested_accelerators(container).get(TPU)
     if not chips_per_pod:
         return None
     missing = [name for name in (_TPU_TYPE_LABEL, _TPU_TOPOLOGY_LABEL) if name not in node_selector]

@@ -28,7 +28,7 @@ SERVICE_LABEL = "headrace.dev/service"
 REVISION_LABEL = "headrace.dev/revision"
 GANG_LABEL = "headrace.dev/gang"
 RECORD_ANNOTATION = "headrace.dev/record"
-MAIN_ANNOTATION = "kubectl.kubernetes.io/default-container"
+DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 FABRIC_ANNOTATION = "headrace.dev/fabric"
 
 # Names inside a replica's pod.

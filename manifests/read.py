@@ -7,8 +7,8 @@ from pathlib import Path
 from headrace_core.errors import BadField, BadInput, closest
 from headrace_core.kube.objects import Object, dig
 from manifests.accelerators import allocatable
-from manifests.kinds.inference_service.interpret import parse_service
-from manifests.kinds.inference_service.key_sources import refuse_key_file
+from manifests.kinds.inference_service.api_key_sources import refuse_key_file
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
@@ -19,12 +19,12 @@ _KIND = "InferenceService"
 _SCALER_KINDS = ("ScaledObject", "HorizontalPodAutoscaler")
 
 
-def read_services(paths: Sequence[Path], local: bool = False) -> list[ServiceSpec]:
+def read_service_specs(paths: Sequence[Path], local: bool = False) -> list[ServiceSpec]:
     """Reads every service in some files and folders. Raises `BadInput` if there is none."""
-    return require_services(read_all(paths), paths, local)
+    return require_service_specs(read_manifests(paths), paths, local)
 
 
-def read_all(paths: Sequence[Path]) -> list[Document]:
+def read_manifests(paths: Sequence[Path]) -> list[Document]:
     """Reads the objects, of any kind, in some files and folders. Each file must hold one."""
     documents = []
     for path in paths:
@@ -37,11 +37,11 @@ def read_all(paths: Sequence[Path]) -> list[Document]:
     return documents
 
 
-def require_services(
+def require_service_specs(
     documents: Sequence[Document], paths: Sequence[Path], local: bool = False
 ) -> list[ServiceSpec]:
     """Returns the services among the documents from `paths`. Raises `BadInput` if there is none."""
-    services = services_in(documents, local=local)
+    services = service_specs_in(documents, local=local)
     if not services:
         message = f"{', '.join(map(str, paths))}: no {_KIND} found"
         if any(str(document.body["kind"]).endswith("Job") for document in documents):
@@ -50,7 +50,7 @@ def require_services(
     return services
 
 
-def services_in(
+def service_specs_in(
     documents: Sequence[Document], for_cluster: bool = False, local: bool = False
 ) -> list[ServiceSpec]:
     """Parses each InferenceService among the documents, in order. Raises `BadInput`.
@@ -61,9 +61,11 @@ def services_in(
     services = []
     location_by_key: dict[str, str] = {}
     scalers = [document for document in documents if document.body.get("kind") in _SCALER_KINDS]
-    for document in filter(is_service, documents):
+    for document in filter(is_inference_service, documents):
         try:
-            service = parse_service(document.body, find_runtime(documents, document), local)
+            service = parse_inference_service(
+                document.body, find_runtime(documents, document), local
+            )
             if for_cluster:
                 refuse_key_file(service)
         except BadField as error:
@@ -80,7 +82,7 @@ def services_in(
     return services
 
 
-def is_service(document: Document) -> bool:
+def is_inference_service(document: Document) -> bool:
     """Returns whether a document is meant to be an InferenceService.
 
     That includes one whose kind is misspelt or missing, so that it is reported, not skipped.

@@ -23,7 +23,7 @@ class Scaling:
     target: float = 16  # the metric's value for each replica
     window_s: float | None = None  # the span of load that a scale-down looks at; None is automatic
     scale_down_delay_s: float = 0
-    last_replica_s: float = 0  # a further delay before the scale to zero
+    scale_to_zero_delay_s: float = 0  # a further delay before the scale to zero
 
 
 # `Mount` and `Parallelism` enter the revision hash as JSON lists. They must stay named tuples,

@@ -55,7 +55,7 @@ async def relay(
         if not content_type.startswith(EVENT_STREAM):
             await ctx.send_response(response.status, await response.read(), content_type, headers)
             return
-        async for events in whole_events(response):
+        async for events in complete_events(response):
             if not ctx.status:  # as late as this, so a failure before any event keeps its status
                 await ctx.start_response(response.status, content_type, [*headers, *stream_headers])
             await ctx.write(events)
@@ -104,7 +104,7 @@ def client_headers(response: aiohttp.ClientResponse) -> tuple[bytes, list[Header
     return headers.get(b"content-type", JSON), forwarded
 
 
-async def whole_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def complete_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     """Yields a stream's complete events, one or more at a time.
 
     The client thus never has half an event, so an error event or another replica's stream can

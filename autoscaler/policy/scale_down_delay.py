@@ -36,7 +36,7 @@ class ScaleDownDelay:
 
         It only keeps replicas that the service already has, and never adds one.
         """
-        longest_s = delay_s + seen.scaling.last_replica_s
+        longest_s = delay_s + seen.scaling.scale_to_zero_delay_s
         if not longest_s:
             return decision
         # This is 1 until the retention period of the last replica has passed too.

@@ -21,9 +21,9 @@ from headrace_core.kube.apply import apply_all
 from headrace_core.kube.client import PODS, SECRETS, KubeClient, connect
 from headrace_core.kube.objects import Object
 from manifests import names
-from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
+from manifests.kinds.inference_service.api_key_sources import API_KEYS_SECRET_ANNOTATION
 from manifests.names import KSERVE_GROUP
-from manifests.render.installation import installation
+from manifests.render.installation import installation_objects
 from manifests.render.settings import Settings
 from serve.protocol import TOKEN_VARIABLE
 from tests.testbed.kube import SYSTEM, Cluster
@@ -109,7 +109,7 @@ def running_headrace(cluster: Cluster) -> Iterator[BenchmarkCluster]:
 
 async def _install(admin_ports: list[int]) -> None:
     """Installs Headrace, with a pod for each gateway process so that the autoscaler finds it."""
-    objects = installation(Settings(), KSERVE_GROUP)
+    objects = installation_objects(Settings(), KSERVE_GROUP)
     deployments = {o["metadata"]["name"]: o for o in objects if o["kind"] == "Deployment"}
     pod = deployments[names.GATEWAY]["spec"]["template"]
     # The namespace's default account may not exist yet.
@@ -129,7 +129,7 @@ async def _create(api: KubeClient, number: int) -> None:
     if number % BUSY_EVERY == 0:
         secret = {"apiVersion": "v1", "kind": "Secret", "stringData": {"keys": API_KEY}}
         await api.apply(SECRETS.path(_NAMESPACE, name), secret | {"metadata": {"name": name}})
-        annotations[SECRET_ANNOTATION] = name
+        annotations[API_KEYS_SECRET_ANNOTATION] = name
     metadata = {"annotations": annotations}
     body = manifest(name, metadata=metadata, maxReplicas=4, schedulerName=_SCHEDULER)
     await api.apply(inference_services(KSERVE_GROUP).path(_NAMESPACE, name), body)

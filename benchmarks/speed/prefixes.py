@@ -7,7 +7,7 @@ from statistics import quantiles
 
 from benchmarks.speed.row import MOONCAKE_VARIABLE, CannotRun, Figure
 from loadtest.results import Run
-from loadtest.simulator.simulation import Setup, simulate
+from loadtest.simulator.simulation import SimulationSetup, simulate
 from loadtest.traces import read_trace
 from loadtest.workload import BLOCK_TOKENS, Lengths
 from manifests.spec import Scaling, ServiceSpec
@@ -23,7 +23,7 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
 
     def run(by_prefix: bool) -> Run:
         service = ServiceSpec("demo", "default", "demo", "", Scaling(8, 8), by_prefix=by_prefix)
-        return simulate(Setup(service, profile, start_s=0), workload)
+        return simulate(SimulationSetup(service, profile, start_s=0), workload)
 
     by_prefix, least_loaded = run(by_prefix=True), run(by_prefix=False)
     for name, unit, value_of in (("hit rate", "%", _hit_percent), ("p99 first token", "s", _p99_s)):

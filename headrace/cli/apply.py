@@ -26,10 +26,10 @@ def apply(files: Files, context: Context = None) -> None:
     """Check manifests and apply them to a cluster, in whichever API group Headrace has there."""
     from headrace_core.kube.apply import apply_all
     from headrace_core.kube.client import connect
-    from manifests.read import read_all, services_in
+    from manifests.read import read_manifests, service_specs_in
 
-    documents = read_all(files)
-    services_in(documents, for_cluster=True)  # a bad manifest is reported without a cluster
+    documents = read_manifests(files)
+    service_specs_in(documents, for_cluster=True)  # a bad manifest is reported without a cluster
     for document in documents:
         require_identity(document)
 
@@ -62,8 +62,8 @@ async def _prepare(
     from autoscaler.fleets.kubernetes.resources import RUNTIMES, inference_services
     from headrace.cli.cluster import read_installed_state
     from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
-    from manifests.kinds.inference_service.validate import validate
-    from manifests.read import find_runtime, is_service, services_in
+    from manifests.kinds.inference_service.schema import validate_inference_service
+    from manifests.read import find_runtime, is_inference_service, service_specs_in
     from manifests.render.children import spec_of
 
     group = (await read_installed_state(api)).group
@@ -74,13 +74,13 @@ async def _prepare(
     objects = [
         _without_server_fields(document.body)
         for document in documents
-        if not is_service(document) and document.body["kind"] not in missing_kinds
+        if not is_inference_service(document) and document.body["kind"] not in missing_kinds
     ]
     objects.sort(key=lambda item: item["kind"] != "Namespace")
 
     cluster_runtimes = []
-    for document in filter(is_service, documents):
-        manifest = validate(document.body).written()
+    for document in filter(is_inference_service, documents):
+        manifest = validate_inference_service(document.body).to_object()
         service: Object = spec_of(manifest) | {"apiVersion": inference_services(group).api_version}
         service["metadata"]["labels"] = manifest["metadata"].get("labels", {})
         runtime = find_runtime(documents, document)
@@ -90,7 +90,7 @@ async def _prepare(
         elif runtime["kind"] in missing_kinds:
             service["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(runtime)
         objects.append(service)
-    specs = services_in([*documents, *cluster_runtimes], for_cluster=True)
+    specs = service_specs_in([*documents, *cluster_runtimes], for_cluster=True)
     return objects, [f"{spec.name}: {warning}" for spec in specs for warning in spec.warnings]
 
 

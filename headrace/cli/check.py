@@ -28,11 +28,11 @@ def check(files: Files, as_json: Json = False) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
     from headrace.training.job import RunTarget
     from headrace.training.read import jobs_in
-    from manifests.read import read_all, require_services, services_in
+    from manifests.read import read_manifests, require_service_specs, service_specs_in
 
-    documents = read_all(files)
+    documents = read_manifests(files)
     jobs = jobs_in(documents, RunTarget())
-    services = services_in(documents) if jobs else require_services(documents, files)
+    services = service_specs_in(documents) if jobs else require_service_specs(documents, files)
     if as_json:
         # The list never holds both, so that a program finds the same keys in every row.
         if services:
@@ -155,8 +155,8 @@ def _describe_scale_down(service: "ServiceSpec") -> str:
         parts.append(f"by the load of the last {scaling.window_s:g} s")
     if scaling.scale_down_delay_s:
         parts.append(f"{scaling.scale_down_delay_s:g} s after the load fell")
-    if scaling.last_replica_s:
-        parts.append(f"to zero after a further {scaling.last_replica_s:g} s")
+    if scaling.scale_to_zero_delay_s:
+        parts.append(f"to zero after a further {scaling.scale_to_zero_delay_s:g} s")
     return ", ".join(parts)
 
 

@@ -18,7 +18,7 @@ from headrace_core.kube.client import (
 from headrace_core.kube.objects import Object
 from manifests import names
 from manifests.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group
-from manifests.render.installation import is_ours
+from manifests.render.installation import is_part_of_headrace
 from manifests.render.settings import Settings, read_settings
 
 _CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
@@ -54,8 +54,8 @@ async def read_installed_state(api: KubeClient) -> InstalledState:
             crds[group] = crd
     config_map = await api.get(CONFIG_MAPS.path(SYSTEM_NAMESPACE, names.SETTINGS))
     return InstalledState(
-        group=next((group for group, crd in crds.items() if is_ours(crd)), None),
-        foreign_groups=tuple(group for group, crd in crds.items() if not is_ours(crd)),
+        group=next((group for group, crd in crds.items() if is_part_of_headrace(crd)), None),
+        foreign_groups=tuple(group for group, crd in crds.items() if not is_part_of_headrace(crd)),
         settings=read_settings(config_map or {}),
         job_controller=await has_job_controller(api),
     )

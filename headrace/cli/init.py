@@ -36,11 +36,11 @@ def init(
     ] = None,
 ) -> None:
     """Write a first manifest."""
-    from manifests.kinds.inference_service.scaffold import name_for, scaffold_manifest
+    from manifests.kinds.inference_service.scaffold import name_from_uri, scaffold_manifest
 
     if "://" in file:
         raise BadInput(f"that is no file name; write --weights {shlex.quote(file)}")
-    name = name or name_for(weights)
+    name = name or name_from_uri(weights)
     file = file or f"{name}.yaml"
     max_replicas = max_replicas or min_replicas + 2
     target = target or (16 if gpus else 2)

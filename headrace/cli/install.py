@@ -63,9 +63,9 @@ def install(
     """Install Headrace in a cluster, or upgrade it. An empty value clears a setting."""
     from headrace.cli.cluster import InstalledState, read_installed_state
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
-    from manifests.render.installation import installation
-    from manifests.render.services import to_yaml
-    from manifests.render.settings import check_settings
+    from manifests.render.installation import installation_objects
+    from manifests.render.settings import validate_settings
+    from manifests.render.yaml_output import to_yaml
 
     options: dict[str, Any] = {
         "image": image,
@@ -87,7 +87,7 @@ def install(
         overrides["pullSecrets"] = [name for name in pull_secret if name]
     if bare_names:
         overrides["bareNameNamespaces"] = [namespace for namespace in bare_names if namespace]
-    check_settings(overrides)  # a bad option is reported without a cluster
+    validate_settings(overrides)  # a bad option is reported without a cluster
 
     def objects_for(installed: InstalledState) -> list[Object]:
         """Renders the installation, with the options laid over the cluster's settings."""
@@ -99,7 +99,9 @@ def install(
                 fields[name] = _TAG_AND_DIGEST.sub("", fields[name], count=1) + f":{tag}"
         api_group = installed.choose_group(group.value if group else None)
         with_controller = installed.job_controller if job_controller is None else job_controller
-        return installation(check_settings(fields | overrides), api_group, with_controller)
+        return installation_objects(
+            validate_settings(fields | overrides), api_group, with_controller
+        )
 
     async def print_objects() -> None:
         installed = InstalledState()
@@ -132,7 +134,7 @@ async def _apply_installation(
     from headrace.cli.cluster import has_job_controller, wait_until
     from headrace_core.kube.apply import apply_all, object_path
     from headrace_core.kube.client import DEPLOYMENTS, SECRETS
-    from manifests.render.installation import controller_objects
+    from manifests.render.installation import job_controller_objects
 
     deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
 
@@ -152,7 +154,7 @@ async def _apply_installation(
             await wait_until(api, token_exists, timeout_s)
         await apply_all(api, [item])
     if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
-        for item in reversed(controller_objects()):
+        for item in reversed(job_controller_objects()):
             await api.delete(await object_path(api, item))
     if timeout_s:
         await wait_until(api, all_rolled_out, timeout_s)

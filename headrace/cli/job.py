@@ -51,11 +51,11 @@ def run(
     """Run a PyTorchJob, an MPIJob or a TrainJob, show its output, and exit with its code."""
     from headrace.training.job import RunTarget
     from headrace.training.read import one_job
-    from manifests.read import read_all
+    from manifests.read import read_manifests
 
     if local and (detach or context):
         raise BadInput("--detach and --context are for a cluster; leave them out with --local")
-    documents = read_all(files)
+    documents = read_manifests(files)
     if local:
         _exit_with(_run_locally(documents))
     one_job(documents, RunTarget())  # a bad manifest is reported without a cluster
@@ -85,14 +85,14 @@ async def _submit(
     from headrace.training.kubernetes import manage
     from headrace.training.kubernetes.wait import wait_for_job
     from headrace.training.read import is_job, one_job
-    from manifests.read import is_service
+    from manifests.read import is_inference_service
 
     job = one_job(documents, RunTarget(namespace or api.namespace))
     if namespace not in (None, job.namespace):
         raise BadInput(f"the manifest names the namespace {job.namespace}, not {namespace}")
     other_objects = []
     for document in documents:
-        if is_service(document):
+        if is_inference_service(document):
             raise BadInput(f"{document.locate()}: is not a job; a service is for `headrace apply`")
         if not is_job(document) and document.body.get("kind") != "Node":
             require_identity(document)
@@ -245,10 +245,10 @@ def render(
     from headrace.training.job import RunTarget
     from headrace.training.read import one_job
     from headrace.training.render import render_job
-    from manifests.read import nodes_in, read_all
-    from manifests.render.services import to_yaml
+    from manifests.read import nodes_in, read_manifests
+    from manifests.render.yaml_output import to_yaml
 
-    documents = read_all(files)
+    documents = read_manifests(files)
     job = one_job(documents, RunTarget(namespace))
     objects, warnings = render_job(job, nodes_in(documents))
     for warning in warnings:

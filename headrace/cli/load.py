@@ -22,12 +22,12 @@ from loadtest.results import Objective, Run, save_run
 from loadtest.workload import Lengths
 
 if TYPE_CHECKING:
-    from loadtest.generator.client import Target
-    from loadtest.generator.generator import Generator
-    from loadtest.generator.sweep import Level
+    from loadtest.generator.client import LoadTarget
+    from loadtest.generator.generator import LoadGenerator
+    from loadtest.generator.sweep import SweepLevel
 
 app = Typer()
-_SendLoad = Callable[["Generator"], Coroutine[Any, Any, None]]
+_SendLoad = Callable[["LoadGenerator"], Coroutine[Any, Any, None]]
 _DEFAULT_PROFILE = Path("profile.json")
 _DEFAULT_MAX_SWEEP_CONCURRENCY = 256
 _REFRESH_S = 0.5
@@ -73,9 +73,9 @@ def load(
     as_json: Json = False,
 ) -> None:
     """Send load to a server and measure its latency. Ctrl-C keeps what was measured."""
-    from loadtest.generator.client import Target
+    from loadtest.generator.client import LoadTarget
 
-    target = Target(
+    target = LoadTarget(
         base_url(url),
         model,
         chat=chat,
@@ -120,17 +120,17 @@ def _closed_loop(users: int, duration_s: float, lengths: Lengths) -> _SendLoad:
     return lambda generator: generator.closed_loop(users, duration_s, lengths)
 
 
-def _measure(target: "Target", seed: int, admin_url: str | None, send_load: _SendLoad) -> Run:
+def _measure(target: "LoadTarget", seed: int, admin_url: str | None, send_load: _SendLoad) -> Run:
     """Sends a load under a progress line. Ctrl-C and SIGTERM end it early, and keep the run."""
     import uvloop
 
-    from loadtest.generator.generator import Generator, find_admin
+    from loadtest.generator.generator import LoadGenerator, find_admin_url
     from serve.server import raise_file_limit
 
     async def main() -> Run:
         async with target.session() as session:
-            admin = await find_admin(session, target, admin_url)
-            generator = Generator(session, target, seed, target.model)
+            admin = await find_admin_url(session, target, admin_url)
+            generator = LoadGenerator(session, target, seed, target.model)
             with err.status("starting") as status:
                 measuring = asyncio.create_task(generator.measure(send_load(generator), admin))
                 for number in (signal.SIGINT, signal.SIGTERM):
@@ -145,8 +145,8 @@ def _measure(target: "Target", seed: int, admin_url: str | None, send_load: _Sen
     return uvloop.run(main())
 
 
-def _progress_line(generator: "Generator") -> str:
-    from loadtest.report.figures import seconds
+def _progress_line(generator: "LoadGenerator") -> str:
+    from loadtest.report.figures import format_seconds
 
     run = generator.run
     parts = [
@@ -157,7 +157,7 @@ def _progress_line(generator: "Generator") -> str:
     recent = run.outcomes[-_RECENT_REQUESTS:]
     ttfts_s = sorted(o.first_token_s for o in recent if o.first_token_s is not None)
     if ttfts_s:
-        parts.append(f"first token {seconds(ttfts_s[len(ttfts_s) // 2])}")
+        parts.append(f"first token {format_seconds(ttfts_s[len(ttfts_s) // 2])}")
     failed = [outcome for outcome in recent if outcome.failure]
     if failed:
         parts.append(f"{len(failed)} of the last {len(recent)} failed")
@@ -168,22 +168,22 @@ def _progress_line(generator: "Generator") -> str:
 
 
 def _sweep(
-    target: "Target",
+    target: "LoadTarget",
     max_concurrency: int,
     duration_s: float,
     lengths: Lengths,
     objective: Objective,
     seed: int,
-) -> list["Level"]:
+) -> list["SweepLevel"]:
     """Doubles the concurrency until the objective is missed, and returns each level's figures."""
-    from loadtest.generator.sweep import Level, concurrencies
+    from loadtest.generator.sweep import SweepLevel, concurrencies
 
-    levels: list[Level] = []
+    levels: list[SweepLevel] = []
     for users in concurrencies(max_concurrency):
         run = _measure(target, seed + users, None, _closed_loop(users, duration_s, lengths))
         if any(sample.ready > 1 for sample in run.samples):
             raise BadInput("a sweep measures one replica; set minReplicas and maxReplicas to 1")
-        level = None if run.interrupted else Level.of(run, users, objective)
+        level = None if run.interrupted else SweepLevel.from_run(run, users, objective)
         if not level:
             if levels:
                 break
@@ -196,13 +196,13 @@ def _sweep(
 
 
 def _report_sweep(
-    levels: Sequence["Level"], objective: Objective, profile_file: Path, as_json: bool
+    levels: Sequence["SweepLevel"], objective: Objective, profile_file: Path, as_json: bool
 ) -> bool:
     """Saves the fitted profile, prints the levels, and returns whether any met the objective."""
-    from loadtest.generator.sweep import fit_error, fit_profile, recommend
-    from loadtest.report.figures import percent, seconds
+    from loadtest.generator.sweep import fit_error, fit_profile, recommend_target
+    from loadtest.report.figures import format_percent, format_seconds
 
-    scale_target = recommend(levels, objective)
+    scale_target = recommend_target(levels, objective)
     profile = fit_profile(levels)
     profile_error = fit_error(profile, levels)
     profile_file.write_text(profile.model_dump_json(indent=2) + "\n")
@@ -224,9 +224,9 @@ def _report_sweep(
     rows = [
         [
             str(level.concurrency),
-            percent(level.attainment),
-            seconds(level.first_token_s),
-            seconds(level.per_token_s),
+            format_percent(level.attainment),
+            format_seconds(level.first_token_s),
+            format_seconds(level.per_token_s),
         ]
         for level in levels
     ]

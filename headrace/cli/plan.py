@@ -88,13 +88,14 @@ def _print_json(result: "CapacityPlan") -> None:
 
 
 def _print_text(result: "CapacityPlan", objective: Objective) -> None:
-    from loadtest.report.figures import percent
+    from loadtest.report.figures import format_percent
 
     best, fixed = result.best, result.fixed
     if not best:
         out.print(f"Nothing meets the objective that {objective}.", style="bold red")
         out.print(
-            f"Even {fixed.max_replicas} fixed replicas reach only {percent(fixed.slo_attainment)}. "
+            f"Even {fixed.max_replicas} fixed replicas reach only "
+            f"{format_percent(fixed.slo_attainment)}. "
             "Loosen the objective, raise --most-replicas, or use faster replicas."
         )
         return
@@ -110,7 +111,7 @@ def _print_text(result: "CapacityPlan", objective: Objective) -> None:
             str(candidate.max_replicas),
             str(candidate.scale_target),
             f"{candidate.replica_seconds:,.0f}",
-            percent(candidate.slo_attainment),
+            format_percent(candidate.slo_attainment),
         ]
         for candidate in result.curve
     ]

@@ -13,13 +13,14 @@ app = Typer()
 @app.command(rich_help_panel="Kubernetes", epilog=examples("headrace render llama.yaml"))
 def render(files: Files) -> None:
     """Print the Kubernetes objects that manifests become, with the default settings."""
-    from manifests.read import read_all, require_services
-    from manifests.render.services import render_services, to_yaml
+    from manifests.read import read_manifests, require_service_specs
+    from manifests.render.offline import render_offline
     from manifests.render.settings import Settings
+    from manifests.render.yaml_output import to_yaml
 
-    documents = read_all(files)
-    require_services(documents, files)
-    objects, warnings = asyncio.run(render_services(documents, Settings()))
+    documents = read_manifests(files)
+    require_service_specs(documents, files)
+    objects, warnings = asyncio.run(render_offline(documents, Settings()))
     for warning in warnings:
         print_warning(warning)
     print(to_yaml(objects), end="")

@@ -50,9 +50,9 @@ def serve(
         from serve.engines.engine import Engine, EngineSettings
         from serve.engines.external import ExternalEngine
         from serve.protocol import DIGEST_VARIABLE
+        from serve.replica.app import run_replica
         from serve.replica.gang import GangReplica
         from serve.replica.replica import Replica, ReplicaSettings
-        from serve.replica.run import run_replica
         from serve.server import listen
 
         if engine != EngineChoice.synthetic and not upstream:

@@ -16,7 +16,7 @@ from loadtest.results import save_run
 from loadtest.workload import Lengths
 
 if TYPE_CHECKING:
-    from loadtest.simulator.simulation import Setup
+    from loadtest.simulator.simulation import SimulationSetup
 
 app = Typer()
 _DEFAULT_COLD_START_S = 120
@@ -106,14 +106,14 @@ def _parse_policies(values: list[str], choices: list[str]) -> list[str]:
 
 def read_setup(
     file: Path, name: str | None, profile: str | None, cold_start: str | None, max_queue: int
-) -> "Setup":
+) -> "SimulationSetup":
     """Reads the service to simulate and its latency profile, and prints the service's warnings."""
-    from loadtest.simulator.simulation import Setup
-    from manifests.parse.flags import flag_value
-    from manifests.read import read_services
+    from loadtest.simulator.simulation import SimulationSetup
+    from manifests.parse.command_line import flag_value
+    from manifests.read import read_service_specs
     from serve.engines.profile import read_profile
 
-    services = read_services([file])
+    services = read_service_specs([file])
     matches = [service for service in services if name in (None, service.name, service.key)]
     if len(matches) != 1:
         raise BadInput(f"choose with --service: {', '.join(service.key for service in services)}")
@@ -125,4 +125,4 @@ def read_setup(
         start_s = parse_duration(cold_start)
     else:
         start_s = latency_profile.start_s or _DEFAULT_COLD_START_S
-    return Setup(service, latency_profile, start_s, max_waiting=max_queue)
+    return SimulationSetup(service, latency_profile, start_s, max_waiting=max_queue)

@@ -78,7 +78,7 @@ async def _delete_installation(
     from headrace.cli.cluster import wait_until
     from headrace_core.kube.apply import object_path
     from headrace_core.kube.client import DEPLOYMENTS, PODS
-    from manifests.render.installation import installation, is_ours
+    from manifests.render.installation import installation_objects, is_part_of_headrace
     from manifests.render.settings import Settings
 
     async def delete(paths: list[str], child_lists: Sequence[str] = (), selector: str = "") -> None:
@@ -109,8 +109,10 @@ async def _delete_installation(
         child_lists=[PODS.path(names.SYSTEM_NAMESPACE)],
         selector=f"{names.PART_OF}=headrace",
     )
-    objects = installation(Settings(), group or names.KSERVE_GROUP, job_controller=True)
+    objects = installation_objects(Settings(), group or names.KSERVE_GROUP, job_controller=True)
     cluster_scoped = [
         await object_path(api, item) for item in objects if "namespace" not in item["metadata"]
     ]
-    await delete([path for path in cluster_scoped if is_ours(await api.get(path) or {})])
+    await delete(
+        [path for path in cluster_scoped if is_part_of_headrace(await api.get(path) or {})]
+    )

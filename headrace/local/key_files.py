@@ -7,7 +7,7 @@ from pathlib import Path
 from autoscaler.api_keys import BadKeys
 from manifests.parse.documents import MAX_FILE_BYTES
 
-STILL_POLLS = 5  # for which new content must stay the same: a second, at the pace of `up`
+DEBOUNCE_POLLS = 5  # for which new content must stay the same: a second, at the pace of `up`
 _Content = bytes | str  # a file's bytes, or why it cannot be read
 
 
@@ -35,7 +35,7 @@ class KeyFileWatcher:
                 file.unchanged_polls += 1
             else:
                 file.latest, file.unchanged_polls = content, 0
-            if file.unchanged_polls >= STILL_POLLS and file.accepted != content:
+            if file.unchanged_polls >= DEBOUNCE_POLLS and file.accepted != content:
                 file.accepted, changed = content, True
         return changed
 

@@ -12,10 +12,15 @@ from autoscaler.fleets.local.run_dir import LocalService
 from headrace.local.key_files import KeyFileWatcher
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.key_sources import asks_for_other_keys
+from manifests.kinds.inference_service.api_key_sources import may_change_api_keys
 from manifests.parse.documents import Document, find_object, is_named, manifest_files
 from manifests.parse.uri import FolderUri, parse_uri
-from manifests.read import is_service, read_all, read_services, services_in
+from manifests.read import (
+    is_inference_service,
+    read_manifests,
+    read_service_specs,
+    service_specs_in,
+)
 from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
@@ -38,12 +43,12 @@ class ManifestWatcher:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         """Raises `BadInput` for an invalid file, since there is no earlier version to keep."""
-        read_services(paths, local=True)
+        read_service_specs(paths, local=True)
         self._paths = paths
         self._polled_versions = self._file_versions()
         self._loaded_versions: dict[Path, _FileVersion | None] = {}
         # All are accepted at once, since a service may need a runtime from a later file.
-        self._accepted: _DocumentsByFile = {f: read_all([f]) for f in self._polled_versions}
+        self._accepted: _DocumentsByFile = {f: read_manifests([f]) for f in self._polled_versions}
         self._last_parsed: _DocumentsByFile = {}  # whether or not it was then accepted
         self._rejected: dict[Path, BadInput] = {}
         self._key_files = KeyFileWatcher()
@@ -69,9 +74,9 @@ class ManifestWatcher:
     def _read_access(self, service: ServiceSpec) -> Access:
         """Returns a service's API keys. A rejected edit that asks for other keys closes it."""
         for file, error in self._rejected.items():
-            for edit in filter(is_service, self._last_parsed.get(file, [])):
+            for edit in filter(is_inference_service, self._last_parsed.get(file, [])):
                 same_service = is_named(edit, service.namespace, service.name)
-                if same_service and asks_for_other_keys(edit.body, service.key_sources):
+                if same_service and may_change_api_keys(edit.body, service.key_sources):
                     return closed_by_rejected_edit(str(error))
 
         def find_secret(name: str) -> Object:
@@ -114,7 +119,7 @@ class ManifestWatcher:
         version = _file_version(file)
         if not version or version.size_bytes == 0:
             self._last_parsed[file] = []  # reading it will fail, but its Secrets are gone
-        self._last_parsed[file] = read_all([file])
+        self._last_parsed[file] = read_manifests([file])
         candidate = self._accepted | {file: self._last_parsed[file]}
         if candidate != self._accepted:
             _services_with_folders(candidate)  # validates them
@@ -155,8 +160,10 @@ def _flatten(files: _DocumentsByFile) -> list[Document]:
 def _services_with_folders(files: _DocumentsByFile) -> list[tuple[ServiceSpec, Path]]:
     """Returns each service with the folder of its manifest. Raises `BadInput`."""
     documents = _flatten(files)
-    folders = [Path(document.file).parent for document in documents if is_service(document)]
-    pairs = zip(services_in(documents, local=True), folders, strict=True)
+    folders = [
+        Path(document.file).parent for document in documents if is_inference_service(document)
+    ]
+    pairs = zip(service_specs_in(documents, local=True), folders, strict=True)
     return [(_resolve_paths(service, folder), folder) for service, folder in pairs]
 
 

@@ -136,7 +136,9 @@ class Supervisor:
         """Kills whatever is left, and returns when it is gone."""
         children = [*self._gateway_admin_urls, self._autoscaler]
         root_pids = [child.process.pid for child in children if child.running]
-        root_pids += [record.pid for record in self._run_dir.records() if is_alive(record)]
+        root_pids += [
+            record.pid for record in self._run_dir.replica_processes() if is_alive(record)
+        ]
         processes: list[psutil.Process] = []
         for pid in root_pids:
             with suppress(psutil.Error):
@@ -185,7 +187,7 @@ class Supervisor:
         running = {gateway: url for gateway, url in admin_urls.items() if gateway.running}
         if running != self._gateway_admin_urls:
             self._gateway_admin_urls = running
-            self._run_dir.save_gateways(list(running.values()))
+            self._run_dir.save_gateway_urls(list(running.values()))
 
     def _record_exit(self, child: _ChildProcess) -> None:
         """Logs that a process has exited, or raises `HeadraceError` if it is in a crash loop."""

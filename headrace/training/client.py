@@ -24,8 +24,8 @@ from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.gpus import visible_gpus
 from headrace_core.kube.client import KubeClient, connect
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.interpret import valid_name
-from manifests.parse.merge import variables
+from manifests.parse.merge import env_items
+from manifests.parse.metadata import to_valid_name
 
 _Result = TypeVar("_Result")
 
@@ -68,11 +68,11 @@ class JobClient:
         node's, and `pod` is merged into each pod's spec.
         """
         trainer = trainer_for(function, args, kwargs or {}, runtime, self._backend.python)
-        trainer["env"] += variables({k: str(v).replace("$", "$$") for k, v in (env or {}).items()})
+        trainer["env"] += env_items({k: str(v).replace("$", "$$") for k, v in (env or {}).items()})
         trainer["resourcesPerNode"] = {"limits": dict(resources or {})}
         options = {"numNodes": nodes, "numProcPerNode": processes_per_node, "image": image}
         trainer |= {field: value for field, value in options.items() if value is not None}
-        stem = valid_name(function.__name__)[: MAX_NAME - 7].rstrip("-")
+        stem = to_valid_name(function.__name__)[: MAX_NAME - 7].rstrip("-")
         name = name or f"{stem}-{secrets.token_hex(3)}"
         overrides = [{"targetJobs": [{"name": "node"}], "spec": dict(pod or {})}]
         spec = {

@@ -6,12 +6,15 @@ from dataclasses import replace
 from headrace.training.job import Job, JobPolicy, RunTarget
 from headrace_core.errors import BadField, BadInput, closest
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.annotations import NODE_WAIT, validate_own_annotation
-from manifests.kinds.inference_service.interpret import check_names
-from manifests.kinds.inference_service.validate import validate_as
 from manifests.parse.documents import Document
+from manifests.parse.metadata import (
+    NETWORK_TIER_ANNOTATION,
+    NODE_WAIT_ANNOTATION,
+    validate_headrace_annotation,
+    validate_names,
+)
+from manifests.parse.validation import validate_as
 from manifests.render.gang import MIN_NODE_WAIT_S
-from manifests.render.hardware import NETWORK_TIER
 
 KINDS = ("PyTorchJob", "MPIJob", "TrainJob")
 MAX_NAME = 45  # leaves a label's 63 characters room for a rank and an attempt
@@ -56,14 +59,17 @@ def parse_job(body: Object, target: RunTarget) -> Job:
     schemas = dict(zip(KINDS, (schema.PyTorchJob, schema.MpiJob, schema.TrainJob), strict=True))
     manifest = validate_as(schemas[kind], body)
     metadata = manifest.metadata
-    check_names(metadata)
+    validate_names(metadata)
     if len(metadata.name) > MAX_NAME:
         raise BadField(("metadata", "name"), f"must have at most {MAX_NAME} characters")
     for name, value in metadata.annotations.items():
-        validate_own_annotation(
-            name, value, (NETWORK_TIER, NODE_WAIT), ("metadata", "annotations", name)
+        validate_headrace_annotation(
+            name,
+            value,
+            (NETWORK_TIER_ANNOTATION, NODE_WAIT_ANNOTATION),
+            ("metadata", "annotations", name),
         )
-    target = target._replace(namespace=metadata.written().get("namespace") or target.namespace)
+    target = target._replace(namespace=metadata.to_object().get("namespace") or target.namespace)
     if isinstance(manifest, schema.PyTorchJob):
         job = read_pytorch(manifest, target)
     elif isinstance(manifest, schema.MpiJob):
@@ -80,12 +86,14 @@ def parse_job(body: Object, target: RunTarget) -> Job:
             warnings.append(
                 f"with the priority {priority_class}, the job may not give way to services"
             )
-        if NETWORK_TIER in rank.template["metadata"]["annotations"]:
-            warnings.append(f"{NETWORK_TIER} has no effect on a pod; put it on the job's metadata")
-    wait_s = int(metadata.annotations.get(NODE_WAIT, JobPolicy.node_wait_s))
+        if NETWORK_TIER_ANNOTATION in rank.template["metadata"]["annotations"]:
+            warnings.append(
+                f"{NETWORK_TIER_ANNOTATION} has no effect on a pod; put it on the job's metadata"
+            )
+    wait_s = int(metadata.annotations.get(NODE_WAIT_ANNOTATION, JobPolicy.node_wait_s))
     return replace(
         job,
         policy=replace(job.policy, node_wait_s=max(wait_s, MIN_NODE_WAIT_S)),
-        wants_fabric=metadata.annotations.get(NETWORK_TIER) == "best",
+        wants_fabric=metadata.annotations.get(NETWORK_TIER_ANNOTATION) == "best",
         warnings=tuple(dict.fromkeys(warnings)),
     )

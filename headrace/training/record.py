@@ -36,7 +36,7 @@ class JobRecord(NamedTuple):
     state: JobState
 
     @classmethod
-    def of(cls, config_map: Object) -> "JobRecord":
+    def from_object(cls, config_map: Object) -> "JobRecord":
         """Reads the record in a ConfigMap. Raises `HeadraceError`."""
         try:
             stored = json.loads(config_map["data"][_KEY])

@@ -20,11 +20,17 @@ from headrace.training.record import (
     record_name,
 )
 from headrace_core.kube.objects import Object
-from manifests.accelerators import accelerators
-from manifests.names import JOB_PRIORITY, MAIN_ANNOTATION
+from manifests.accelerators import requested_accelerators
+from manifests.names import DEFAULT_CONTAINER_ANNOTATION, JOB_PRIORITY
 from manifests.parse.merge import merge
-from manifests.render.gang import GangNetwork, gang_member, headless_service
-from manifests.render.hardware import NO_FABRIC, Fabric, find_fabric, with_accelerators, with_fabric
+from manifests.render.gang import GangNetwork, gang_pod_template, headless_service
+from manifests.render.hardware import (
+    NO_FABRIC_WARNING,
+    Fabric,
+    find_fabric,
+    with_accelerators,
+    with_fabric,
+)
 from manifests.render.volumes import SHARED_MEMORY
 
 _DEADLINE_MARGIN_S = 30
@@ -48,14 +54,14 @@ def render_job(
     fabric_ranks = [
         r
         for r in job.ranks
-        if job.wants_fabric and (r.role.name != "launcher" or accelerators(r.main))
+        if job.wants_fabric and (r.role.name != "launcher" or requested_accelerators(r.main))
     ]
     fabrics = {rank.role: find_fabric(nodes, rank.template["spec"]) for rank in fabric_ranks}
     lacks_fabric = job.wants_fabric and not (fabrics and all(fabrics.values()))
     ranks = []
     for number, rank in enumerate(job.ranks):
         template = _template(rank, fabrics.get(rank.role), priority_class)
-        ranks.append(_rank_job(job, rank, gang_member(template, gang, number)))
+        ranks.append(_rank_job(job, rank, gang_pod_template(template, gang, number)))
 
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": job.name}}
     service["spec"] = headless_service({JOB_LABEL: job.name})
@@ -76,7 +82,7 @@ def render_job(
     ]
     warnings = list(job.warnings)
     if lacks_fabric:
-        warnings.append(NO_FABRIC)
+        warnings.append(NO_FABRIC_WARNING)
     return RenderedJob(objects, warnings)
 
 
@@ -107,7 +113,9 @@ def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
     """Returns the batch/v1 Job that runs one rank once."""
     labels = {JOB_LABEL: job.name, RANK_LABEL: rank.role.name, ATTEMPT_LABEL: "0"}
     kubeflow_labels = {"training.kubeflow.org/job-name": job.name}
-    main = {MAIN_ANNOTATION: rank.main["name"]}  # a webhook may put its own container first
+    main = {
+        DEFAULT_CONTAINER_ANNOTATION: rank.main["name"]
+    }  # a webhook may put its own container first
     spec = {
         "completions": 1,
         "parallelism": 1,

@@ -5,24 +5,24 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from headrace.training.job import CleanPodPolicy
-from manifests.kinds.inference_service.schema import (
+from manifests.parse.schema import (
     MAX_RANKS,
     Container,
     Count,
     EnvVar,
-    Fields,
     Metadata,
     Opaque,
-    Pod,
+    PodFields,
     Positive,
     Resources,
+    SchemaModel,
     Text,
 )
 
 Ranks = Annotated[Count, Field(le=MAX_RANKS)]
 
 
-class PodMetadata(Fields):
+class PodMetadata(SchemaModel):
     labels: dict[str, Text] = {}
     annotations: dict[str, Text] = {}
     name: Any = None
@@ -30,22 +30,22 @@ class PodMetadata(Fields):
     creation_timestamp: Any = None
 
 
-class PodSpec(Pod):
+class PodSpec(PodFields):
     containers: list[Container] = []
 
 
-class PodTemplate(Fields):
+class PodTemplate(SchemaModel):
     metadata: PodMetadata = Field(default_factory=PodMetadata)
     spec: PodSpec = Field(default_factory=PodSpec)
 
 
-class ReplicaSpec(Fields):
+class ReplicaSpec(SchemaModel):
     replicas: Ranks = 1
     restart_policy: Literal["OnFailure", "Always", "Never", "ExitCode"] | None = None
     template: PodTemplate
 
 
-class RunPolicy(Fields):
+class RunPolicy(SchemaModel):
     clean_pod_policy: CleanPodPolicy | None = None
     backoff_limit: Count | None = None
     active_deadline_seconds: Positive | None = None
@@ -55,12 +55,12 @@ class RunPolicy(Fields):
     managed_by: Text | None = None
 
 
-class Manifest(Fields):
+class Manifest(SchemaModel):
     metadata: Metadata
     status: Any = None
 
 
-class ElasticPolicy(Fields):
+class ElasticPolicy(SchemaModel):
     min_replicas: Positive | None = None
     max_replicas: Positive | None = None
     rdzv_backend: Text = "c10d"
@@ -74,12 +74,12 @@ class ElasticPolicy(Fields):
     metrics: list[Opaque] = []
 
 
-class TorchRoles(Fields):
+class TorchRoles(SchemaModel):
     master: ReplicaSpec | None = Field(None, alias="Master")
     worker: ReplicaSpec | None = Field(None, alias="Worker")
 
 
-class PyTorchSpec(Fields):
+class PyTorchSpec(SchemaModel):
     pytorch_replica_specs: TorchRoles
     nproc_per_node: Text | None = None
     elastic_policy: ElasticPolicy | None = None
@@ -92,12 +92,12 @@ class PyTorchJob(Manifest):
     spec: PyTorchSpec
 
 
-class MpiRoles(Fields):
+class MpiRoles(SchemaModel):
     launcher: ReplicaSpec = Field(alias="Launcher")
     worker: ReplicaSpec | None = Field(None, alias="Worker")
 
 
-class MpiSpec(Fields):
+class MpiSpec(SchemaModel):
     mpi_replica_specs: MpiRoles
     slots_per_worker: Positive = 1
     run_policy: RunPolicy = Field(default_factory=RunPolicy)
@@ -115,13 +115,13 @@ class MpiJob(Manifest):
     spec: MpiSpec
 
 
-class RuntimeRef(Fields):
+class RuntimeRef(SchemaModel):
     name: Text
     api_group: Text | None = None
     kind: Text | None = None
 
 
-class Trainer(Fields):
+class Trainer(SchemaModel):
     image: Text | None = None
     command: list[Text] = []
     args: list[Text] = []
@@ -131,7 +131,7 @@ class Trainer(Fields):
     resources_per_node: Resources = Field(default_factory=Resources)
 
 
-class TargetJob(Fields):
+class TargetJob(SchemaModel):
     name: Text
 
 
@@ -143,11 +143,11 @@ class SpecOverride(PodSpec):
     target_jobs: list[TargetJob]
 
 
-class JobSpecPatch(Fields):
+class JobSpecPatch(SchemaModel):
     template: PodTemplate
 
 
-class JobPatch(Fields):
+class JobPatch(SchemaModel):
     metadata: Opaque | None = None
     spec: JobSpecPatch | None = None
 
@@ -156,26 +156,26 @@ class ReplicatedJobPatch(TargetJob):
     template: JobPatch
 
 
-class JobSetSpecPatch(Fields):
+class JobSetSpecPatch(SchemaModel):
     replicated_jobs: list[ReplicatedJobPatch] = []
 
 
-class JobSetPatch(Fields):
+class JobSetPatch(SchemaModel):
     metadata: Opaque | None = None
     spec: JobSetSpecPatch = Field(default_factory=JobSetSpecPatch)
 
 
-class RuntimeSpecPatch(Fields):
+class RuntimeSpecPatch(SchemaModel):
     template: JobSetPatch
 
 
-class RuntimePatch(Fields):
+class RuntimePatch(SchemaModel):
     manager: Text = ""
     time: Any = None
     training_runtime_spec: RuntimeSpecPatch
 
 
-class TrainSpec(Fields):
+class TrainSpec(SchemaModel):
     runtime_ref: RuntimeRef
     trainer: Trainer
     runtime_patches: list[RuntimePatch] = []

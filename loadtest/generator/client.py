@@ -22,7 +22,7 @@ _WORDS = "the of and to in is was for on as with by at from that it this are be 
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadTarget:
     """The server and model to send load to, and how to ask them."""
 
     url: str  # up to, and without, /v1
@@ -99,7 +99,7 @@ class _Reply:
 
 async def send(
     session: aiohttp.ClientSession,
-    target: Target,
+    target: LoadTarget,
     request: ScheduledRequest,
     zero_s: float,
     seed: str,

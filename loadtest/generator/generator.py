@@ -12,7 +12,7 @@ import aiohttp
 from yarl import URL
 
 from headrace_core.errors import BadInput, HeadraceError
-from loadtest.generator.client import Target, send
+from loadtest.generator.client import LoadTarget, send
 from loadtest.results import FleetSample, Outcome, Run
 from loadtest.workload import Lengths, ScheduledRequest, Workload
 
@@ -22,11 +22,11 @@ _SAMPLE_EVERY_S = 0.5
 _PAUSE_AFTER_FAILURE_S = 0.1
 
 
-class Generator:
+class LoadGenerator:
     """Sends load and fills `run` as it goes, so a cancellation keeps what was measured."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, target: Target, seed: int, label: str
+        self, session: aiohttp.ClientSession, target: LoadTarget, seed: int, label: str
     ) -> None:
         self.run = Run(label)
         self.in_flight = 0
@@ -102,8 +102,8 @@ class Generator:
             await asyncio.sleep(_SAMPLE_EVERY_S)
 
 
-async def find_admin(
-    session: aiohttp.ClientSession, target: Target, admin_url: str | None
+async def find_admin_url(
+    session: aiohttp.ClientSession, target: LoadTarget, admin_url: str | None
 ) -> str | None:
     """Checks that the server answers, and returns the URL of its admin port, if there is one.
 

@@ -9,7 +9,7 @@ from loadtest.results import Objective, Run
 from serve.engines.profile import LatencyProfile
 
 
-class Level(NamedTuple):
+class SweepLevel(NamedTuple):
     """The attainment and medians at one concurrency. The fields are keys of `--sweep --json`."""
 
     concurrency: int
@@ -20,7 +20,7 @@ class Level(NamedTuple):
     output_tokens: float
 
     @classmethod
-    def of(cls, run: Run, concurrency: int, objective: Objective) -> "Level | None":
+    def from_run(cls, run: Run, concurrency: int, objective: Objective) -> "SweepLevel | None":
         """Summarizes a closed-loop run, or returns None if no request was answered.
 
         Each client's first request is left out, since those all arrive at once.
@@ -50,7 +50,7 @@ def concurrencies(limit: int) -> Iterator[int]:
     yield limit
 
 
-def recommend(levels: Sequence[Level], objective: Objective) -> int | None:
+def recommend_target(levels: Sequence[SweepLevel], objective: Objective) -> int | None:
     """Returns a scaleTarget that meets the objective, or None if no level did.
 
     A target is a mean, and random arrivals take a replica two standard deviations above it. So
@@ -60,7 +60,7 @@ def recommend(levels: Sequence[Level], objective: Objective) -> int | None:
     return max(1, math.floor((math.sqrt(max(passed) + 1) - 1) ** 2)) if passed else None
 
 
-def fit_profile(levels: Sequence[Level]) -> LatencyProfile:
+def fit_profile(levels: Sequence[SweepLevel]) -> LatencyProfile:
     """Fits the prefill time to the first level, and a line to the step times of all levels."""
     alone = levels[0]
     prompt_token_s = max(0.0, alone.first_token_s - alone.per_token_s) / alone.prompt_tokens
@@ -79,10 +79,10 @@ def fit_profile(levels: Sequence[Level]) -> LatencyProfile:
     )
 
 
-def fit_error(profile: LatencyProfile, levels: Sequence[Level]) -> float:
+def fit_error(profile: LatencyProfile, levels: Sequence[SweepLevel]) -> float:
     """Returns the worst relative error of the profile's time per token."""
 
-    def predicted_s(level: Level) -> float:
+    def predicted_s(level: SweepLevel) -> float:
         prompts_s = profile.prompt_token_s * level.prefill_tokens_per_step()
         return profile.step_time_s(level.concurrency, 0) + prompts_s
 

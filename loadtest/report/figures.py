@@ -9,27 +9,27 @@ from loadtest.summary import Summary
 _MAX_FAILURE_ROWS = 10
 
 
-def seconds(value: float) -> str:
+def format_seconds(value: float) -> str:
     return f"{value * 1000:.0f} ms" if value < 0.9995 else f"{value:.1f} s"
 
 
-def percent(share: float) -> str:
+def format_percent(share: float) -> str:
     """Formats a share, rounded down so that a near miss never reads as the objective itself."""
     return f"{int(share * 10_000 + 1e-9) / 100:g}%"
 
 
 def _p50_and_p99(percentiles: dict[str, float]) -> str:
-    return f"{seconds(percentiles['p50'])} / {seconds(percentiles['p99'])}"
+    return f"{format_seconds(percentiles['p50'])} / {format_seconds(percentiles['p99'])}"
 
 
 _ROWS: list[tuple[str, str, Callable[[Any], str]]] = [
-    ("Met the objective", "slo_attainment", percent),
+    ("Met the objective", "slo_attainment", format_percent),
     ("Requests", "requests", "{:,}".format),
     ("Failed", "failed", "{:,}".format),
     ("Replica-seconds", "replica_seconds", "{:,.0f}".format),
     ("Peak replicas", "peak_replicas", str),
     ("Overshoot", "overshoot", "{:.1f}x".format),
-    ("Time to react", "time_to_react_s", seconds),
+    ("Time to react", "time_to_react_s", format_seconds),
     ("First token, p50 / p99", "ttft_s", _p50_and_p99),
     ("Per token, p50 / p99", "tpot_s", _p50_and_p99),
     ("End to end, p50 / p99", "e2e_s", _p50_and_p99),
@@ -56,7 +56,7 @@ def verdict(summaries: Sequence[Summary], objective: Objective) -> str:
     """Returns one sentence on whether the objective was met, and by which run most cheaply."""
     passed = [summary for summary in summaries if summary["slo_met"]]
     if len(summaries) == 1:
-        share = percent(summaries[0]["slo_attainment"])
+        share = format_percent(summaries[0]["slo_attainment"])
         return f"Objective {'met' if passed else 'missed'}: {share}; the aim is that {objective}."
     if not passed:
         return f"Objective missed by all: the aim is that {objective}."

@@ -29,7 +29,7 @@ _TIMED_OUT = "HTTP 504: timed out"
 
 
 @dataclass(frozen=True)
-class Setup:
+class SimulationSetup:
     """The service to simulate, and how its replicas and its gateway behave."""
 
     service: ServiceSpec
@@ -42,7 +42,7 @@ class Setup:
 
 
 def simulate(
-    setup: Setup,
+    setup: SimulationSetup,
     workload: Workload,
     baseline: Baseline | None = None,
     label: str = "",
@@ -69,7 +69,9 @@ class Simulation:
     `metrics_available` to make the gateway's counters unreadable.
     """
 
-    def __init__(self, setup: Setup, baseline: Baseline | None = None, label: str = "") -> None:
+    def __init__(
+        self, setup: SimulationSetup, baseline: Baseline | None = None, label: str = ""
+    ) -> None:
         scaling = setup.service.scaling
         size = scaling.min_replicas if setup.initial_replicas is None else setup.initial_replicas
         # The question is how the service would scale, even if its manifest has stopped it for now.

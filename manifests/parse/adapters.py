@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.parse.flags import split_flags
+from manifests.parse.command_line import split_flags
 from manifests.parse.uri import validate_uri
 from manifests.spec import Mount
 

@@ -6,8 +6,8 @@ Secrets and ConfigMaps are looked for among the manifests.
 from collections.abc import Mapping, Sequence
 
 from headrace_core.kube.objects import Object, decode_secret, dig, text_entries
+from manifests.parse.command_line import expand_variables
 from manifests.parse.documents import Document, find_object
-from manifests.parse.flags import expand
 
 # The kind of object that each field of a source refers to.
 _ENV_FROM_KINDS = {"secretRef": "Secret", "configMapRef": "ConfigMap"}
@@ -57,7 +57,7 @@ def container_variables(
     for variable in container.get("env", []):
         name = variable["name"]
         if not variable.get("valueFrom"):
-            values[name] = expand(variable.get("value", ""), values)
+            values[name] = expand_variables(variable.get("value", ""), values)
             continue
         try:
             values[name] = value_from(variable["valueFrom"])

@@ -35,12 +35,12 @@ def deduplicate(items: Iterable[Object], key: str = "name") -> list[Object]:
     return list({str(dig(item, key)): item for item in items}.values())
 
 
-def variables(values: Mapping[str, object]) -> list[Object]:
+def env_items(values: Mapping[str, object]) -> list[Object]:
     """Turns a mapping into the items of a container's `env`."""
     return [{"name": name, "value": str(value)} for name, value in values.items()]
 
 
-def with_variables(container: Object, defaults: Iterable[Object]) -> Object:
+def with_default_env(container: Object, defaults: Iterable[Object]) -> Object:
     """Adds to a container's `env` those of `defaults` that it does not set itself.
 
     Its own variables come last, so that they may refer to the defaults with `$(NAME)`.
@@ -51,6 +51,6 @@ def with_variables(container: Object, defaults: Iterable[Object]) -> Object:
     return container | {"env": [*added, *env]}
 
 
-def with_main(spec: Object, container: Object) -> Object:
+def with_main_container(spec: Object, container: Object) -> Object:
     """Replaces the main container of a pod spec, which is its first."""
     return spec | {"containers": [container, *spec["containers"][1:]]}

@@ -51,7 +51,7 @@ class SchemaModel(BaseModel):
         extra="forbid", frozen=True, alias_generator=to_camel, defer_build=True
     )
 
-    def written(self, only: "type[SchemaModel] | None" = None) -> Opaque:
+    def to_object(self, only: "type[SchemaModel] | None" = None) -> Opaque:
         """Returns the fields that the manifest sets, under their Kubernetes names.
 
         With `only`, it returns just those that this other schema has too.

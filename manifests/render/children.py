@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
 from manifests import names
-from manifests.kinds.inference_service.key_sources import without_api_keys
+from manifests.kinds.inference_service.api_key_sources import without_api_keys
 from manifests.names import predictor_name, selector, shorten
-from manifests.render.gang import GangNetwork, gang_member, headless_service
-from manifests.render.hardware import NO_FABRIC, find_fabric, with_fabric
+from manifests.render.gang import GangNetwork, gang_pod_template, headless_service
+from manifests.render.hardware import NO_FABRIC_WARNING, find_fabric, with_fabric
 from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
 from manifests.spec import KeySources, ServiceSpec
@@ -47,7 +47,7 @@ class RevisionRecord(NamedTuple):
         )
 
     @classmethod
-    def of(cls, revision: Object) -> "RevisionRecord | None":
+    def from_object(cls, revision: Object) -> "RevisionRecord | None":
         """Reads the record on a revision's object. Returns None if it is missing or damaged."""
         try:
             stored = json.loads(dig(revision, "metadata", "annotations", names.RECORD_ANNOTATION))
@@ -114,7 +114,7 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
     # In Headrace's own group a real KServe may be installed, whose webhook acts on this label.
     if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
         labels["serving.kserve.io/inferenceservice"] = shorten(service.name)
-    annotations = {names.MAIN_ANNOTATION: names.MODEL_CONTAINER}
+    annotations = {names.DEFAULT_CONTAINER_ANNOTATION: names.MODEL_CONTAINER}
     spec = pod_spec(service, context)
     fabric = find_fabric(context.nodes, spec) if service.wants_fabric else None
     if fabric:
@@ -130,7 +130,7 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
 def fabric_warnings(service: ServiceSpec, template: Object) -> tuple[str, ...]:
     """Returns a warning if the service asked for a fabric and its pod template got none."""
     has_fabric = names.FABRIC_ANNOTATION in template["metadata"]["annotations"]
-    return (NO_FABRIC,) if service.wants_fabric and not has_fabric else ()
+    return (NO_FABRIC_WARNING,) if service.wants_fabric and not has_fabric else ()
 
 
 def revision_object(owner: Object, revision: str, record: RevisionRecord) -> Object:
@@ -174,7 +174,7 @@ def stateful_set(owner: Object, revision: str, record: RevisionRecord, name: str
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"},  # a gang is replaced at once, never pod by pod
         "selector": {"matchLabels": labels},
-        "template": gang_member(record.template, gang, rank=None),
+        "template": gang_pod_template(record.template, gang, rank=None),
     }
     child = _child(owner, "apps/v1", "StatefulSet", spec, name)
     child["metadata"]["labels"] = labels

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import Object, decode_secret, dig
-from manifests.parse.flags import escape_variables
+from manifests.parse.command_line import escape_variables
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
 

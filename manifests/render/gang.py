@@ -6,9 +6,9 @@ A replica that spans nodes is a gang, and so is a training job.
 from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
-from manifests.accelerators import TPU, accelerators
+from manifests.accelerators import TPU, requested_accelerators
 from manifests.names import GANG_LABEL
-from manifests.parse.merge import merge, variables, with_main, with_variables
+from manifests.parse.merge import env_items, merge, with_default_env, with_main_container
 from manifests.render.hardware import tpu_variables
 
 RANK_VARIABLE = "HEADRACE_RANK"
@@ -31,7 +31,7 @@ class GangNetwork(NamedTuple):
         return [f"{hostname}.{self.domain}" for hostname in self.hostnames]
 
 
-def gang_member(template: Object, gang: GangNetwork, rank: int | None) -> Object:
+def gang_pod_template(template: Object, gang: GangNetwork, rank: int | None) -> Object:
     """Gives a pod template the gang's label, its rank and the addresses of all ranks.
 
     With a `rank` of None the template is a StatefulSet's, and each pod's ordinal is its rank.
@@ -42,17 +42,20 @@ def gang_member(template: Object, gang: GangNetwork, rank: int | None) -> Object
         ordinal = {"fieldRef": {"fieldPath": f"metadata.labels['{ORDINAL_LABEL}']"}}
         env: list[Object] = [{"name": RANK_VARIABLE, "valueFrom": ordinal}]
     else:
-        env = variables({RANK_VARIABLE: rank})
+        env = env_items({RANK_VARIABLE: rank})
         spec = spec | {"hostname": gang.hostnames[rank], "subdomain": gang.domain}
-    env += variables({HOSTS_VARIABLE: ",".join(gang.addresses)})
-    if TPU in accelerators(container):
+    env += env_items({HOSTS_VARIABLE: ",".join(gang.addresses)})
+    if TPU in requested_accelerators(container):
         worker_id = f"$({RANK_VARIABLE})" if rank is None else rank
         env += tpu_variables(gang.name, worker_id, gang.addresses)
         spec = _with_slice_affinity(spec, gang)
     if spec.get("hostNetwork"):  # it would otherwise use the node's DNS, which knows no other rank
         spec = {"dnsPolicy": "ClusterFirstWithHostNet", **spec}
     metadata = merge(template.get("metadata", {}), {"labels": {GANG_LABEL: gang.name}})
-    return {"metadata": metadata, "spec": with_main(spec, with_variables(container, env))}
+    return {
+        "metadata": metadata,
+        "spec": with_main_container(spec, with_default_env(container, env)),
+    }
 
 
 def headless_service(labels: dict[str, str]) -> Object:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from headrace_core.kube.objects import Object, dig
 from manifests.accelerators import (
     TPU,
-    accelerators,
     allocatable,
     count_accelerators,
     is_accelerator,
+    requested_accelerators,
     requested_resources,
 )
-from manifests.parse.merge import merge, variables, with_main, with_variables
+from manifests.parse.merge import env_items, merge, with_default_env, with_main_container
 from manifests.parse.metadata import NETWORK_TIER_ANNOTATION
 
-NO_FABRIC = (
+NO_FABRIC_WARNING = (
     f"{NETWORK_TIER_ANNOTATION} is best, but no fabric was found: no node that it may run on has "
     "CoreWeave's InfiniBand, Nebius's or AWS's EFA, so it uses the ordinary network"
 )
@@ -52,7 +52,7 @@ def find_fabric(nodes: Iterable[Object], spec: Object) -> Fabric | None:
         if not node_matches(spec, node):
             continue
         devices = allocatable(node)
-        if all(devices.get(resource) for resource in accelerators(container)):
+        if all(devices.get(resource) for resource in requested_accelerators(container)):
             fabrics.append(_node_fabric(node, count_accelerators(container)))
     return min(
         filter(None, fabrics),
@@ -69,7 +69,7 @@ def node_matches(spec: Object, node: Object) -> bool:
 
 def with_fabric(spec: Object, fabric: Fabric) -> Object:
     """Adds a fabric's variables, resources and capability to a pod. Its own values win."""
-    container = with_variables(spec["containers"][0], variables(fabric.env))
+    container = with_default_env(spec["containers"][0], env_items(fabric.env))
     resources = dict(container.get("resources", {}))
     requested = requested_resources(container)
     added = {name: str(count) for name, count in fabric.resources.items() if name not in requested}
@@ -78,7 +78,7 @@ def with_fabric(spec: Object, fabric: Fabric) -> Object:
             resources[section] = resources.get(section, {}) | added
     security_context = _with_lock_memory(container.get("securityContext") or {})
     changes = {"resources": resources, "securityContext": security_context}
-    return with_main(spec, container | changes)
+    return with_main_container(spec, container | changes)
 
 
 def with_accelerators(spec: Object) -> Object:
@@ -89,15 +89,15 @@ def with_accelerators(spec: Object) -> Object:
     requests = resources.get("requests", {})
     if requested := {name: count for name, count in requests.items() if is_accelerator(name)}:
         resources["limits"] = requested | resources.get("limits", {})
-    taints = sorted({_taint_key(resource) for resource in accelerators(container)})
+    taints = sorted({_taint_key(resource) for resource in requested_accelerators(container)})
     tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
-    spec = with_main(spec, container | {"resources": resources})
+    spec = with_main_container(spec, container | {"resources": resources})
     return spec | {"tolerations": [*spec.get("tolerations", []), *tolerations]}
 
 
 def tpu_variables(name: str, worker_id: int | str, hosts: Sequence[str]) -> list[Object]:
     """Returns the items of `env` by which the hosts of a TPU slice find each other."""
-    return variables(
+    return env_items(
         {"TPU_WORKER_ID": worker_id, "TPU_WORKER_HOSTNAMES": ",".join(hosts), "TPU_NAME": name}
     )
 
@@ -133,8 +133,3 @@ def _taint_key(resource: str) -> str:
     if resource == TPU:
         return TPU
     return f"{resource.partition('/')[0]}/gpu"
-
-
-# Moved to manifests.parse.metadata and manifests.accelerators, and kept until importers follow.
-NETWORK_TIER = NETWORK_TIER_ANNOTATION
-__all__ = ["allocatable"]

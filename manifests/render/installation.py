@@ -9,19 +9,21 @@ from manifests.names import AUTOSCALER, KSERVE_GROUP, OWN_GROUP, PART_OF, Group
 from manifests.render.settings import SETTINGS_KEY, Settings
 from manifests.render.yaml_output import to_yaml
 
-FOLDER = Path(__file__).parents[1] / "install"
+INSTALL_DIR = Path(__file__).parents[1] / "install"
 
 
-def installation(settings: Settings, group: Group, job_controller: bool = False) -> list[Object]:
+def installation_objects(
+    settings: Settings, group: Group, job_controller: bool = False
+) -> list[Object]:
     """Returns the objects of an installation in the API group `group`, in the order to apply them.
 
     With the default settings they equal those of the kustomizations.
     """
-    files = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
-    text = "\n---\n".join((FOLDER / file).read_text() for file in files)
+    files = yaml.safe_load((INSTALL_DIR / "kustomization.yaml").read_text())["resources"]
+    text = "\n---\n".join((INSTALL_DIR / file).read_text() for file in files)
     objects: list[Object] = list(yaml.safe_load_all(text.replace(KSERVE_GROUP, group)))
     if job_controller:
-        objects += controller_objects()
+        objects += job_controller_objects()
     for item in objects:
         kind, name = item["kind"], item["metadata"]["name"]
         if kind == "ConfigMap" and settings != Settings():
@@ -40,17 +42,17 @@ def installation(settings: Settings, group: Group, job_controller: bool = False)
     return objects
 
 
-def controller_objects() -> list[Object]:
+def job_controller_objects() -> list[Object]:
     """Returns the objects of the optional job controller."""
-    file = FOLDER.with_name("job-controller") / "controller.yaml"
+    file = INSTALL_DIR.with_name("job-controller") / "controller.yaml"
     return list(yaml.safe_load_all(file.read_text()))
 
 
 def priority_class() -> Object:
     """Returns the PriorityClass of training jobs."""
-    return dict(yaml.safe_load((FOLDER / "priority.yaml").read_text()))
+    return dict(yaml.safe_load((INSTALL_DIR / "priority.yaml").read_text()))
 
 
-def is_ours(item: Object) -> bool:
+def is_part_of_headrace(item: Object) -> bool:
     """Returns whether an object has the label of Headrace's installation."""
     return bool(dig(item, "metadata", "labels", PART_OF) == "headrace")

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace_core.kube.objects import Object
-from manifests.accelerators import TPU, accelerators
+from manifests.accelerators import TPU, requested_accelerators
 from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
-from manifests.parse.flags import escape_variables
-from manifests.parse.merge import deduplicate, variables, with_variables
+from manifests.parse.command_line import escape_variables
+from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
 from manifests.render.settings import Settings
@@ -72,8 +72,10 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
         main = _custom_container(service, weights)
     else:
         main = _engine_container(service, context, weights, [*support_volumes, SHARED_MEMORY])
-    if TPU in accelerators(main) and service.pods == 1:  # a gang gets these with its ranks
-        main = with_variables(main, tpu_variables(service.name, 0, ["localhost"]))
+    if (
+        TPU in requested_accelerators(main) and service.pods == 1
+    ):  # a gang gets these with its ranks
+        main = with_default_env(main, tpu_variables(service.name, 0, ["localhost"]))
 
     grace_s = service.timeout_s + _GRACE_PAST_TIMEOUT_S
     volumes = [volume.in_pod() for volume in [*weights.volumes, *support_volumes, SHARED_MEMORY]]
@@ -241,7 +243,7 @@ def _serve_container(
         values["AWS_CA_BUNDLE"] = f"{CA_PATH}/cabundle.crt"
     if context.token_digest:
         values["HEADRACE_TOKEN_DIGEST"] = context.token_digest
-    env = [*variables(context.settings.env), *context.credentials.env, *variables(values)]
+    env = [*env_items(context.settings.env), *context.credentials.env, *env_items(values)]
 
     # A frozen replica would not drain, so it is not given the pod's own grace period.
     kill_quickly = {"terminationGracePeriodSeconds": 2}

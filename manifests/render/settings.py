@@ -31,7 +31,7 @@ class Settings(SchemaModel):
     bare_name_namespaces: list[Text] = []
 
 
-def check_settings(fields: Object) -> Settings:
+def validate_settings(fields: Object) -> Settings:
     """Validates settings that are given by their stored names. Raises `BadInput`."""
     try:
         return Settings.model_validate(fields)
@@ -44,4 +44,4 @@ def read_settings(config_map: Object) -> Settings:
     """Reads the settings from their ConfigMap. Raises `BadInput`."""
     text = config_map.get("data", {}).get(SETTINGS_KEY, "")
     documents = parse_documents(text.encode(), SETTINGS_KEY)
-    return check_settings(documents[0].body if documents else {})
+    return validate_settings(documents[0].body if documents else {})

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from manifests.parse.flags import flag_value
+from manifests.parse.command_line import flag_value
 from serve.engines.engine import EngineSettings
 from serve.engines.native.batcher import SampledToken
 from serve.engines.native.engine import NativeEngine

@@ -29,8 +29,8 @@ from serve.upstream import (
     UpstreamRefused,
     UpstreamUnreachable,
     client_headers,
+    complete_events,
     forward,
-    whole_events,
 )
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Failover:
         while True:
             backend = await self._wait_for_backend()
             # Read now, since a replica that restarts keeps its id and may load other weights.
-            weights = WeightsId.of(backend.endpoint)
+            weights = WeightsId.from_endpoint(backend.endpoint)
             self._ctx.log_fields["replica"] = backend.endpoint.id
             try:
                 await self._attempt(backend.endpoint.url)
@@ -198,7 +198,7 @@ class Failover:
                 self._resumable_stream = ResumableStream(self._client_wants_ids)
             self._resumable_stream.keep_tokens(int(kept_tokens))
         stream = self._resumable_stream or PlainStream(ctx.path)
-        async for events in whole_events(response):
+        async for events in complete_events(response):
             if ctx.finished:
                 continue  # reading to the end lets the connection be reused
             if output := stream.feed(events):

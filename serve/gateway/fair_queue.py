@@ -23,7 +23,7 @@ class WeightsId(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, endpoint: Endpoint) -> "WeightsId":
+    def from_endpoint(cls, endpoint: Endpoint) -> "WeightsId":
         return cls(endpoint.revision, endpoint.weights_digest)
 
 

@@ -311,7 +311,9 @@ class ServiceQueue:
 
     def _backends_with(self, weights: WeightsId) -> list[Backend]:
         backends = self._backends.values()
-        return [backend for backend in backends if WeightsId.of(backend.endpoint) == weights]
+        return [
+            backend for backend in backends if WeightsId.from_endpoint(backend.endpoint) == weights
+        ]
 
     def _start_ramping(self, backend: Backend, now_s: float) -> None:
         """Lets a replica's limit, which is about to be lowered, rise again from now on."""

@@ -5,15 +5,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoscaler.api_keys import MAX_KEYS, parse_keys, read_access
-from headrace.local.key_files import STILL_POLLS
+from headrace.local.key_files import DEBOUNCE_POLLS
 from headrace.local.manifest_watcher import ManifestWatcher
-from manifests.kinds.inference_service.key_sources import FILE_ANNOTATION, SECRET_ANNOTATION
+from manifests.kinds.inference_service.api_key_sources import (
+    API_KEYS_FILE_ANNOTATION,
+    API_KEYS_SECRET_ANNOTATION,
+)
 from manifests.spec import KeySources
 from serve.protocol import ApiKey, token_digest
 from tests.testbed.product import manifest, write
 
 FROM_FILE = KeySources(file="keys.txt")
-FROM_SECRET = {"annotations": {SECRET_ANNOTATION: "keys"}}
+FROM_SECRET = {"annotations": {API_KEYS_SECRET_ANNOTATION: "keys"}}
 
 
 def keys(*texts, priority="normal"):
@@ -80,20 +83,20 @@ def test_a_secret_gives_every_entry_or_the_one_that_is_named():
 
 def access_after_polls(watcher):
     """Polls until the files count as unchanged, and returns the first service's access."""
-    for _ in range(STILL_POLLS + 3):
+    for _ in range(DEBOUNCE_POLLS + 3):
         watcher.poll()
     return watcher.served[0].access
 
 
 def test_a_key_file_is_reloaded_but_not_while_it_is_being_written(tmp_path):
-    body = manifest(metadata={"annotations": {FILE_ANNOTATION: "keys.txt"}})
+    body = manifest(metadata={"annotations": {API_KEYS_FILE_ANNOTATION: "keys.txt"}})
     watcher, file = ManifestWatcher([write(tmp_path / "demo.yaml", body)]), tmp_path / "keys.txt"
     assert "keys.txt cannot be read" in access_after_polls(watcher).problem
     file.write_text("first")
     assert access_after_polls(watcher).keys == keys("first")
     for part in ("", "sec", "second"):
         file.write_text(part)
-        assert not any(watcher.poll() for _ in range(STILL_POLLS))
+        assert not any(watcher.poll() for _ in range(DEBOUNCE_POLLS))
     assert access_after_polls(watcher).keys == keys("second")
     file.unlink()
     assert access_after_polls(watcher).keys == ()
@@ -116,7 +119,7 @@ def test_a_refused_edit_closes_a_service_only_if_it_asks_for_other_keys(tmp_path
 
 
 def test_a_key_is_revoked_by_a_refused_edit_and_by_emptying_its_file(tmp_path):
-    service = manifest(metadata={"annotations": {SECRET_ANNOTATION: "keys"}})
+    service = manifest(metadata={"annotations": {API_KEYS_SECRET_ANNOTATION: "keys"}})
     files = [write(tmp_path / "a.yaml", service), write(tmp_path / "b.yaml", secret(all="old"))]
     watcher = ManifestWatcher(files)
     write(files[1], secret(all="newer"), manifest("other", minReplica=2))

@@ -8,9 +8,9 @@ def replica(replica_id, phase="ready", running=0, revision="new", start_s=1):
     )
 
 
-def plan(replicas, wanted, room=99):
+def plan(replicas, wanted, free_slots=99):
     """Returns how many to start, the ids to drain, and whether the plan is blocked."""
-    planned = plan_replicas(replicas, "new", wanted, room)
+    planned = plan_replicas(replicas, "new", wanted, free_slots)
     return planned.start, "".join(sorted(replica.id for replica in planned.drain)), planned.blocked
 
 
@@ -26,7 +26,7 @@ def test_starting_replicas_go_first_and_the_newest_of_them():
 
 def test_a_draining_replica_is_not_capacity_but_still_holds_its_gpus():
     assert plan([replica("a", "draining")], 1) == (1, "", False)
-    assert plan([replica("a", "draining")], 1, room=0) == (0, "", False)
+    assert plan([replica("a", "draining")], 1, free_slots=0) == (0, "", False)
 
 
 def test_old_replicas_drain_only_as_new_ones_become_ready():
@@ -38,7 +38,7 @@ def test_old_replicas_drain_only_as_new_ones_become_ready():
 
 def test_without_free_gpus_one_old_replica_is_drained_but_never_the_last():
     old = [replica("a", revision="old"), replica("b", revision="old", running=1)]
-    assert plan(old, 2, room=0) == (0, "a", False)
-    assert plan([old[1], replica("c", "loading")], 2, room=0) == (0, "", False)
-    assert plan([old[1], replica("c")], 2, room=0) == (0, "b", False)
-    assert plan(old[:1], 1, room=0) == (0, "", True)
+    assert plan(old, 2, free_slots=0) == (0, "a", False)
+    assert plan([old[1], replica("c", "loading")], 2, free_slots=0) == (0, "", False)
+    assert plan([old[1], replica("c")], 2, free_slots=0) == (0, "b", False)
+    assert plan(old[:1], 1, free_slots=0) == (0, "", True)

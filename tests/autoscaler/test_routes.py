@@ -1,6 +1,6 @@
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.routes import build_routes
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.spec import ServiceSpec
 from tests.testbed.product import manifest
 
@@ -14,7 +14,9 @@ def test_the_oldest_service_owns_a_bare_name_and_tokens_differ():
 
 def test_routing_annotations_reach_the_route_and_restart_nothing():
     chosen = {"headrace.dev/routing": "least-loaded", "headrace.dev/cache-per-key": "true"}
-    services = [parse_service(manifest(annotations=annotations)) for annotations in ({}, chosen)]
+    services = [
+        parse_inference_service(manifest(annotations=annotations)) for annotations in ({}, chosen)
+    ]
     routes = build_routes([ServiceState(service, (), 0) for service in services], "")
     assert [(r.by_prefix, r.cache_per_key) for r in routes] == [(True, False), (False, True)]
     assert services[0].revision == services[1].revision

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.manifests.test_gangs import BEST, env_of
+from tests.manifests.builders import BEST, env_of
 from tests.testbed.jobs import gpus, pytorch_job, role
 from tests.testbed.product import write
 from tests.testbed.services import SLOW_TOKENS, names, synthetic, users

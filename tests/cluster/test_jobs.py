@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from headrace import JobClient
+from manifests.render.settings import Settings
 from tests.testbed import PROJECT, jobs
 from tests.testbed.cluster_client import INSTALL
 from tests.testbed.jobs import gpus, mpi_job, python, pytorch_job, role, train_job
@@ -253,7 +254,7 @@ def test_a_service_rolls_over_to_the_model_that_a_job_has_tuned(job, store, real
 
     def example(name):
         text = (EXAMPLES / name).read_text().replace("s3://models/smollm2", base.rstrip("/"))
-        return list(yaml.safe_load_all(text.replace("headrace-cpu:0.1.0", IMAGE)))
+        return list(yaml.safe_load_all(text.replace(Settings().cpu_image, IMAGE)))
 
     def answer(question):
         messages = [{"role": "user", "content": question}]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.conftest import s3_account
-from tests.manifests.test_runtime import runtime
+from tests.manifests.builders import runtime
 from tests.testbed.product import QUICK, manifest, write
 
 pytestmark = pytest.mark.slow

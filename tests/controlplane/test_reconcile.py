@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.manifests.test_gangs import BEST, TPU_SLICE, env_of
-from tests.manifests.test_runtime import runtime
+from tests.manifests.builders import BEST, TPU_SLICE, env_of, runtime
 from tests.testbed.cluster_client import GATEWAYS, SYSTEM
 from tests.testbed.jobs import train_job
 from tests.testbed.product import manifest, write

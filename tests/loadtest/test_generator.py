@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from loadtest.generator.client import Target
-from loadtest.generator.generator import Generator
+from loadtest.generator.client import LoadTarget
+from loadtest.generator.generator import LoadGenerator
 from loadtest.results import Objective, load_run
 from loadtest.summary import summarize
 from loadtest.workload import ScheduledRequest, Workload
@@ -23,9 +23,9 @@ async def run_against(handler, requests, late_s=0):
     app = web.Application()
     app.router.add_post("/v1/chat/completions", handler)
     async with Server(app) as server:
-        target = Target(str(server.make_url("")), "demo")
+        target = LoadTarget(str(server.make_url("")), "demo")
         async with target.session() as session:
-            generator = Generator(session, target, 0, "demo")
+            generator = LoadGenerator(session, target, 0, "demo")
             workload = Workload([ScheduledRequest(-late_s, 5, 5)] * requests, 0)
             await generator.measure(generator.open_loop(workload), None)
     return generator.run

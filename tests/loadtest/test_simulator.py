@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from loadtest.baselines import POLICIES
 from loadtest.results import Objective
-from loadtest.simulator.simulation import Setup, Simulation, simulate
+from loadtest.simulator.simulation import Simulation, SimulationSetup, simulate
 from loadtest.summary import summarize
 from loadtest.workload import Lengths, ScheduledRequest, Workload, from_steps, parse_steps
 from manifests.spec import Scaling, ServiceSpec
@@ -20,7 +20,7 @@ SPEED = {"step_s": 0.02, "step_per_sequence_s": 0.001, "prompt_token_s": 0.001}
 
 def setup(scaling=None, profile=None, **service):
     service = ServiceSpec("demo", "default", "demo", "", scaling or Scaling(), **service)
-    return Setup(service, LatencyProfile(**SPEED | (profile or {})), start_s=120)
+    return SimulationSetup(service, LatencyProfile(**SPEED | (profile or {})), start_s=120)
 
 
 def outcomes(setup, *requests):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from loadtest.generator.sweep import Level, fit_error, fit_profile, recommend
+from loadtest.generator.sweep import SweepLevel, fit_error, fit_profile, recommend_target
 from loadtest.results import Objective
 from serve.engines.profile import read_profile
 from tests.testbed.product import QUICK, headrace, replica
@@ -11,7 +11,7 @@ from tests.testbed.product import QUICK, headrace, replica
 def test_a_profile_is_recovered_from_its_own_levels():
     def level(users):
         per_token_s = 0.02 + 0.001 * users + 0.0002 * 500 * (users - 1) / 100
-        return Level(
+        return SweepLevel(
             concurrency=users,
             attainment=1 if users < 64 else 0.5,
             first_token_s=0.021 + 0.0002 * 500,
@@ -25,7 +25,7 @@ def test_a_profile_is_recovered_from_its_own_levels():
     fitted = profile.step_s, profile.step_per_sequence_s, profile.prompt_token_s
     assert fitted == pytest.approx((0.02, 0.001, 0.0002))
     assert fit_error(profile, levels) < 1e-9
-    assert recommend(levels, Objective()) == 22
+    assert recommend_target(levels, Objective()) == 22
 
 
 @pytest.mark.heavy

@@ -5,10 +5,10 @@ import json
 
 import yaml
 
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.parse.documents import parse_documents
-from manifests.read import services_in
-from manifests.render.services import render_services
+from manifests.read import service_specs_in
+from manifests.render.offline import render_offline
 from manifests.render.settings import Settings
 from tests.testbed.jobs import gpus
 from tests.testbed.product import manifest
@@ -58,7 +58,7 @@ RUNTIME_SERVER = {
 def render(*bodies, settings=None):
     """Returns the objects and the warnings that `headrace render` gives for some manifests."""
     documents = parse_documents(yaml.safe_dump_all(bodies).encode(), "m.yaml")
-    return asyncio.run(render_services(documents, settings or Settings()))
+    return asyncio.run(render_offline(documents, settings or Settings()))
 
 
 def render_objects(*bodies, settings=None):
@@ -122,7 +122,7 @@ def read_text(data):
     """Reads the services in text or bytes, as if from the file f.yaml."""
     if isinstance(data, str):
         data = data.encode()
-    return services_in(parse_documents(data, "f.yaml"))
+    return service_specs_in(parse_documents(data, "f.yaml"))
 
 
 def annotated(annotations, **predictor):
@@ -136,7 +136,7 @@ def with_storage_uris(*entries, args=()):
 
 
 def parse_with_args(*args, uri="s3://b/m"):
-    return parse_service(manifest(uri=uri, model={"args": list(args)}))
+    return parse_inference_service(manifest(uri=uri, model={"args": list(args)}))
 
 
 def runtime(kind="ServingRuntime", namespace=None, server=None, **spec):
@@ -151,5 +151,7 @@ def runtime(kind="ServingRuntime", namespace=None, server=None, **spec):
 
 def read_one(*objects, **options):
     """Reads the one service among some objects, as if from the file f.json."""
-    (service,) = services_in(parse_documents(json.dumps(objects).encode(), "f.json"), **options)
+    (service,) = service_specs_in(
+        parse_documents(json.dumps(objects).encode(), "f.json"), **options
+    )
     return service

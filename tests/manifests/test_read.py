@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace_core.errors import BadInput
 from manifests.kinds.inference_service.scaffold import scaffold_manifest
-from manifests.read import EXAMPLE, read_services
+from manifests.read import EXAMPLE, read_service_specs
 from manifests.spec import Scaling
 from tests.manifests.builders import LLAMA, read_one, read_text
 from tests.testbed.product import HEADRACE, manifest
@@ -24,7 +24,7 @@ def test_a_gpu_manifest_is_read_without_warnings():
 
 
 def test_the_bundled_example_has_no_warnings():
-    (service,) = read_services([EXAMPLE])
+    (service,) = read_service_specs([EXAMPLE])
     assert service.storage_uri == "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
     assert service.warnings == ()
 
@@ -73,7 +73,7 @@ def test_files_without_a_service_are_refused(tmp_path):
     (tmp_path / "secret.yaml").write_text("kind: Secret")
     for name, message in [("empty", "is empty"), ("secret", "no Inf"), ("absent", "No such file")]:
         with pytest.raises(BadInput, match=f"{name}.yaml: .*{message}"):
-            read_services([tmp_path / f"{name}.yaml"])
+            read_service_specs([tmp_path / f"{name}.yaml"])
 
 
 @given(

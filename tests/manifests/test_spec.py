@@ -1,12 +1,12 @@
 """Tests what enters the revision hash."""
 
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.testbed.product import manifest
 
 
 def test_only_what_replicas_depend_on_changes_the_revision():
     def revision(**changes):
-        return parse_service(manifest(**changes)).revision
+        return parse_inference_service(manifest(**changes)).revision
 
     assert revision(minReplicas=0, maxReplicas=9, scaleTarget=3) == revision()
     waits = {"headrace.dev/node-wait-seconds": "5"}

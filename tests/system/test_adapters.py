@@ -3,7 +3,7 @@
 import pytest
 
 from serve.weights.fetch import link_all
-from tests.manifests.test_kube import account
+from tests.manifests.builders import account
 from tests.testbed import models, vllm
 from tests.testbed.product import QUICK, manifest, up, write
 from tests.testbed.rig import echo

@@ -66,7 +66,7 @@ def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path
     command += [f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address=127.0.0.1:{port}"]
     with closing(Running(command, port, {})) as prometheus:
 
-        def services_in(query):
+        def service_specs_in(query):
             """Returns the `service` label of each series for which the query has a value."""
             answer = prometheus.http.get("/api/v1/query", params={"query": query})
             assert answer.status_code != 400, answer.text
@@ -76,13 +76,15 @@ def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path
         def firing_for(alert):
             """Fails one request, to keep errors recent, and returns the alert's services."""
             system.http.post("/v1/completions", json={"model": "broken", "prompt": "a"})
-            return services_in(ALERTS[alert].replace("> 900", "> 1"))
+            return service_specs_in(ALERTS[alert].replace("> 900", "> 1"))
 
         with steady_streams(system.openai, 4, "demo"):
             for target in (target for panel in PANELS for target in panel["targets"]):
                 query = re.sub(r"\$(namespace|service)", ".+", target["expr"])
                 query = query.replace("$__rate_interval", "1m")
-                prometheus.wait_until(lambda query=query: services_in(query), f"data for {query}")
+                prometheus.wait_until(
+                    lambda query=query: service_specs_in(query), f"data for {query}"
+                )
             expected_services = {
                 "HeadraceAtMaximumAndQueueing": "demo",
                 "HeadraceReplicaStuckStarting": "slow",
@@ -100,7 +102,7 @@ def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path
         (autoscaler,) = system.processes("headrace autoscaler")
         autoscaler.suspend()
         prometheus.wait_until(
-            lambda: services_in(ALERTS["HeadraceNoLeader"]), "HeadraceNoLeader to fire"
+            lambda: service_specs_in(ALERTS["HeadraceNoLeader"]), "HeadraceNoLeader to fire"
         )
         autoscaler.resume()
 

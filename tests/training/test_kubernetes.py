@@ -5,7 +5,7 @@ import pytest
 from headrace.training.kubernetes.capacity import should_resume
 from headrace.training.record import JobRecord
 from headrace_core.errors import HeadraceError
-from tests.manifests.test_gangs import node
+from tests.manifests.builders import node
 from tests.testbed.jobs import gpus
 
 
@@ -34,9 +34,9 @@ def test_a_record_of_version_1_opens_and_a_later_one_is_refused():
         '"began_s": 1.0, "resume_s": 0, "ended_s": 2.0, "exit_code": 3, "failed_rank": "launcher", '
         '"last_lines": ["x"]}}'
     )
-    assert JobRecord.of({"data": {"record.json": text}}).data() == {
+    assert JobRecord.from_object({"data": {"record.json": text}}).data() == {
         "record.json": text.replace('"resume_s": 0', '"resume_s": 0.0')
     }
     later = {"metadata": {"name": "n"}, "data": {"record.json": text.replace(": 1,", ": 2,", 1)}}
     with pytest.raises(HeadraceError, match="later release"):
-        JobRecord.of(later)
+        JobRecord.from_object(later)

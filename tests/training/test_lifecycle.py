@@ -105,6 +105,6 @@ def test_whatever_happens_retries_are_bounded_and_the_record_reads_back(steps, m
         assert state.attempt == before.attempt + state.stopped
         assert state.phase != "Succeeded" or not any(rank.exit_code for rank in ranks)
         record = JobRecord("PyTorchJob", (MASTER, WORKER), policy, state)
-        assert JobRecord.of({"data": record.data()}) == record
+        assert JobRecord.from_object({"data": record.data()}) == record
         if state.finished:
             break

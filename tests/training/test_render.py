@@ -14,8 +14,8 @@ from headrace.training.read import one_job
 from headrace.training.render import render_job
 from headrace_core.errors import BadInput
 from manifests.parse.documents import parse_documents
-from manifests.render.hardware import NO_FABRIC
-from tests.manifests.test_gangs import BEST, COREWEAVE, TPU_SLICE, env_of, node
+from manifests.render.hardware import NO_FABRIC_WARNING
+from tests.manifests.builders import BEST, COREWEAVE, TPU_SLICE, env_of, node
 from tests.testbed import PROJECT
 from tests.testbed.jobs import gpus, mpi_job, pytorch_job, role, train_job
 from tests.testbed.product import headrace, manifest, write
@@ -113,8 +113,8 @@ def test_the_fabric_goes_to_the_ranks_that_compute_and_through_sshd():
     launcher, worker = (pod["containers"][0] for pod in pods.values())
     assert (worker["resources"]["limits"]["rdma/ib"], launcher["resources"]) == ("1", {})
     assert "NCCL_IB_HCA=$(NCCL_IB_HCA)" in worker["command"][-1]
-    assert NO_FABRIC not in warnings
-    assert NO_FABRIC in render(body, node({}))[2]
+    assert NO_FABRIC_WARNING not in warnings
+    assert NO_FABRIC_WARNING in render(body, node({}))[2]
 
 
 BAD = [

@@ -13,13 +13,10 @@ from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, diagnose, has_ended
 from manifests import names
-from manifests.kinds.inference_service.interpret import parse_service
-from manifests.kinds.inference_service.key_sources import (
-    KEY_MENTION,
-    asks_for_other_keys,
-    refuse_key_file,
-)
+from manifests.kinds.inference_service.api_key_sources import may_change_api_keys, refuse_key_file
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import runtime_name
+from manifests.parse.validation import API_KEY_MENTION
 from manifests.render.children import RevisionRecord, spec_of
 from manifests.render.settings import Settings, read_settings
 from manifests.spec import ServiceSpec
@@ -78,7 +75,7 @@ class ServiceSnapshot:
     def problem_of(self, revision_object: Object | None) -> Problem | None:
         """Returns what keeps a revision's replicas from being ready, if anything does."""
         for gang in self.gangs_of(revision_object):
-            suspension = Suspension.of(gang)
+            suspension = Suspension.from_object(gang)
             if suspension and suspension.problem:
                 return suspension.problem
         return diagnose(revision_object, self.pods_of(revision_object))
@@ -241,12 +238,12 @@ def _parse_manifest(
 ) -> _ParsedManifest:
     """Parses a manifest. For an invalid one, it falls back to the newest revision's record."""
     try:
-        service = parse_service(spec_of(manifest), runtime)
+        service = parse_inference_service(spec_of(manifest), runtime)
         refuse_key_file(service)
         return _ParsedManifest(service)
     except Exception as error:  # whatever one object holds, the others must go on
         rejection = Problem("InvalidPredictorSpec", str(error))
-    for record in filter(None, map(RevisionRecord.of, reversed(revision_objects))):
+    for record in filter(None, map(RevisionRecord.from_object, reversed(revision_objects))):
         with suppress(Exception):
             service = replace(_parse_record(record, runtime), key_sources=record.key_sources)
             if service.key == _namespaced_name(manifest):
@@ -258,16 +255,16 @@ def _parse_manifest(
 def _parse_record(record: RevisionRecord, runtime: Object | None) -> ServiceSpec:
     """Parses a revision's manifest. Its pods exist already, so it can do without a bad runtime."""
     with suppress(BadInput):
-        return parse_service(record.manifest, runtime)
-    return parse_service(record.manifest)
+        return parse_inference_service(record.manifest, runtime)
+    return parse_inference_service(record.manifest)
 
 
 def _changes_keys(manifest: Object, runtime: Object | None, record: RevisionRecord) -> bool:
     """Returns whether a rejected manifest asks for other API keys than the serving revision has."""
-    if asks_for_other_keys(spec_of(manifest), record.key_sources):
+    if may_change_api_keys(spec_of(manifest), record.key_sources):
         return True
     # A runtime is rejected for holding a key, and its owner may be relying on that key.
-    return not record.key_sources and bool(KEY_MENTION.search(repr(dig(runtime, "spec"))))
+    return not record.key_sources and bool(API_KEY_MENTION.search(repr(dig(runtime, "spec"))))
 
 
 def _version(item: Object) -> _Version:

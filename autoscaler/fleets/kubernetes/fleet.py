@@ -42,7 +42,7 @@ _UNSETTLED_RESYNC_S = 1
 # A worker makes one request at a time. A new leader's thousands of requests must leave some of the
 # client's 100 connections free, or the renewal of its Lease would wait behind them.
 _WORKERS = 32
-_RETRY = Backoff(first_s=1, max_s=8)
+_RETRY = Backoff(first_s=1, max_s=2)  # short, since a scale-up waits for it too
 _REJECTED = ServiceDecision(Decision(0, "its manifest is refused"))
 
 

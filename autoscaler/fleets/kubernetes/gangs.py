@@ -56,7 +56,7 @@ async def scale_gangs(
     drain: Set[str],
 ) -> None:
     """Creates, suspends and deletes a revision's StatefulSets. Those in `drain` go first."""
-    record = RevisionRecord.of(revision_object)
+    record = RevisionRecord.from_object(revision_object)
     if not record:
         return
     revision, now_s = revision_label(revision_object), time.time()
@@ -141,7 +141,7 @@ async def _read_gang(
     """Reads a StatefulSet's gang, suspended if events say that its pods cannot be made or run."""
     name, now_s = item["metadata"]["name"], time.time()
     members = [pod for pod in snapshot.pods if replica_id(pod) == name]
-    gang = GangState(name, size, Suspension.of(item), members)
+    gang = GangState(name, size, Suspension.from_object(item), members)
     if gang.suspension:
         return gang
     problem = await pod_creation_problem(api, item) if len(members) < size else None

@@ -138,7 +138,7 @@ class Reconciler:
         live = snapshot.revision_object(revision)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
         in_use = any(map(has_running_container, snapshot.pods_of(live)))
-        stored = RevisionRecord.of(live) if live and in_use else None
+        stored = RevisionRecord.from_object(live) if live and in_use else None
         if stored:
             template = stored.template
         else:
@@ -207,7 +207,7 @@ class Reconciler:
     ) -> None:
         """Sets each revision's count. A replaced one shrinks as its successor becomes ready."""
         sizes = split.sizes(decision)
-        plans = plan_revisions(replicas, sizes, room=sum(sizes.values()))
+        plans = plan_revisions(replicas, sizes, free_slots=sum(sizes.values()))
         drain = {replica.id for plan in plans.values() for replica in plan.drain}
         if not drain and split.stable == split.latest:
             drain = await self._preempt_old_replica(snapshot, latest, replicas, sizes[split.latest])
@@ -251,7 +251,7 @@ class Reconciler:
         if not unschedulable or progress == self._last_preemption:
             return set()
         scheduled = [replica for replica in replicas if replica.id not in unschedulable]
-        plan = plan_replicas(scheduled, revision, wanted, room=0)
+        plan = plan_replicas(scheduled, revision, wanted, free_slots=0)
         with_gpus = {replica_id(pod) for pod in snapshot.pods if requests_gpus(pod)}
         preempted = {replica.id for replica in plan.drain} & with_gpus
         for name in preempted:

@@ -14,7 +14,7 @@ from headrace_core.kube.pods import (
     parse_timestamp_s,
     pod_problem,
 )
-from manifests.accelerators import accelerators
+from manifests.accelerators import requested_accelerators
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
 from manifests.render.gang import ORDINAL_LABEL
 from serve.protocol import Phase, ReplicaStatus
@@ -34,7 +34,7 @@ class Suspension(NamedTuple):
     until_s: float = 0
 
     @classmethod
-    def of(cls, stateful_set: Object) -> "Suspension | None":
+    def from_object(cls, stateful_set: Object) -> "Suspension | None":
         text = dig(stateful_set, "metadata", "annotations", SUSPENSION_ANNOTATION)
         if not text:
             return None
@@ -92,7 +92,7 @@ def gang_replica(
     phase: Phase = status.phase
     if not stateful_set:  # it has been deleted, and its pods are terminating
         phase = "draining"
-    elif Suspension.of(stateful_set):
+    elif Suspension.from_object(stateful_set):
         phase = "pending"
     elif "failed" in phases:
         phase = "failed"
@@ -140,7 +140,7 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
 
 
 def requests_gpus(pod: Object) -> bool:
-    return any(map(accelerators, pod["spec"]["containers"]))
+    return any(map(requested_accelerators, pod["spec"]["containers"]))
 
 
 def _last_start_time(pod: Object) -> str:

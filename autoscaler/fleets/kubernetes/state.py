@@ -64,7 +64,7 @@ def read_split(
         return TrafficSplit()
     # The percentage is not taken from the manifest, which may be an edit ahead: a rollback that
     # also removes it would for a moment read as a promotion.
-    record = RevisionRecord.of(latest)
+    record = RevisionRecord.from_object(latest)
     percent = dig(record.manifest, "spec", "predictor", "canaryTrafficPercent") if record else None
     faulty = []
     for revision_object in snapshot.revision_objects:
@@ -96,7 +96,7 @@ def unschedulable_replicas(
     suspensions = {
         gang["metadata"]["name"]: suspension
         for gang in snapshot.gangs_of(revision_object)
-        if (suspension := Suspension.of(gang))
+        if (suspension := Suspension.from_object(gang))
     }
     service = snapshot.service
     pod_timed_out = service and any(wait_s >= service.node_wait_s for wait_s in waits_s.values())
@@ -131,7 +131,7 @@ def rollout_problem(snapshot: ServiceSnapshot, split: TrafficSplit) -> Problem |
 
 def service_warnings(service: ServiceSpec, latest: Object | None) -> tuple[str, ...]:
     """Returns the manifest's warnings, and one more if its pods did not get the fabric it wants."""
-    record = RevisionRecord.of(latest) if latest and service.wants_fabric else None
+    record = RevisionRecord.from_object(latest) if latest and service.wants_fabric else None
     if not record:
         return service.warnings
     return service.warnings + fabric_warnings(service, record.template)

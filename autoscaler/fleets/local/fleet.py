@@ -56,7 +56,7 @@ class LocalFleet:
         self.token = token
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._prober, self._spares = prober, Spares(run_dir, machine, launcher)
-        self._processes = {process.id: process for process in run_dir.records()}
+        self._processes = {process.id: process for process in run_dir.replica_processes()}
         self._rollouts = run_dir.rollouts()
         self._sizes: dict[str, int] = {}  # the count last asked for, by service key
         self._crash_loops: dict[_RevisionKey, _CrashLoop] = {}
@@ -64,7 +64,7 @@ class LocalFleet:
         self._has_synced = False
 
     def gateway_urls(self) -> list[str]:
-        return self._run_dir.gateways()
+        return self._run_dir.gateway_urls()
 
     async def observe(self, idle: Set[str]) -> FleetState:
         """Reads every service afresh and reports all as changed, since one machine has few."""
@@ -95,8 +95,8 @@ class LocalFleet:
         self._sizes[key] = decision.unsplit.replicas
         specs, sizes = self._rollouts[key].versions, split.sizes(decision)
         gpus_each = max(self._machine.fit(specs[revision]).gpus for revision in split.revisions)
-        room = len(self._free_gpus()) // gpus_each if gpus_each else sum(sizes.values())
-        plans = plan_revisions(state.replicas, sizes, room)
+        free_slots = len(self._free_gpus()) // gpus_each if gpus_each else sum(sizes.values())
+        plans = plan_revisions(state.replicas, sizes, free_slots)
         if plans[split.latest].blocked and split.latest not in split.failing:
             self._unschedulable.add((key, split.latest))
         else:
@@ -242,4 +242,4 @@ class LocalFleet:
         return self._crash_loops.setdefault((service_key, revision), _CrashLoop())
 
     def _save_processes(self) -> None:
-        self._run_dir.save_records(list(self._processes.values()))
+        self._run_dir.save_replica_processes(list(self._processes.values()))

@@ -19,7 +19,7 @@ from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.run_dir import ReplicaProcess, RunDir
 from autoscaler.routes import replica_token
 from headrace_core.parent_death import tie_to_parent
-from manifests.parse.flags import expand, paths_pattern
+from manifests.parse.command_line import expand_variables, paths_pattern
 from manifests.spec import ServiceSpec
 from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 
@@ -66,7 +66,7 @@ class Launcher:
                 options.append(f"--hold-file={self._run_dir.hold_file(replica_id)}")
             if service.memory_limit_bytes and not service.gpus:
                 options.append(f"--memory-limit={service.memory_limit_bytes}")
-            flags = [expand(flag, env) for flag in service.engine_args]
+            flags = [expand_variables(flag, env) for flag in service.engine_args]
             mounts_folder = self._run_dir.mounts_folder(replica_id)
             mount_options, flags = _relocate_mounts(mounts_folder, service, flags)
             options += mount_options

@@ -74,11 +74,11 @@ class RunDir:
     def save_services(self, services: list[LocalService]) -> None:
         self._write("services.json", _SERVICES.dump_json(services))
 
-    def records(self) -> list[ReplicaProcess]:
+    def replica_processes(self) -> list[ReplicaProcess]:
         file = self.path / "replicas.json"
         return _RECORDS.validate_json(file.read_bytes()) if file.exists() else []
 
-    def save_records(self, records: list[ReplicaProcess]) -> None:
+    def save_replica_processes(self, records: list[ReplicaProcess]) -> None:
         self._write("replicas.json", _RECORDS.dump_json(records))
 
     def rollouts(self) -> dict[str, Rollout]:
@@ -88,11 +88,11 @@ class RunDir:
     def save_rollouts(self, rollouts: dict[str, Rollout]) -> None:
         self._write("rollouts.json", _ROLLOUTS.dump_json(rollouts))
 
-    def gateways(self) -> list[str]:
+    def gateway_urls(self) -> list[str]:
         """Returns the admin URL of each gateway."""
         return (self.path / "gateways").read_text().split()
 
-    def save_gateways(self, urls: list[str]) -> None:
+    def save_gateway_urls(self, urls: list[str]) -> None:
         self._write("gateways", "\n".join(urls).encode())
 
     def log_file(self, replica_id: str) -> Path:

@@ -8,8 +8,8 @@ from headrace.training.job import JobPolicy, RestartPolicy, RunTarget
 from headrace.training.schema import PodTemplate, ReplicaSpec, RunPolicy
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
-from manifests.accelerators import check_resources, tpu_hosts
-from manifests.parse.merge import variables, with_main, with_variables
+from manifests.accelerators import tpu_hosts, validate_resources
+from manifests.parse.merge import env_items, with_default_env, with_main_container
 
 _SCRIPTS = Path(__file__).parents[1] / "scripts"
 
@@ -18,14 +18,14 @@ def read_template(
     template: PodTemplate, main_name: str, at: FieldPath, target: RunTarget, ranks: int
 ) -> Object:
     """Returns a pod template with the main container first. `ranks` counts the job's."""
-    spec, at = template.spec.written(), (*at, "spec")
+    spec, at = template.spec.to_object(), (*at, "spec")
     if not (containers := spec.pop("containers", [])):
         raise BadField((*at, "containers"), "is missing; add one, with an image and a command")
     index = next((i for i, c in enumerate(containers) if c.get("name") == main_name), 0)
     main = {field: value for field, value in containers.pop(index).items() if value != []}
     if not main.get("image") and not target.local:
         raise BadField((*at, "containers", index, "image"), "is missing; add it")
-    check_resources(main.get("resources", {}), (*at, "containers", index, "resources"))
+    validate_resources(main.get("resources", {}), (*at, "containers", index, "resources"))
     require_full_tpu_slice(main, spec, (*at, "nodeSelector"), ranks)
     spec["containers"] = [main | {"name": main.get("name") or main_name}, *containers]
     metadata = {"labels": template.metadata.labels, "annotations": template.metadata.annotations}
@@ -68,14 +68,14 @@ def validate_process_count(value: str, at: FieldPath) -> str:
 
 def with_env(template: Object, values: Mapping[str, object]) -> Object:
     """Returns the template with variables added to its main container."""
-    main = with_variables(template["spec"]["containers"][0], variables(values))
-    return template | {"spec": with_main(template["spec"], main)}
+    main = with_default_env(template["spec"]["containers"][0], env_items(values))
+    return template | {"spec": with_main_container(template["spec"], main)}
 
 
 def with_fields(template: Object, **fields: object) -> Object:
     """Returns the template with these fields set on its main container."""
     spec = template["spec"]
-    return template | {"spec": with_main(spec, spec["containers"][0] | fields)}
+    return template | {"spec": with_main_container(spec, spec["containers"][0] | fields)}
 
 
 def with_volume(template: Object, name: str, source: Object, path: str) -> Object:

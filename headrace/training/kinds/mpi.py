@@ -89,7 +89,7 @@ def _read_ranks(
 ) -> tuple[Rank, list[Rank]]:
     """Returns the launcher and the workers, as the manifest wrote them."""
     name, roles_spec = manifest.metadata.name, manifest.spec.mpi_replica_specs
-    if f"'{TPU}'" in repr(roles_spec.written()):
+    if f"'{TPU}'" in repr(roles_spec.to_object()):
         raise BadField(_ROLES, "an MPIJob cannot run on TPUs; use a TrainJob")
     if roles_spec.launcher.replicas != 1:
         raise BadField((*_ROLES, "Launcher", "replicas"), "must be 1")

@@ -10,12 +10,12 @@ from headrace.training.schema import PodSpec, PodTemplate, TrainJob, TrainSpec
 from headrace_core.errors import BadField, FieldPath, closest
 from headrace_core.kube.objects import Object
 from manifests.accelerators import (
-    check_resources,
     count_accelerators,
     requested_resources,
     tpu_hosts,
+    validate_resources,
 )
-from manifests.parse.merge import merge, with_main, with_variables
+from manifests.parse.merge import merge, with_default_env, with_main_container
 
 TORCH, JAX, RAY = RUNTIMES = ("torch-distributed", "jax-distributed", "ray")
 _TRAINER = ("spec", "trainer")
@@ -98,7 +98,7 @@ def _read_template(spec: TrainSpec, runtime: str, target: RunTarget) -> tuple[Ob
             raise BadField(
                 at, f"there is no job {unknown[0]!r} in this runtime; its one is {_NODE}"
             )
-        pod = patch.spec.written()
+        pod = patch.spec.to_object()
         containers = pod.pop("containers", [])
         for container in containers:
             main = merge(main, container) if container.get("name") == _NODE else main
@@ -106,10 +106,10 @@ def _read_template(spec: TrainSpec, runtime: str, target: RunTarget) -> tuple[Ob
         pod_metadata = {"labels": patch.metadata.labels, "annotations": patch.metadata.annotations}
         template = merge(template, {"metadata": pod_metadata, "spec": pod})
         selector_at = at if patch.spec.node_selector else selector_at
-    trainer = spec.trainer.written()
+    trainer = spec.trainer.to_object()
     main = merge(main, {k: trainer[k] for k in ("image", "command", "args", "env") if k in trainer})
     main = merge(main, {"resources": trainer.get("resourcesPerNode", {})})
-    check_resources(main["resources"], (*_TRAINER, "resourcesPerNode"))
+    validate_resources(main["resources"], (*_TRAINER, "resourcesPerNode"))
     if not main.get("image") and not target.local:
         raise BadField(
             (*_TRAINER, "image"), f"is missing; add one that holds {runtime.split('-')[0]}"
@@ -124,7 +124,7 @@ def _read_template(spec: TrainSpec, runtime: str, target: RunTarget) -> tuple[Ob
 def _patches(spec: TrainSpec) -> Iterator[tuple[FieldPath, list[str], PodTemplate]]:
     """Yields the overrides of every TrainJob version, each with its field and its target jobs."""
     for index, old in enumerate(spec.pod_spec_overrides):
-        patch = PodTemplate.model_validate({"spec": old.written(PodSpec)})
+        patch = PodTemplate.model_validate({"spec": old.to_object(PodSpec)})
         yield ("spec", "podSpecOverrides", index), [job.name for job in old.target_jobs], patch
     for index, new in enumerate(spec.pod_template_overrides):
         yield ("spec", "podTemplateOverrides", index), [job.name for job in new.target_jobs], new
@@ -156,11 +156,11 @@ def _on_ray(template: Object, name: str, head: str, size: int, number: int) -> O
     own_ip = {"name": "HEADRACE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     key = {"secretKeyRef": {"name": f"{name}-key", "key": "key"}}
     token = {"name": "RAY_AUTH_TOKEN", "valueFrom": key}
-    main = with_variables(pod["containers"][0], [own_ip, token])
+    main = with_default_env(pod["containers"][0], [own_ip, token])
     cpus = math.ceil(requested_resources(main).get("cpu", 0))
     args = [*main["command"], *main.get("args", [])] if number == 0 else []
     main |= {"command": ["python3", f"{_FOLDER}/ray_rank.py", str(size), str(cpus)], "args": args}
-    template = common.with_files(template | {"spec": with_main(pod, main)}, name, _FOLDER)
+    template = common.with_files(template | {"spec": with_main_container(pod, main)}, name, _FOLDER)
     return common.with_env(
         template, {"RAY_ADDRESS": head, "RAY_AUTH_MODE": "token", "RAY_USAGE_STATS_ENABLED": 0}
     )

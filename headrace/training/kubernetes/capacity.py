@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import NODES, PODS, KubeClient
 from headrace_core.kube.objects import Object, dig
-from manifests.accelerators import requested_resources
-from manifests.render.hardware import allocatable, node_matches
+from manifests.accelerators import allocatable, requested_resources
+from manifests.render.hardware import node_matches
 
 _MAX_AGE_S = 4  # less than a preempted gang waits, so no listing is from before the preemption
 

@@ -18,7 +18,7 @@ from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient, Resource
 from headrace_core.kube.events import pod_creation_problem, pod_setup_problem
 from headrace_core.kube.objects import Object, dig
-from manifests.names import MAIN_ANNOTATION
+from manifests.names import DEFAULT_CONTAINER_ANNOTATION
 
 JOBS = Resource("batch/v1", "jobs")
 _NO_POD_AFTER_S = 2  # by which time a Job has made its pod, unless that was refused
@@ -79,7 +79,7 @@ async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
     # Pods first: one that has gone is then sure to be counted in its Job's status.
     pods = await list_job_objects(api, namespace, name, PODS)
     jobs = await list_job_objects(api, namespace, name, JOBS)
-    snapshot = JobSnapshot(config_map, JobRecord.of(config_map), jobs, pods)
+    snapshot = JobSnapshot(config_map, JobRecord.from_object(config_map), jobs, pods)
     jobs_missing = len(snapshot.current(jobs)) < len(snapshot.record.roles)
     if jobs_missing and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
         return await read_job(
@@ -164,7 +164,7 @@ def main_container_status(pod: Object) -> Object | None:
         for status in dig(pod, "status", "initContainerStatuses") or []:
             if dig(status, "state", "terminated", "exitCode") and status["name"] not in sidecars:
                 return dict(status)
-    main = dig(pod, "metadata", "annotations", MAIN_ANNOTATION)
+    main = dig(pod, "metadata", "annotations", DEFAULT_CONTAINER_ANNOTATION)
     statuses = dig(pod, "status", "containerStatuses") or []
     return next((status for status in statuses if status["name"] == main), None)
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from headrace.training.job import Job, Rank
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object, dig
+from manifests.parse.command_line import expand_variables, paths_pattern
 from manifests.parse.documents import Document
 from manifests.parse.environment import UnresolvedReference, container_variables, object_entries
-from manifests.parse.flags import expand, paths_pattern
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _DEFAULTS = {
@@ -55,7 +55,8 @@ def plan_launch(
     fields["status.podIP"] = "127.0.0.1"
     variables = container_variables(main, job.namespace, documents, warnings, fields)
     command = [
-        localize(expand(word, variables)) for word in [*main["command"], *main.get("args", [])]
+        localize(expand_variables(word, variables))
+        for word in [*main["command"], *main.get("args", [])]
     ]
     folder = localize(main.get("workingDir", "")) or None
     if folder and not Path(folder).is_dir():

@@ -5,7 +5,7 @@ Start at `interpret`. It checks a manifest against `schema`, and then hands each
 - `annotations`: which labels and annotations are read, and which get a warning
 - `model`: which container serves the model, and whether it can run
 - `model_args`: that container's command line
-- `key_sources`: where the API keys are
+- `api_key_sources`: where the API keys are
 - `runtime`: the ServingRuntime that the model names
 - `storage`: where the weights come from, and where they are mounted
 - `worker_spec`: replicas that span several pods

@@ -6,10 +6,10 @@ Each one that would have had an effect under KServe, and has none here, gets a w
 import re
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.kinds.inference_service.key_sources import (
+from manifests.kinds.inference_service.api_key_sources import (
     API_KEY_ANNOTATIONS,
-    FILE_ANNOTATION,
-    SECRET_ANNOTATION,
+    API_KEYS_FILE_ANNOTATION,
+    API_KEYS_SECRET_ANNOTATION,
 )
 from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION
 from manifests.kinds.inference_service.scaling import AUTOSCALER_CLASS_ANNOTATION, KNATIVE_PREFIX
@@ -34,8 +34,8 @@ _HEADRACE_ANNOTATIONS = (
     CACHE_PER_KEY_ANNOTATION,
     NETWORK_TIER_ANNOTATION,
     NODE_WAIT_ANNOTATION,
-    SECRET_ANNOTATION,
-    FILE_ANNOTATION,
+    API_KEYS_SECRET_ANNOTATION,
+    API_KEYS_FILE_ANNOTATION,
     RUNTIME_ANNOTATION,
 )
 # All that are read, apart from Knative's, which `scaling` reads.
@@ -126,7 +126,10 @@ def _refuse_misplaced_api_keys(part: Metadata | Predictor, path: FieldPath) -> N
     unknown_annotations = [name for name in part.annotations if name not in _HEADRACE_ANNOTATIONS]
     for section, names in (("labels", part.labels), ("annotations", unknown_annotations)):
         for name in filter(_RESEMBLES_API_KEY_ANNOTATION.match, names):
-            problem = f"would leave the service open; write {SECRET_ANNOTATION} under annotations"
+            problem = (
+                f"would leave the service open; write {API_KEYS_SECRET_ANNOTATION} "
+                "under annotations"
+            )
             raise BadField((*path, section, name), problem)
 
 
@@ -135,8 +138,3 @@ def _reason_to_ignore(name: str) -> str | None:
         if re.fullmatch(pattern, name):
             return reason
     return None
-
-
-# Moved to manifests.parse.metadata, and kept here until their importers follow.
-NODE_WAIT = NODE_WAIT_ANNOTATION
-validate_own_annotation = validate_headrace_annotation

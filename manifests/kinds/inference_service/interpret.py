@@ -10,7 +10,7 @@ from manifests.kinds.inference_service.annotations import (
     pod_annotations,
     validate_annotations,
 )
-from manifests.kinds.inference_service.key_sources import API_KEY_FLAG, read_api_keys
+from manifests.kinds.inference_service.api_key_sources import API_KEY_FLAG, read_api_keys
 from manifests.kinds.inference_service.model import (
     ONLY_LLMS_HINT,
     OTHER_FRAMEWORKS,
@@ -35,18 +35,17 @@ from manifests.kinds.inference_service.schema import (
 from manifests.kinds.inference_service.storage import read_storage_layout
 from manifests.kinds.inference_service.worker_spec import read_parallelism, without_parallel_sizes
 from manifests.parse.adapters import adapter_paths, mount_adapters
-from manifests.parse.flags import flag_value, split_flags, without_flags
+from manifests.parse.command_line import flag_value, split_flags, without_flags
+from manifests.parse.kserve_to_vllm import VLLM_FLAGS_BY_TASK
 from manifests.parse.metadata import (
     CACHE_PER_KEY_ANNOTATION,
     ENGINE_ANNOTATION,
     NETWORK_TIER_ANNOTATION,
     NODE_WAIT_ANNOTATION,
     ROUTING_ANNOTATION,
-    to_valid_name,
     validate_names,
 )
 from manifests.parse.schema import Container, Metadata, PodFields
-from manifests.parse.vllm_flags import VLLM_FLAGS_BY_TASK
 from manifests.spec import EngineName, ServiceSpec
 
 # The fields of KServe's that Headrace does not honour, each with the reason that the user is given.
@@ -68,7 +67,9 @@ IGNORED_FIELDS = {
 }
 
 
-def parse_service(body: Object, runtime: Object | None = None, local: bool = False) -> ServiceSpec:
+def parse_inference_service(
+    body: Object, runtime: Object | None = None, local: bool = False
+) -> ServiceSpec:
     """Turns an InferenceService into a `ServiceSpec`. Raises `BadField`.
 
     `runtime` is the ServingRuntime that it names, if that was found. With `local` no image can be
@@ -78,8 +79,8 @@ def parse_service(body: Object, runtime: Object | None = None, local: bool = Fal
     metadata, predictor = manifest.metadata, manifest.spec.predictor
     warnings: list[str] = []
     validate_names(metadata)
-    _check_unsupported_fields(manifest.spec.written(), ("spec",), warnings)
-    _check_unsupported_fields(predictor.written(), PREDICTOR_PATH, warnings)
+    _check_unsupported_fields(manifest.spec.to_object(), ("spec",), warnings)
+    _check_unsupported_fields(predictor.to_object(), PREDICTOR_PATH, warnings)
     validate_annotations(metadata, predictor, warnings)
     annotations = metadata.annotations | predictor.annotations
 
@@ -87,7 +88,7 @@ def parse_service(body: Object, runtime: Object | None = None, local: bool = Fal
     model, model_path, custom = find_model(predictor)
     args_path = (*model_path, "args")
     # Only the predictor's name is warned of. A container's is replaced, to no effect.
-    _check_unsupported_fields(model.written() | {"name": ""}, model_path, warnings)
+    _check_unsupported_fields(model.to_object() | {"name": ""}, model_path, warnings)
     api_keys = read_api_keys(annotations, model, model_path, custom)
     args, adapter_mounts = mount_adapters(model.args, args_path)
     model = model.model_copy(update={"args": args})
@@ -150,7 +151,7 @@ def parse_service(body: Object, runtime: Object | None = None, local: bool = Fal
         container=_container_fields(model, custom, api_keys.variable_names),
         custom=custom,
         pod=_pod_fields(predictor, model_path, custom),
-        storage=model.storage.written() if model.storage else None,
+        storage=model.storage.to_object() if model.storage else None,
         storage_secret=annotations.get(STORAGE_SECRET_ANNOTATION, ""),
         stopped=annotations.get(STOP_ANNOTATION, "").lower() == "true",
         runtime_version=model.runtime_version or "",
@@ -221,7 +222,7 @@ def _is_pooling_task(model: ModelSpec) -> bool:
 
 def _container_fields(model: ModelSpec, custom: bool, key_variables: frozenset[str]) -> Object:
     """Returns `ServiceSpec.container`, without the variables that hold API keys."""
-    fields = model.written(Container)
+    fields = model.to_object(Container)
     fields.pop("name", None)
     if not custom:
         fields.pop("args", None)  # they have become `engine_args` and other fields of the spec
@@ -235,18 +236,13 @@ def _pod_fields(predictor: Predictor, model_path: FieldPath, custom: bool) -> di
         problem = "is not supported beside a custom container, whose sidecar must be process 1"
         raise BadField((*PREDICTOR_PATH, "shareProcessNamespace"), problem)
     sidecars = [
-        container.written()
+        container.to_object()
         for index, container in enumerate(predictor.containers)
         if (*PREDICTOR_PATH, "containers", index) != model_path
     ]
-    fields = predictor.written(PodFields) | {
+    fields = predictor.to_object(PodFields) | {
         "labels": predictor.labels,
         "annotations": pod_annotations(predictor.annotations),
         "containers": sidecars,
     }
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
-
-
-# Moved to manifests.parse.metadata, and kept here until their importers follow.
-check_names = validate_names
-valid_name = to_valid_name

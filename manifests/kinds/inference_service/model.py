@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.accelerators import AMD_GPU, check_resources, is_accelerator
+from manifests.accelerators import AMD_GPU, is_accelerator, validate_resources
 from manifests.kinds.inference_service.schema import (
     MODEL_FIELDS,
     PREDICTOR_PATH,
@@ -61,7 +61,7 @@ def find_model(predictor: Predictor) -> ModelContainer:
     has_only_one_container = not candidates and len(predictor.containers) == 1
     for index, container in enumerate(predictor.containers):
         if container.name == MODEL_CONTAINER or has_only_one_container:
-            model = ModelSpec.model_validate(container.written())
+            model = ModelSpec.model_validate(container.to_object())
             candidates.append(ModelContainer(model, (*containers_path, index), custom=True))
     if not candidates and predictor.containers:
         raise BadField(containers_path, f"name the server's container {MODEL_CONTAINER}")
@@ -85,7 +85,7 @@ def validate_model(model: ModelSpec, path: FieldPath, custom: bool, warnings: li
         warnings.append(
             "protocolVersion is ignored: the API is OpenAI's, without :predict, /infer or gRPC"
         )
-    check_resources(model.resources.written(), (*path, "resources"))
+    validate_resources(model.resources.to_object(), (*path, "resources"))
 
 
 def _validate_custom_container(model: ModelSpec, path: FieldPath, warnings: list[str]) -> None:

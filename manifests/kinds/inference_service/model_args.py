@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.kinds.inference_service.key_sources import API_KEY_FLAG
+from manifests.kinds.inference_service.api_key_sources import API_KEY_FLAG
 from manifests.kinds.inference_service.schema import ModelSpec
-from manifests.parse.flags import Flag, expand, flag_value, split_flags
+from manifests.parse.command_line import Flag, expand_variables, flag_value, split_flags
+from manifests.parse.kserve_to_vllm import KSERVE_ONLY_FLAGS, VLLM_FLAGS_BY_TASK
 from manifests.parse.schema import Container
-from manifests.parse.vllm_flags import KSERVE_ONLY_FLAGS, VLLM_FLAGS_BY_TASK
 from manifests.spec import EngineName
 
 _ENGINE_BY_BACKEND: dict[str, EngineName] = {
@@ -81,7 +81,7 @@ def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str])
             continue  # the gateway checks API keys, and the engine never sees one
         if flag.name in _HEADRACE_FLAGS:
             _validate_headrace_flag(flag, path, warnings)
-            values[flag.name] = expand(flag.values[0], variables)
+            values[flag.name] = expand_variables(flag.values[0], variables)
         elif flag.name in _IGNORED_FLAGS:
             warnings.append(f"--{flag.name} is ignored: {_IGNORED_FLAGS[flag.name]}")
         elif flag.name == "max-length":
@@ -113,7 +113,9 @@ def read_custom_args(model: ModelSpec) -> ModelArgs:
     """
     flags = server_flags(model) if model.runtime else model.args
     name = flag_value(flags, "served-model-name", "model-name")
-    return ModelArgs(served_name=expand(name, _literal_variables(model)) if name else None)
+    return ModelArgs(
+        served_name=expand_variables(name, _literal_variables(model)) if name else None
+    )
 
 
 def hub_uri(repository: str, revision: str | None) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
-from manifests.kinds.inference_service.key_sources import USE_A_SECRET_HINT
+from manifests.kinds.inference_service.api_key_sources import USE_A_SECRET_HINT
 from manifests.kinds.inference_service.schema import (
     ModelSpec,
     Predictor,
@@ -70,20 +70,22 @@ def merge_runtime(
         raise BadField((*model_path, "runtime"), problem) from None
     named = (container for container in spec.containers if container.name == MODEL_CONTAINER)
     server = next(named, spec.containers[0])
-    model_fields = merge(server.written(), model.written()) | {"args": [*server.args, *model.args]}
+    model_fields = merge(server.to_object(), model.to_object()) | {
+        "args": [*server.args, *model.args]
+    }
     if model.runtime_version and not model.image and server.image:
         model_fields["image"] = _with_tag(server.image, model.runtime_version)
         model_fields["runtimeVersion"] = None
-    runtime_pod = spec.written(PodFields) | {
+    runtime_pod = spec.to_object(PodFields) | {
         "labels": spec.labels,
         "annotations": {
             name: value
             for name, value in spec.annotations.items()
             if name not in metadata.annotations
         },
-        "containers": [sidecar.written() for sidecar in spec.containers if sidecar is not server],
+        "containers": [sidecar.to_object() for sidecar in spec.containers if sidecar is not server],
     }
-    merged_predictor = Predictor.model_validate(merge(runtime_pod, predictor.written()))
+    merged_predictor = Predictor.model_validate(merge(runtime_pod, predictor.to_object()))
     return merged_predictor, ModelSpec.model_validate(model_fields)
 
 
@@ -97,7 +99,7 @@ def _parse_runtime(runtime: Object, metadata: Metadata) -> RuntimeSpec:
         values |= {f".Annotations.{name}": value, f'index .Annotations "{name}"': value}
     spec = validate_as(RuntimeSpec, _fill_placeholders(runtime.get("spec") or {}, values, ()))
     for name, problem in _REFUSED_FIELDS.items():
-        if spec.written().get(name):
+        if spec.to_object().get(name):
             raise BadField((name,), problem)
     if not spec.containers:
         raise BadField(("containers",), "is empty; add the server's container")

@@ -5,7 +5,7 @@ import sys
 
 import yaml
 
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.parse.documents import parse_documents
 from manifests.parse.metadata import to_valid_name
 
@@ -32,7 +32,7 @@ _GPU_TEMPLATE = """\
 """
 
 
-def name_for(uri: str) -> str:
+def name_from_uri(uri: str) -> str:
     """Makes a service's name from the last part of a storage URI, without its revision."""
     last_part = uri.rstrip("/").rpartition("/")[2]
     return to_valid_name(re.sub(":.*", "", last_part))
@@ -52,7 +52,7 @@ def scaffold_manifest(
     if gpus:
         text += _GPU_TEMPLATE.format(gpus=gpus)
     (document,) = parse_documents(text.encode(), "the new manifest")
-    parse_service(document.body)
+    parse_inference_service(document.body)
     return text
 
 

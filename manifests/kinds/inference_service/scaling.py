@@ -75,7 +75,7 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
         target=target,
         window_s=knative.pop_seconds("window", min_s=6),
         scale_down_delay_s=max(hpa_delay_s, knative.pop_seconds("scale-down-delay") or 0),
-        last_replica_s=knative.pop_seconds("scale-to-zero-pod-retention-period") or 0,
+        scale_to_zero_delay_s=knative.pop_seconds("scale-to-zero-pod-retention-period") or 0,
     )
     knative.pop_text("class")  # it only decides which metrics Knative allows, so it gets no warning
     warnings += [

@@ -11,15 +11,12 @@ from pydantic import BeforeValidator, Field
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
 from manifests.parse.schema import (
-    MAX_RANKS,
     Container,
     Count,
-    EnvVar,
     Metadata,
     Opaque,
     PodFields,
     Positive,
-    Resources,
     SchemaModel,
     Text,
     refuse_boolean,
@@ -170,19 +167,3 @@ def raw_predictor(body: Object, *fields: str) -> Any:
 def model_field(body: Object) -> str:
     """Returns which of `MODEL_FIELDS` a manifest uses, or "". The manifest may be invalid."""
     return next((name for name in MODEL_FIELDS if raw_predictor(body, name)), "")
-
-
-# Moved to manifests.parse.schema, and kept here until their importers follow.
-Fields = SchemaModel
-Pod = PodFields
-__all__ = [
-    "MAX_RANKS",
-    "Container",
-    "Count",
-    "EnvVar",
-    "Metadata",
-    "Opaque",
-    "Positive",
-    "Resources",
-    "Text",
-]

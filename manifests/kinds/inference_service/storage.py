@@ -8,7 +8,7 @@ from headrace_core.errors import BadField, FieldPath
 from manifests.kinds.inference_service.model_args import ModelArgs, hub_uri
 from manifests.kinds.inference_service.schema import PREDICTOR_PATH, ModelSpec, StorageUri
 from manifests.names import MODELS_PATH
-from manifests.parse.flags import flag_value, paths_pattern
+from manifests.parse.command_line import flag_value, paths_pattern
 from manifests.parse.uri import validate_uri
 from manifests.spec import Mount
 

@@ -9,15 +9,15 @@ import re
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
 from headrace_core.units import parse_quantity
-from manifests.accelerators import NVIDIA_GPU, check_resources, count_accelerators, tpu_hosts
-from manifests.kinds.inference_service.key_sources import USE_A_SECRET_HINT
+from manifests.accelerators import NVIDIA_GPU, count_accelerators, tpu_hosts, validate_resources
+from manifests.kinds.inference_service.api_key_sources import USE_A_SECRET_HINT
 from manifests.kinds.inference_service.schema import (
     PREDICTOR_PATH,
     ModelSpec,
     Predictor,
     WorkerSpec,
 )
-from manifests.parse.flags import flag_value, split_flags, without_flags
+from manifests.parse.command_line import flag_value, split_flags, without_flags
 from manifests.parse.merge import merge
 from manifests.parse.schema import MAX_RANKS, Container, PodFields
 from manifests.parse.validation import API_KEY_MENTION, validate_as
@@ -47,13 +47,13 @@ def read_parallelism(
             raise BadField(_WORKER_SPEC_PATH, problem)
         workers = validate_as(WorkerSpec, predictor.worker_spec, _WORKER_SPEC_PATH)
         predictor, model = _merge_worker_pod(predictor, model, workers, warnings)
-    hosts = tpu_hosts(model.written(), predictor.node_selector, (*PREDICTOR_PATH, "nodeSelector"))
+    hosts = tpu_hosts(model.to_object(), predictor.node_selector, (*PREDICTOR_PATH, "nodeSelector"))
     if predictor.worker_spec is None and hosts in (None, 1):
         return predictor, model, None
 
     tensor = _read_size("tensorParallelSize", workers, model, model_path)
     pipeline = _read_size("pipelineParallelSize", workers, model, model_path)
-    gpus_per_pod = count_accelerators(model.written())
+    gpus_per_pod = count_accelerators(model.to_object())
     if hosts:
         tensor, pipeline = _sizes_for_tpu_slice(tensor, pipeline, chips=hosts * gpus_per_pod)
     else:
@@ -61,7 +61,7 @@ def read_parallelism(
     # Without a GPU count, a pod holds one pipeline stage. A stated count of 0 means the CPU.
     if not gpus_per_pod and NVIDIA_GPU not in model.resources.limits | model.resources.requests:
         gpus_per_pod = tensor
-        fields = merge(model.written(), {"resources": {"limits": {NVIDIA_GPU: gpus_per_pod}}})
+        fields = merge(model.to_object(), {"resources": {"limits": {NVIDIA_GPU: gpus_per_pod}}})
         model = ModelSpec.model_validate(fields)
 
     pods, remainder = divmod(tensor * pipeline, gpus_per_pod or tensor)
@@ -89,7 +89,7 @@ def without_parallel_sizes(args: list[str]) -> list[str]:
 
 def _read_size(field: str, workers: WorkerSpec, model: ModelSpec, path: FieldPath) -> int | None:
     """Returns one parallel size, from `workerSpec` or from vLLM's flag. The two must agree."""
-    field_size: int | None = workers.written().get(field)
+    field_size: int | None = workers.to_object().get(field)
     flag, short_flag = _SIZE_FLAGS[field]
     flag_size = flag_value(model.args, flag, short_flag)
     variable = flag.upper().replace("-", "_")  # KServe sets this one from `workerSpec`
@@ -141,9 +141,9 @@ def _merge_worker_pod(
     containers = workers.containers
     names = [container.name for container in containers]
     index = names.index(_WORKER_CONTAINER) if _WORKER_CONTAINER in names else 0
-    worker = containers[index].written() if containers else {}
+    worker = containers[index].to_object() if containers else {}
     resources_path = (*_WORKER_SPEC_PATH, "containers", index, "resources")
-    check_resources(worker.get("resources", {}), resources_path)
+    validate_resources(worker.get("resources", {}), resources_path)
     command, args = worker.pop("command", None), worker.pop("args", None)
     if command or args:
         field = "command" if command else "args"
@@ -151,19 +151,19 @@ def _merge_worker_pod(
     if len(containers) > 1:
         warnings.append("the workers' sidecars are ignored: every rank gets the predictor's")
 
-    head = model.written(Container)
+    head = model.to_object(Container)
     worker_gpus, head_gpus = count_accelerators(worker), count_accelerators(head)
     if worker_gpus and head_gpus and worker_gpus != head_gpus:
         problem = "must have as many GPUs as the predictor: vLLM gives every node the same share"
         raise BadField(resources_path, problem)
     resources = _max_resources(worker.pop("resources", {}), head.pop("resources", {}))
     worker.pop("name", None)
-    worker_pod = workers.written(PodFields)
-    _warn_of_overridden_fields(worker_pod, predictor.written(PodFields), warnings)
+    worker_pod = workers.to_object(PodFields)
+    _warn_of_overridden_fields(worker_pod, predictor.to_object(PodFields), warnings)
     _warn_of_overridden_fields(worker, head, warnings)
     return (
-        Predictor.model_validate(merge(worker_pod, predictor.written())),
-        ModelSpec.model_validate(merge(worker, model.written()) | {"resources": resources}),
+        Predictor.model_validate(merge(worker_pod, predictor.to_object())),
+        ModelSpec.model_validate(merge(worker, model.to_object()) | {"resources": resources}),
     )
 
 

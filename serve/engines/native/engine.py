@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.adapters import ADAPTERS_FLAG, adapter_paths
-from manifests.parse.flags import flag_value, split_flags
+from manifests.parse.command_line import flag_value, split_flags
 from serve.api.errors import ApiError, context_exceeded, model_not_found, no_chat_template
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.request_context import EVENT_STREAM, RequestContext

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.gpus import visible_gpus
-from manifests.parse.flags import flag_value
+from manifests.parse.command_line import flag_value
 from serve.engines.engine import EngineSettings
 from serve.engines.hardware import require_memory
 from serve.engines.native.batcher import LanguageModel

@@ -13,8 +13,8 @@ import orjson
 from headrace_core.errors import BadInput
 from headrace_core.gpus import visible_gpus
 from manifests.parse.adapters import adapter_paths
-from manifests.parse.flags import flag_value
-from manifests.parse.vllm_flags import for_vllm
+from manifests.parse.command_line import flag_value
+from manifests.parse.kserve_to_vllm import to_vllm_args
 from serve.api.errors import ApiError, no_chat_template
 from serve.api.paths import CHAT
 from serve.api.request_context import RequestContext
@@ -160,7 +160,7 @@ def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list
         args += [f"--node-rank={settings.rank}", f"--master-addr={settings.hosts[0]}"]
         if settings.rank > 0:
             args.append("--headless")
-    return [*args, *for_vllm(settings.args)]
+    return [*args, *to_vllm_args(settings.args)]
 
 
 def _tensor_parallel_size(settings: EngineSettings) -> int:

@@ -17,7 +17,7 @@ from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.api.sse import DONE, encode_event, event_data
 from serve.engines.native.detokenizer import INCOMPLETE_CHARACTER, StopStringFilter
 from serve.protocol import DeliveredOutput, resumable_after
-from serve.upstream import forward, whole_events
+from serve.upstream import complete_events, forward
 
 Json = dict[str, Any]
 
@@ -131,7 +131,7 @@ async def resume(
         if not response.ok:
             raise ApiError.from_body(response.status, await response.read())
         await ctx.start_response(200, EVENT_STREAM, [resumable_after(len(output_ids))])
-        async for events in whole_events(response):
+        async for events in complete_events(response):
             await ctx.write(rewriter.rewrite(events))
             if rewriter.stopped:
                 break

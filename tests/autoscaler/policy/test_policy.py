@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
-from loadtest.simulator.simulation import Setup, Simulation
+from loadtest.simulator.simulation import Simulation, SimulationSetup
 from loadtest.workload import ScheduledRequest
 from manifests.spec import Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
@@ -49,7 +49,7 @@ class Scenario(Simulation):
             prompt_token_s=0,
             max_sequences=64,
         )
-        super().__init__(Setup(service, profile, start_s, assumed_start_s=60))
+        super().__init__(SimulationSetup(service, profile, start_s, assumed_start_s=60))
         self.service_s, self.spread, self.rng = service_s, spread, random.Random(seed)
         self.until_next_arrival = 0.0  # in mean gaps, so that it carries over a change of rate
 

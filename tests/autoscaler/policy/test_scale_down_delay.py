@@ -35,11 +35,11 @@ def test_the_scale_down_delay_postpones_each_step_and_the_last_replica_stays_lon
     plain = sizes_after_the_load(100, window_s=10)
     delayed = sizes_after_the_load(100, window_s=10, scale_down_delay_s=30)
     assert delayed[29:] == plain[:-29] and set(delayed[:29]) == {3}
-    kept = sizes_after_the_load(100, window_s=10, scale_down_delay_s=30, last_replica_s=40)
+    kept = sizes_after_the_load(100, window_s=10, scale_down_delay_s=30, scale_to_zero_delay_s=40)
     assert kept.index(0) == delayed.index(0) + 40
     assert kept[delayed.index(0)] == 1
 
 
 def test_the_window_the_delay_and_the_retention_period_add_up():
-    sizes = sizes_after_the_load(140, window_s=60, scale_down_delay_s=30, last_replica_s=40)
+    sizes = sizes_after_the_load(140, window_s=60, scale_down_delay_s=30, scale_to_zero_delay_s=40)
     assert (sizes.index(1), sizes.index(0)) == pytest.approx((90, 130), abs=2)

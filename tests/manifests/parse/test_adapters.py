@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
 from manifests.parse.adapters import adapter_paths, mount_adapters
-from manifests.parse.vllm_flags import for_vllm
+from manifests.parse.kserve_to_vllm import to_vllm_args
 from tests.manifests.builders import parse_with_args
 
 
@@ -24,7 +24,7 @@ def test_adapters_from_s3_become_mounts_in_every_form_of_the_flag():
         name: mounts.get(path, path) for name, path in adapter_paths(service.engine_args).items()
     }
     assert sources == {"a": "s3://b/a", "b": "s3://b/b", "c": "/mnt/models/c"}
-    flags = for_vllm(service.engine_args)
+    flags = to_vllm_args(service.engine_args)
     assert flags[:2] == ["--enable-lora", "--lora-modules"] and len(flags) == 5
     assert json.loads(flags[3])["base_model_name"] == "demo"
     assert service.revision != parse_with_args(*service.engine_args).revision

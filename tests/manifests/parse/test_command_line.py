@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from manifests.parse.flags import flag_value, split_flags
+from manifests.parse.command_line import flag_value, split_flags
 
 
 @given(st.lists(st.text("-=_a1 ", max_size=6)))

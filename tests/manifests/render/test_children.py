@@ -34,7 +34,9 @@ def test_the_revision_hash_is_a_stored_format():
 
 def test_a_version_1_record_is_read():
     text = '{"manifest":{"kind":"InferenceService"},"template":{"spec":{}},"version":1}'
-    record = RevisionRecord.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
+    record = RevisionRecord.from_object(
+        {"metadata": {"annotations": {"headrace.dev/record": text}}}
+    )
     assert (record.template, record.to_text()) == ({"spec": {}}, text)
 
 

@@ -9,14 +9,14 @@ import yaml
 from headrace_core.version import VERSION
 from manifests.render.crd import crd_text
 from manifests.render.generate import generate
-from manifests.render.installation import FOLDER
+from manifests.render.installation import INSTALL_DIR
 from manifests.render.settings import Settings, read_settings
 
 
 @pytest.fixture
 def package_copy(tmp_path):
     ignored = shutil.ignore_patterns("*.py", "__pycache__")
-    return shutil.copytree(FOLDER.parent, tmp_path / "manifests", ignore=ignored)
+    return shutil.copytree(INSTALL_DIR.parent, tmp_path / "manifests", ignore=ignored)
 
 
 def test_the_committed_files_are_up_to_date(package_copy):
@@ -27,7 +27,7 @@ def test_a_stale_crd_is_written_again(package_copy):
     file = package_copy / "install" / "crd.yaml"
     file.write_text("kind: CustomResourceDefinition\n")
     assert generate(package_copy) == [file]
-    assert file.read_text() == crd_text() == (FOLDER / "crd.yaml").read_text()
+    assert file.read_text() == crd_text() == (INSTALL_DIR / "crd.yaml").read_text()
 
 
 def test_a_new_version_reaches_every_image_tag_and_changes_nothing_else(package_copy):
@@ -38,5 +38,5 @@ def test_a_new_version_reaches_every_image_tag_and_changes_nothing_else(package_
 
 
 def test_the_shipped_settings_are_the_defaults_and_name_this_version():
-    assert read_settings(yaml.safe_load((FOLDER / "settings.yaml").read_text())) == Settings()
+    assert read_settings(yaml.safe_load((INSTALL_DIR / "settings.yaml").read_text())) == Settings()
     assert Settings().image == f"headrace:{version('headrace')}"

@@ -1,6 +1,6 @@
 """Tests how a pod gets the cluster's fabric."""
 
-from manifests.render.hardware import NO_FABRIC
+from manifests.render.hardware import NO_FABRIC_WARNING
 from tests.manifests.builders import BEST, COREWEAVE, env_of, node, pod_of, render_workloads
 from tests.testbed.jobs import gpus
 from tests.testbed.product import manifest
@@ -44,7 +44,7 @@ def test_without_a_fabric_on_matching_nodes_it_warns_and_adds_nothing():
     no_gpus = node(COREWEAVE, **{"nvidia.com/gpu": "0"})
     for bodies in [(elsewhere, node(COREWEAVE)), (with_best_network(), no_gpus)]:
         workloads, warnings = render_workloads(*bodies)
-        assert warnings == [f"demo: {NO_FABRIC}"]
+        assert warnings == [f"demo: {NO_FABRIC_WARNING}"]
         assert "IPC_LOCK" not in str(workloads)
     assert "IPC_LOCK" not in str(
         render_workloads(manifest(model={"resources": gpus(8)}), node(COREWEAVE))

@@ -9,13 +9,13 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.render.credentials import Credentials
 from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
-from tests.manifests.test_gangs import gang as gang_manifest
+from tests.manifests.builders import gang as gang_manifest
 from tests.testbed import vllm
 from tests.testbed.jobs import loopback_only
 from tests.testbed.product import HEADRACE
@@ -120,7 +120,7 @@ for words in json.loads(sys.argv[1]):
 
 @pytest.mark.slow
 def test_the_official_vllm_takes_the_flags_of_each_rank(tiny_model):
-    service = parse_service(gang_manifest(2, 2, 2))
+    service = parse_inference_service(gang_manifest(2, 2, 2))
     container = pod_spec(service, PodContext(Settings(), Credentials()))["containers"][0]
     flags = tuple(container["args"][container["args"].index("--") + 2 :])
     ranks = [EngineSettings("demo", flags, 2, rank=n, hosts=("a.b", "c.b")) for n in (0, 1)]

@@ -14,7 +14,7 @@ from autoscaler.load import LoadReader
 from autoscaler.loop import ControlLoop
 from headrace_core.kube.client import CONFIG_MAPS, PODS, SECRETS, KubeError, Resource
 from manifests import names
-from manifests.kinds.inference_service.key_sources import SECRET_ANNOTATION
+from manifests.kinds.inference_service.api_key_sources import API_KEYS_SECRET_ANNOTATION
 from serve.protocol import LoadCounters, LoadReport, ReplicaStatus, token_digest
 from tests.autoscaler.fleets.kubernetes.fake_api import FakeApi
 from tests.testbed.product import manifest
@@ -22,7 +22,7 @@ from tests.testbed.product import manifest
 pytestmark = pytest.mark.looptime
 SERVICES = inference_services(names.KSERVE_GROUP)
 LEASE = Resource("coordination.k8s.io/v1", "leases").path(names.SYSTEM_NAMESPACE, names.AUTOSCALER)
-KEYED = {"annotations": {SECRET_ANNOTATION: "keys"}}
+KEYED = {"annotations": {API_KEYS_SECRET_ANNOTATION: "keys"}}
 
 
 class Scene:
@@ -218,7 +218,7 @@ async def test_a_rotated_key_reaches_the_routes_of_an_idle_service():
 async def test_an_edit_that_names_a_secret_does_not_close_the_service_while_it_is_read():
     async with running_scene() as scene:
         scene.api.put(SECRETS.path("n", "more"), {"stringData": {"keys": "two"}})
-        scene.put_service("a", metadata={"annotations": {SECRET_ANNOTATION: "more"}})
+        scene.put_service("a", metadata={"annotations": {API_KEYS_SECRET_ANNOTATION: "more"}})
         publisher = scene.loop.publisher
         table = await publisher.wait_for_change(publisher.table.version, wait_s=2)
         assert [key.digest for key in table.routes[0].keys] == [token_digest("two")]

@@ -57,7 +57,9 @@ def test_a_partly_scheduled_gang_is_suspended_and_later_recreated():
         Suspension(),
     )
     assert (
-        Suspension.of({"metadata": {"annotations": {"headrace.dev/rest": suspension.to_text()}}})
+        Suspension.from_object(
+            {"metadata": {"annotations": {"headrace.dev/rest": suspension.to_text()}}}
+        )
         == suspension
     )
     assert plan((suspension,), now_s=699) == {"0": suspension}

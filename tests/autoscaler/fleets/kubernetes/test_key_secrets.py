@@ -5,7 +5,7 @@ import pytest
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
 from headrace_core.kube.client import KubeError
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.autoscaler.test_api_keys import FROM_SECRET, keys, secret
 from tests.testbed.product import manifest
 
@@ -26,7 +26,7 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret():
     body = manifest(metadata=FROM_SECRET | {"namespace": "default"})
     snapshot = ServiceSnapshot(
         manifest=body,
-        service=parse_service(body),
+        service=parse_inference_service(body),
         rejection=None,
         rejected_edit_changes_keys=False,
         revision_objects=[],

@@ -7,7 +7,7 @@ import pytest
 
 from autoscaler.fleets.local.environment import replica_environment
 from headrace.local.manifest_watcher import ManifestWatcher
-from tests.manifests.test_kube import account, secret
+from tests.manifests.builders import account, secret
 from tests.testbed.product import manifest, write
 
 SHELL = {"AWS_ENDPOINT_URL": "http://shell", "AWS_SESSION_TOKEN": "shell", "TOKEN": "shell"}

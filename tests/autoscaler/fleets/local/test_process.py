@@ -18,7 +18,7 @@ from manifests.spec import ServiceSpec
 
 run_dir, command = RunDir(pathlib.Path(sys.argv[1])), [sys.executable, "-c", sys.argv[2]]
 launcher = Launcher(command, run_dir, Machine(), "token", parent_pipe=0)
-run_dir.save_records([launcher.start(ServiceSpec("demo", "default", "demo", "/m"), [])])
+run_dir.save_replica_processes([launcher.start(ServiceSpec("demo", "default", "demo", "/m"), [])])
 """
 # A second is several times what its watcher would need to kill it.
 REPLICA = "import time; time.sleep(1); print('serving', flush=True); time.sleep(600)"
@@ -31,7 +31,7 @@ def test_a_replica_outlives_its_autoscaler_and_dies_with_up(tmp_path):
         command = [sys.executable, "-c", AUTOSCALER, str(tmp_path), REPLICA]
         command = tie_to_parent(command, keep_stdin=True)
         subprocess.run(command, stdin=children_end, start_new_session=True, check=True)
-        (replica,) = run_dir.records()
+        (replica,) = run_dir.replica_processes()
         wait_until(run_dir.log_file(replica.id).read_text, "the replica to serve")
         next_launcher = Launcher([], run_dir, Machine(), "token", children_end.fileno())
         assert next_launcher.reap(replica) is None

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField, BadInput
-from manifests.kinds.inference_service.interpret import parse_service
-from manifests.kinds.inference_service.key_sources import (
-    FILE_ANNOTATION,
-    SECRET_ANNOTATION,
-    asks_for_other_keys,
+from manifests.kinds.inference_service.api_key_sources import (
+    API_KEYS_FILE_ANNOTATION,
+    API_KEYS_SECRET_ANNOTATION,
+    may_change_api_keys,
 )
-from manifests.read import read_services
+from manifests.kinds.inference_service.interpret import parse_inference_service
+from manifests.read import read_service_specs
 from manifests.render.children import RevisionRecord
 from manifests.spec import KeySources
 from serve.protocol import token_digest
@@ -42,26 +42,31 @@ def custom_container(**container):
             manifest(model={"args": ["--api-key=$(K)"], "env": [{"name": "K", **SECRET_KEY_REF}]}),
             SECRET_SOURCES,
         ),
-        (annotated({SECRET_ANNOTATION: "keys"}), KeySources(secrets=(("keys", ""),))),
-        (manifest(annotations=AUTH | {SECRET_ANNOTATION: "a"}), KeySources(secrets=(("a", ""),))),
+        (annotated({API_KEYS_SECRET_ANNOTATION: "keys"}), KeySources(secrets=(("keys", ""),))),
+        (
+            manifest(annotations=AUTH | {API_KEYS_SECRET_ANNOTATION: "a"}),
+            KeySources(secrets=(("a", ""),)),
+        ),
     ],
 )
 def test_keys_reach_no_replica_revision_hash_or_record(body, sources):
-    service, open_service = parse_service(body), parse_service(manifest())
+    service, open_service = parse_inference_service(body), parse_inference_service(manifest())
     assert (service.key_sources, service.revision) == (sources, open_service.revision)
     text = RevisionRecord.new(body, service, {}).to_text()
     assert KEY not in repr(service) + text
-    record = RevisionRecord.of({"metadata": {"annotations": {"headrace.dev/record": text}}})
-    assert (parse_service(record.manifest), record.key_sources) == (open_service, sources)
+    record = RevisionRecord.from_object(
+        {"metadata": {"annotations": {"headrace.dev/record": text}}}
+    )
+    assert (parse_inference_service(record.manifest), record.key_sources) == (open_service, sources)
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (annotated(AUTH), "would be open"),
-        (annotated({SECRET_ANNOTATION: f"other/{KEY}"}), "own namespace"),
-        (annotated({FILE_ANNOTATION: ""}), "path of a file"),
-        (annotated({"headrace.dev/api-key-secret": "keys"}), f"write {SECRET_ANNOTATION}"),
+        (annotated({API_KEYS_SECRET_ANNOTATION: f"other/{KEY}"}), "own namespace"),
+        (annotated({API_KEYS_FILE_ANNOTATION: ""}), "path of a file"),
+        (annotated({"headrace.dev/api-key-secret": "keys"}), f"write {API_KEYS_SECRET_ANNOTATION}"),
         (manifest(model={"args": ["--api-key"]}), "is empty"),
         (manifest(model={"args": [f"--api-key {KEY}"]}), "write --api-key=KEY"),
         (manifest(model={"args": [f"--api-key={KEY} é"]}), "without spaces"),
@@ -73,22 +78,28 @@ def test_keys_reach_no_replica_revision_hash_or_record(body, sources):
             manifest(model={"env": [{"name": "VLLM_API_KEY", "valueFrom": {"a": 1}}]}),
             "secretKeyRef",
         ),
-        (custom_container(command=["sh", "-c", f"vllm serve --api-key {KEY}"]), SECRET_ANNOTATION),
-        (custom_container(env=[{"name": "VLLM_API_KEY", "value": KEY}]), SECRET_ANNOTATION),
+        (
+            custom_container(command=["sh", "-c", f"vllm serve --api-key {KEY}"]),
+            API_KEYS_SECRET_ANNOTATION,
+        ),
+        (
+            custom_container(env=[{"name": "VLLM_API_KEY", "value": KEY}]),
+            API_KEYS_SECRET_ANNOTATION,
+        ),
     ],
 )
 def test_an_error_quotes_no_key_and_leaves_no_service_open(body, message):
     with pytest.raises(BadField, match=message) as refusal:
-        parse_service(body)
+        parse_inference_service(body)
     assert KEY not in str(refusal.value)
-    assert asks_for_other_keys(body, in_force=None)
+    assert may_change_api_keys(body, in_force=None)
 
 
 def test_a_refused_edit_that_keeps_the_keys_is_no_change_of_keys():
     typo = manifest(model={"args": [f"--api-key={KEY}"]}, minReplica=2)
-    assert not asks_for_other_keys(typo, INLINE_SOURCES)
-    assert asks_for_other_keys(typo, SECRET_SOURCES)
-    assert not asks_for_other_keys(manifest(minReplica=2), None)
+    assert not may_change_api_keys(typo, INLINE_SOURCES)
+    assert may_change_api_keys(typo, SECRET_SOURCES)
+    assert not may_change_api_keys(manifest(minReplica=2), None)
 
 
 @given(
@@ -99,7 +110,7 @@ def test_a_refused_edit_that_keeps_the_keys_is_no_change_of_keys():
 def test_no_spelling_of_the_flag_leaks_its_key(flag, separator, other_args):
     args = [*other_args[:1], *f"{flag}{separator}{KEY}".split("\0"), *other_args[1:]]
     try:
-        outcome = repr(parse_service(manifest(model={"args": args})))
+        outcome = repr(parse_inference_service(manifest(model={"args": args})))
     except BadField as refusal:
         outcome = str(refusal)
     assert KEY not in outcome
@@ -107,7 +118,7 @@ def test_no_spelling_of_the_flag_leaks_its_key(flag, separator, other_args):
 
 @pytest.mark.heavy
 def test_check_names_the_sources_and_a_cluster_refuses_a_file(tmp_path):
-    body = annotated({FILE_ANNOTATION: "keys.txt"}, model={"args": [f"--api-key={KEY}"]})
+    body = annotated({API_KEYS_FILE_ANNOTATION: "keys.txt"}, model={"args": [f"--api-key={KEY}"]})
     file = write(tmp_path / "demo.yaml", body)
     (row,) = json.loads(headrace("check", file, "--json").stdout)
     assert row["key_sources"] == ["the manifest", "the file keys.txt"]
@@ -118,12 +129,12 @@ def test_check_names_the_sources_and_a_cluster_refuses_a_file(tmp_path):
 @pytest.mark.parametrize(
     "body",
     [
-        annotated({SECRET_ANNOTATION: None}),
+        annotated({API_KEYS_SECRET_ANNOTATION: None}),
         annotated({"headrace.io/api-keys-secret": "keys"}),
-        manifest(metadata={"labels": {SECRET_ANNOTATION: "keys"}}),
+        manifest(metadata={"labels": {API_KEYS_SECRET_ANNOTATION: "keys"}}),
         manifest(model={"args": [f"--api-keys={KEY}"]}),
     ],
 )
 def test_a_mistyped_key_annotation_or_flag_is_refused(tmp_path, body):
     with pytest.raises(BadInput, match="api-key"):
-        read_services([write(tmp_path / "demo.yaml", body)])
+        read_service_specs([write(tmp_path / "demo.yaml", body)])

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.cli.check import check
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.model_args import server_flags
 from manifests.parse.schema import Container
 from tests.testbed.product import manifest, write
@@ -11,7 +11,7 @@ from tests.testbed.product import manifest, write
 
 def test_the_flags_that_headrace_reads_may_refer_to_variables():
     model = {"args": ["--model_id=$(ID)"], "env": [{"name": "ID", "value": "org/m"}]}
-    assert parse_service(manifest(uri="", model=model)).storage_uri == "hf://org/m"
+    assert parse_inference_service(manifest(uri="", model=model)).storage_uri == "hf://org/m"
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_check_hides_a_token_in_a_flag(tmp_path, capsys):
 
 def test_kserve_flags_are_read_and_the_rest_go_to_the_engine():
     args = ["--model_name=chat", "--backend", "huggingface", "--max_length=9", "--seed", "-1"]
-    service = parse_service(manifest(model={"args": [*args, "--port=1"]}))
+    service = parse_inference_service(manifest(model={"args": [*args, "--port=1"]}))
     assert (service.served_name, service.engine) == ("chat", "transformers")
     assert service.engine_args == ("--max-model-len", "9", "--seed", "-1")
     assert service.warnings[0].startswith("--port is ignored")

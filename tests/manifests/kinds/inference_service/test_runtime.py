@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField, BadInput
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
 from tests.manifests.builders import RUNTIME_SERVER, pod_of, read_one, runtime
 from tests.testbed.product import manifest
@@ -46,7 +46,7 @@ def test_a_serving_runtime_wins_over_a_cluster_serving_runtime():
 
 def test_a_missing_runtime_gives_the_default_engine_and_a_warning():
     service = read_one(on_runtime(), runtime(namespace="other"))
-    assert service.revision == parse_service(manifest()).revision
+    assert service.revision == parse_inference_service(manifest()).revision
     assert "the runtime fast was not found" in service.warnings[0]
 
 
@@ -104,4 +104,7 @@ def test_adapters_are_found_whatever_the_runtime_image_is_called():
 def test_any_script_gives_a_service_or_a_clear_error(parts):
     scripted = runtime(server={"command": ["sh", "-c"], "args": ["".join(parts)]})
     with suppress(BadField):
-        assert parse_service(on_runtime(), scripted, local=True).storage_uri == "s3://models/demo"
+        assert (
+            parse_inference_service(on_runtime(), scripted, local=True).storage_uri
+            == "s3://models/demo"
+        )

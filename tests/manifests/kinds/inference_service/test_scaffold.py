@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadInput
-from manifests.kinds.inference_service.scaffold import name_for, scaffold_manifest
+from manifests.kinds.inference_service.scaffold import name_from_uri, scaffold_manifest
 from tests.testbed.product import headrace
 
 
@@ -29,5 +29,5 @@ def test_init_writes_a_clean_manifest_and_overwrites_nothing(tmp_path):
 def test_any_uri_is_written_as_text_or_refused(tail):
     uri = f"s3://b/{tail}"
     with suppress(BadInput):
-        written = yaml.safe_load(scaffold_manifest(name_for(uri), uri, 0, 1, 2, 2))
+        written = yaml.safe_load(scaffold_manifest(name_from_uri(uri), uri, 0, 1, 2, 2))
         assert written["spec"]["predictor"]["model"]["storageUri"] == uri

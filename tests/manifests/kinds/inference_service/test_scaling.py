@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.spec import Scaling
 from tests.manifests.builders import annotated
 from tests.testbed.product import manifest
@@ -16,13 +16,17 @@ from tests.testbed.product import manifest
 def parse_knative(predictor=None, **values):
     """Parses a manifest with these annotations of Knative's."""
     annotations = {f"autoscaling.knative.dev/{k.replace('_', '-')}": v for k, v in values.items()}
-    return parse_service(manifest(metadata={"annotations": annotations}, **(predictor or {})))
+    return parse_inference_service(
+        manifest(metadata={"annotations": annotations}, **(predictor or {}))
+    )
 
 
 def parse_keda(query, value="2", kind="external", **block):
     """Parses a manifest whose autoScaling has one Prometheus query."""
     metric = {kind: {"metric": {"query": query}, "target": {"type": "Value", "value": value}}}
-    return parse_service(manifest(maxReplicas=5, autoScaling={"metrics": [metric], **block}))
+    return parse_inference_service(
+        manifest(maxReplicas=5, autoScaling={"metrics": [metric], **block})
+    )
 
 
 def test_knative_annotations_work_in_dashed_and_camel_case():
@@ -47,7 +51,7 @@ def test_knative_annotations_work_in_dashed_and_camel_case():
     )
     assert dashed == camel
     assert (dashed.scaling, dashed.warnings) == (Scaling(0, 4, "concurrency", 5, 120, 90, 1800), ())
-    assert dashed.revision == parse_service(manifest()).revision
+    assert dashed.revision == parse_inference_service(manifest()).revision
 
 
 def test_a_field_wins_over_an_annotation_with_a_warning():
@@ -125,7 +129,9 @@ def test_a_query_without_a_target_is_refused():
 
 def test_without_an_autoscaler_the_replicas_are_fixed():
     annotations = {"serving.kserve.io/autoscalerClass": "none"}
-    service = parse_service(manifest(annotations=annotations, minReplicas=2, maxReplicas=5))
+    service = parse_inference_service(
+        manifest(annotations=annotations, minReplicas=2, maxReplicas=5)
+    )
     assert service.scaling == Scaling(2, 2)
 
 
@@ -156,7 +162,7 @@ def test_without_an_autoscaler_the_replicas_are_fixed():
     ],
 )
 def test_scaling_defaults(predictor, scaling, warning):
-    service = parse_service(manifest(**predictor))
+    service = parse_inference_service(manifest(**predictor))
     assert service.scaling == scaling
     if warning:
         (message,) = service.warnings
@@ -167,4 +173,4 @@ def test_scaling_defaults(predictor, scaling, warning):
 
 def test_target_utilization_lowers_the_target():
     percent = {"autoscaling.knative.dev/target-utilization-percentage": "70"}
-    assert parse_service(annotated(percent, scaleTarget=10)).scaling.target == 7
+    assert parse_inference_service(annotated(percent, scaleTarget=10)).scaling.target == 7

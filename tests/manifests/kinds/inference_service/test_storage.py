@@ -3,7 +3,7 @@
 import pytest
 
 from headrace_core.errors import BadField
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.manifests.builders import BASE, TUNED, parse_with_args, with_storage_uris
 from tests.testbed.product import manifest
 
@@ -19,16 +19,18 @@ from tests.testbed.product import manifest
     ],
 )
 def test_the_model_is_found_among_storage_uris(entries, args):
-    service = parse_service(with_storage_uris(*entries, args=args))
+    service = parse_inference_service(with_storage_uris(*entries, args=args))
     assert (service.storage_uri, [mount.uri for mount in service.mounts]) == (BASE, [TUNED])
 
 
 def test_one_entry_is_the_same_as_a_storage_uri():
-    assert parse_service(with_storage_uris((BASE, ""))) == parse_service(manifest(uri=BASE))
+    assert parse_inference_service(with_storage_uris((BASE, ""))) == parse_inference_service(
+        manifest(uri=BASE)
+    )
 
 
 def test_a_guessed_model_and_an_unused_entry_get_warnings():
-    guess, unused = parse_service(
+    guess, unused = parse_inference_service(
         with_storage_uris((BASE, "/mnt/models/base"), (TUNED, ""))
     ).warnings
     assert f"taken to be {BASE}" in guess and "--lora-modules=NAME=/mnt/models" in unused
@@ -47,7 +49,7 @@ def test_a_guessed_model_and_an_unused_entry_get_warnings():
 )
 def test_entries_that_cannot_be_mounted_are_refused(entries, message):
     with pytest.raises(BadField, match=message):
-        parse_service(with_storage_uris(*entries))
+        parse_inference_service(with_storage_uris(*entries))
 
 
 def test_flags_may_name_the_model():
@@ -64,4 +66,7 @@ def test_flags_may_name_the_model():
 
 def test_model_id_names_the_weights():
     args = ["--model_id=org/model", "--model_revision=v2"]
-    assert parse_service(manifest(uri="", model={"args": args})).storage_uri == "hf://org/model:v2"
+    assert (
+        parse_inference_service(manifest(uri="", model={"args": args})).storage_uri
+        == "hf://org/model:v2"
+    )

@@ -3,7 +3,7 @@
 import pytest
 
 from headrace_core.errors import BadInput
-from manifests.kinds.inference_service.interpret import parse_service
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.manifests.builders import (
     TPU_TOPOLOGY_LABEL,
     TPU_TYPE_LABEL,
@@ -38,7 +38,7 @@ def tpu(chips, topology, kind="tpu-v5-lite-podslice", **predictor):
     ],
 )
 def test_the_parallel_sizes_give_the_number_of_pods(body, sizes, gpus_per_pod):
-    service = parse_service(body)
+    service = parse_inference_service(body)
     assert (service.parallelism, service.gpus, service.engine_args) == (sizes, gpus_per_pod, ())
 
 

@@ -4,25 +4,24 @@ from collections.abc import Sequence
 
 from headrace_core.kube.objects import Object
 from manifests.parse.documents import Document, find_object
-from manifests.read import is_service, nodes_in, services_in
+from manifests.read import is_inference_service, nodes_in, service_specs_in
 from manifests.render import children
 from manifests.render.credentials import Lookup, resolve_credentials
 from manifests.render.pod import PodContext
 from manifests.render.settings import Settings
-from manifests.render.yaml_output import to_yaml
 from manifests.spec import ServiceSpec
 
 
-async def render_services(
+async def render_offline(
     documents: Sequence[Document], settings: Settings
 ) -> tuple[list[Object], list[str]]:
     """Returns the children of every InferenceService among the documents, and the warnings.
 
     Secrets, ServiceAccounts and Nodes are looked for among the documents too.
     """
-    bodies = [document.body for document in documents if is_service(document)]
+    bodies = [document.body for document in documents if is_inference_service(document)]
     objects, warnings = [], []
-    for body, service in zip(bodies, services_in(documents, for_cluster=True), strict=True):
+    for body, service in zip(bodies, service_specs_in(documents, for_cluster=True), strict=True):
         owner = children.spec_of(body)
         lookup = _lookup_in(documents, service.namespace)
         credentials = await resolve_credentials(service, settings, lookup)
@@ -59,7 +58,3 @@ def _revision_objects(
     if replicas == 0:
         gangs[0]["spec"]["replicas"] = 0
     return [revision_object, *gangs]
-
-
-# Moved to manifests.render.yaml_output, and kept here until its importers follow.
-__all__ = ["to_yaml"]

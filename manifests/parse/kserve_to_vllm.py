@@ -7,7 +7,7 @@ its pod has the flags as the manifest wrote them.
 from collections.abc import Sequence
 
 from manifests.parse.adapters import ADAPTERS_FLAG
-from manifests.parse.flags import flag_value, split_flags
+from manifests.parse.command_line import flag_value, split_flags
 
 _POOLING = ("--runner=pooling",)
 # The values of `--task` that can be served, each with the flags that vLLM takes in its place.
@@ -36,7 +36,7 @@ KSERVE_ONLY_FLAGS = {
 }
 
 
-def for_vllm(args: Sequence[str]) -> list[str]:
+def to_vllm_args(args: Sequence[str]) -> list[str]:
     """Translates `--task`, drops KServe's own flags, and enables LoRA if there are adapters."""
     vllm_args: list[str] = []
     adapters: list[str] = []

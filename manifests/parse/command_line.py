@@ -46,7 +46,7 @@ def without_flags(args: Sequence[str], *names: str) -> list[str]:
     return [item for flag in split_flags(args) if flag.name not in names for item in flag.raw_args]
 
 
-def expand(text: str, variables: Mapping[str, str]) -> str:
+def expand_variables(text: str, variables: Mapping[str, str]) -> str:
     """Expands `$(NAME)` as Kubernetes does: an unknown name stays, and `$$` becomes one `$`."""
 
     def replacement(match: re.Match[str]) -> str:

@@ -13,19 +13,25 @@ from pydantic import ValidationError
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
 from manifests.kinds.inference_service.schema import model_field, raw_predictor
-from manifests.parse.flags import Flag, split_flags, without_flags
+from manifests.parse.command_line import Flag, split_flags, without_flags
 from manifests.parse.schema import Container, EnvVar
 from manifests.parse.validation import API_KEY_MENTION
 from manifests.spec import KeySources, ServiceSpec
 
-SECRET_ANNOTATION = "headrace.dev/api-keys-secret"
-FILE_ANNOTATION = "headrace.dev/api-keys-file"
+API_KEYS_SECRET_ANNOTATION = "headrace.dev/api-keys-secret"
+API_KEYS_FILE_ANNOTATION = "headrace.dev/api-keys-file"
 _OPENSHIFT_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
-API_KEY_ANNOTATIONS = (SECRET_ANNOTATION, FILE_ANNOTATION, _OPENSHIFT_AUTH_ANNOTATION)
+API_KEY_ANNOTATIONS = (
+    API_KEYS_SECRET_ANNOTATION,
+    API_KEYS_FILE_ANNOTATION,
+    _OPENSHIFT_AUTH_ANNOTATION,
+)
 API_KEY_FLAG = "api-key"
-KEY_SHAPE = re.compile(r"[!-~]{1,512}")
-KEY_RULE = "a key is at most 512 ASCII characters, without spaces"
-USE_A_SECRET_HINT = f"put the keys in a Secret and name it in the annotation {SECRET_ANNOTATION}"
+API_KEY_PATTERN = re.compile(r"[!-~]{1,512}")
+API_KEY_RULE = "a key is at most 512 ASCII characters, without spaces"
+USE_A_SECRET_HINT = (
+    f"put the keys in a Secret and name it in the annotation {API_KEYS_SECRET_ANNOTATION}"
+)
 
 _API_KEY_VARIABLE = "VLLM_API_KEY"
 _ANNOTATIONS_PATH: FieldPath = ("metadata", "annotations")
@@ -64,14 +70,17 @@ def read_api_keys(
         else:
             digests.append(_key_digest(variable.value or "", path))
 
-    secret_name, file = annotations.get(SECRET_ANNOTATION), annotations.get(FILE_ANNOTATION)
+    secret_name, file = (
+        annotations.get(API_KEYS_SECRET_ANNOTATION),
+        annotations.get(API_KEYS_FILE_ANNOTATION),
+    )
     if secret_name is not None:
         if not _SECRET_NAME.fullmatch(secret_name):
             problem = "must be the name of a Secret in the service's own namespace"
-            raise BadField((*_ANNOTATIONS_PATH, SECRET_ANNOTATION), problem)
+            raise BadField((*_ANNOTATIONS_PATH, API_KEYS_SECRET_ANNOTATION), problem)
         secrets.append((secret_name, ""))
     if file == "":
-        raise BadField((*_ANNOTATIONS_PATH, FILE_ANNOTATION), "must be the path of a file")
+        raise BadField((*_ANNOTATIONS_PATH, API_KEYS_FILE_ANNOTATION), "must be the path of a file")
 
     if digests or secrets or file:
         sources = KeySources(digests=tuple(digests), secrets=tuple(secrets), file=file or "")
@@ -86,10 +95,10 @@ def refuse_key_file(service: ServiceSpec) -> None:
     """Raises `BadField` for a file of keys, which in a cluster would be one of the autoscaler's."""
     if service.key_sources and service.key_sources.file:
         problem = f"is for `headrace up` alone; in a cluster, {USE_A_SECRET_HINT}"
-        raise BadField((*_ANNOTATIONS_PATH, FILE_ANNOTATION), problem)
+        raise BadField((*_ANNOTATIONS_PATH, API_KEYS_FILE_ANNOTATION), problem)
 
 
-def asks_for_other_keys(refused: Object, in_force: KeySources | None) -> bool:
+def may_change_api_keys(refused: Object, in_force: KeySources | None) -> bool:
     """Returns whether a refused edit of a manifest may have tried to change its API keys.
 
     Its owner may then rely on keys that are not being checked.
@@ -179,8 +188,8 @@ def _key_digest(key: str, path: FieldPath) -> str:
         raise BadField(path, "the key is empty, so the service would be open; give one")
     if "$(" in key:  # taken literally, it would be a key that anybody can guess
         raise BadField(path, "$(NAME) must be the whole value of --api-key, with NAME under env")
-    if not KEY_SHAPE.fullmatch(key):
-        raise BadField(path, KEY_RULE)
+    if not API_KEY_PATTERN.fullmatch(key):
+        raise BadField(path, API_KEY_RULE)
     return hashlib.sha256(key.encode()).hexdigest()
 
 
@@ -203,7 +212,3 @@ def _refuse_key_in_custom_container(server: Container, path: FieldPath) -> None:
     for index, variable in enumerate(server.env):
         if variable.name == _API_KEY_VARIABLE:
             raise BadField((*path, "env", index), problem)
-
-
-# Moved to manifests.parse.validation, and kept here until its importers follow.
-KEY_MENTION = API_KEY_MENTION

@@ -1,5 +1,0 @@
-"""Keeps the old import path of helpers that have moved, until their importers follow."""
-
-from tests.manifests.builders import runtime
-
-__all__ = ["runtime"]
