@@ -1,3 +1,3 @@
 """Holds Headrace's version. The wheel, the command and the default image tags all take it."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

@@ -30,7 +30,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: headrace-autoscaler}
       containers:
         - name: autoscaler
-          image: headrace:0.1.0
+          image: headrace:0.2.0
           args: [autoscaler, --host=0.0.0.0, --port=8081, --group=serving.kserve.io]
           ports:
             - {name: admin, containerPort: 8081}

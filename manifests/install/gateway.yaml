@@ -32,7 +32,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: headrace-gateway}
       containers:
         - name: gateway
-          image: headrace:0.1.0
+          image: headrace:0.2.0
           args:
             - gateway
             - --host=0.0.0.0

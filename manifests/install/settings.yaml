@@ -8,6 +8,6 @@ data:
   # docs/kubernetes.md lists every setting.
   settings.yaml: |
     version: 1
-    image: headrace:0.1.0
-    cpuImage: headrace-cpu:0.1.0
-    vllmImage: headrace-vllm:0.1.0
+    image: headrace:0.2.0
+    cpuImage: headrace-cpu:0.2.0
+    vllmImage: headrace-vllm:0.2.0

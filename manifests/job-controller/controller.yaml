@@ -63,7 +63,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: controller
-          image: headrace:0.1.0
+          image: headrace:0.2.0
           args: [job, controller]
           resources:
             requests: {cpu: 20m, memory: 128Mi}

@@ -12,7 +12,7 @@ spec:
         spec:
           containers:
             - name: pytorch
-              image: headrace-cpu:0.1.0  # put your registry in front
+              image: headrace-cpu:0.2.0  # put your registry in front
               command: [python3, /code/fine_tune.py, s3://models/smollm2, s3://models/smollm2-tuned]
               envFrom: [{secretRef: {name: s3}}]
               volumeMounts: [{name: code, mountPath: /code}]
