@@ -34,7 +34,7 @@ _MAX_EARLY_EXITS = 5  # in a row
 _KILL_TIMEOUT_S = 2
 
 
-class _ChildProcess:
+class _SupervisedProcess:
     """Runs one gateway or autoscaler, and copies its output to our standard error."""
 
     def __init__(
@@ -102,7 +102,7 @@ class Supervisor:
         self._parent_end, self._children_end = socket.socketpair()
         self._token = secrets.token_urlsafe()
         self._early_exits: Counter[str] = Counter()
-        self._gateway_admin_urls: dict[_ChildProcess, str] = {}  # all but the newest are draining
+        self._gateway_admin_urls: dict[_SupervisedProcess, str] = {}  # all but the newest are draining
         self._gateway = self._start_gateway()
         self._autoscaler = self._start_autoscaler()
 
@@ -155,7 +155,7 @@ class Supervisor:
         select.select([self._parent_end], [], [], _KILL_TIMEOUT_S)
         psutil.wait_procs(processes, timeout=_KILL_TIMEOUT_S)
 
-    def _start_gateway(self) -> _ChildProcess:
+    def _start_gateway(self) -> _SupervisedProcess:
         # Each has its own admin port, so that the autoscaler also reads a draining one's load.
         with socket.create_server(("127.0.0.1", 0)) as gateway_admin:
             args = [
@@ -166,11 +166,11 @@ class Supervisor:
                 f"--autoscaler-url={url_of(self._admin_socket)}",
             ]
             listeners = [self._api_socket, gateway_admin]
-            gateway = _ChildProcess(args, listeners, self._children_end, self._token)
+            gateway = _SupervisedProcess(args, listeners, self._children_end, self._token)
             self._publish_gateways(self._gateway_admin_urls | {gateway: url_of(gateway_admin)})
         return gateway
 
-    def _start_autoscaler(self) -> _ChildProcess:
+    def _start_autoscaler(self) -> _SupervisedProcess:
         args = [
             "autoscaler",
             f"--port={_port(self._admin_socket)}",
@@ -178,18 +178,18 @@ class Supervisor:
             *self._autoscaler_flags,
         ]
         # It keeps the pipe, with which it ties the replicas to `up`.
-        return _ChildProcess(
+        return _SupervisedProcess(
             args, [self._admin_socket], self._children_end, self._token, keep_stdin=True
         )
 
-    def _publish_gateways(self, admin_urls: dict[_ChildProcess, str]) -> None:
+    def _publish_gateways(self, admin_urls: dict[_SupervisedProcess, str]) -> None:
         """Tells the autoscaler, through the run directory, which of these gateways still run."""
         running = {gateway: url for gateway, url in admin_urls.items() if gateway.running}
         if running != self._gateway_admin_urls:
             self._gateway_admin_urls = running
             self._run_dir.save_gateway_urls(list(running.values()))
 
-    def _record_exit(self, child: _ChildProcess) -> None:
+    def _record_exit(self, child: _SupervisedProcess) -> None:
         """Logs that a process has exited, or raises `HeadraceError` if it is in a crash loop."""
         if time.monotonic() - child.started_s < _EARLY_EXIT_S:
             self._early_exits[child.name] += 1
@@ -201,7 +201,7 @@ class Supervisor:
         log.warning("the %s exited with %d; starting it again", child.name, exit_code)
 
 
-def _terminate(children: Sequence[_ChildProcess]) -> None:
+def _terminate(children: Sequence[_SupervisedProcess]) -> None:
     """Sends SIGTERM to all of them, and waits until they have exited."""
     for child in children:
         child.process.terminate()

@@ -45,7 +45,7 @@ class RankStatus(NamedTuple):
     """The state of one rank of the current attempt."""
 
     role: Role
-    stage: Literal["unplaced", "starting", "running", "ended", "preempted"]
+    stage: Literal["unscheduled", "starting", "running", "ended", "preempted"]
     since_s: float = 0
     exit_code: int = 0
     cause: str = ""  # why it ended, or why it cannot start
@@ -81,11 +81,11 @@ def next_state(
         )
         return _suspended(state, message, now_s + _PREEMPTION_WAIT_S)
 
-    blocked = next((r for r in ranks if r.cause and r.stage in ("unplaced", "starting")), None)
+    blocked = next((r for r in ranks if r.cause and r.stage in ("unscheduled", "starting")), None)
     holds_gpus = any(rank.stage in ("starting", "running") for rank in ranks)
     wait_s = policy.node_wait_s
     overdue = now_s - max(rank.since_s for rank in ranks) >= wait_s
-    if blocked and ((holds_gpus and overdue) or (failed and blocked.stage == "unplaced")):
+    if blocked and ((holds_gpus and overdue) or (failed and blocked.stage == "unscheduled")):
         message = f"it could not start all its ranks, and gave its GPUs back; {blocked.cause}"
         return _suspended(state, message, now_s + wait_s)
     if failed:

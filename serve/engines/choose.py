@@ -60,5 +60,7 @@ def build_engine(requested: EngineName, settings: EngineSettings) -> Engine:
             return VllmEngine(settings, executable)
         case "transformers":
             return TransformersEngine(settings)
-        case _:
+        case "synthetic":
             return SyntheticEngine(settings)
+        case name:
+            raise NotImplementedError(f"no engine is built for the name {name}")

@@ -51,6 +51,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
             name = route.served_name  # the Host header selects a service under any name
         return model_card(name, created) | {"name": name, "ready": not route.failure}
 
+    # Completions, chats and embeddings bypass FastAPI, and go straight to the proxy.
     return with_inference(app, proxy.handle)
 
 

@@ -1,4 +1,4 @@
-"""Scaling, and the fail-over of the autoscaler's leader."""
+"""Scaling, and the failover of the autoscaler's leader."""
 
 import pytest
 

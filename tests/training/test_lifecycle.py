@@ -71,7 +71,7 @@ def test_a_preemption_costs_no_retry_though_the_others_crash():
 
 
 def test_a_part_of_a_gang_does_not_hold_its_gpus_for_ever():
-    waiting = RankStatus(WORKER, "unplaced", cause="no free GPUs")
+    waiting = RankStatus(WORKER, "unscheduled", cause="no free GPUs")
     assert (
         step(RankStatus(MASTER, "running", 100), waiting, now_s=399).message
         == "worker-0: no free GPUs"
@@ -88,7 +88,7 @@ def test_the_deadline_fails_only_what_has_not_succeeded():
     assert step(ended(MASTER), now_s=60, deadline_s=60).phase == "Succeeded"
 
 
-stages = st.sampled_from(["unplaced", "starting", "running", "ended", "preempted"])
+stages = st.sampled_from(["unscheduled", "starting", "running", "ended", "preempted"])
 rank_states = st.tuples(stages, st.sampled_from([0, 1, 137]), st.sampled_from(["", "no room"]))
 
 

@@ -27,7 +27,7 @@ _RETRY_AFTER_S = 60
 
 @dataclass(frozen=True)
 class _SpareKey:
-    """All that a process is given at its start and cannot change. A spare must match in full."""
+    """Identifies a spare by all that its process was given at its start, and cannot change."""
 
     service_key: str
     revision: str

@@ -97,7 +97,7 @@ async def rank_statuses(api: KubeClient, snapshot: JobSnapshot, now_s: float) ->
     ]
     for index, rank in enumerate(ranks):
         name, waited_s = rank.role.name, now_s - rank.since_s
-        if rank.stage == "unplaced" and name not in pods and waited_s > _NO_POD_AFTER_S:
+        if rank.stage == "unscheduled" and name not in pods and waited_s > _NO_POD_AFTER_S:
             problem = await pod_creation_problem(api, jobs[name])
         elif rank.stage == "starting" and not rank.cause and waited_s > _NOT_SET_UP_AFTER_S:
             problem = await pod_setup_problem(api, pods[name], now_s)
@@ -125,7 +125,7 @@ def rank_status(role: Role, job: Object | None, pod: Object | None) -> RankStatu
             return RankStatus(
                 role, "preempted", cause=_disruption(pod or {}) or "had its pod deleted"
             )
-        return RankStatus(role, "unplaced", pod_status.parse_timestamp_s(began))
+        return RankStatus(role, "unscheduled", pod_status.parse_timestamp_s(began))
 
     reason, scheduled_s = dig(pod, "status", "reason") or "", pod_status.scheduled_at_s(pod)
     if reason == "Evicted" and role.part == "helper":  # as MPIJob has it
@@ -151,7 +151,7 @@ def rank_status(role: Role, job: Object | None, pod: Object | None) -> RankStatu
     problem = pod_status.pod_problem(pod)
     cause = problem.message if problem else ""
     return RankStatus(
-        role, "starting" if pod["spec"].get("nodeName") else "unplaced", scheduled_s, 0, cause
+        role, "starting" if pod["spec"].get("nodeName") else "unscheduled", scheduled_s, 0, cause
     )
 
 

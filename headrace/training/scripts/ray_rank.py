@@ -1,4 +1,4 @@
-"""ray_rank.py NODES CPUS [COMMAND...]: one node of a job's Ray cluster.
+"""Runs one node of a job's Ray cluster: `ray_rank.py NODES CPUS [COMMAND...]`.
 
 With a command it is the head, and runs that once all the nodes have joined. CPUS may be 0, which
 leaves the count to Ray.
@@ -30,7 +30,9 @@ def main(nodes: int, cpus: int, command: list[str]) -> None:
     address, own_ip = os.environ["RAY_ADDRESS"], os.environ["HEADRACE_IP"]
     host, _, port = address.rpartition(":")
     start = [sys.executable, "-c", "from ray.scripts.scripts import main; main()", "start"]
-    start += [f"--node-ip-address={own_ip}", *_ANY_PORTS, *[f"--num-cpus={cpus}"] * bool(cpus)]
+    start += [f"--node-ip-address={own_ip}", *_ANY_PORTS]
+    if cpus:
+        start.append(f"--num-cpus={cpus}")
     if not command:
         _await_listener(host, int(port))
         sys.exit(_work([*start, f"--address={address}", "--block"]))
