@@ -1,4 +1,5 @@
 """Decides how many replicas a service should have. It does no I/O and is given the time.
 
-Start at policy.py. scale_down_delay.py explains everything that delays a scale-down.
+policy.py runs the stages in turn: demand.py, recommend.py and stabilize.py. Every number that they
+use is in config.py, and reasons.py words the result.
 """

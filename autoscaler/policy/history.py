@@ -4,12 +4,6 @@ import math
 from array import array
 from bisect import bisect_right
 from collections import deque
-from typing import NamedTuple
-
-
-class Estimate(NamedTuple):
-    mean: float
-    error: float  # the standard error of the mean
 
 
 class Series:
@@ -35,14 +29,22 @@ class Series:
         """Returns how many seconds of history there are."""
         return self._times[-1] - self._times[0] + 1
 
-    def estimate(self, span_s: float) -> Estimate:
-        """Returns the mean of the last `span_s`. Under three values, its error is the mean."""
-        first = bisect_right(self._times, self._times[-1] - span_s)
-        count = len(self._times) - first
-        mean = (self._sums[-1] - self._sums[first]) / count
-        variance = (self._squares[-1] - self._squares[first]) / count - mean * mean
-        error = math.sqrt(max(0.0, variance) / (count - 1)) if count > 2 else mean
-        return Estimate(mean, error)
+    def mean(self, span_s: float) -> float:
+        """Returns the mean of the last `span_s`."""
+        return self.mean_and_variance(span_s)[0]
+
+    def mean_and_variance(self, span_s: float) -> tuple[float, float]:
+        """Returns the mean of the last `span_s`, and the square of its standard error.
+
+        Under three values, the error is taken to be as large as the mean.
+        """
+        times, sums, squares = self._times, self._sums, self._squares
+        first = bisect_right(times, times[-1] - span_s)
+        count = len(times) - first
+        mean = (sums[-1] - sums[first]) / count
+        if count < 3:
+            return mean, mean * mean
+        return mean, ((squares[-1] - squares[first]) / count - mean * mean) / (count - 1)
 
 
 class Peak:
@@ -59,6 +61,11 @@ class Peak:
         while self._falling[0][0] <= now_s - span_s:
             self._falling.popleft()
         return self._falling[0][1]
+
+    @property
+    def reached_s(self) -> float:
+        """Returns when the maximum was last reached."""
+        return self._falling[0][0]
 
     def within(self, span_s: float) -> float:
         """Returns the maximum of the last `span_s`, at most the span that `add` was given."""
@@ -78,29 +85,3 @@ class Extremes:
 
     def within(self, span_s: float) -> tuple[float, float]:
         return -self._lowest.within(span_s), self._highest.within(span_s)
-
-
-class Bins:
-    """Averages values into bins of `width_s`, and keeps the last `most` bins, newest last.
-
-    Bins in which nothing was recorded take the value that follows them.
-    """
-
-    def __init__(self, width_s: int, most: int) -> None:
-        self.width_s, self._most = width_s, most
-        self.means: list[float] = []
-        self.end_s = math.nan  # when the newest complete bin ended
-        self._total, self._ticks = 0.0, 0
-
-    def add(self, value: float, now_s: float) -> bool:
-        """Records a value, and returns whether that completed a bin."""
-        if math.isnan(self.end_s):
-            self.end_s = now_s - 1
-        self._total, self._ticks = self._total + value, self._ticks + 1
-        if now_s < self.end_s + self.width_s:
-            return False
-        count = int((now_s - self.end_s) / self.width_s)
-        self.means += [self._total / self._ticks] * min(count, self._most)
-        del self.means[: -self._most]
-        self.end_s, self._total, self._ticks = self.end_s + count * self.width_s, 0.0, 0
-        return True

@@ -1,5 +1,6 @@
-"""Defines a policy's input (`Observation`) and its output (`Decision`)."""
+"""Defines a policy's input."""
 
+import math
 from typing import NamedTuple
 
 from manifests.spec import Scaling
@@ -28,10 +29,4 @@ class Observation(NamedTuple):
     start_s: float  # the current estimate of how long a replica takes to start
     metrics_complete: bool = True  # false when some of the load could not be read
     stalled: int = 0  # replicas that have requests and make no progress
-
-
-class Decision(NamedTuple):
-    """A replica count, and the reason for it that users read in logs and in `status`."""
-
-    replicas: int
-    reason: str
+    concurrency_limit: float = math.inf  # the most requests that one replica may be sent

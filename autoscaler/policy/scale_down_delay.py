@@ -1,17 +1,13 @@
-"""Applies the scale-down delay that a manifest asks for, after the policy has decided.
+"""Applies the scale-down delay that a manifest asks for, on top of the policy's own rules.
 
 Three waits add up between a drop in load and the removal of a replica:
 
-1. The stabilization window, which the policy and its reasons call the *hold*. It is part of the
-   policy (policy.py) and always applies: the policy recommends fewer replicas only once fewer
-   would have carried the load of the whole window. It lasts two start times (10 s to 15 min), or
-   the manifest's `autoscaling.knative.dev/window`, and longer if bursts have been seen to return
-   (burst_gap.py). A forecast of recurring load may release replicas sooner.
+1. The policy's own (stabilize.py): the stabilization window, and a hold after a sudden drop or
+   between bursts. The manifest's `autoscaling.knative.dev/window` sets the first two.
 2. The scale-down delay (this file), which is zero unless the manifest sets
    `autoscaling.knative.dev/scale-down-delay` (or `scaleDown.stabilizationWindowSeconds` in its
    `autoScaling.behavior`, which despite the name means this delay). It looks at the policy's
-   decisions, never at the load: the replica count is the highest that the policy decided within
-   the delay. So it does not replace the hold, but postpones each step down by a further fixed time.
+   counts, never at the load, and so postpones each step down by a further fixed time.
 3. For the last replica only, `autoscaling.knative.dev/scale-to-zero-pod-retention-period` (also
    this file), which is zero by default too.
 
@@ -19,30 +15,34 @@ With a window of 60 s, a delay of 30 s and a retention period of 40 s, a service
 drops to one replica after 90 s, and to zero after 130 s. None of the three delays a scale-up.
 """
 
+from typing import NamedTuple
+
 from autoscaler.policy.history import Peak
-from autoscaler.policy.observation import Decision, Observation
+from manifests.spec import Scaling
+
+
+class Delayed(NamedTuple):
+    """The replicas that a manifest's delays keep, and for how much longer."""
+
+    replicas: int
+    is_retention: bool = False  # only the retention period keeps the last one
+    for_s: float = 0
 
 
 class ScaleDownDelay:
-    """Remembers the policy's recent decisions, and postpones those that remove replicas."""
+    """Remembers the policy's recent counts, and postpones their fall."""
 
     def __init__(self) -> None:
-        self._wanted = Peak()
+        self._counts, self._any = Peak(), Peak()
 
-    def __call__(
-        self, decision: Decision, seen: Observation, delay_s: float, now_s: float
-    ) -> Decision:
-        """Raises `decision` to the most replicas that the policy wanted within `delay_s`.
-
-        It only keeps replicas that the service already has, and never adds one.
-        """
-        longest_s = delay_s + seen.scaling.scale_to_zero_delay_s
-        if not longest_s:
-            return decision
-        # This is 1 until the retention period of the last replica has passed too.
-        last = min(1, self._wanted.add(decision.replicas, now_s, longest_s))
-        wanted = self._wanted.within(delay_s) if delay_s else 0
-        kept = int(min(max(wanted, last), seen.size, seen.scaling.max_replicas))
-        if kept <= decision.replicas:
-            return decision
-        return Decision(kept, f"holding for the manifest's {delay_s if wanted else longest_s:g} s")
+    def apply(self, replicas: int, scaling: Scaling, now_s: float) -> Delayed:
+        """Records a count, and returns the highest within the manifest's delay."""
+        delayed = Delayed(replicas)
+        if delay_s := scaling.scale_down_delay_s:
+            highest = int(self._counts.add(replicas, now_s, delay_s))
+            delayed = Delayed(highest, for_s=self._counts.reached_s + delay_s - now_s)
+        if retention_s := scaling.scale_to_zero_delay_s:
+            had_any = self._any.add(min(1, delayed.replicas), now_s, retention_s)
+            if had_any and not delayed.replicas:
+                return Delayed(1, is_retention=True, for_s=self._any.reached_s + retention_s - now_s)
+        return delayed

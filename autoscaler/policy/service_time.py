@@ -1,63 +1,80 @@
-"""Estimates how long a request takes when its replica runs exactly `scaleTarget` requests.
+"""Learns how long a request takes, and how much a larger batch slows it down.
 
-Requests slow down as the batch grows. A service time measured under overload would ask for too
-many replicas, and one measured on a nearly idle fleet for too few.
+A service time measured under overload would ask for too many replicas, and one measured on a
+nearly idle fleet for too few. So it is fitted as a line over the requests on each replica.
 """
 
 import math
 
-from autoscaler.policy.observation import Traffic
-
-# The share of a request's time, at the target, that is due to the others in its batch.
-_USUAL_SHARE = 0.25
-_MOST_SHARE = 0.8
-_MEMORY_REQUESTS = 200  # the averages decay by a factor of e over this many completions
-_NEAR_TARGET = (0.9, 2.0)  # the range of `fill` in which a measurement counts as at the target
+from autoscaler.policy.config import PolicyConfig
+from autoscaler.policy.observation import Observation
 
 
 class ServiceTime:
-    """Keeps exponential moving averages of the service time and of how full the replicas were."""
+    """Fits `base_s * (1 + slowdown * batch)` to the completed requests."""
+
+    def __init__(self, config: PolicyConfig) -> None:
+        self.slowdown = config.assumed_slowdown
+        self.recent_s = 0.0  # the mean of recent requests, or 0 until one has finished
+        self._config = config
+        self._base_s = config.assumed_service_s
+        self._batch = 0.0  # the mean that the requests which finish now have run in
+        # Decaying sums over completions. They do not decay while idle: the next burst needs them.
+        self._recent, self._lasting = _Sums(), _Sums()
+
+    def at_s(self, batch: float) -> float:
+        """Returns the service time when each replica runs `batch` requests."""
+        return self._base_s * (1 + self.slowdown * batch)
+
+    def rate_at(self, batch: float) -> float:
+        """Returns the requests a second that a replica completes when it runs `batch`."""
+        return batch / self.at_s(batch)
+
+    def batch_at(self, service_s: float) -> float:
+        """Returns the batch at which requests take `service_s`."""
+        return (service_s / self._base_s - 1) / self.slowdown if self.slowdown else math.inf
+
+    def add(self, observation: Observation, elapsed_s: float) -> None:
+        """Records one tick."""
+        traffic, config = observation.traffic, self._config
+        if observation.ready and traffic.mean_running:
+            batch = max(1.0, traffic.mean_running / observation.ready)
+            # On average, a request that finishes now did its work half a service time ago.
+            weight = min(1, 2 * elapsed_s / self.recent_s) if self.recent_s and self._batch else 1
+            self._batch += weight * (batch - self._batch)
+        count, total_s = traffic.completions_per_s * elapsed_s, traffic.service_s_per_s * elapsed_s
+        if not count or not total_s:
+            return
+        batch = max(1.0, self._batch)
+        self._recent.add(count, total_s, batch, config.service_time_requests)
+        self._lasting.add(count, total_s, batch, config.slowdown_requests)
+        self.slowdown = self._fit_slowdown()
+        recent = self._recent
+        self.recent_s = recent.seconds / recent.count
+        self._base_s = recent.seconds / (recent.count + self.slowdown * recent.batch)
+
+    def _fit_slowdown(self) -> float:
+        """Fits the slope by least squares, drawn towards the assumed one while batches are alike."""
+        sums, config = self._lasting, self._config
+        mean_batch, mean_s = sums.batch / sums.count, sums.seconds / sums.count
+        assumed_slope = mean_s / (1 / config.assumed_slowdown + mean_batch)
+        prior = config.assumed_slowdown_requests * mean_batch**2
+        covariance = sums.batch_seconds - sums.batch * mean_s + prior * assumed_slope
+        variance = sums.batch_squared - sums.batch * mean_batch + prior
+        slope = min(max(covariance / variance, 0), config.max_batch_share * mean_s / mean_batch)
+        return slope / (mean_s - slope * mean_batch)
+
+
+class _Sums:
+    """Sums the terms of a least-squares fit of service time on batch size, as they decay."""
 
     def __init__(self) -> None:
-        self._completions = self._service_s = self._running = self._running_fill = 0.0
-        self._at_target_s = 0.0
-        self._expires_s = -math.inf
+        self.count = self.seconds = self.batch = self.batch_squared = self.batch_seconds = 0.0
 
-    def add(self, traffic: Traffic, fill: float, elapsed_s: float, memory_s: float) -> None:
-        """Records one tick. `fill` is the requests on each replica, as a share of the target."""
-        completions = traffic.completions_per_s * elapsed_s
-        if not completions and not traffic.mean_running:
-            return  # the averages do not decay while idle, since the next burst needs them
-        kept = math.exp(-elapsed_s / memory_s - completions / _MEMORY_REQUESTS)
-        self._completions = kept * self._completions + completions
-        self._service_s = kept * self._service_s + traffic.service_s_per_s * elapsed_s
-        self._running = kept * self._running + traffic.mean_running
-        self._running_fill = kept * self._running_fill + traffic.mean_running * fill
-
-    @property
-    def recent_s(self) -> float:
-        """Returns the mean service time of recent requests, or 0 until one has finished."""
-        return self._service_s / self._completions if self._completions > 1e-9 else 0.0
-
-    def at_target_s(self, now_s: float, trust_s: float) -> float:
-        """Returns the service time at the target.
-
-        A measurement near the target is reused for up to `trust_s`. Without one, the recent
-        service time is corrected for overload by the usual slowdown.
-        """
-        recent_s = self.recent_s
-        fill = self._running_fill / self._running if self._running else 1.0
-        guess_s = recent_s / _slowdown(max(1.0, fill), _USUAL_SHARE)
-        if _NEAR_TARGET[0] <= fill <= _NEAR_TARGET[1]:
-            self._at_target_s, self._expires_s = guess_s, now_s + trust_s
-        # What was measured near the target holds for as long as batching alone could explain
-        # the difference. Otherwise the requests themselves have changed.
-        low_s, high_s = sorted((recent_s, recent_s / _slowdown(fill, _MOST_SHARE)))
-        if now_s < self._expires_s and 0.9 * low_s <= self._at_target_s <= high_s:
-            return max(low_s, self._at_target_s)
-        return guess_s
-
-
-def _slowdown(fill: float, share: float) -> float:
-    """Returns the service time at `fill`, relative to the service time at the target."""
-    return 1 - share + share * fill
+    def add(self, count: float, total_s: float, batch: float, memory_requests: float) -> None:
+        kept = math.exp(-count / memory_requests)
+        self.count = kept * self.count + count
+        self.seconds = kept * self.seconds + total_s
+        self.batch = kept * self.batch + count * batch
+        self.batch_squared = kept * self.batch_squared + count * batch * batch
+        self.batch_seconds = kept * self.batch_seconds + total_s * batch

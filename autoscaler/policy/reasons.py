@@ -1,0 +1,82 @@
+"""Words a decision's terms as the reason that users read. The reason accounts for the count."""
+
+import math
+
+from autoscaler.policy.config import PolicyConfig
+from autoscaler.policy.decision import Terms
+from autoscaler.policy.observation import Observation
+from autoscaler.policy.recommend import replicas_for
+from autoscaler.policy.stabilize import Rule
+
+_KEPT_BECAUSE: dict[Rule, str] = {
+    "missing metrics": "until enough of the load is known",
+    "stabilization window": "by the stabilization window",
+    "sudden drop": "in case the load returns",
+    "bursts": "since bursts have been returning",
+    "scale-down delay": "by the manifest's scale-down delay",
+    "retention period": "by the manifest's retention period",
+}
+
+
+def explain(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
+    """Returns why the service has the replicas that it has."""
+    needed, kept = terms.stabilized
+    if needed.rule == "stalled":
+        return (
+            f"{observation.stalled} of {observation.ready} replicas have stalled, "
+            "and more would not mend that"
+        )
+    reason = _need(terms, observation, config)
+    if needed.rule == "forecast":
+        reason = f"a burst is due that needs {needed.replicas}; {reason}"
+    if needed.replicas > observation.scaling.max_replicas:
+        return f"at the maximum: {reason}"
+    if kept.replicas <= observation.scaling.min_replicas > needed.replicas:
+        return f"at the minimum: {reason}"
+    replicas = min(kept.replicas, observation.scaling.max_replicas)
+    if replicas == needed.replicas:
+        return reason
+    if kept.rule == "queue":
+        return f"keeping {replicas} until the queue is empty; {reason}"
+    for_s = math.ceil(kept.for_s)
+    return f"keeping {replicas} for {for_s} s more, {_KEPT_BECAUSE[kept.rule]}; {reason}"
+
+
+def _need(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
+    demand, recommendation, _ = terms
+    if demand.source == "idle":
+        return "idle"
+    reason = _load(terms, observation, config)
+    if recommendation.for_backlog > recommendation.for_load:
+        reason += (
+            f", and {recommendation.for_backlog} to drain a queue of "
+            f"{observation.traffic.waiting:.0f} that will be {demand.backlog:.0f} after a start"
+        )
+    if recommendation.stalled:
+        reason += f", and {recommendation.stalled} more in place of the stalled"
+    return reason
+
+
+def _load(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
+    """Describes the load by whichever of its figures gives the count."""
+    demand, count, scaling = terms.demand, terms.recommendation.for_load, observation.scaling
+
+    def replicas(load: float) -> int:
+        return replicas_for(load / demand.per_replica, config)
+
+    unit = "requests/s" if demand.source == "request rate" else "requests at once"
+    need = f"need {count} at a target of {scaling.target:.3g}"
+    if demand.per_replica != scaling.target:
+        need = f"need {count}, since a replica is full before the target and carries {demand.per_replica:.3g}"
+    if replicas(demand.load) == count:
+        if demand.source == "offered load":
+            rate = demand.load / demand.service_s
+            return (
+                f"{demand.load:.1f} {unit} ({rate:.3g}/s of {demand.service_s:.3g} s each) {need}"
+            )
+        return f"{demand.load:.1f} {unit} {need}"
+    if count < replicas(demand.low):
+        return f"about {demand.load:.0f} {unit} are likely, and the {min(demand.ceiling, count * demand.per_replica):.0f} that are certain {need}"
+    if count > replicas(demand.high):
+        return f"some of the load cannot be read, and it last took {count}"
+    return f"{demand.low:.1f} to {demand.high:.1f} {unit} may {need}"
