@@ -15,7 +15,8 @@ class ReplicaInfo:
     revision: str
     url: str  # empty while it has no address
     status: ReplicaStatus
-    start_s: float  # how long its start took, or has taken so far
+    start_s: float  # how long its own start took, or has taken so far; 0 where that is unknown
+    unready_s: float = 0  # how long it has not been ready, a wait for a node included
 
     @property
     def ready(self) -> bool:
@@ -40,10 +41,12 @@ class ReplicaPlan(NamedTuple):
 
 def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
     """Sorts replicas in the order of removal: failed, starting (newest first), least busy."""
-    return sorted(
-        replicas,
-        key=lambda r: (r.ready and not r.status.stalled, r.starting, r.status.running, r.start_s),
-    )
+
+    def order(r: ReplicaInfo) -> tuple[float, ...]:
+        serving = r.ready and not r.status.stalled
+        return serving, r.starting, r.status.running, r.start_s, r.unready_s
+
+    return sorted(replicas, key=order)
 
 
 def plan_replicas(

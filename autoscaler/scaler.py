@@ -9,6 +9,7 @@ from autoscaler.policy.observation import Decision, Observation, Traffic
 from autoscaler.policy.policy import Policy
 from autoscaler.replica_plan import ReplicaInfo, running_size
 from autoscaler.revisions import ServiceDecision
+from autoscaler.start_time import StartTime
 from manifests.spec import Scaling
 
 # After this long without some gateway's counters, the replicas' own counts are trusted instead.
@@ -69,8 +70,7 @@ class RevisionScaler:
         self.decision: Decision | None = None
         self.traffic = Traffic()
         self._policy = Policy()
-        self._start_s = first_start_s
-        self._measured: set[str] = set()  # the ready replicas whose start has been counted
+        self._start_time = StartTime(first_start_s)
         self._incomplete_since_s: float | None = None
 
     def decide(
@@ -105,23 +105,10 @@ class RevisionScaler:
             traffic=traffic,
             size=state.size,
             ready=len(state.ready),
-            start_s=self._estimate_start_s(state),
+            start_s=self._start_time.estimate_s(state),
             metrics_complete=metrics_complete,
             stalled=sum(replica.status.stalled for replica in state.ready),
         )
-
-    def _estimate_start_s(self, state: ServiceState) -> float:
-        """Returns the learnt start time, or longer if a start in progress has outlasted it."""
-        new_starts_s = [r.start_s for r in state.ready if r.id not in self._measured]
-        if new_starts_s:
-            mean_s = sum(new_starts_s) / len(new_starts_s)
-            # The first start fills caches, so a quicker one after it is the better guide.
-            if not self._measured or mean_s < self._start_s:
-                self._start_s = mean_s
-            else:
-                self._start_s = (self._start_s + mean_s) / 2
-            self._measured = {replica.id for replica in state.ready}
-        return max([self._start_s, *(replica.start_s for replica in state.starting)])
 
 
 def _within_hardware(scaling: Scaling, ceiling: int | None) -> Scaling:

@@ -5,10 +5,10 @@ side; for the same reason no field, header or variable may be renamed.
 """
 
 import hashlib
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
@@ -24,6 +24,8 @@ DELIVERED_FIELD = "headrace_delivered"
 
 Priority = Literal["low", "normal", "high"]
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
+# A replica may run a tenant's image, so the numbers that the autoscaler computes with are bounded.
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
 
 
 def token_digest(token: str) -> str:
@@ -58,6 +60,9 @@ class ReplicaStatus(ProtocolModel):
     stalled: bool = False  # it has requests, and makes no progress on them
     cause: str = ""  # why it failed
     notes: tuple[str, ...] = ()
+    # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
+    # None until then, and from a replica of the first release.
+    start_s: Seconds | None = None
 
 
 class DeliveredOutput(ProtocolModel):

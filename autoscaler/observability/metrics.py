@@ -60,6 +60,6 @@ class AutoscalerMetrics(Collector):
             "min_replicas": scaling.min_replicas,
             "max_replicas": scaling.max_replicas,
             "scale_target": scaling.target,
-            "starting_seconds": max((replica.start_s for replica in state.starting), default=0),
+            "starting_seconds": max((replica.unready_s for replica in state.starting), default=0),
             "problem": bool(state.problem or state.access.problem),
         }

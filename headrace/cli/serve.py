@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,7 @@ def serve(
     gang: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Run one replica."""
+    launched_s = time.monotonic()  # before the imports, which are part of a start
 
     async def main(stop: asyncio.Event) -> None:
         from manifests.parse.uri import parse_uri
@@ -84,6 +86,7 @@ def serve(
             token_digest=os.environ.get(DIGEST_VARIABLE, ""),
             link_dir=link_dir,
             hold_file=hold_file,
+            launched_s=launched_s,
             subfolder=subfolder,
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
         )

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace_core.errors import HeadraceError
@@ -38,6 +38,7 @@ class ReplicaSettings:
     token_digest: str = ""  # of the token that the gateway must send; empty admits anyone
     link_dir: Path | None = None  # gets symlinks to the weights, for a custom container
     hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
+    launched_s: float = field(default_factory=time.monotonic)  # when its start began
     subfolder: str = ""  # the folder inside the weights that holds the model
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
 
@@ -79,6 +80,8 @@ class Replica:
         self.refused = 0
         self._requests: set[asyncio.Timeout] = set()  # expiring one aborts its request
         self._phase_start_s = time.monotonic()
+        self._launched_s = settings.launched_s  # moved on by the waits that are no part of a start
+        self._start_s: float | None = None
         self._pulled_bytes = self._total_bytes = 0
         self._weights_digest = ""
         self._failure_cause = ""
@@ -112,6 +115,7 @@ class Replica:
             stalled=self._watchdog.stalled,
             cause=self._failure_cause,
             notes=tuple(self.engine.notes),
+            start_s=self._start_s,
         )
 
     async def handle(self, ctx: RequestContext) -> None:
@@ -160,6 +164,7 @@ class Replica:
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         await self._load(folder)
         if self.phase == "loading":  # a drain may have begun meanwhile
+            self._start_s = round(time.monotonic() - self._launched_s, 3)
             self._set_phase("ready")
         while True:
             stats = await self.engine.stats()
@@ -217,7 +222,7 @@ class Replica:
         await asyncio.to_thread(import_client, self.settings.uri)
         while hold_file.exists():
             await asyncio.sleep(_HOLD_FILE_POLL_S)
-        self._phase_start_s = time.monotonic()
+        self._launched_s = self._phase_start_s = time.monotonic()
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
         """Waits for `stop`, and then for the running requests, up to the drain timeout."""

@@ -20,7 +20,7 @@ from manifests.render.gang import ORDINAL_LABEL
 from serve.protocol import Phase, ReplicaStatus
 
 SUSPENSION_ANNOTATION = "headrace.dev/rest"
-_MAX_START_S = 1800
+_STARTING_PHASES = ("pulling", "loading")
 
 
 class Suspension(NamedTuple):
@@ -63,14 +63,17 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
         phase = "failed"
     elif phase in ("ready", "draining", "failed") and ready.get("status") != "True":
         phase = "loading"
-    ready_since = ready.get("lastTransitionTime")
-    ended_s = parse_timestamp_s(ready_since) if phase == "ready" and ready_since else now_s
+    # Only the replica knows whether it is starting. A pod is also unready while it waits for a
+    # node, and after a failed readiness probe.
+    running_s = _running_for_s(pod, now_s) if status.phase in _STARTING_PHASES else 0
+    unready_since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
     return ReplicaInfo(
         id=pod["metadata"]["name"],
         revision=revision_label(pod),
         url=pod_url(pod),
         status=status.model_copy(update={"phase": phase}),
-        start_s=_start_duration_s(_last_start_time(pod), ended_s),
+        start_s=status.start_s or running_s,
+        unready_s=0 if ready.get("status") == "True" else _elapsed_s(unready_since, now_s),
     )
 
 
@@ -99,13 +102,21 @@ def gang_replica(
     elif phase == "ready" and phases.count("ready") < stateful_set["spec"]["replicas"]:
         phase = "draining" if "draining" in phases else "loading"
     labelled = stateful_set or ranks[0][0]
-    age_s = _start_duration_s(labelled["metadata"]["creationTimestamp"], now_s)
+    age_s = _elapsed_s(labelled["metadata"]["creationTimestamp"], now_s)
+    start_s = 0.0
+    if status.start_s:
+        start_s = max(rank.status.start_s or 0 for _, rank in ranks)
+    elif stateful_set and status.phase in _STARTING_PHASES:
+        # The ranks wait for each other, so the gang's start begins with that of the last.
+        if len(ranks) >= stateful_set["spec"]["replicas"]:
+            start_s = min(_running_for_s(pod, now_s) for pod, _ in ranks)
     return ReplicaInfo(
         id=name,
         revision=revision_label(labelled),
         url=rank_zero.url if rank_zero else "",
         status=status.model_copy(update={"phase": phase}),
-        start_s=max((rank.start_s for _, rank in ranks), default=age_s),
+        start_s=start_s,
+        unready_s=max((rank.unready_s for _, rank in ranks), default=age_s),
     )
 
 
@@ -143,15 +154,11 @@ def requests_gpus(pod: Object) -> bool:
     return any(map(requested_accelerators, pod["spec"]["containers"]))
 
 
-def _last_start_time(pod: Object) -> str:
-    """Returns when the pod was created or, if that is later, when a container was restarted."""
-    restarts = [
-        dig(container, "state", "running", "startedAt")
-        for container in container_statuses(pod)
-        if container["restartCount"]
-    ]
-    return str(max([pod["metadata"]["creationTimestamp"], *filter(None, restarts)]))
+def _running_for_s(pod: Object, now_s: float) -> float:
+    """Returns the time since the last of a pod's containers was started, or 0 if none runs."""
+    starts = (dig(c, "state", "running", "startedAt") for c in container_statuses(pod))
+    return min((_elapsed_s(start, now_s) for start in starts if start), default=0)
 
 
-def _start_duration_s(began: str, ended_s: float) -> float:
-    return min(max(0.0, ended_s - parse_timestamp_s(began)), _MAX_START_S)
+def _elapsed_s(timestamp: str, now_s: float) -> float:
+    return max(0.0, now_s - parse_timestamp_s(timestamp))

@@ -194,8 +194,10 @@ class LocalFleet:
             self._save_processes()
         if process.draining:
             status = status.model_copy(update={"phase": "draining"})
-        start_s = age_s if process.start_s is None else process.start_s
-        return ReplicaInfo(process.id, process.revision, process.url, status, start_s)
+        # The age at which it was first seen ready also counts any time without an autoscaler.
+        unready_s = age_s if process.start_s is None else 0
+        start_s = status.start_s or unready_s
+        return ReplicaInfo(process.id, process.revision, process.url, status, start_s, unready_s)
 
     def _drain(self, process: ReplicaProcess) -> None:
         if not process.draining:

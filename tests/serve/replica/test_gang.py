@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 
 import httpx
@@ -75,6 +76,20 @@ def test_a_gang_serves_only_when_complete_and_fails_with_any_rank(stack, capfd):
     ranks[2].kill()
     assert [rank.wait(timeout=300) for rank in ranks[:2]] == [1, 1]
     assert "rank 0 failed: rank 2 was lost" in capfd.readouterr().err
+
+
+def test_a_ranks_start_time_leaves_out_its_wait_for_the_others(stack):
+    gang = Gang(stack, 2, "--engine=synthetic")
+    launched_s = time.monotonic()
+    gang.start(0)
+    gang.wait_for_phase("loading")
+    assert gang.status()["start_s"] is None
+    alone_since_s = time.monotonic()
+    gang.start(1)
+    wait_until(lambda: gang.status(1), "the follower to answer")
+    alone_s = time.monotonic() - alone_since_s
+    gang.wait_for_phase("ready")
+    assert 0 < gang.status()["start_s"] < time.monotonic() - launched_s - alone_s
 
 
 def test_a_follower_that_gets_sigterm_stays_until_the_leader_has_drained(stack):

@@ -13,5 +13,5 @@ def test_a_pod_whose_node_is_booting_counts_as_starting():
     why = "0/3 nodes are available: 3 Insufficient nvidia.com/gpu. preemption: none"
     pending = pod({"conditions": [{"type": "PodScheduled", "status": "False", "message": why}]})
     replica = pod_replica(pending, None, now_s=600)
-    assert (replica.starting, replica.start_s) == (True, 600)
+    assert (replica.starting, replica.start_s, replica.unready_s) == (True, 0, 600)
     assert pod_problem(pending).message.endswith("3 Insufficient nvidia.com/gpu.")
