@@ -14,6 +14,25 @@ EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
 
 
 @dataclass(frozen=True)
+class LatencyObjective:
+    """Limits on a request's latency, and the percentage of requests that must be within them."""
+
+    ttft_s: float | None = None  # the time to the first token, from the arrival at the gateway
+    tpot_s: float | None = None  # the mean time for each later token
+    percent: float = 99
+    target_is_ceiling: bool = False  # the manifest states a target, which is never exceeded
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns the keys that `check --json` and `status --json` print."""
+        return {"ttft_s": self.ttft_s, "tpot_s": self.tpot_s, "percent": self.percent}
+
+    def __str__(self) -> str:
+        limits_s = {"the first token": self.ttft_s, "each later token": self.tpot_s}
+        parts = [f"{what} within {limit_s:g} s" for what, limit_s in limits_s.items() if limit_s]
+        return f"{self.percent:g}% of requests get {' and '.join(parts)}"
+
+
+@dataclass(frozen=True)
 class Scaling:
     """The bounds, the target and the delays by which a service is autoscaled."""
 
@@ -24,6 +43,7 @@ class Scaling:
     window_s: float | None = None  # the span of load that a scale-down looks at; None is automatic
     scale_down_delay_s: float = 0
     scale_to_zero_delay_s: float = 0  # a further delay before the scale to zero
+    objective: LatencyObjective | None = None  # with one, the target is learnt
 
 
 # `Mount` and `Parallelism` enter the revision hash as JSON lists. They must stay named tuples,

@@ -57,6 +57,7 @@ def _service_row(service: "ServiceSpec") -> dict[str, object]:
         "max_replicas": service.scaling.max_replicas,
         "scale_metric": service.scaling.metric,
         "scale_target": service.scaling.target,
+        "objective": service.scaling.objective and service.scaling.objective.to_json(),
         "adapters": service.adapters,
         "mounts": dict(service.mounts),
         "canary_percent": service.canary_percent,
@@ -116,6 +117,7 @@ def _service_summary(service: "ServiceSpec") -> dict[str, str]:
     else:
         summary["engine"] = " ".join([service.engine, *service.engine_args])
     summary["replicas"] = f"{service.scaling.min_replicas} to {service.scaling.max_replicas}"
+    summary["objective"] = str(service.scaling.objective or "")
     summary["target"] = _describe_target(service)
     summary["shrinks"] = _describe_scale_down(service)
     if service.gpus:
@@ -144,6 +146,9 @@ def _describe_weights(service: "ServiceSpec") -> str:
 def _describe_target(service: "ServiceSpec") -> str:
     unit = "requests a second" if service.scaling.metric == "rps" else "requests at once"
     text = f"{service.scaling.target:g} {unit} on each"
+    if objective := service.scaling.objective:
+        bound = "at most" if objective.target_is_ceiling else "until then"
+        text = f"learnt from the objective; {bound} {text}"
     if service.container_concurrency:
         text += f", never over {service.container_concurrency}"
     return text

@@ -10,6 +10,7 @@ Start at `interpret`. It checks a manifest against `schema`, and then hands each
 - `storage`: where the weights come from, and where they are mounted
 - `worker_spec`: replicas that span several pods
 - `scaling`: the bounds, the target and the delays
+- `objective`: the latency objective
 
 `scaffold` goes the other way, and writes a new manifest for `headrace init`.
 """

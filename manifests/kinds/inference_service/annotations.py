@@ -11,6 +11,7 @@ from manifests.kinds.inference_service.api_key_sources import (
     API_KEYS_FILE_ANNOTATION,
     API_KEYS_SECRET_ANNOTATION,
 )
+from manifests.kinds.inference_service.objective import OBJECTIVE_ANNOTATIONS
 from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION
 from manifests.kinds.inference_service.scaling import AUTOSCALER_CLASS_ANNOTATION, KNATIVE_PREFIX
 from manifests.kinds.inference_service.schema import PREDICTOR_PATH, Predictor
@@ -37,6 +38,7 @@ _HEADRACE_ANNOTATIONS = (
     API_KEYS_SECRET_ANNOTATION,
     API_KEYS_FILE_ANNOTATION,
     RUNTIME_ANNOTATION,
+    *OBJECTIVE_ANNOTATIONS,
 )
 # All that are read, apart from Knative's, which `scaling` reads.
 SUPPORTED_ANNOTATIONS = (
@@ -54,6 +56,7 @@ _NOT_FOR_PODS = (
     ROUTING_ANNOTATION,
     CACHE_PER_KEY_ANNOTATION,
     *API_KEY_ANNOTATIONS,
+    *OBJECTIVE_ANNOTATIONS,
 )
 # Patterns of the annotations that are ignored, each with its reason. The first match counts.
 _IGNORED_ANNOTATIONS = {

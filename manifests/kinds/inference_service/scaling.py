@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 from headrace_core.errors import BadField, BadInput, FieldPath
 from headrace_core.kube.objects import Object, dig
 from headrace_core.units import parse_duration, parse_quantity
+from manifests.kinds.inference_service.objective import read_objective
 from manifests.kinds.inference_service.schema import MAX_REPLICAS, PREDICTOR_PATH, Predictor
 from manifests.parse.schema import Metadata
 from manifests.spec import Scaling
@@ -39,6 +40,8 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
     min_replicas, stated_max = _read_bounds(predictor, knative, warnings)
     max_replicas = stated_max or max(min_replicas, 1)
     metric, stated_target = _read_metric_and_target(predictor, knative, warnings)
+    objective = read_objective(metadata, predictor, target_is_stated=bool(stated_target))
+    means_to_scale = stated_target or objective or predictor.scale_metric or predictor.auto_scaling
 
     scaler_class = (metadata.annotations | predictor.annotations).get(AUTOSCALER_CLASS_ANNOTATION)
     if scaler_class == "none":
@@ -48,7 +51,7 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
                 f"so the replicas stay at minReplicas, {min_replicas}"
             )
         max_replicas = max(min_replicas, 1)
-    elif not stated_max and (stated_target or predictor.scale_metric or predictor.auto_scaling):
+    elif not stated_max and means_to_scale:
         warnings.append(
             f"maxReplicas is unset, so this never grows past {max_replicas}; set it to allow more"
         )
@@ -76,6 +79,7 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
         window_s=knative.pop_seconds("window", min_s=6),
         scale_down_delay_s=max(hpa_delay_s, knative.pop_seconds("scale-down-delay") or 0),
         scale_to_zero_delay_s=knative.pop_seconds("scale-to-zero-pod-retention-period") or 0,
+        objective=objective,
     )
     knative.pop_text("class")  # it only decides which metrics Knative allows, so it gets no warning
     warnings += [
