@@ -54,6 +54,7 @@ class Prober:
         self, session: aiohttp.ClientSession, on_change: Callable[[], None] = lambda: None
     ) -> None:
         self.probes: dict[str, Probe] = {}  # by replica id
+        self.wants_timings = False  # they are many, and only a latency objective has a use for them
         self._session, self._on_change = session, on_change
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._active = asyncio.Event()
@@ -106,11 +107,12 @@ class Prober:
 
         A replica may run a tenant's image, so no redirect is followed and the answer is bounded.
         """
+        path = "/status?timings=true" if self.wants_timings else "/status"
         with suppress(aiohttp.ClientError, OSError, ValueError):
             async with (
                 asyncio.timeout(_TIMEOUT_S),
                 self._session.get(
-                    f"{url}/status", allow_redirects=False, auto_decompress=False
+                    url + path, allow_redirects=False, auto_decompress=False
                 ) as response,
             ):
                 length = response.content_length

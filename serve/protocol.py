@@ -5,6 +5,7 @@ side; for the same reason no field, header or variable may be renamed.
 """
 
 import hashlib
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
@@ -21,11 +22,16 @@ REFUSED_HEADER = "x-headrace-refused"
 # In a response, it marks the stream as resumable; see `resumable_after`.
 RESUMABLE_HEADER = "x-headrace-resumable"
 DELIVERED_FIELD = "headrace_delivered"
+# The seconds that a request has spent at the gateway, which its replica reports with its timing.
+QUEUED_HEADER = "x-headrace-queued-seconds"
+MAX_TIMINGS = 200  # in one status; a busier replica reports its latest
 
 Priority = Literal["low", "normal", "high"]
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
 # A replica may run a tenant's image, so the numbers that the autoscaler computes with are bounded.
-Seconds = Annotated[float, Field(ge=0, le=1e9)]
+MAX_REPORTED = 1e9
+Seconds = Annotated[float, Field(ge=0, le=MAX_REPORTED)]
+Count = Annotated[float, Field(ge=0, le=MAX_REPORTED)]
 
 
 def token_digest(token: str) -> str:
@@ -42,6 +48,22 @@ class ProtocolModel(BaseModel):
     """An immutable message that is sent as JSON."""
 
     model_config = ConfigDict(frozen=True)
+
+
+@dataclass(slots=True)
+class RequestTiming:
+    """How long one request took on a replica, and what else the replica did meanwhile."""
+
+    ended_s: Seconds  # on the replica's own clock; it only tells new timings from those seen
+    queued_s: Seconds  # at the gateway
+    first_token_s: Seconds | None  # from its admission; None where that cannot be seen
+    total_s: Seconds  # from its admission to its last token
+    prompt_tokens: Count
+    cached_tokens: Count  # those of its prompt that needed no prefill
+    output_tokens: Count  # of one choice
+    batch: Count  # the mean number of requests on the replica meanwhile, itself included
+    prefill_before_tokens: Count  # all that the replica prefilled up to its first token
+    prefill_after_tokens: Count  # and from then on
 
 
 class ReplicaStatus(ProtocolModel):
@@ -63,6 +85,9 @@ class ReplicaStatus(ProtocolModel):
     # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
     # None until then, and from a replica of the first release.
     start_s: Seconds | None = None
+    kv_cache_tokens: Count = 0  # the size of its KV cache; 0 where that is unknown
+    # The requests that ended in the last few seconds, oldest first. Only in `/status?timings=true`.
+    timings: tuple[RequestTiming, ...] = Field((), max_length=MAX_TIMINGS)
 
 
 class DeliveredOutput(ProtocolModel):

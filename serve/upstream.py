@@ -3,7 +3,7 @@
 The gateway uses this to reach replicas, and a replica to reach vLLM or a custom container.
 """
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -47,15 +47,25 @@ def upstream_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
 
 
 async def relay(
-    session: aiohttp.ClientSession, base_url: str, ctx: RequestContext, *stream_headers: Header
+    session: aiohttp.ClientSession,
+    base_url: str,
+    ctx: RequestContext,
+    *stream_headers: Header,
+    on_output: Callable[[bytes], None],
 ) -> None:
-    """Forwards the request unchanged and relays the response. A stream gets `stream_headers`."""
+    """Forwards the request unchanged and relays the response. A stream gets `stream_headers`.
+
+    `on_output` is shown the body, or each of the stream's chunks, before it is sent.
+    """
     async with forward(session, base_url + ctx.path, ctx, ctx.body) as response:
         content_type, headers = client_headers(response)
         if not content_type.startswith(EVENT_STREAM):
-            await ctx.send_response(response.status, await response.read(), content_type, headers)
+            body = await response.read()
+            on_output(body)
+            await ctx.send_response(response.status, body, content_type, headers)
             return
         async for events in complete_events(response):
+            on_output(events)
             if not ctx.status:  # as late as this, so a failure before any event keeps its status
                 await ctx.start_response(response.status, content_type, [*headers, *stream_headers])
             await ctx.write(events)

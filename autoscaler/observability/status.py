@@ -48,7 +48,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         "notes": list(dict.fromkeys([*state.notes, *replica_notes])),
         "replicas": [
             {"id": replica.id, "revision": replica.revision, "url": replica.url}
-            | replica.status.model_dump(exclude={"notes"})
+            | replica.status.model_dump(exclude={"notes", "timings"})
             for replica in state.replicas
         ],
     }

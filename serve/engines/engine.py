@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
+from serve.engines.timings import TimingLog
 from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, DeliveredOutput
 
 
@@ -47,6 +48,8 @@ class Engine(Protocol):
     capacity: int  # the most requests at once; final after `load`
     chat: bool  # whether the model has a chat template; final after `load`
     adapters: tuple[str, ...]  # the LoRA adapters that it serves besides the base model
+    kv_cache_tokens: int  # 0 if it is unknown; final after `load`
+    timings: TimingLog  # of the requests that it has answered
 
     async def prepare(self) -> None:
         """Does the slow work that needs no weights, such as imports."""

@@ -1,6 +1,7 @@
 """Proxies to a user's own OpenAI-compatible server, in another container of the same pod."""
 
 import asyncio
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from serve.api.errors import ApiError
 from serve.api.paths import KSERVE_PREFIX
 from serve.api.request_context import RequestContext
 from serve.engines.engine import EngineSettings, EngineStats
+from serve.engines.relay_timer import RelayTimer
+from serve.engines.timings import TimingLog
+from serve.engines.vllm.metrics import VllmTotals, parse_kv_cache_tokens, parse_totals
 from serve.protocol import REFUSED_HEADER
 from serve.upstream import UpstreamDisconnected, UpstreamRefused, relay, upstream_session
 
@@ -31,8 +35,13 @@ class ExternalEngine:
         self.notes: list[str] = []
         self.capacity = settings.max_concurrency or _DEFAULT_CAPACITY
         self.adapters: tuple[str, ...] = ()
+        self.kv_cache_tokens = 0
+        self.timings = TimingLog()
+        self._timer = RelayTimer(self.timings)
         self._served_name = settings.served_name
         self._url = url.rstrip("/")
+        self._metrics_url = f"{self._url}/metrics"
+        self._has_vllm_metrics = False
         self._session = upstream_session()
         self._models: list[str] = []
         self._successful_probes = 0
@@ -49,6 +58,8 @@ class ExternalEngine:
             for prefix in ("", KSERVE_PREFIX):
                 if await self._refresh_models(self._url + prefix):
                     self._url += prefix
+                    # Any other server is asked only once, so that its log does not fill with 404s.
+                    self._has_vllm_metrics = await self._read_vllm_metrics() is not None
                     return
             await asyncio.sleep(_STARTUP_POLL_S)
 
@@ -58,7 +69,8 @@ class ExternalEngine:
         if fields.get("model") == self._served_name and self._served_name not in self._models:
             ctx.body = orjson.dumps(fields | {"model": self._models[0]})
         try:
-            await relay(self._session, self._url, ctx)
+            with self._timer.time(ctx, fields) as on_output:
+                await relay(self._session, self._url, ctx, on_output=on_output)
         except UpstreamRefused:
             raise ApiError(503, "The server is down.", headers={REFUSED_HEADER: "down"}) from None
         except UpstreamDisconnected:
@@ -68,6 +80,9 @@ class ExternalEngine:
         """Counts each answered probe as progress, since the server's work cannot be seen."""
         if await self._refresh_models(self._url):
             self._successful_probes += 1
+        read_at_s = time.monotonic()
+        totals = await self._read_vllm_metrics() if self._has_vllm_metrics else None
+        self._timer.report(totals, read_at_s)
         return EngineStats(busy=True, progress=self._successful_probes)
 
     async def metrics(self) -> bytes:
@@ -75,6 +90,17 @@ class ExternalEngine:
 
     async def stop(self) -> None:
         await self._session.close()
+
+    async def _read_vllm_metrics(self) -> VllmTotals | None:
+        """Updates the KV cache's size and returns the totals, if the server has vLLM's metrics."""
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._session.get(
+                self._metrics_url, timeout=_PROBE_TIMEOUT, allow_redirects=False
+            ) as response:
+                text = await response.text()
+            self.kv_cache_tokens = self.kv_cache_tokens or parse_kv_cache_tokens(text)
+            return parse_totals(text)
+        return None
 
     async def _refresh_models(self, url: str) -> bool:
         """Reads the server's list of models, and returns whether it has any."""

@@ -23,7 +23,7 @@ from serve.gateway.health_check import HealthChecker
 from serve.gateway.metrics import ServiceMetrics
 from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.gateway.stream_state import PlainStream, ResumableStream
-from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, TOKEN_HEADER
+from serve.protocol import DELIVERED_FIELD, QUEUED_HEADER, RESUMABLE_HEADER, TOKEN_HEADER
 from serve.upstream import (
     UpstreamDisconnected,
     UpstreamRefused,
@@ -162,7 +162,11 @@ class Failover:
     async def _attempt(self, replica_url: str) -> None:
         """Sends the request to one replica, and relays what it answers."""
         ctx, body = self._ctx, self._ctx.body
-        headers = {TOKEN_HEADER: self._queue.route.token, RESUMABLE_HEADER: "begin"}
+        headers = {
+            TOKEN_HEADER: self._queue.route.token,
+            RESUMABLE_HEADER: "begin",
+            QUEUED_HEADER: f"{self._now_s() - self._arrived_s:.3f}",
+        }
         if self._resumable_stream:
             delivered = self._resumable_stream.rewind_to_delivered()
             body = orjson.dumps(ctx.json() | {DELIVERED_FIELD: delivered.model_dump()})

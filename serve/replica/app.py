@@ -82,8 +82,9 @@ def _replica_app(replica: Replica) -> ASGIApp:
         return {"drained": True}
 
     @app.get("/status")
-    async def status() -> ReplicaStatus:
-        return replica.status()
+    async def status(timings: bool = False) -> ReplicaStatus:
+        recent = replica.engine.timings.recent(time.monotonic()) if timings else ()
+        return replica.status().model_copy(update={"timings": recent})
 
     if isinstance(replica, GangReplica):
 

@@ -13,7 +13,7 @@ from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
 from serve.engines.engine import Engine, EngineStats
-from serve.protocol import REFUSED_HEADER, Phase, ReplicaStatus
+from serve.protocol import MAX_REPORTED, REFUSED_HEADER, Phase, ReplicaStatus
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
@@ -116,6 +116,7 @@ class Replica:
             cause=self._failure_cause,
             notes=tuple(self.engine.notes),
             start_s=self._start_s,
+            kv_cache_tokens=min(self.engine.kv_cache_tokens, MAX_REPORTED),
         )
 
     async def handle(self, ctx: RequestContext) -> None:

@@ -26,6 +26,7 @@ from serve.engines.native.schedule import (
     find_prefix_source,
     schedule,
 )
+from serve.engines.timings import TimingLog
 
 log = logging.getLogger(__name__)
 _MIN_REUSED_PREFIX_TOKENS = 8  # nearly all prompts begin with the same few
@@ -127,10 +128,13 @@ class _OutputState:
 class Batcher:
     """Steps all unfinished sequences through the model, and queues their outputs by request."""
 
-    def __init__(self, model: LanguageModel, executor: Executor, metrics: TokenMetrics) -> None:
+    def __init__(
+        self, model: LanguageModel, executor: Executor, metrics: TokenMetrics, timings: TimingLog
+    ) -> None:
         self._model = model
         self._executor = executor
         self._metrics = metrics
+        self._timings = timings
         self._unfinished: dict[Sequence, _OutputState] = {}  # in order of arrival
         self._request_added = asyncio.Event()
         self.num_steps = 0
@@ -197,6 +201,7 @@ class Batcher:
         if not kv_cache:
             return False
         sequence.num_computed_tokens, sequence.kv_cache = num_tokens, kv_cache
+        sequence.num_cached_tokens = num_tokens
         return True
 
     async def _step(self, batch: list[ScheduledSequence]) -> None:
@@ -213,6 +218,7 @@ class Batcher:
                 state.queue.put_nowait(ApiError(500, f"Generation failed: {error}"))
             return
         self.num_steps += 1
+        self._timings.prefill_tokens += sum(count for _, count in batch if count > 1)
         for (sequence, num_tokens), token in zip(batch, tokens, strict=True):
             sequence.num_computed_tokens += num_tokens
             # A request may have been aborted while the step ran.

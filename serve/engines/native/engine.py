@@ -2,9 +2,11 @@
 
 import asyncio
 import secrets
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from serve.engines.native.batcher import Batcher, LanguageModel, TokenMetrics
 from serve.engines.native.request import ChatRequest, CompletionRequest, needs_vllm, parse_request
 from serve.engines.native.response import ResponseBuilder
 from serve.engines.native.schedule import SamplingParams, Sequence
+from serve.engines.timings import Stopwatch, TimingLog, queued_s
 from serve.protocol import RESUMABLE_HEADER, resumable_after
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -42,6 +45,8 @@ class NativeEngine(ABC):
         self.settings = settings
         self.capacity = 1
         self.chat = True
+        self.kv_cache_tokens = 0
+        self.timings = TimingLog()
         self.notes: list[str] = []
         # One manifest runs everywhere, so flags that only vLLM knows are no error here.
         flag_names = [flag.name for flag in split_flags(settings.args)]
@@ -74,7 +79,8 @@ class NativeEngine(ABC):
         self._model = await loop.run_in_executor(self._executor, self.build_model, folder)
         self.capacity = self._model.limits.max_sequences
         self.chat = self._model.chat
-        self._batcher = Batcher(self._model, self._executor, self._metrics)
+        self.kv_cache_tokens = self._model.limits.kv_cache_tokens
+        self._batcher = Batcher(self._model, self._executor, self._metrics, self.timings)
         self._batcher_task = asyncio.create_task(self._batcher.run())
 
     async def respond(self, ctx: RequestContext) -> None:
@@ -87,6 +93,7 @@ class NativeEngine(ABC):
         if served_name not in (self.settings.served_name, *self.adapters):
             raise model_not_found(served_name)
 
+        arrived_s = time.monotonic()
         sequences = await asyncio.to_thread(_build_sequences, request, self._model)
         fingerprint = f"headrace-{self.name}"
         response = ResponseBuilder(request, sequences, self._model, served_name, fingerprint)
@@ -97,11 +104,18 @@ class NativeEngine(ABC):
             response.make_resumable(delivered)
             headers.append(resumable_after(sequences[0].num_output_tokens))
 
-        with self._batcher.generate(sequences) as outputs:
+        # The tokenizer's time counts as a wait, since the request was in no batch meanwhile.
+        waited_s = queued_s(ctx.headers) + time.monotonic() - arrived_s
+        with (
+            self._timed(sequences, waited_s) as watch,
+            self._batcher.generate(sequences) as outputs,
+        ):
             while not response.finished:
                 output = await outputs.get()
                 if isinstance(output, ApiError):
                     raise output
+                if watch.first_token_s is None:
+                    self.timings.mark_first_token(watch, time.monotonic())
                 response.add(output)
                 if request.stream and (events := response.events(output)):
                     if not ctx.status:
@@ -112,6 +126,24 @@ class NativeEngine(ABC):
                         await ctx.write(events)
         if not request.stream:
             await ctx.send_response(200, response.body())
+
+    @contextmanager
+    def _timed(self, sequences: list[Sequence], waited_s: float) -> Iterator[Stopwatch]:
+        """Times a request, and reports it if it got a token and is not a resumed stream."""
+        is_resumed = sequences[0].num_output_tokens > 0
+        watch = self.timings.start(waited_s, time.monotonic())
+        try:
+            yield watch
+        finally:
+            timing = self.timings.stop(
+                watch,
+                time.monotonic(),
+                prompt_tokens=sum(sequence.num_prompt_tokens for sequence in sequences),
+                cached_tokens=sum(sequence.num_cached_tokens for sequence in sequences),
+                output_tokens=max(sequence.num_output_tokens for sequence in sequences),
+            )
+            if watch.first_token_s is not None and not is_resumed:
+                self.timings.report(timing)
 
     async def stats(self) -> EngineStats:
         if self._batcher_task and self._batcher_task.done():

@@ -39,6 +39,7 @@ class Sequence:
     seed: str = ""
     cache_salt: str = ""  # sequences with different salts never share a prefix
     num_computed_tokens: int = 0  # how many of `tokens` are in the KV cache
+    num_cached_tokens: int = 0  # how many of those it took from another sequence
     kv_cache: Any = None  # in whatever form the model keeps it
 
     @property

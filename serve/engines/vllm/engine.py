@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,8 +21,15 @@ from serve.api.paths import CHAT
 from serve.api.request_context import RequestContext
 from serve.engines.engine import EngineSettings, EngineStats, pop_delivered
 from serve.engines.hardware import require_memory
+from serve.engines.relay_timer import RelayTimer
+from serve.engines.timings import TimingLog
 from serve.engines.vllm.context_length import require_fits_context
-from serve.engines.vllm.metrics import exported_metrics, parse_load
+from serve.engines.vllm.metrics import (
+    exported_metrics,
+    parse_kv_cache_tokens,
+    parse_load,
+    parse_totals,
+)
 from serve.engines.vllm.process import VllmProcess
 from serve.engines.vllm.resume import can_resume, resume
 from serve.protocol import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
@@ -54,6 +62,9 @@ class VllmEngine:
         self.chat = True
         self.adapters = tuple(adapter_paths(settings.args))
         self.capacity = _capacity(settings)
+        self.kv_cache_tokens = 0
+        self.timings = TimingLog()
+        self._timer = RelayTimer(self.timings)
         self._settings = settings
         self._temp_folder = tempfile.TemporaryDirectory(prefix="vllm-")
         self._socket = str(Path(self._temp_folder.name, "s"))  # a socket's path holds ~100 bytes
@@ -82,6 +93,7 @@ class VllmEngine:
             await self._process.require_alive()
             await asyncio.sleep(_STARTUP_POLL_S)
         self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
+        self.kv_cache_tokens = parse_kv_cache_tokens(await self._get("/metrics") or "")
 
     async def respond(self, ctx: RequestContext) -> None:
         if not self._healthy:
@@ -98,7 +110,8 @@ class VllmEngine:
             if RESUMABLE_HEADER in ctx.headers and can_resume(ctx.path, fields):
                 ctx.body = orjson.dumps(fields | {"return_token_ids": True})
                 response_headers.append(resumable_after(0))
-            await relay(self._session, _URL, ctx, *response_headers)
+            with self._timer.time(ctx, fields) as on_output:
+                await relay(self._session, _URL, ctx, *response_headers, on_output=on_output)
         except UpstreamRefused:
             raise _vllm_down() from None
         except UpstreamDisconnected:
@@ -108,7 +121,9 @@ class VllmEngine:
         await self._process.require_alive()
         # When its engine core dies, as for lack of memory, vLLM answers 500 for some seconds.
         self._healthy = await self._get("/health") is not None
+        read_at_s = time.monotonic()
         text = await self._get("/metrics")
+        self._timer.report(parse_totals(text or ""), read_at_s)
         if text is None:  # reported as busy, so that the watchdog catches an idle server that hangs
             return self._last_stats._replace(busy=True)
         load = parse_load(text)

@@ -1,5 +1,8 @@
 """Reads vLLM's Prometheus metrics: its load for the replica, and the series that are exported."""
 
+import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +14,19 @@ _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
 _PROMPT_TOKENS = "vllm:prompt_tokens"
 _GENERATION_TOKENS = "vllm:generation_tokens"
+_CACHE_CONFIG = "vllm:cache_config_info"
+_FINISHED_PROMPT_TOKENS = "vllm:request_prompt_tokens_sum"
+_FINISHED_PREFILL_TOKENS = "vllm:request_prefill_kv_computed_tokens_sum"
+_FINISHED_OUTPUT_TOKENS = "vllm:request_generation_tokens_sum"
+_FIRST_TOKENS = "vllm:time_to_first_token_seconds_count"
+_FIRST_TOKEN_SECONDS = "vllm:time_to_first_token_seconds_sum"
+_TOTALS = (
+    _FINISHED_PROMPT_TOKENS,
+    _FINISHED_PREFILL_TOKENS,
+    _FINISHED_OUTPUT_TOKENS,
+    _FIRST_TOKENS,
+    _FIRST_TOKEN_SECONDS,
+)
 # These are exported a second time, under the names that the native engines use.
 _ALIASES = {
     _PROMPT_TOKENS: "headrace_replica_prompt_tokens",
@@ -26,6 +42,40 @@ class VllmLoad(NamedTuple):
     running: int
     waiting: int
     processed_tokens: float  # prompt and generated tokens since it started
+
+
+class VllmTotals(NamedTuple):
+    """Sums over the requests that a vLLM server has had. The tokens are of those that finished."""
+
+    prompt_tokens: float = 0
+    cached_tokens: float = 0
+    output_tokens: float = 0
+    first_tokens: float = 0
+    first_token_seconds: float = 0
+
+
+def parse_totals(text: str) -> VllmTotals | None:
+    """Returns a server's totals, or None if its metrics are not vLLM's. Raises `ValueError`."""
+    sums: defaultdict[str, float] = defaultdict(float)
+    for family in _parse_families(text, _TOTALS):
+        sums[family.name] += sum(sample.value for sample in family.samples)
+    if _FINISHED_PROMPT_TOKENS not in sums or not math.isfinite(sum(sums.values())):
+        return None
+    prompt_tokens = sums[_FINISHED_PROMPT_TOKENS]
+    return VllmTotals(
+        prompt_tokens=prompt_tokens,
+        cached_tokens=prompt_tokens - sums.get(_FINISHED_PREFILL_TOKENS, prompt_tokens),
+        output_tokens=sums[_FINISHED_OUTPUT_TOKENS],
+        first_tokens=sums[_FIRST_TOKENS],
+        first_token_seconds=sums[_FIRST_TOKEN_SECONDS],
+    )
+
+
+def parse_kv_cache_tokens(text: str) -> int:
+    """Returns the size of the KV caches of all of a server's engines, or 0 if it does not say."""
+    families = _parse_families(text, (_CACHE_CONFIG,))
+    sizes = (s.labels.get("kv_cache_size_tokens", "") for f in families for s in f.samples)
+    return sum(int(size) for size in sizes if re.fullmatch("[0-9]{1,8}", size))
 
 
 def parse_load(text: str) -> VllmLoad:

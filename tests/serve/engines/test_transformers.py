@@ -16,6 +16,7 @@ from headrace_core.errors import HeadraceError
 from serve.api.errors import ApiError
 from serve.engines.native.batcher import Batcher, TokenMetrics
 from serve.engines.native.schedule import SamplingParams, Sequence
+from serve.engines.timings import TimingLog
 from serve.engines.transformers.load import ModelOptions, load_model
 from serve.engines.transformers.sample import sample
 from tests.testbed.models import save_tiny
@@ -80,7 +81,7 @@ async def batching(model):
                     return sequence.output_tokens
 
     with ThreadPoolExecutor(1) as executor:
-        batcher = Batcher(model, executor, TokenMetrics())
+        batcher = Batcher(model, executor, TokenMetrics(), TimingLog())
         task = asyncio.create_task(batcher.run())
         yield generate, steps
         task.cancel()
