@@ -22,6 +22,7 @@ class ScheduledRequest(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     blocks: tuple[int, ...] = ()  # requests with the same leading blocks share a prefix
+    block_tokens: int = BLOCK_TOKENS  # the same for all requests of a workload
 
 
 class Workload(NamedTuple):

@@ -10,7 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from loadtest.simulator.prefixes import SimulatedPrefixCache
-from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
+from loadtest.workload import ScheduledRequest
 from serve.engines.profile import LatencyProfile
 from serve.gateway.fair_queue import QueuedRequest
 
@@ -55,8 +55,8 @@ class SimulatedReplica:
         self.running += 1
         request.prefill_tokens = scheduled.prompt_tokens
         if scheduled.blocks:
-            request.cached_blocks = self._prefix_cache.add(scheduled.blocks)
-            cached_tokens = request.cached_blocks * BLOCK_TOKENS
+            request.cached_blocks = self._prefix_cache.add(scheduled)
+            cached_tokens = request.cached_blocks * scheduled.block_tokens
             request.prefill_tokens = max(1, scheduled.prompt_tokens - cached_tokens)
         self._awaiting_prefill.append(request)
         if not self._prefilling:
