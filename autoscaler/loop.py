@@ -92,6 +92,9 @@ class ControlLoop:
                 reading.metrics_complete,
                 now_s,
             )
+            target = scaler.learnt_target
+            if target and target.stored and target.stored != state.learnt and state.is_leader:
+                self.fleet.store_learnt(state, target.stored)
             if decision != previous:
                 self._dirty.add(key)
             old_count = previous.total.replicas if previous else state.size

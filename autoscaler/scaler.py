@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.learnt_target import LearntTarget
 from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.observation import Decision, Observation, Traffic
 from autoscaler.policy.policy import Policy
 from autoscaler.replica_plan import ReplicaInfo, running_size
-from autoscaler.revisions import ServiceDecision
+from autoscaler.revisions import ServiceDecision, TrafficSplit
 from autoscaler.start_time import StartTime
 from manifests.spec import Scaling
 
@@ -32,6 +33,16 @@ class ServiceScaler:
     def traffic(self) -> Traffic:
         """The traffic that the last decision was based on."""
         return self._unsplit.traffic
+
+    @property
+    def scaling(self) -> Scaling | None:
+        """The settings that the last decision was based on, with any target that was learnt."""
+        return self._unsplit.scaling
+
+    @property
+    def learnt_target(self) -> LearntTarget | None:
+        """The learning for the service's latency objective, if it has one."""
+        return self._unsplit.learnt_target
 
     def decide(
         self,
@@ -69,6 +80,8 @@ class RevisionScaler:
     def __init__(self, first_start_s: float) -> None:
         self.decision: Decision | None = None
         self.traffic = Traffic()
+        self.scaling: Scaling | None = None
+        self.learnt_target: LearntTarget | None = None
         self._policy = Policy()
         self._start_time = StartTime(first_start_s)
         self._incomplete_since_s: float | None = None
@@ -100,6 +113,12 @@ class RevisionScaler:
                 min_replicas = min(max(1, scaling.min_replicas), scaling.max_replicas)
                 scaling = replace(scaling, min_replicas=min_replicas)
         self.traffic = traffic
+        if scaling.objective:
+            self.learnt_target = self.learnt_target or LearntTarget(state)
+            scaling = self.learnt_target.apply(scaling, state, traffic, now_s)
+        else:
+            self.learnt_target = None
+        self.scaling = scaling
         return Observation(
             scaling=scaling,
             traffic=traffic,
@@ -151,4 +170,5 @@ def _share(
     # A standby's decisions are not carried out, so it goes by what is running.
     size = previous.replicas if previous and state.is_leader else running_size(replicas, revision)
     service = replace(state.service, scaling=scaling)
-    return replace(state, service=service, replicas=tuple(replicas), size=size)
+    split = TrafficSplit(latest=revision)
+    return replace(state, service=service, replicas=tuple(replicas), size=size, traffic_split=split)

@@ -12,6 +12,7 @@ import aiohttp
 
 from autoscaler.fleets.interface import Fleet
 from autoscaler.fleets.local.fleet import LocalFleet
+from autoscaler.fleets.local.learnt_store import LearntStore
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import HEADRACE_COMMAND, Launcher
 from autoscaler.fleets.local.run_dir import RunDir
@@ -23,6 +24,7 @@ from autoscaler.probe import Prober
 from headrace_core.gpus import visible_gpus
 from manifests.names import Group
 from manifests.spec import EngineName
+from serve.cache_folder import cache_folder
 from serve.engines.choose import find_vllm
 from serve.server import serving
 
@@ -45,7 +47,8 @@ async def local_fleet(
     launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token, parent_pipe=sys.stdin.fileno())
     async with _http_session() as session:
         with closing(Prober(session)) as prober:
-            fleet = LocalFleet(run_dir, machine, launcher, prober, token)
+            learnt_store = LearntStore(cache_folder() / "objectives")
+            fleet = LocalFleet(run_dir, machine, launcher, prober, learnt_store, token)
             yield fleet
             await fleet.drain_all()  # skipped after a crash: the next autoscaler adopts them
 

@@ -1,4 +1,4 @@
-"""Locates the folder in which replicas cache weights and compiled kernels."""
+"""Locates the folder that caches weights, compiled kernels and learnt capacities."""
 
 import os
 from pathlib import Path

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from autoscaler.api_keys import Access
+from autoscaler.policy.objective.attainment import describe_unreachable
+from autoscaler.policy.objective.learnt import Learnt, objective_terms
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
@@ -26,6 +28,15 @@ class ServiceState:
     notes: tuple[str, ...] = ()
     traffic_split: TrafficSplit = field(default_factory=TrafficSplit)
     access: Access = field(default_factory=Access)
+    learnt: Learnt | None = None  # what the fleet has stored for the service's latency objective
+
+    @property
+    def objective_warnings(self) -> tuple[str, ...]:
+        """Says, from what is stored, that the objective cannot be met. It seldom changes."""
+        scaling, learnt = self.service.scaling, self.learnt
+        if not learnt or not any(learnt.unreachable) or learnt.objective != objective_terms(scaling):
+            return ()
+        return (describe_unreachable(learnt.unreachable),)
 
     @cached_property
     def ready(self) -> list[ReplicaInfo]:
@@ -66,4 +77,10 @@ class Fleet(Protocol):
         """Moves one service towards its decision, without waiting for that to finish.
 
         The loop calls it whenever the state or the decision has changed.
+        """
+
+    def store_learnt(self, state: ServiceState, learnt: Learnt) -> None:
+        """Stores what was learnt for a latency objective, so that later states have it.
+
+        The loop calls it, on the leader, at every decision for as long as the state lacks it.
         """

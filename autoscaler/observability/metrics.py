@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import HistoryRecorder
-from autoscaler.observability.status import current_decision
+from autoscaler.observability.status import current_decision, current_scaling, describe_objective
 
 _PREFIX = "headrace_autoscaler_"
 _LABELS = ("namespace", "service")
@@ -19,6 +19,10 @@ _GAUGE_HELP = {
     "scale_target": "The load that each replica is meant to have.",
     "starting_seconds": "How long the oldest unready replica has been starting.",
     "problem": "1 while the status names a problem.",
+    "objective_capacity": "The requests at once that a replica carries within the objective.",
+    "objective_attainment_ratio": "The share of recent requests that met the objective.",
+    "objective_goal_ratio": "The share of requests that are to meet the objective.",
+    "objective_unreachable": "1 while no number of replicas can meet the objective.",
 }
 
 
@@ -55,11 +59,19 @@ class AutoscalerMetrics(Collector):
 
     def _gauge_values(self, state: ServiceState) -> dict[str, float]:
         scaling, scaler = state.service.scaling, self._loop.scalers.get(state.service.key)
-        return {
+        values: dict[str, float | None] = {
             "desired_replicas": current_decision(state, scaler).replicas,
             "min_replicas": scaling.min_replicas,
             "max_replicas": scaling.max_replicas,
-            "scale_target": scaling.target,
+            "scale_target": current_scaling(state, scaler).target,
             "starting_seconds": max((replica.unready_s for replica in state.starting), default=0),
             "problem": bool(state.problem or state.access.problem),
         }
+        if objective := describe_objective(state, scaler):
+            values |= {
+                "objective_capacity": objective["capacity"],
+                "objective_attainment_ratio": objective["attainment"],
+                "objective_goal_ratio": objective["percent"] / 100,
+                "objective_unreachable": bool(objective["unreachable"]),
+            }
+        return {name: value for name, value in values.items() if value is not None}

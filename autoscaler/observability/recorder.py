@@ -10,7 +10,7 @@ import aiohttp
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.history import SAMPLE_EVERY_S, HistorySample, ServiceHistory
-from autoscaler.observability.status import current_decision
+from autoscaler.observability.status import current_decision, current_scaling
 from autoscaler.policy.observation import Traffic
 
 _TIMEOUT = aiohttp.ClientTimeout(total=1)
@@ -43,9 +43,9 @@ class HistoryRecorder:
                 await asyncio.sleep(SAMPLE_EVERY_S / batch_count)
 
     def _record(self, state: ServiceState, first_token_times_s: list[float], now_s: float) -> None:
-        key, scaling = state.service.key, state.service.scaling
+        key = state.service.key
         scaler = self._loop.scalers.get(key)
-        decision = current_decision(state, scaler)
+        decision, scaling = current_decision(state, scaler), current_scaling(state, scaler)
         # The reason moves on every second, and the history is to show the one that resized it.
         if scaler and scaler.last_resize and scaler.last_resize.replicas == decision.replicas:
             decision = scaler.last_resize
@@ -61,7 +61,7 @@ class HistoryRecorder:
             first_token_p50_s=_quantile(first_token_times_s, 0.5),
             first_token_p95_s=_quantile(first_token_times_s, 0.95),
         )
-        self.histories[key].add(now_s, sample, decision, scaling.max_replicas)
+        self.histories[key].add(now_s, sample, decision, state.service.scaling.max_replicas)
 
     async def _fetch_first_token_times(self, gateway_url: str) -> dict[str, list[float]]:
         """Returns a gateway's recent times to first token, in seconds, by service key."""

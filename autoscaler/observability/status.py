@@ -3,9 +3,11 @@
 from typing import Any
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.observation import Decision, Traffic
 from autoscaler.routes import traffic_shares
 from autoscaler.scaler import ServiceScaler
+from manifests.spec import Scaling
 
 
 def current_decision(state: ServiceState, scaler: ServiceScaler | None) -> Decision:
@@ -16,8 +18,28 @@ def current_decision(state: ServiceState, scaler: ServiceScaler | None) -> Decis
     return decision if state.is_leader else decision._replace(replicas=state.size)
 
 
+def current_scaling(state: ServiceState, scaler: ServiceScaler | None) -> Scaling:
+    """Returns the settings whose metric and target are in force: the learnt, or the manifest's."""
+    if scaler and scaler.scaling and state.service.scaling.objective:
+        return scaler.scaling
+    return state.service.scaling
+
+
+def describe_objective(state: ServiceState, scaler: ServiceScaler | None) -> dict[str, Any] | None:
+    """Returns a service's latency objective with what has been learnt of it, if it has one."""
+    objective = state.service.scaling.objective
+    if not objective:
+        return None
+    learner = scaler.learnt_target.learner if scaler and scaler.learnt_target else None
+    return objective.to_json() | {
+        "capacity": round(learner.capacity, 2) if learner and learner.capacity else None,
+        "attainment": learner.attainment.share if learner else None,
+        "unreachable": describe_unreachable(learner.unreachable) if learner else "",
+    }
+
+
 def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[str, Any]:
-    service = state.service
+    service, scaling = state.service, current_scaling(state, scaler)
     decision = current_decision(state, scaler)
     traffic = scaler.traffic if scaler else Traffic()
     problem = _describe_problems(state)
@@ -26,8 +48,9 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         "name": service.name,
         "namespace": service.namespace,
         "served_name": service.served_name,
-        "scale_metric": service.scaling.metric,
-        "scale_target": service.scaling.target,
+        "scale_metric": scaling.metric,
+        "scale_target": round(scaling.target, 2) if scaling.objective else scaling.target,
+        "objective": describe_objective(state, scaler),
         "min_replicas": service.scaling.min_replicas,
         "max_replicas": service.scaling.max_replicas,
         "ready": len(state.ready),
@@ -45,7 +68,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
             {"revision": revision, "percent": percent}
             for revision, percent in traffic_shares(state).items()
         ],
-        "notes": list(dict.fromkeys([*state.notes, *replica_notes])),
+        "notes": list(dict.fromkeys([*state.notes, *state.objective_warnings, *replica_notes])),
         "replicas": [
             {"id": replica.id, "revision": replica.revision, "url": replica.url}
             | replica.status.model_dump(exclude={"notes", "timings"})

@@ -5,7 +5,7 @@ Typer has no way to share a group of options, so each of those commands lists th
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -13,6 +13,9 @@ from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 from loadtest.results import Objective
 from loadtest.workload import Lengths, Workload, from_steps, parse_steps
+
+if TYPE_CHECKING:
+    from manifests.spec import LatencyObjective
 
 
 def _load(help: str, **settings: Any) -> Any:
@@ -66,9 +69,23 @@ def build_workload(
 
 
 def build_objective(
-    ttft: str | None, tpot: str | None, e2e: str | None, percent: float | None
+    ttft: str | None,
+    tpot: str | None,
+    e2e: str | None,
+    percent: float | None,
+    stated: "LatencyObjective | None" = None,
 ) -> Objective:
-    """Returns the objective of the `--slo-*` options. With no limit given, the default applies."""
+    """Returns the objective of the `--slo-*` options, each of which overrides the `stated` one's.
+
+    With no limit from either, the default applies.
+    """
+    if stated:
+        return Objective(
+            first_token_s=_parse_limit(ttft) or stated.ttft_s,
+            per_token_s=_parse_limit(tpot) or stated.tpot_s,
+            total_s=_parse_limit(e2e),
+            attainment=(percent or stated.percent) / 100,
+        )
     attainment = (percent or 99) / 100
     if ttft is None and tpot is None and e2e is None:
         return Objective(attainment=attainment)

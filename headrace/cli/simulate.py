@@ -73,8 +73,9 @@ def simulate(
     if records and len(policy_names) > 1:
         raise BadInput("--records holds one run; choose one --policy")
     options.require_writable(report, records)
-    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent)
     setup = read_setup(file, name, profile, cold_start, max_queue)
+    stated = setup.service.scaling.objective
+    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent, stated)
     if initial_replicas and initial_replicas > setup.service.scaling.max_replicas:
         raise BadInput("--initial-replicas is above the manifest's maxReplicas")
     setup = replace(setup, initial_replicas=initial_replicas)
@@ -85,6 +86,9 @@ def simulate(
         simulation.simulate(setup, workload, POLICIES[policy_name](), policy_name)
         for policy_name in policy_names
     ]
+    for run in runs:
+        for warning in run.warnings:
+            print_warning(warning)
     if records:
         save_run(runs[0], records)
     summaries = report_runs(runs, objective, as_json, report)

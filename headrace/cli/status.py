@@ -1,6 +1,7 @@
 """Defines `headrace status`, which shows each service's replicas and load."""
 
 import json
+import math
 from typing import Any
 
 from rich.table import Table
@@ -37,6 +38,22 @@ def status(url: AdminUrl = None, context: Context = None, as_json: Json = False)
         _print_services(services)
 
 
+def _describe_objective(objective: dict[str, Any]) -> str:
+    from manifests.spec import LatencyObjective
+
+    stated = LatencyObjective(objective["ttft_s"], objective["tpot_s"], objective["percent"])
+    capacity, attainment = objective["capacity"], objective["attainment"]
+    parts = [f"the objective is that {stated}"]
+    if capacity is None:
+        parts.append("the capacity is not learnt yet")
+    else:
+        parts.append(f"the capacity learnt is {capacity:g} requests at once on each replica")
+    if attainment is not None:
+        # Rounded down, so that a near miss does not read as met.
+        parts.append(f"recent attainment is {math.floor(attainment * 10_000) / 100:g}%")
+    return "; ".join(parts)
+
+
 def _print_services(services: list[dict[str, Any]]) -> None:
     table = Table("SERVICE", *(count.upper() for count in _COUNTS), box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
@@ -46,6 +63,9 @@ def _print_services(services: list[dict[str, Any]]) -> None:
     out.print(table, "")
     for service in services:
         out.print(strip_controls(f"{service['name']}: {service['reason']}"))
+        if objective := service.get("objective"):
+            for line in filter(None, (_describe_objective(objective), objective["unreachable"])):
+                out.print(strip_controls(f"{service['name']}: {line}"))
         shares = service.get("traffic", [])
         if len(shares) > 1:
             split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)

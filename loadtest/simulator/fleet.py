@@ -2,13 +2,16 @@
 
 import itertools
 from collections import deque
+from dataclasses import replace
 from functools import lru_cache
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.policy.objective.learnt import Learnt
 from autoscaler.replica_plan import ReplicaInfo, plan_replicas
 from loadtest.simulator.replica import SimulatedReplica
 from manifests.spec import ServiceSpec
 from serve.engines.profile import LatencyProfile
+from serve.engines.timings import TimingLog
 from serve.protocol import Phase, ReplicaStatus
 
 _REVISION = ""  # a simulated service has only one
@@ -22,6 +25,7 @@ class SimulatedFleet:
     ) -> None:
         self.size = size  # the replica count last asked for
         self.ready_count = 0
+        self.learnt: Learnt | None = None  # what the autoscaler has stored
         self.replicas: dict[str, SimulatedReplica] = {}  # oldest first, draining ones included
         self._service, self._profile, self._start_s = service, profile, start_s
         self._starting: deque[SimulatedReplica] = deque()
@@ -32,7 +36,9 @@ class SimulatedFleet:
     def state(self, now_s: float) -> ServiceState:
         """Returns what the autoscaler would observe of the service."""
         replicas = tuple(self._describe(replica, now_s) for replica in self.replicas.values())
-        return ServiceState(self._service, replicas, self.size)
+        if self._service.scaling.objective:
+            replicas = tuple(self._with_timings(replica, now_s) for replica in replicas)
+        return ServiceState(self._service, replicas, self.size, learnt=self.learnt)
 
     def finish_starts(self, now_s: float) -> bool:
         """Marks as ready the replicas whose start is over, and returns whether there were any."""
@@ -66,7 +72,20 @@ class SimulatedFleet:
     def _start(self, count: int, now_s: float) -> None:
         for id in itertools.islice(self._ids, count):
             self.replicas[id] = SimulatedReplica(id, self._profile, now_s)
+            if self._service.scaling.objective:
+                self.replicas[id].timings = TimingLog()
             self._starting.append(self.replicas[id])
+
+    def _with_timings(self, info: ReplicaInfo, now_s: float) -> ReplicaInfo:
+        replica = self.replicas[info.id]
+        if not replica.ready or not replica.timings:
+            return info
+        reported = {
+            "start_s": self._start_s,
+            "kv_cache_tokens": self._profile.memory_tokens,
+            "timings": replica.timings.recent(now_s),
+        }
+        return replace(info, status=info.status.model_copy(update=reported))
 
     def _describe(self, replica: SimulatedReplica, now_s: float) -> ReplicaInfo:
         phase: Phase

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from loadtest.simulator.prefixes import SimulatedPrefixCache
 from loadtest.workload import ScheduledRequest
 from serve.engines.profile import LatencyProfile
+from serve.engines.timings import Stopwatch, TimingLog
 from serve.gateway.fair_queue import QueuedRequest
 
 
@@ -25,6 +26,7 @@ class SimulatedRequest:
     first_token_at_s: float = 0.0
     cached_blocks: int = 0
     prefill_tokens: int = 0  # those of its prompt that were not in the prefix cache
+    watch: Stopwatch | None = None  # on a replica that reports timings
 
 
 class SimulatedReplica:
@@ -34,6 +36,7 @@ class SimulatedReplica:
         self.id, self.created_s = id, created_s
         self.ready = self.draining = self.stalled = False
         self.running = 0
+        self.timings: TimingLog | None = None  # only a latency objective is worth their cost
         self.next_event_s = math.inf
         self._profile = profile
         self._free_tokens = profile.memory_tokens  # of its KV cache
@@ -58,6 +61,8 @@ class SimulatedReplica:
             request.cached_blocks = self._prefix_cache.add(scheduled)
             cached_tokens = request.cached_blocks * scheduled.block_tokens
             request.prefill_tokens = max(1, scheduled.prompt_tokens - cached_tokens)
+        if self.timings:
+            request.watch = self.timings.start(now_s - scheduled.at_s, now_s)
         self._awaiting_prefill.append(request)
         if not self._prefilling:
             if self._decoding:  # the step under way ends first
@@ -72,6 +77,8 @@ class SimulatedReplica:
         """Moves to `next_event_s`, and returns the requests that finish then."""
         now_s, decoding = self.next_event_s, self._decoding
         if self._prefilling:
+            if self.timings:
+                self._time_first_tokens(self.timings, now_s)
             for request in self._prefilling:
                 request.first_token_at_s = now_s
                 request.queued.prefill_done()
@@ -86,8 +93,16 @@ class SimulatedReplica:
             self._free_tokens += request.scheduled.prompt_tokens + request.scheduled.output_tokens
             finished.append(request)
         self.running -= len(finished)
+        if self.timings:
+            _report_timings(self.timings, finished, now_s)
         self._schedule(now_s)
         return finished
+
+    def _time_first_tokens(self, timings: TimingLog, now_s: float) -> None:
+        timings.prefill_tokens += sum(request.prefill_tokens for request in self._prefilling)
+        for request in self._prefilling:
+            assert request.watch
+            timings.mark_first_token(request.watch, now_s)
 
     def _schedule(self, now_s: float) -> None:
         """Sets the next event: the end of a prefill if one waits, or else of the next request."""
@@ -109,3 +124,17 @@ class SimulatedReplica:
             self.next_event_s = now_s + (decoding[0][0] - self._steps) * step_s
         else:
             self.next_event_s = math.inf
+
+
+def _report_timings(timings: TimingLog, finished: list[SimulatedRequest], now_s: float) -> None:
+    for request in finished:
+        assert request.watch
+        scheduled = request.scheduled
+        timing = timings.stop(
+            request.watch,
+            now_s,
+            prompt_tokens=scheduled.prompt_tokens,
+            cached_tokens=scheduled.prompt_tokens - request.prefill_tokens,
+            output_tokens=scheduled.output_tokens,
+        )
+        timings.report(timing)

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from autoscaler.learnt_target import LearntTarget
 from autoscaler.load import traffic_between
+from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.observation import Decision, Observation, Traffic
 from autoscaler.routes import build_routes
 from autoscaler.scaler import RevisionScaler
@@ -59,6 +61,9 @@ def simulate(
         simulation.step()
         run.interrupted = should_stop is not None and should_stop(run)
         if run.interrupted or (simulation.idle and simulation.now_s >= workload.duration_s):
+            target = simulation.learnt_target
+            if target and any(target.learner.unreachable):
+                run.warnings.append(describe_unreachable(target.learner.unreachable))
             return run
 
 
@@ -78,7 +83,8 @@ class Simulation:
         service = replace(setup.service, stopped=False)
         self.now_s: float = 0
         self.metrics_available = True
-        self.run = Run(label, target=scaling.target if scaling.metric == "concurrency" else None)
+        has_fixed_target = scaling.metric == "concurrency" and (baseline or not scaling.objective)
+        self.run = Run(label, target=scaling.target if has_fixed_target else None)
         self.fleet = SimulatedFleet(service, setup.profile, setup.start_s, size)
         self._setup, self._baseline = setup, baseline
         self._scaler = self._new_scaler()
@@ -99,6 +105,11 @@ class Simulation:
         """Returns whether every request that was scheduled or sent has its outcome."""
         return not self._arrivals and not self._unfinished
 
+    @property
+    def learnt_target(self) -> LearntTarget | None:
+        """Returns the autoscaler's learning, if the service has a latency objective."""
+        return self._scaler.learnt_target
+
     def schedule(self, requests: Iterable[ScheduledRequest]) -> None:
         """Adds open-loop arrivals, in order of time, none before `now_s` or an earlier one."""
         self._arrivals.extend(requests)
@@ -116,7 +127,9 @@ class Simulation:
         self._update_route()
 
     def restart_autoscaler(self) -> None:
-        """Makes Headrace forget all that it has learnt. The replicas and the gateway run on."""
+        """Makes Headrace forget all that it has not stored. The replicas and the gateway run on."""
+        if self.learnt_target:
+            self.fleet.learnt = self.learnt_target.stored
         self._scaler, self._last_report = self._new_scaler(), None
 
     def step(self) -> FleetSample:

@@ -26,6 +26,7 @@ from autoscaler.fleets.kubernetes.replicas import pod_url
 from autoscaler.fleets.kubernetes.state import read_state
 from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
+from autoscaler.policy.objective.learnt import Learnt
 from autoscaler.policy.observation import Decision
 from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
@@ -55,8 +56,9 @@ class _TrackedService:
     writer: Writer  # outlives a term as leader, so that the next need not apply everything again
     state: ServiceState | None = None  # None until one of its manifests has been accepted
     resync_at_s: float = 0
-    # These two are set only on the leader.
+    # These are set only on the leader.
     decision: ServiceDecision | None = None
+    learnt: Learnt | None = None  # to be written to the status
     reconciler: Reconciler | None = None
 
     @property
@@ -132,6 +134,14 @@ class KubeFleet:
         if state.size != decision.unsplit.replicas:
             self._stale.add(key)
 
+    def store_learnt(self, state: ServiceState, learnt: Learnt) -> None:
+        """Queues the service, whose reconcile writes it to the status."""
+        key = owner_key(state.service.namespace, state.service.name)
+        tracked = self._services.get(key)
+        if self._queue and tracked and tracked.learnt != learnt:
+            tracked.learnt = learnt
+            self._queue.add(key)
+
     def close(self) -> None:
         """Stops the workers, the probes and the polling of Secrets."""
         self._stop_workers()
@@ -162,7 +172,7 @@ class KubeFleet:
             self._queue = WorkQueue(_RETRY)
             self._workers = asyncio.create_task(self._queue.run(self._run_reconciler, _WORKERS))
         for tracked in self._services.values():
-            tracked.decision = tracked.reconciler = None
+            tracked.decision = tracked.learnt = tracked.reconciler = None
         self._cache.mark_all_dirty()
 
     def _stop_workers(self) -> None:
@@ -206,6 +216,7 @@ class KubeFleet:
         tracked = self._services[key]
         tracked.snapshot = snapshot
         urls = {pod["metadata"]["uid"]: url for pod in snapshot.pods if (url := pod_url(pod))}
+        tracked.prober.wants_timings = bool(snapshot.service and snapshot.service.scaling.objective)
         tracked.prober.set_targets(urls)
         self._key_secrets.track(key, snapshot)
         return tracked
@@ -249,7 +260,10 @@ class KubeFleet:
             return  # `reconcile` queues it when the first decision comes
         if not tracked.reconciler:
             tracked.reconciler = Reconciler(self._api, self._cache, tracked.writer, self.token)
-        await tracked.reconciler.reconcile(tracked.snapshot, tracked.state, decision)
+        state = tracked.state
+        if state and tracked.learnt and state.service.scaling.objective:
+            state = replace(state, learnt=tracked.learnt)
+        await tracked.reconciler.reconcile(tracked.snapshot, state, decision)
 
 
 def _replica_counts(decision: ServiceDecision | None) -> list[int]:

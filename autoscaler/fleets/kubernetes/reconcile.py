@@ -82,6 +82,7 @@ class Reconciler:
         latest = latest or snapshot.latest
         service, replicas = snapshot.service, state.replicas if state else ()
         split = read_split(snapshot, latest, replicas, time.time())
+        warnings = service_warnings(service, latest) if service else ()
         inputs = StatusInputs(
             split=split,
             traffic_shares=traffic_shares(replace(state, traffic_split=split)) if state else {},
@@ -92,7 +93,8 @@ class Reconciler:
             problem=blocker or rollout_problem(snapshot, split),
             blocked=blocker is not None,
             key_problem=state.access.problem if state else "",
-            warnings=service_warnings(service, latest) if service else (),
+            warnings=warnings + state.objective_warnings if state else warnings,
+            learnt=state.learnt if state else None,
         )
         # The status comes first: it holds the rollout's history, which must survive a crash below.
         await self._write_status(snapshot.manifest, inputs)

@@ -13,7 +13,11 @@ from autoscaler.fleets.kubernetes.replicas import (
     replica_id,
     revision_label,
 )
-from autoscaler.fleets.kubernetes.status import read_blocking_problem, read_rollout_history
+from autoscaler.fleets.kubernetes.status import (
+    read_blocking_problem,
+    read_learnt,
+    read_rollout_history,
+)
 from autoscaler.probe import Probe
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import TrafficSplit, resolve_split
@@ -53,6 +57,7 @@ def read_state(
         notes=service_warnings(service, snapshot.latest),
         traffic_split=split,
         access=access,
+        learnt=read_learnt(snapshot.manifest) if service.scaling.objective else None,
     )
 
 

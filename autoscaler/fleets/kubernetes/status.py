@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.replicas import revision_label
+from autoscaler.policy.objective.learnt import Learnt
 from autoscaler.revisions import RolloutHistory, TrafficSplit
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, condition
@@ -32,6 +33,7 @@ class StatusInputs(NamedTuple):
     blocked: bool  # the problem kept the latest manifest from becoming a revision
     key_problem: str  # why no API key is accepted
     warnings: tuple[str, ...]
+    learnt: Learnt | None
 
 
 def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, now: str) -> Object:
@@ -70,7 +72,14 @@ def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, no
     }
     if inputs.warnings:
         status["warnings"] = list(inputs.warnings)
+    if inputs.learnt:
+        status["learnt"] = inputs.learnt.to_json()
     return status
+
+
+def read_learnt(manifest: Object) -> Learnt | None:
+    """Returns what a leader has stored for the service's latency objective."""
+    return Learnt.from_json(dig(manifest, "status", "learnt"))
 
 
 def read_blocking_problem(manifest: Object) -> Problem | None:

@@ -8,10 +8,12 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from autoscaler.fleets.interface import FleetState, ServiceState
+from autoscaler.fleets.local.learnt_store import LearntStore
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
 from autoscaler.fleets.local.run_dir import LocalService, ReplicaProcess, Rollout, RunDir
 from autoscaler.fleets.local.spares import Spares
+from autoscaler.policy.objective.learnt import Learnt
 from autoscaler.probe import Prober
 from autoscaler.replica_plan import ReplicaInfo, plan_revisions, running_size
 from autoscaler.revisions import ServiceDecision, TrafficSplit, resolve_split
@@ -51,9 +53,16 @@ class LocalFleet:
     is_leader = True
 
     def __init__(
-        self, run_dir: RunDir, machine: Machine, launcher: Launcher, prober: Prober, token: str
+        self,
+        run_dir: RunDir,
+        machine: Machine,
+        launcher: Launcher,
+        prober: Prober,
+        learnt_store: LearntStore,
+        token: str,
     ) -> None:
         self.token = token
+        self._learnt_store = learnt_store
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._prober, self._spares = prober, Spares(run_dir, machine, launcher)
         self._processes = {process.id: process for process in run_dir.replica_processes()}
@@ -73,6 +82,7 @@ class LocalFleet:
             if process.service_key not in services:
                 self._drain(process)
         self._reap()
+        self._prober.wants_timings = any(s.service.scaling.objective for s in services.values())
         self._prober.set_targets({p.id: p.url for p in self._processes.values()})
         if not self._has_synced:  # or the first route table would lack the adopted replicas
             await self._prober.wait_for_first_attempts()
@@ -106,6 +116,10 @@ class LocalFleet:
                 self._drain(self._processes[replica.id])
             if plan.start:
                 self._start(specs[revision], plan.start)
+
+    def store_learnt(self, state: ServiceState, learnt: Learnt) -> None:
+        service = state.service
+        self._learnt_store.save(service.key, self._machine.fit(service).engine, learnt)
 
     async def drain_all(self) -> None:
         """Drains every replica, kills the spares, and returns when the replicas have exited."""
@@ -151,6 +165,7 @@ class LocalFleet:
             notes=(*service.warnings, *fit.notes),
             traffic_split=split,
             access=served.access,
+            learnt=self._learnt_store.load(key, fit.engine) if service.scaling.objective else None,
         )
 
     def _read_split(self, service: ServiceSpec, replicas: list[ReplicaInfo]) -> TrafficSplit:

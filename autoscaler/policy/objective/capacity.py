@@ -1,0 +1,121 @@
+"""Finds the highest request rate at which a replica misses its limits seldom enough.
+
+A fleet's concurrency is a birth-death chain: requests arrive at random, and end at the rate that
+the latency model gives for that concurrency. The misses at a mean rate are those at each
+concurrency, weighted by how often the chain is there. So the headroom is larger for a small fleet,
+and for an engine near saturation, whose concurrency swings widely.
+"""
+
+import math
+from dataclasses import dataclass
+from operator import mul
+
+from autoscaler.policy.objective.attainment import Limits
+from autoscaler.policy.objective.config import CONFIG
+from autoscaler.policy.objective.latency import LatencyModel
+from autoscaler.policy.objective.residuals import Tail
+
+_GRID_RATIO = 1.025  # between the concurrencies at which the chain is evaluated
+_BISECTIONS = 12
+_CERTAIN = 0.99  # a share of misses past which more load can be taken to miss always
+
+
+@dataclass(frozen=True)
+class ReplicaModel:
+    """All that is known of a replica: its mean latencies, their tails, and how many it admits."""
+
+    latency: LatencyModel
+    ttft_tail: Tail
+    tpot_tail: Tail
+    slots: float
+
+    def miss_share(self, limits: Limits, concurrency: float) -> float:
+        """Returns the share of requests that miss while there are this many for each replica."""
+        latency, batch = self.latency, min(concurrency, self.slots)
+        queued_s = (concurrency - batch) / latency.requests_per_s(batch)
+        ttft_misses = tpot_misses = 0.0
+        if limits.ttft_s:
+            prediction, left_s = latency.ttft_less_prefill(batch), limits.ttft_s - queued_s
+            for share, tokens in latency.mix.prefill_classes:
+                residual = prediction.residual(left_s - latency.prefill_s(tokens))
+                ttft_misses += share * self.ttft_tail.share_over(residual)
+        elif queued_s > CONFIG.max_queue_share * latency.duration_s(batch):
+            return 1
+        if limits.tpot_s and latency.mix.output_tokens > 1:
+            tpot_misses = self.tpot_tail.share_over(latency.tpot(batch).residual(limits.tpot_s))
+        return 1 - (1 - ttft_misses) * (1 - tpot_misses)
+
+    def best_limits(self, budget: float) -> Limits:
+        """Returns the latencies that all but `budget` of requests get on an idle replica."""
+        latency, longer = self.latency, 0.0
+        for share, tokens in reversed(latency.mix.prefill_classes):  # noqa: B007
+            longer += share
+            if longer > budget:
+                break
+        ttft_s = latency.ttft_less_prefill(1).mean_s + latency.prefill_s(tokens)
+        return Limits(ttft_s, latency.tpot(1).mean_s)
+
+
+def find_capacity(
+    model: ReplicaModel, limits: Limits, budget: float, replicas: float, correction: float
+) -> float:
+    """Returns the mean concurrency for each of `replicas` at which `budget` of requests may miss."""
+    latency = model.latency
+    # Requests that miss even on an idle replica use up the budget, and no headroom helps them.
+    inevitable = model.miss_share(limits, 1)
+    allowed = inevitable + max(
+        CONFIG.budget_share * (budget - inevitable), CONFIG.min_budget_share * budget
+    )
+    chain = _Chain(model, limits, replicas)
+    low, high = 0.0, latency.requests_per_s(chain.last_concurrency)
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if chain.miss_share(middle) <= allowed else (low, middle)
+    concurrency = latency.concurrency(low * (1 - CONFIG.headroom) * correction)
+    # Not even a closed loop can stay at a concurrency at which too many miss.
+    return max(CONFIG.min_concurrency, min(concurrency, chain.highest_within(allowed), model.slots))
+
+
+class _Chain:
+    """The states of a fleet, from empty up to where every request misses."""
+
+    def __init__(self, model: ReplicaModel, limits: Limits, replicas: float) -> None:
+        latency, self._replicas = model.latency, replicas
+        self._totals: list[float] = []  # the requests in the fleet
+        self._log_weights: list[float] = []  # of each state, at one arrival a second
+        self._misses: list[float] = []
+
+        def completions_per_s(total: float) -> float:
+            return replicas * latency.requests_per_s(min(total / replicas, model.slots))
+
+        total = log_weight = 0.0
+        while not self._misses or self._misses[-1] < _CERTAIN:
+            width = max(1, total * (_GRID_RATIO - 1))
+            self._totals.append(total)
+            self._log_weights.append(log_weight + math.log(width))
+            self._misses.append(model.miss_share(limits, self._met_concurrency(total)))
+            log_weight -= width * math.log(completions_per_s(total + (width + 1) / 2))
+            total += width
+        self.last_concurrency = min(total / replicas, model.slots)
+        self._beyond = total, log_weight, completions_per_s(total + 1)
+
+    def miss_share(self, requests_per_s: float) -> float:
+        """Returns the share of requests that miss at this mean rate for each replica."""
+        arrivals_per_s = self._replicas * requests_per_s
+        log_rate = math.log(arrivals_per_s)
+        logs = [w + log_rate * n for w, n in zip(self._log_weights, self._totals, strict=True)]
+        # The states past the last form a geometric series, and all their requests miss.
+        total, log_weight, completions_per_s = self._beyond
+        logs.append(log_weight + log_rate * total - math.log1p(-arrivals_per_s / completions_per_s))
+        highest = max(logs)
+        weights = [math.exp(log - highest) for log in logs]
+        return float(sum(map(mul, weights, [*self._misses, 1])) / sum(weights))
+
+    def highest_within(self, allowed: float) -> float:
+        """Returns the highest steady concurrency at which no more than `allowed` miss."""
+        states = zip(self._totals, self._misses, strict=True)
+        return self._met_concurrency(max((n for n, miss in states if miss <= allowed), default=0))
+
+    def _met_concurrency(self, total: float) -> float:
+        """Returns the concurrency that a request meets, itself included, in a fleet of `total`."""
+        return max(1, (total + 1) / self._replicas)

@@ -1,0 +1,269 @@
+"""Learns one revision's capacity under one objective, from its replicas' timings."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from autoscaler.policy.objective.attainment import Attainment, Limits, tpot_s
+from autoscaler.policy.objective.capacity import ReplicaModel, find_capacity
+from autoscaler.policy.objective.config import CONFIG
+from autoscaler.policy.objective.correction import Correction, FleetCondition
+from autoscaler.policy.objective.latency import LatencyModel
+from autoscaler.policy.objective.learnt import Learnt, objective_terms
+from autoscaler.policy.objective.requests import RecentRequests, prefill_tokens
+from autoscaler.policy.objective.residuals import Residuals
+from autoscaler.policy.objective.step_time import StepTimeFit
+from manifests.spec import Scaling
+from serve.protocol import MAX_REPORTED, RequestTiming
+
+
+class FleetReading(NamedTuple):
+    """What a service's gateways and replicas have reported since the last reading."""
+
+    timings: Sequence[RequestTiming]  # of the revision that is learnt
+    other_timings: Sequence[RequestTiming]  # of other revisions; they count only as attainment
+    running: float
+    waiting: float
+    refusals_per_s: float
+    ready: int
+    starting: int
+    # These two are of the replicas that `timings` come from.
+    slots: float  # the most requests that one admits
+    kv_cache_tokens: float  # 0 if it is unknown
+
+
+class _Ended(NamedTuple):
+    timing: RequestTiming
+    arrived_s: float
+    fleet_batch: float  # the mean of all replicas while it ran
+
+
+class CapacityLearner:
+    """Gives `capacity`, a concurrency for each replica. Call `observe` about once a second."""
+
+    def __init__(self, revision: str, scaling: Scaling, learnt: Learnt | None = None) -> None:
+        assert scaling.objective
+        self.revision = revision
+        self.capacity: float | None = None
+        self.unreachable = Limits()  # the best that a replica achieves, for each limit under that
+        self.attainment = Attainment()
+        self._scaling, self._terms = scaling, objective_terms(scaling)
+        self._limits = Limits(scaling.objective.ttft_s, scaling.objective.tpot_s)
+        self._budget = max(1 - scaling.objective.percent / 100, CONFIG.min_budget)
+        self._requests, self._fit = RecentRequests(), StepTimeFit()
+        self._ttft_residuals, self._tpot_residuals = Residuals(), Residuals()
+        self._correction = Correction()
+        self._latency: LatencyModel | None = None
+        self._largest_batch = 1.0
+        self._max_batch = self._kv_cache_tokens = 0.0
+        self._goal: float | None = None  # what `capacity` moves towards
+        self._restored: float | None = None
+        self._learnt_from = 0  # requests, since this learner was made
+        self._mean_running: float | None = None
+        # The time, and the integral of the mean batch up to it.
+        self._batch_seconds: deque[tuple[float, float]] = deque(maxlen=CONFIG.load_history_s)
+        # What has come since the last update.
+        self._ended: list[_Ended] = []
+        self._others: list[RequestTiming] = []
+        self._refusals = 0.0
+        self._updated_s = -math.inf
+        if learnt:
+            self.restore(learnt)
+
+    def restore(self, learnt: Learnt) -> None:
+        """Takes over what still holds of earlier learning. Any capacity beats none as a start."""
+        self.capacity = self._goal = learnt.capacity
+        if learnt.revision != self.revision:
+            return
+        self._fit = StepTimeFit(learnt.fit_moments, learnt.fit_requests)
+        self._largest_batch = learnt.largest_batch
+        if learnt.objective == self._terms:
+            self._restored, self._correction.factor = learnt.capacity, learnt.correction
+            self.unreachable = learnt.unreachable
+
+    def learnt(self) -> Learnt | None:
+        """Returns what is to be stored, or None until this learner has made a fit of its own."""
+        if not self._latency or not self._goal:
+            return None
+        return Learnt(
+            revision=self.revision,
+            fit_moments=tuple(self._fit.moments),
+            fit_requests=self._fit.requests,
+            largest_batch=self._largest_batch,
+            objective=self._terms,
+            capacity=self._goal,
+            correction=self._correction.factor,
+            best_ttft_seconds=self.unreachable.ttft_s,
+            best_tpot_seconds=self.unreachable.tpot_s,
+        )
+
+    def observe(self, reading: FleetReading, max_replicas: int, now_s: float) -> None:
+        elapsed_s = self._record_load(reading, now_s)
+        if reading.timings:
+            self._ended += [self._place(_plausible(timing), now_s) for timing in reading.timings]
+            self._max_batch, self._kv_cache_tokens = reading.slots, reading.kv_cache_tokens
+        self._others += map(_plausible, reading.other_timings)
+        self._refusals += reading.refusals_per_s * elapsed_s
+        self._correction.observe(self._condition(reading, max_replicas), now_s)
+        # The first fit is made as soon as it can be.
+        if now_s - self._updated_s >= CONFIG.update_every_s or not self._latency:
+            self._update(now_s)
+        if self._goal:
+            kept = math.exp(-elapsed_s / CONFIG.smoothing_s)
+            self.capacity = self._goal * ((self.capacity or self._goal) / self._goal) ** kept
+
+    def _record_load(self, reading: FleetReading, now_s: float) -> float:
+        """Adds a reading to the load's history, and returns the time since the last."""
+        last_s, batch_seconds = self._batch_seconds[-1] if self._batch_seconds else (now_s, 0)
+        elapsed_s = now_s - last_s
+        batch = reading.running / max(1, reading.ready)
+        self._batch_seconds.append((now_s, batch_seconds + batch * elapsed_s))
+        if reading.running:
+            kept = math.exp(-elapsed_s / CONFIG.load_memory_s)
+            before = self._mean_running or reading.running
+            self._mean_running = kept * before + (1 - kept) * reading.running
+        return elapsed_s
+
+    def _place(self, timing: RequestTiming, now_s: float) -> _Ended:
+        """Finds when a request that has just ended arrived, and the load that it met."""
+        history, admitted_s = self._batch_seconds, now_s - timing.total_s
+        since_s, before = history[max(0, bisect_left(history, (admitted_s, 0)) - 1)]
+        fleet_batch = (history[-1][1] - before) / (now_s - since_s) if now_s > since_s else 1
+        # In a nearly idle fleet the mean hides whether this request had company.
+        return _Ended(timing, admitted_s - timing.queued_s, max(fleet_batch, min(timing.batch, 2)))
+
+    def _condition(self, reading: FleetReading, max_replicas: int) -> FleetCondition:
+        load = reading.running + reading.waiting
+        if not reading.ready:
+            return "cold" if load else "light"
+        fill = load / reading.ready / (self.capacity or math.inf)
+        if fill > 1 and reading.ready >= max_replicas:
+            return "at maximum"
+        if fill > CONFIG.shortage_ratio or (reading.starting and fill > 1):
+            return "short"
+        return "near capacity" if fill > CONFIG.near_capacity_share else "light"
+
+    def _update(self, now_s: float) -> None:
+        """Learns from the requests that have ended since the last update."""
+        elapsed_s = min(now_s - self._updated_s, 2 * CONFIG.update_every_s)
+        ended, timings = self._ended, [item.timing for item in self._ended]
+        self._updated_s, self._ended = now_s, []
+        self._learnt_from += len(timings)
+        if timings:
+            self._refit(timings, elapsed_s)
+        self._judge(timings, elapsed_s, now_s)
+        if not timings or not self._latency:
+            return
+        for item in ended:
+            self._add_residuals(item, self._latency)
+        slots = self._slots(self._latency)
+        tails = self._ttft_residuals.tail(), self._tpot_residuals.tail()
+        model = ReplicaModel(self._latency, *tails, slots)
+        self._find_unreachable(model)
+        self._goal = self._find_goal(model)
+
+    def _refit(self, timings: Sequence[RequestTiming], elapsed_s: float) -> None:
+        self._requests.add(timings)
+        mix = self._requests.mix()
+        self._fit.add(timings, mix.context_tokens, self.capacity, elapsed_s)
+        self._largest_batch = max(self._largest_batch, *(timing.batch for timing in timings))
+        if self._learnt_from >= CONFIG.min_requests:
+            typical_batch = sum(timing.batch for timing in timings) / len(timings)
+            self._latency = LatencyModel(self._fit.solve(), mix, typical_batch)
+
+    def _judge(self, timings: Sequence[RequestTiming], elapsed_s: float, now_s: float) -> None:
+        """Counts what users saw into the attainment and the correction. A refusal is a miss."""
+        timings, refusals = [*timings, *self._others], self._refusals
+        self._others, self._refusals = [], 0
+        first_tokens_s = list(map(self._presumed_first_token_s, timings))
+        requests = len(timings) + refusals
+
+        def misses(limits: Limits) -> float:
+            return requests - sum(map(limits.met_by, timings, first_tokens_s))
+
+        self.attainment.add(requests, misses(self._limits), now_s)
+        if requests and self._latency:
+            miss_share = misses(self._scaling_limits()) / requests
+            self._correction.update(miss_share, self._budget, elapsed_s, now_s)
+
+    def _presumed_first_token_s(self, timing: RequestTiming) -> float:
+        """Returns the predicted time to the first token, for a request whose own is not known."""
+        if timing.first_token_s is not None or not self._latency:
+            return 0
+        prefill_s = self._latency.prefill_s(prefill_tokens(timing))
+        return self._latency.ttft_less_prefill(timing.batch).mean_s + prefill_s
+
+    def _add_residuals(self, ended: _Ended, latency: LatencyModel) -> None:
+        timing, arrived_s, batch = ended
+        is_light = batch < CONFIG.min_load_share * (self.capacity or 0)
+        if is_light and self._learnt_from > CONFIG.min_residuals:
+            return
+        if timing.queued_s > CONFIG.max_queued_s:
+            return
+        if timing.first_token_s is not None:
+            rest_s = timing.first_token_s - latency.prefill_s(prefill_tokens(timing))
+            self._ttft_residuals.add(latency.ttft_less_prefill(batch).residual(rest_s), arrived_s)
+        if token_s := tpot_s(timing, self._presumed_first_token_s(timing)):
+            self._tpot_residuals.add(latency.tpot(batch).residual(token_s), arrived_s)
+
+    def _slots(self, latency: LatencyModel) -> float:
+        """Returns how many of today's requests a replica admits, by its limit and its KV cache."""
+        fitting = (self._kv_cache_tokens or math.inf) / latency.mix.peak_context_tokens
+        # Shared prefixes let more fit than their lengths add up to.
+        seen = max(timing.batch for timing in self._requests.timings)
+        return max(1, min(self._max_batch, max(fitting, seen), MAX_REPORTED))
+
+    def _find_unreachable(self, model: ReplicaModel) -> None:
+        """Marks each limit that is under what an idle replica achieves, and that requests miss."""
+        timings = self._requests.timings
+        min_misses = max(CONFIG.min_unreachable_misses, self._budget * len(timings))
+        found: list[float | None] = []
+        for name, best_s in model.best_limits(self._budget)._asdict().items():
+            limit_s, alone = getattr(self._limits, name), Limits(**{name: getattr(self._limits, name)})
+            if not limit_s:
+                unreachable = False
+            elif getattr(self.unreachable, name):
+                unreachable = best_s * CONFIG.reachable_margin > limit_s
+            else:
+                unreachable = best_s > limit_s and min_misses <= sum(
+                    not alone.met_by(replace(t, queued_s=0), self._presumed_first_token_s(t))
+                    for t in timings
+                )
+            found.append(best_s if unreachable else None)
+        self.unreachable = Limits(*found)
+
+    def _scaling_limits(self) -> Limits:
+        """Returns the objective's limits, each that cannot be met replaced by one that can."""
+        pairs = zip(self._limits, self.unreachable, strict=True)
+        return Limits._make(CONFIG.relaxed_ratio * best if best else limit for limit, best in pairs)
+
+    def _find_goal(self, model: ReplicaModel) -> float:
+        scaling = self._scaling
+        replicas = (self._mean_running or 0) / (self.capacity or math.inf)
+        pooled = min(max(1, replicas), CONFIG.max_pooled_replicas)
+        limits = self._scaling_limits()
+        goal = find_capacity(model, limits, self._budget, pooled, self._correction.factor)
+        goal = min(goal, max(Scaling.target, CONFIG.trusted_batch_ratio * self._largest_batch))
+        if self._restored and self._learnt_from < CONFIG.restored_requests:
+            kept = 1 - self._learnt_from / CONFIG.restored_requests
+            goal *= (self._restored / goal) ** kept
+        if scaling.objective and scaling.objective.target_is_ceiling:
+            by_rate = scaling.metric == "rps"
+            goal = min(goal, model.latency.concurrency(scaling.target) if by_rate else scaling.target)
+        return goal
+
+
+def _plausible(timing: RequestTiming) -> RequestTiming:
+    """Mends what the arithmetic cannot bear, since a replica may run a tenant's image."""
+    first_token_s = timing.first_token_s
+    if timing.batch >= 1 and timing.output_tokens >= 1 and (first_token_s or 0) <= timing.total_s:
+        return timing
+    return replace(
+        timing,
+        batch=max(1, timing.batch),
+        output_tokens=max(1, timing.output_tokens),
+        first_token_s=first_token_s and min(first_token_s, timing.total_s),
+    )

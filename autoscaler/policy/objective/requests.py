@@ -1,0 +1,76 @@
+"""Follows the lengths and the cache hits of a service's requests."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from autoscaler.policy.objective.config import CONFIG
+from serve.protocol import RequestTiming
+
+# The prompts are cut into classes at these quantiles, ever finer towards the longest.
+_PROMPT_QUANTILES = (0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99, 0.995, 0.998, 1)
+
+
+class RequestMix(NamedTuple):
+    """The means of recent requests, in tokens. Prefill is the part of a prompt that no cache had."""
+
+    prefill_tokens: float
+    prefill_ahead_tokens: float  # what is left of the prefill that a new request finds under way
+    output_tokens: float
+    context_tokens: float  # what a running request has in the KV cache
+    peak_context_tokens: float  # and what it will have at its end
+    prefill_classes: tuple[tuple[float, float], ...]  # each a share of requests, and their prefill
+
+
+def prefill_tokens(timing: RequestTiming) -> float:
+    return max(1.0, timing.prompt_tokens - timing.cached_tokens)
+
+
+class RecentRequests:
+    """Keeps many requests while their lengths are steady, and only the latest once they shift."""
+
+    def __init__(self) -> None:
+        self.timings: deque[RequestTiming] = deque(maxlen=CONFIG.max_requests)
+
+    def add(self, timings: Iterable[RequestTiming]) -> None:
+        self.timings.extend(timings)
+        prefills = [math.log(prefill_tokens(timing)) for timing in self.timings]
+        outputs = [math.log(timing.output_tokens) for timing in self.timings]
+        if _has_shifted(prefills) or _has_shifted(outputs):
+            while len(self.timings) > CONFIG.shift_requests:
+                self.timings.popleft()
+
+    def mix(self) -> RequestMix:
+        """Returns the present mix. There must be a request."""
+        timings, count = self.timings, len(self.timings)
+        prefills = sorted(map(prefill_tokens, timings))
+        # A request runs for as long as its answer is, so that is its weight in a batch.
+        outputs = sum(t.output_tokens for t in timings)
+        running_prompt = sum(t.output_tokens * t.prompt_tokens for t in timings) / outputs
+        running_output = sum(t.output_tokens * t.output_tokens for t in timings) / outputs
+        cuts = sorted({round(quantile * count) for quantile in _PROMPT_QUANTILES})
+        return RequestMix(
+            prefill_tokens=sum(prefills) / count,
+            prefill_ahead_tokens=sum(tokens * tokens for tokens in prefills) / sum(prefills) / 2,
+            output_tokens=outputs / count,
+            context_tokens=running_prompt + running_output / 2,
+            peak_context_tokens=running_prompt + running_output,
+            prefill_classes=tuple(
+                ((end - start) / count, sum(prefills[start:end]) / (end - start))
+                for start, end in pairwise(cuts)
+            ),
+        )
+
+
+def _has_shifted(values: Sequence[float]) -> bool:
+    """Returns whether the mean of the latest values differs from the rest's by more than chance."""
+    earlier, latest = values[: -CONFIG.shift_requests], values[-CONFIG.shift_requests :]
+    if not earlier:
+        return False
+    mean = sum(values) / len(values)
+    variance = sum((value - mean) ** 2 for value in values) / len(values)
+    error = math.sqrt(variance / len(earlier) + variance / len(latest))
+    difference = abs(sum(latest) / len(latest) - sum(earlier) / len(earlier))
+    return difference > max(CONFIG.shift_standard_errors * error, CONFIG.shift_min_log_ratio)
