@@ -5,10 +5,11 @@ side; for the same reason no field, header or variable may be renamed.
 """
 
 import hashlib
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
@@ -21,9 +22,16 @@ REFUSED_HEADER = "x-headrace-refused"
 # In a response, it marks the stream as resumable; see `resumable_after`.
 RESUMABLE_HEADER = "x-headrace-resumable"
 DELIVERED_FIELD = "headrace_delivered"
+# The seconds that a request has spent at the gateway, which its replica reports with its timing.
+QUEUED_HEADER = "x-headrace-queued-seconds"
+MAX_TIMINGS = 200  # in one status; a busier replica reports its latest
 
 Priority = Literal["low", "normal", "high"]
 Phase = Literal["pending", "pulling", "loading", "ready", "draining", "failed"]
+# A replica may run a tenant's image, so the numbers that the autoscaler computes with are bounded.
+MAX_REPORTED = 1e9
+Seconds = Annotated[float, Field(ge=0, le=MAX_REPORTED)]
+Count = Annotated[float, Field(ge=0, le=MAX_REPORTED)]
 
 
 def token_digest(token: str) -> str:
@@ -42,6 +50,22 @@ class ProtocolModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+@dataclass(slots=True)
+class RequestTiming:
+    """How long one request took on a replica, and what else the replica did meanwhile."""
+
+    ended_s: Seconds  # on the replica's own clock; it only tells new timings from those seen
+    queued_s: Seconds  # at the gateway
+    first_token_s: Seconds | None  # from its admission; None where that cannot be seen
+    total_s: Seconds  # from its admission to its last token
+    prompt_tokens: Count
+    cached_tokens: Count  # those of its prompt that needed no prefill
+    output_tokens: Count  # of one choice
+    batch: Count  # the mean number of requests on the replica meanwhile, itself included
+    prefill_before_tokens: Count  # all that the replica prefilled up to its first token
+    prefill_after_tokens: Count  # and from then on
+
+
 class ReplicaStatus(ProtocolModel):
     """What a replica reports about itself when the autoscaler probes it."""
 
@@ -58,6 +82,12 @@ class ReplicaStatus(ProtocolModel):
     stalled: bool = False  # it has requests, and makes no progress on them
     cause: str = ""  # why it failed
     notes: tuple[str, ...] = ()
+    # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
+    # None until then, and from a replica of the first release.
+    start_s: Seconds | None = None
+    kv_cache_tokens: Count = 0  # the size of its KV cache; 0 where that is unknown
+    # The requests that ended in the last few seconds, oldest first. Only in `/status?timings=true`.
+    timings: tuple[RequestTiming, ...] = Field((), max_length=MAX_TIMINGS)
 
 
 class DeliveredOutput(ProtocolModel):
