@@ -98,7 +98,7 @@ class ControlLoop:
             if decision != previous:
                 self._dirty.add(key)
             old_count = previous.total.replicas if previous else state.size
-            new_count, reason = decision.total
+            new_count, reason = decision.total.replicas, decision.total.reason
             if new_count != old_count and state.is_leader:
                 log.info("%s: %d -> %d replicas: %s", key, old_count, new_count, reason)
                 self._resized.set()

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoscaler.policy.observation import Decision
+from autoscaler.policy.decision import Decision
 from autoscaler.replica_plan import ReplicaInfo
 
 
@@ -25,7 +25,9 @@ class ServiceDecision(NamedTuple):
             f"{stable.replicas} stable ({stable.reason}), "
             f"{canary.replicas} canary ({canary.reason})"
         )
-        return Decision(stable.replicas + canary.replicas, reason)
+        return Decision(
+            stable.replicas + canary.replicas, reason, stable.only_kept + canary.only_kept
+        )
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Decides a service's replica count, by feeding its state and traffic to the scaling policy."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.learnt_target import LearntTarget
 from autoscaler.load import extrapolate_traffic
-from autoscaler.policy.observation import Decision, Observation, Traffic
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
 from autoscaler.replica_plan import ReplicaInfo, running_size
 from autoscaler.revisions import ServiceDecision, TrafficSplit
@@ -85,6 +87,7 @@ class RevisionScaler:
         self._policy = Policy()
         self._start_time = StartTime(first_start_s)
         self._incomplete_since_s: float | None = None
+        self._capacity = math.inf  # of one replica's engine, remembered while none is ready
 
     def decide(
         self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
@@ -119,14 +122,18 @@ class RevisionScaler:
         else:
             self.learnt_target = None
         self.scaling = scaling
+        ready = state.ready
+        if ready:
+            self._capacity = ready[-1].status.capacity
         return Observation(
             scaling=scaling,
             traffic=traffic,
             size=state.size,
-            ready=len(state.ready),
+            ready=len(ready),
             start_s=self._start_time.estimate_s(state),
             metrics_complete=metrics_complete,
-            stalled=sum(replica.status.stalled for replica in state.ready),
+            stalled=sum(replica.status.stalled for replica in ready),
+            concurrency_limit=min(self._capacity, state.service.container_concurrency or math.inf),
         )
 
 

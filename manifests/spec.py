@@ -43,6 +43,7 @@ class Scaling:
     window_s: float | None = None  # the span of load that a scale-down looks at; None is automatic
     scale_down_delay_s: float = 0
     scale_to_zero_delay_s: float = 0  # a further delay before the scale to zero
+    forecast: bool = True  # whether replicas are started ahead of bursts that recur
     objective: LatencyObjective | None = None  # with one, the target is learnt
 
 

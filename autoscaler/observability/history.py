@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import deque
 from typing import Any, NamedTuple
 
-from autoscaler.policy.observation import Decision
+from autoscaler.policy.decision import Decision
 
 RETENTION_S = 3600
 SAMPLE_EVERY_S = 2.0
@@ -82,6 +82,6 @@ class ServiceHistory:
         previous, self._desired = self._desired, decision.replicas
         # A service that begins at zero replicas has not been resized.
         if decision.replicas != (previous or 0):
-            replicas, reason = decision
+            replicas, reason = decision.replicas, decision.reason
             resize = {"time_s": now_s, "from": previous, "to": replicas, "reason": reason}
             self._decisions.appendleft(resize)

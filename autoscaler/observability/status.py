@@ -3,8 +3,9 @@
 from typing import Any
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.attainment import describe_unreachable
-from autoscaler.policy.observation import Decision, Traffic
+from autoscaler.policy.observation import Traffic
 from autoscaler.routes import traffic_shares
 from autoscaler.scaler import ServiceScaler
 from manifests.spec import Scaling

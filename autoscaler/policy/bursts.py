@@ -35,7 +35,9 @@ class BurstHistory:
     def record(self, needed: int, start_s: float, now_s: float) -> None:
         """Ends the gaps of the replicas that are needed again, and begins those of the others."""
         if needed > self._needed:
-            for number, replica in enumerate(self._replicas[self._needed : needed], self._needed + 1):
+            for number, replica in enumerate(
+                self._replicas[self._needed : needed], self._needed + 1
+            ):
                 gap_s = now_s - replica.unneeded_since_s
                 if gap_s > self._config.min_gap_s and self.is_between_bursts(number, replica):
                     replica.gaps.append((now_s, gap_s))

@@ -24,7 +24,10 @@ class PolicyConfig:
     # Service time.
 
     # The mean service time decays by a factor of e over this many completions.
-    service_time_requests: float = 289
+    service_time_requests: float = 300
+    # It starts afresh when the mean of this many completions differs from it by this factor.
+    shift_requests: float = 60
+    shift_factor: float = 1.5
     # The slowdown is a property of the hardware, so it is fitted over many more completions.
     slowdown_requests: float = 5000
     # What each further request in a batch adds, as a share of an empty batch's step. It is a
@@ -84,10 +87,10 @@ class PolicyConfig:
 
     # No replica goes within this time, plus this share of a start, of being needed.
     window_s: float = 14
-    window_starts: float = 0.06
+    window_starts: float = 0.05
     # A sudden drop may be a gap between bursts, so it is waited out: for a start and this long,
     # but at most this many starts, and at least `min_hold_s`.
-    hold_s: float = 70
+    hold_s: float = 100
     hold_starts: float = 2
     min_hold_s: float = 10
     # A drop is sudden if the need falls to this share within the hold.
@@ -106,19 +109,21 @@ class PolicyConfig:
     # The hold is this many times the longest gap, since the next may be longer still.
     hold_gaps: float = 2
     # No gap is waited out that is longer than a start and this long, or than this many starts.
-    max_gap_s: float = 1020
+    max_gap_s: float = 1000
     max_gap_starts: float = 30
     # Replicas that wait for a burst need only absorb it until the others have started. Each may
-    # fill to this share of its limit, as long as requests slow down by no more than this share.
+    # fill to this share of its limit, as long as requests slow down by no more than this share,
+    # and to at most this many times the target.
     burst_limit_share: float = 0.7
     burst_slowdown: float = 0.15
+    burst_targets: float = 4
 
     # Forecast.
 
     # Any two gaps may be alike by chance.
     forecast_gaps: int = 3
     # A burst is expected this much sooner than after the shortest gap, and this much later than
-    # after the longest: this long, plus this many times the mean distance between the gaps' lengths.
+    # after the longest: this long, plus this many times the mean spacing of their lengths.
     forecast_margin_s: float = 20
     forecast_margin_spacings: float = 0.35
     # A replica goes only for at least this many times the range of the gaps, or else irregular

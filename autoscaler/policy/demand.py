@@ -18,7 +18,7 @@ from autoscaler.policy.service_time import ServiceTime
 class Demand(NamedTuple):
     """A service's load, in the unit of its target: requests at once, or requests a second."""
 
-    source: Literal["idle", "offered load", "closed loop", "request rate"]
+    source: Literal["idle", "offered load", "closed loop", "concurrency", "request rate"]
     per_replica: float  # the load that one replica is to carry; as a rule, the target
     load: float = 0
     low: float = 0  # the load is surely between `low` and `high`
@@ -39,7 +39,7 @@ class DemandEstimator:
         history_s = config.spans[-1].seconds
         self._offered, self._sizes = Series(history_s), Series(history_s)
         self._arrivals, self._completions = Series(history_s), Series(history_s)
-        self._concurrency = Extremes(history_s)
+        self._concurrency, self._running = Extremes(history_s), Extremes(history_s)
         self._service_time = ServiceTime(config)
         self._last_s: float | None = None
         self._ready, self._ready_for_s, self._queued_for_s = 0, 0.0, 0.0
@@ -72,8 +72,15 @@ class DemandEstimator:
 
         service_s = service_time.at_s(target)
         load, low, high = self._offered_load(per_request=service_s)
+        fewest, most = self._running.within(rare_level_s)
+        if fewest > high:
+            # The arrivals do not account for what runs: requests have become longer than any that
+            # has finished, or they come through a gateway that cannot be read.
+            return Demand("concurrency", target, fewest, fewest, most, blind_ceiling)
         ceiling = traffic.running + traffic.waiting + traffic.refusals_per_s * service_s
-        backlog, backlog_replicas = self._backlog(observation, min(load, ceiling) / service_s, limit)
+        backlog, backlog_replicas = self._backlog(
+            observation, min(load, ceiling) / service_s, limit
+        )
         if not service_time.recent_s:
             ceiling = min(ceiling, blind_ceiling)
             backlog_replicas = min(backlog_replicas, blind_ceiling / target)
@@ -103,11 +110,16 @@ class DemandEstimator:
         self._queued_for_s = self._queued_for_s + elapsed_s if traffic.waiting else 0
         self._ready = observation.ready
         self._service_time.add(observation, elapsed_s)
-        per_request = 1 if scaling.metric == "rps" else self._service_time.at_s(scaling.target)
+        service_s = self._service_time.at_s(scaling.target)
+        batch = traffic.mean_running / max(1, observation.ready)
+        per_request = 1 if scaling.metric == "rps" else service_s
         self._offered.add(traffic.arrivals_per_s * per_request, now_s)
         self._arrivals.add(traffic.arrivals_per_s, now_s)
         self._completions.add(traffic.completions_per_s, now_s)
         self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
+        # What would run at the target. While a queue drains, that says nothing of the demand.
+        overload = max(1, self._service_time.at_s(batch) / service_s)
+        self._running.add(0 if traffic.mean_waiting else traffic.mean_running / overload, now_s)
         self._sizes.add(observation.size - observation.stalled, now_s)
 
     def _offered_load(self, per_request: float) -> tuple[float, float, float]:
@@ -157,14 +169,17 @@ class DemandEstimator:
             span_s = min(2 * span_s, rare_level_s)
         if high - low > allowed + config.level_share_of_noise * math.sqrt(completions):
             return None
-        if self._arrivals.mean(span_s) * span_s > config.max_arrivals_per_completion * completions + 1:
+        if (
+            self._arrivals.mean(span_s) * span_s
+            > config.max_arrivals_per_completion * completions + 1
+        ):
             return None
         if not completions and self._ready_for_s < span_s:
             return None  # new replicas have not had the time to finish anything
         return low, completions
 
     def _backlog(self, observation: Observation, rate: float, limit: float) -> tuple[float, float]:
-        """Returns the queue that a replica started now will find, and the replicas that drain it."""
+        """Returns the queue that a new replica will find, and the replicas that drain it."""
         traffic, config, start_s = observation.traffic, self._config, observation.start_s
         if not traffic.waiting:
             return 0, 0
@@ -197,8 +212,10 @@ class DemandEstimator:
     def _burst_share(self, target: float, limit: float) -> float:
         """Returns the share of a load's replicas that run it with no queue and little slowdown."""
         config, service_time = self._config, self._service_time
-        slowed_batch = service_time.batch_at((1 + config.burst_slowdown) * service_time.at_s(target))
-        batch = min(config.burst_limit_share * limit, slowed_batch)
-        if not target < batch < math.inf:
+        slowed_batch = service_time.batch_at(
+            (1 + config.burst_slowdown) * service_time.at_s(target)
+        )
+        batch = min(config.burst_limit_share * limit, slowed_batch, config.burst_targets * target)
+        if batch <= target:
             return 1
         return service_time.rate_at(target) / service_time.rate_at(batch)

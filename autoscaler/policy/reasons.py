@@ -65,18 +65,21 @@ def _load(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
         return replicas_for(load / demand.per_replica, config)
 
     unit = "requests/s" if demand.source == "request rate" else "requests at once"
-    need = f"need {count} at a target of {scaling.target:.3g}"
+    each = f"a target of {scaling.target:.3g}"
     if demand.per_replica != scaling.target:
-        need = f"need {count}, since a replica is full before the target and carries {demand.per_replica:.3g}"
-    if replicas(demand.load) == count:
-        if demand.source == "offered load":
-            rate = demand.load / demand.service_s
-            return (
-                f"{demand.load:.1f} {unit} ({rate:.3g}/s of {demand.service_s:.3g} s each) {need}"
-            )
-        return f"{demand.load:.1f} {unit} {need}"
+        each = f"{demand.per_replica:.3g} each, as replicas are full before the target"
+    elif scaling.objective:
+        each = f"{scaling.target:.3g} each, for the latency objective"
+    load = f"{demand.load:.1f} {unit}"
+    if demand.source == "offered load":
+        load += f" ({demand.load / demand.service_s:.3g}/s of {demand.service_s:.3g} s each)"
+    if count == replicas(demand.load):
+        return f"{load} need {count} at {each}"
     if count < replicas(demand.low):
-        return f"about {demand.load:.0f} {unit} are likely, and the {min(demand.ceiling, count * demand.per_replica):.0f} that are certain {need}"
-    if count > replicas(demand.high):
-        return f"some of the load cannot be read, and it last took {count}"
-    return f"{demand.low:.1f} to {demand.high:.1f} {unit} may {need}"
+        return (
+            f"{load} would need {replicas(demand.load)} at {each}, "
+            f"of which the requests so far confirm {count}"
+        )
+    if count > max(1, replicas(demand.high)):
+        return f"some of the load cannot be read, and it last needed {count}"
+    return f"between {demand.low:.1f} and {demand.high:.1f} {unit} may need {count} at {each}"

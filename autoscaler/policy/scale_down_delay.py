@@ -37,12 +37,13 @@ class ScaleDownDelay:
 
     def apply(self, replicas: int, scaling: Scaling, now_s: float) -> Delayed:
         """Records a count, and returns the highest within the manifest's delay."""
-        delayed = Delayed(replicas)
-        if delay_s := scaling.scale_down_delay_s:
-            highest = int(self._counts.add(replicas, now_s, delay_s))
-            delayed = Delayed(highest, for_s=self._counts.reached_s + delay_s - now_s)
-        if retention_s := scaling.scale_to_zero_delay_s:
-            had_any = self._any.add(min(1, delayed.replicas), now_s, retention_s)
-            if had_any and not delayed.replicas:
-                return Delayed(1, is_retention=True, for_s=self._any.reached_s + retention_s - now_s)
-        return delayed
+        delay_s = scaling.scale_down_delay_s
+        last_delay_s = delay_s + scaling.scale_to_zero_delay_s
+        if not last_delay_s:
+            return Delayed(replicas)
+        had_any = self._any.add(min(1, replicas), now_s, last_delay_s)
+        if delay_s and (highest := int(self._counts.add(replicas, now_s, delay_s))):
+            return Delayed(highest, for_s=self._counts.reached_s + delay_s - now_s)
+        if had_any and not replicas:
+            return Delayed(1, is_retention=True, for_s=self._any.reached_s + last_delay_s - now_s)
+        return Delayed(replicas)

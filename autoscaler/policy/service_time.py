@@ -5,6 +5,7 @@ nearly idle fleet for too few. So it is fitted as a line over the requests on ea
 """
 
 import math
+from copy import copy
 
 from autoscaler.policy.config import PolicyConfig
 from autoscaler.policy.observation import Observation
@@ -20,7 +21,7 @@ class ServiceTime:
         self._base_s = config.assumed_service_s
         self._batch = 0.0  # the mean that the requests which finish now have run in
         # Decaying sums over completions. They do not decay while idle: the next burst needs them.
-        self._recent, self._lasting = _Sums(), _Sums()
+        self._latest, self._recent, self._lasting = _Sums(), _Sums(), _Sums()
 
     def at_s(self, batch: float) -> float:
         """Returns the service time when each replica runs `batch` requests."""
@@ -46,15 +47,18 @@ class ServiceTime:
         if not count or not total_s:
             return
         batch = max(1.0, self._batch)
+        self._latest.add(count, total_s, batch, config.shift_requests)
         self._recent.add(count, total_s, batch, config.service_time_requests)
         self._lasting.add(count, total_s, batch, config.slowdown_requests)
         self.slowdown = self._fit_slowdown()
-        recent = self._recent
-        self.recent_s = recent.seconds / recent.count
-        self._base_s = recent.seconds / (recent.count + self.slowdown * recent.batch)
+        shift = self._latest.base_s(self.slowdown) / self._recent.base_s(self.slowdown)
+        if max(shift, 1 / shift) > config.shift_factor:  # the requests have changed
+            self._recent = copy(self._latest)
+        self.recent_s = self._recent.seconds / self._recent.count
+        self._base_s = self._recent.base_s(self.slowdown)
 
     def _fit_slowdown(self) -> float:
-        """Fits the slope by least squares, drawn towards the assumed one while batches are alike."""
+        """Fits the slope by least squares. While batches are alike, the assumed one prevails."""
         sums, config = self._lasting, self._config
         mean_batch, mean_s = sums.batch / sums.count, sums.seconds / sums.count
         assumed_slope = mean_s / (1 / config.assumed_slowdown + mean_batch)
@@ -78,3 +82,7 @@ class _Sums:
         self.batch = kept * self.batch + count * batch
         self.batch_squared = kept * self.batch_squared + count * batch * batch
         self.batch_seconds = kept * self.batch_seconds + total_s * batch
+
+    def base_s(self, slowdown: float) -> float:
+        """Returns the mean service time, less what the batches added to it."""
+        return self.seconds / (self.count + slowdown * self.batch)

@@ -39,7 +39,7 @@ class Claim(NamedTuple):
 
 
 class Stabilized(NamedTuple):
-    """The replicas that a service needs now, and those that are worth keeping, before its bounds."""
+    """The replicas that a service needs now, and those worth keeping, before its bounds."""
 
     needed: Claim
     kept: Claim  # never fewer than the needed ones
@@ -101,24 +101,9 @@ class Stabilizer:
         if observation.traffic.waiting:
             yield Claim(observation.size, "queue")
 
-        held = expected = None
-        for number, replica in self._bursts.unneeded():
-            gap_s = now_s - replica.unneeded_since_s
-            if (
-                replica.expected
-                and scaling.forecast
-                and self._bursts.is_between_bursts(number, replica)
-            ):
-                until_s = max(replica.expected.longest_s, replica.hold_s)
-                if replica.expected.shortest_s - start_s <= gap_s <= until_s:
-                    expected = Claim(number, "forecast", until_s - gap_s)
-            elif gap_s < replica.hold_s:
-                held = Claim(number, "bursts", replica.hold_s - gap_s)
-            elif for_load <= config.sudden_drop_share * number:
-                left_s = min(replica.unneeded_since_s, stopped_s) + hold_s - now_s
-                if left_s > 0:
-                    held = Claim(number, "sudden drop", left_s)
-        for claim in filter(None, (expected, held)):
+        # A closed loop that has lost clients is level again, and does not come in bursts.
+        drop_hold_s = 0 if demand.source == "closed loop" else hold_s
+        for claim in self._burst_claims(for_load, observation, drop_hold_s, stopped_s, now_s):
             replicas = max(1, replicas_for(claim.replicas * demand.burst_share, config))
             yield claim._replace(replicas=replicas)
 
@@ -129,3 +114,28 @@ class Stabilizer:
 
         if now_s - self._unsure_s < hold_s:
             yield Claim(observation.size, "missing metrics", self._unsure_s + hold_s - now_s)
+
+    def _burst_claims(
+        self, for_load: int, observation: Observation, hold_s: float, stopped_s: float, now_s: float
+    ) -> Iterator[Claim]:
+        """Yields the replicas that a burst which is due needs, and those held for any other."""
+        due = held = None
+        for number, replica in self._bursts.unneeded():
+            gap_s = now_s - replica.unneeded_since_s
+            expected = replica.expected if observation.scaling.forecast else None
+            if expected and self._bursts.is_between_bursts(number, replica):
+                if gap_s < expected.shortest_s - observation.start_s:
+                    break  # no higher replica can be needed before this one
+                left_s = max(expected.longest_s, replica.hold_s) - gap_s
+                if left_s >= 0:
+                    due = Claim(number, "forecast", left_s)
+            elif gap_s < replica.hold_s:
+                if due:  # the burst that is due may well be this high
+                    due = due._replace(replicas=number)
+                else:
+                    held = Claim(number, "bursts", replica.hold_s - gap_s)
+            elif for_load <= self._config.sudden_drop_share * number:
+                left_s = min(replica.unneeded_since_s, stopped_s) + hold_s - now_s
+                if left_s > 0:
+                    held = Claim(number, "sudden drop", left_s)
+        return filter(None, (due, held))

@@ -98,7 +98,9 @@ def _print_recurring(cases: Sequence[Case]) -> None:
 
 
 def _print_unreached(cases: Sequence[Case]) -> None:
-    best = [(best_attainment([c.sweeps["headrace"]]), best_attainment(c.peer_sweeps)) for c in cases]
+    best = [
+        (best_attainment([c.sweeps["headrace"]]), best_attainment(c.peer_sweeps)) for c in cases
+    ]
     only_ours = sum(theirs < level <= ours for ours, theirs in best for level in LEVELS)
     only_theirs = sum(ours < level <= theirs for ours, theirs in best for level in LEVELS)
     print(

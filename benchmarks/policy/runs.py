@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Observation
 from benchmarks.policy.loads import LENGTHS, Demand
 from loadtest.baselines import POLICIES
 from loadtest.results import Objective
@@ -49,7 +50,12 @@ class Runs:
     """Simulates one draw of a load on a service with one containerConcurrency."""
 
     def __init__(self, demand: Demand, min_replicas: int, limit: int | None, seed: int) -> None:
-        self._demand, self._min_replicas, self._limit, self._seed = demand, min_replicas, limit, seed
+        self._demand, self._min_replicas, self._limit, self._seed = (
+            demand,
+            min_replicas,
+            limit,
+            seed,
+        )
         self.fixed: Sweep = {}
         self._right_size = self._sweep_fixed_fleet()
 
@@ -64,7 +70,9 @@ class Runs:
         for target in TARGETS[self._limit]:
             if self._limit and target > self._limit and name != "kpa":
                 continue
-            done = any(r.attainment >= LEVELS[-1] or r.cost > 0.97 * max_cost for r in sweep.values())
+            done = any(
+                r.attainment >= LEVELS[-1] or r.cost > 0.97 * max_cost for r in sweep.values()
+            )
             if target in required or not done:
                 scaling = Scaling(self._min_replicas, max_replicas, target=target)
                 sweep[target] = self._run(make(), scaling, start_s, self._right_size)
@@ -90,7 +98,9 @@ class Runs:
             size -= 1
         return high
 
-    def _run(self, baseline: Baseline | None, scaling: Scaling, start_s: float, size: int) -> Result:
+    def _run(
+        self, baseline: Baseline | None, scaling: Scaling, start_s: float, size: int
+    ) -> Result:
         service = ServiceSpec("b", "default", "b", "", scaling, container_concurrency=self._limit)
         setup = SimulationSetup(service, PROFILE, start_s, size, assumed_start_s=ASSUMED_START_S)
         simulation = Simulation(setup, baseline)
@@ -130,7 +140,9 @@ class Runs:
                 token_s = PROFILE.step_s / target + PROFILE.step_per_sequence_s
                 sizes.extend(
                     math.ceil(prompt * PROFILE.prompt_token_s + output * token_s + count / target)
-                    for prompt, output, count in zip(prompt_rates, output_rates, clients, strict=True)
+                    for prompt, output, count in zip(
+                        prompt_rates, output_rates, clients, strict=True
+                    )
                 )
             ahead = sizes[int(now_s / bin_s) : int((now_s + start_s) / bin_s) + 1]
             size = max(*ahead, scaling.min_replicas, min(1, int(observation.traffic.waiting)))

@@ -1,6 +1,7 @@
 """Holds what all baselines share: the metric that they scale on, and the replica bounds."""
 
-from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Observation
 
 
 def metric_value(observation: Observation, *, averaged: bool) -> float:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Observation
 from loadtest.baselines.common import clamped, metric_value
 
 _SYNC_PERIOD_S = 15

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from autoscaler.policy.decision import Decision
 from autoscaler.policy.history import Peak
-from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.observation import Observation
 from loadtest.baselines.common import clamped, metric_value
 
 _TICK_S = 2

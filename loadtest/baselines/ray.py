@@ -3,7 +3,8 @@
 import math
 from collections import deque
 
-from autoscaler.policy.observation import Decision, Observation
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Observation
 from loadtest.baselines.common import clamped, metric_value
 
 _SAMPLE_INTERVAL_S = 6

@@ -10,8 +10,9 @@ from functools import partial
 
 from autoscaler.learnt_target import LearntTarget
 from autoscaler.load import traffic_between
+from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.attainment import describe_unreachable
-from autoscaler.policy.observation import Decision, Observation, Traffic
+from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.routes import build_routes
 from autoscaler.scaler import RevisionScaler
 from loadtest.results import FleetSample, Outcome, Run
@@ -95,6 +96,9 @@ class Simulation:
         self._unfinished: dict[SimulatedRequest, None] = {}  # an ordered set, oldest first
         self._refused: deque[QueuedRequest] = deque()  # by a replica whose KV cache was full
         self._max_request_tokens = min(setup.profile.context_tokens, setup.profile.memory_tokens)
+        self._concurrency_limit = min(
+            setup.profile.max_sequences, service.container_concurrency or math.inf
+        )
         self._clients = self._busy_clients = 0
         self._next_request: Callable[[float], ScheduledRequest] | None = None
         self._blocks = self._cached_blocks = 0
@@ -281,6 +285,7 @@ class Simulation:
             ready=self.fleet.ready_count,
             start_s=self._setup.start_s,
             metrics_complete=self.metrics_available,
+            concurrency_limit=self._concurrency_limit,
         )
         return self._baseline(observation, self.now_s)
 

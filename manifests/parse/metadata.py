@@ -11,6 +11,7 @@ from manifests.spec import EngineName
 ENGINE_ANNOTATION = "headrace.dev/engine"
 ROUTING_ANNOTATION = "headrace.dev/routing"
 CACHE_PER_KEY_ANNOTATION = "headrace.dev/cache-per-key"
+FORECAST_ANNOTATION = "headrace.dev/forecast"
 NETWORK_TIER_ANNOTATION = "headrace.dev/network-tier"
 NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
 
@@ -18,6 +19,7 @@ _ANNOTATION_CHOICES = {
     ENGINE_ANNOTATION: get_args(EngineName),
     ROUTING_ANNOTATION: ("prefix", "least-loaded"),
     CACHE_PER_KEY_ANNOTATION: ("true", "false"),
+    FORECAST_ANNOTATION: ("true", "false"),
     NETWORK_TIER_ANNOTATION: ("standard", "best"),
 }
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.policy.observation import Decision, Traffic
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Traffic
 from autoscaler.replica_plan import ReplicaInfo, plan_revisions
 from autoscaler.revisions import RolloutHistory, ServiceDecision, resolve_split
 from autoscaler.routes import build_routes

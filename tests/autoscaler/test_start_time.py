@@ -7,7 +7,8 @@ import pytest
 from autoscaler import scaler
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.fleets.kubernetes.replicas import gang_replica, pod_replica
-from autoscaler.policy.observation import Decision, Traffic
+from autoscaler.policy.decision import Decision
+from autoscaler.policy.observation import Traffic
 from manifests.render.gang import ORDINAL_LABEL
 from manifests.spec import ServiceSpec
 from serve.protocol import ReplicaStatus

@@ -26,8 +26,8 @@ from autoscaler.fleets.kubernetes.replicas import pod_url
 from autoscaler.fleets.kubernetes.state import read_state
 from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
+from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.learnt import Learnt
-from autoscaler.policy.observation import Decision
 from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
 from headrace_core.backoff import Backoff

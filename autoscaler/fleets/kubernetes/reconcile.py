@@ -20,7 +20,7 @@ from autoscaler.fleets.kubernetes.state import (
 from autoscaler.fleets.kubernetes.status import StatusInputs, render_status
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer, timestamp
 from autoscaler.jitter import next_due_s
-from autoscaler.policy.observation import Decision
+from autoscaler.policy.decision import Decision
 from autoscaler.replica_plan import ReplicaInfo, plan_replicas, plan_revisions
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from autoscaler.routes import replica_token, traffic_shares

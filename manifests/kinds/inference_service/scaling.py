@@ -14,6 +14,7 @@ from headrace_core.kube.objects import Object, dig
 from headrace_core.units import parse_duration, parse_quantity
 from manifests.kinds.inference_service.objective import read_objective
 from manifests.kinds.inference_service.schema import MAX_REPLICAS, PREDICTOR_PATH, Predictor
+from manifests.parse.metadata import FORECAST_ANNOTATION
 from manifests.parse.schema import Metadata
 from manifests.spec import Scaling
 
@@ -43,7 +44,8 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
     objective = read_objective(metadata, predictor, target_is_stated=bool(stated_target))
     means_to_scale = stated_target or objective or predictor.scale_metric or predictor.auto_scaling
 
-    scaler_class = (metadata.annotations | predictor.annotations).get(AUTOSCALER_CLASS_ANNOTATION)
+    annotations = metadata.annotations | predictor.annotations
+    scaler_class = annotations.get(AUTOSCALER_CLASS_ANNOTATION)
     if scaler_class == "none":
         if max_replicas > min_replicas:
             warnings.append(
@@ -79,6 +81,7 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
         window_s=knative.pop_seconds("window", min_s=6),
         scale_down_delay_s=max(hpa_delay_s, knative.pop_seconds("scale-down-delay") or 0),
         scale_to_zero_delay_s=knative.pop_seconds("scale-to-zero-pod-retention-period") or 0,
+        forecast=annotations.get(FORECAST_ANNOTATION) != "false",
         objective=objective,
     )
     knative.pop_text("class")  # it only decides which metrics Knative allows, so it gets no warning

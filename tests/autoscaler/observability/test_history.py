@@ -1,7 +1,7 @@
 import pytest
 
 from autoscaler.observability.history import RETENTION_S, HistorySample, ServiceHistory
-from autoscaler.policy.observation import Decision
+from autoscaler.policy.decision import Decision
 
 
 def test_a_history_keeps_an_hour_of_samples_and_counts_all_replica_hours():
