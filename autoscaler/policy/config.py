@@ -46,9 +46,6 @@ class PolicyConfig:
     # spans are tested more often, so they need more standard errors. A scale-down needs more than
     # a scale-up, since undoing it takes a start.
     spans: tuple[Span, ...] = tuple(Span(4 * 2**n, 3 - 0.34 * n, 5.1 - 0.2 * n) for n in range(10))
-    # A scale-up goes this many standard errors under the mean that caused it, which is likely to
-    # be a high one.
-    scale_up_errors: float = 0.5
     # A load of exactly three replicas is not measured exactly, so this share of one is ignored.
     rounding_replicas: float = 0.01
 
@@ -85,9 +82,6 @@ class PolicyConfig:
 
     # Stabilization.
 
-    # No replica goes within this time, plus this share of a start, of being needed.
-    window_s: float = 14
-    window_starts: float = 0.05
     # A sudden drop may be a gap between bursts, so it is waited out: for a start and this long,
     # but at most this many starts, and at least `min_hold_s`.
     hold_s: float = 100
@@ -126,17 +120,13 @@ class PolicyConfig:
     # after the longest: this long, plus this many times the mean spacing of their lengths.
     forecast_margin_s: float = 20
     forecast_margin_spacings: float = 0.35
-    # A replica goes only for at least this many times the range of the gaps, or else irregular
-    # bursts would risk much to save little.
+    # A replica goes only for at least `min_gap_s` and this many times the range of the gaps, or
+    # else irregular bursts would risk much to save little.
     forecast_min_saving_ranges: float = 0.5
 
     def hold_for_s(self, start_s: float) -> float:
         """Returns how long a sudden drop in load is waited out."""
         return max(self.min_hold_s, min(self.hold_starts * start_s, start_s + self.hold_s))
-
-    def window_for_s(self, start_s: float) -> float:
-        """Returns the stabilization window."""
-        return min(self.hold_for_s(start_s), self.window_s + self.window_starts * start_s)
 
     def max_gap_for_s(self, start_s: float) -> float:
         """Returns the longest gap between bursts through which replicas are kept."""

@@ -65,10 +65,9 @@ class DemandEstimator:
         blind_ceiling = config.max_blind_growth * max(1, observation.ready) * target
         if level := self._level_concurrency(rare_level_s):
             clients, completions = level
-            ceiling = math.inf if completions else blind_ceiling
-            return Demand(
-                "closed loop", target, clients, clients, clients, ceiling, burst_share=burst_share
-            )
+            if completions > 1:
+                return Demand("closed loop", target, clients, clients, clients, burst_share=burst_share)
+            return Demand("concurrency", target, clients, clients, clients, blind_ceiling)
 
         service_s = service_time.at_s(target)
         load, low, high = self._offered_load(per_request=service_s)
@@ -142,7 +141,7 @@ class DemandEstimator:
             if span_low > high or span_high < low:
                 break
             if span_low > low:
-                load, low = mean - self._config.scale_up_errors * error, span_low
+                load, low = mean, span_low
             if span_high < high:
                 high = span_high
             if span_s >= known_s:
@@ -174,7 +173,7 @@ class DemandEstimator:
             > config.max_arrivals_per_completion * completions + 1
         ):
             return None
-        if not completions and self._ready_for_s < span_s:
+        if completions <= 1 and self._ready_for_s < span_s:
             return None  # new replicas have not had the time to finish anything
         return low, completions
 

@@ -27,8 +27,8 @@ def forecast_gap(
     spacing_s = range_s / (len(gaps_s) - 1)
     margin_s = config.forecast_margin_s + config.forecast_margin_spacings * spacing_s
     expected = ExpectedGap(min(gaps_s) - margin_s, max(gaps_s) + margin_s)
-    saved_s = expected.shortest_s - start_s - config.window_for_s(start_s)
-    if saved_s <= config.forecast_min_saving_ranges * range_s:
+    saved_s = expected.shortest_s - start_s
+    if saved_s <= config.min_gap_s + config.forecast_min_saving_ranges * range_s:
         return None
     if expected.longest_s - expected.shortest_s >= config.max_gap_for_s(start_s):
         return None

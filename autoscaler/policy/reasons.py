@@ -10,7 +10,7 @@ from autoscaler.policy.stabilize import Rule
 
 _KEPT_BECAUSE: dict[Rule, str] = {
     "missing metrics": "until enough of the load is known",
-    "stabilization window": "by the stabilization window",
+    "stabilization window": "by the manifest's stabilization window",
     "sudden drop": "in case the load returns",
     "bursts": "since bursts have been returning",
     "scale-down delay": "by the manifest's scale-down delay",

@@ -94,7 +94,6 @@ class Stabilizer:
         """Yields what each rule asks for. Of equal claims, the first is the one that users read."""
         config, scaling, start_s = self._config, observation.scaling, observation.start_s
         hold_s = scaling.window_s or config.hold_for_s(start_s)
-        window_s = scaling.window_s or config.window_for_s(start_s)
         # The load is known to have stopped only some time after it did.
         stopped_s = now_s - idle_s if demand.source == "idle" else now_s
 
@@ -107,10 +106,11 @@ class Stabilizer:
             replicas = max(1, replicas_for(claim.replicas * demand.burst_share, config))
             yield claim._replace(replicas=replicas)
 
-        peak = int(self._window.add(for_load, now_s, window_s))
-        left_s = min(self._window.reached_s, stopped_s) + window_s - now_s
-        if left_s > 0:
-            yield Claim(peak, "stabilization window", left_s)
+        if scaling.window_s:
+            peak = int(self._window.add(for_load, now_s, scaling.window_s))
+            left_s = min(self._window.reached_s, stopped_s) + scaling.window_s - now_s
+            if left_s > 0:
+                yield Claim(peak, "stabilization window", left_s)
 
         if now_s - self._unsure_s < hold_s:
             yield Claim(observation.size, "missing metrics", self._unsure_s + hold_s - now_s)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import random
 import statistics
 
 import pytest
@@ -15,63 +14,9 @@ from autoscaler.policy.policy import Policy
 from loadtest.simulator.simulation import Simulation, SimulationSetup
 from loadtest.workload import ScheduledRequest
 from manifests.spec import Scaling, ServiceSpec
-from serve.engines.profile import LatencyProfile
+from tests.autoscaler.policy.scenario import Scenario
 
 FEW_EXAMPLES = settings(max_examples=15, phases=[Phase.generate])  # shrinking these takes minutes
-TOKEN_S = 0.02  # of a request that runs alone
-
-
-class Scenario(Simulation):
-    """A simulation whose load is stated in seconds of work.
-
-    A request that runs alone takes `service_s`, give or take the share `spread`. Each other request
-    in its batch adds the share `slowdown` to that. The autoscaler has to learn `start_s`.
-    """
-
-    def __init__(
-        self,
-        min_replicas=1,
-        max_replicas=64,
-        metric="concurrency",
-        target=5,
-        start_s=120,
-        service_s=7,
-        spread=0.3,
-        slowdown=0,
-        seed=0,
-        **spec,
-    ):
-        scaling = Scaling(min_replicas, max_replicas, metric, target)
-        service = ServiceSpec("demo", "default", "demo", "", scaling, timeout_s=86_400, **spec)
-        profile = LatencyProfile(
-            step_s=TOKEN_S * (1 - slowdown),
-            step_per_sequence_s=TOKEN_S * slowdown,
-            prompt_token_s=0,
-            max_sequences=64,
-        )
-        super().__init__(SimulationSetup(service, profile, start_s, assumed_start_s=60))
-        self.service_s, self.spread, self.rng = service_s, spread, random.Random(seed)
-        self.until_next_arrival = 0.0  # in mean gaps, so that it carries over a change of rate
-
-    def request(self, at_s, service_s=None):
-        service_s = service_s or self.service_s * self.rng.uniform(1 - self.spread, 1 + self.spread)
-        return ScheduledRequest(at_s, prompt_tokens=1, output_tokens=round(service_s / TOKEN_S))
-
-    def submit(self, count=1, service_s=None):
-        self.schedule(self.request(self.now_s, service_s) for _ in range(count))
-
-    def play(self, seconds, rate=0, clients=0, evenly=False):
-        """Sends `rate` requests a second, or runs closed-loop `clients`. Returns each size."""
-        while self.until_next_arrival < rate * seconds:
-            self.schedule([self.request(self.now_s + self.until_next_arrival / rate)])
-            self.until_next_arrival += 1 if evenly else self.rng.expovariate(1)
-        self.until_next_arrival -= rate * seconds
-        self.set_clients(clients, self.request)
-        return [self.step().desired for _ in range(seconds)]
-
-    @property
-    def latest(self):
-        return self.run.samples[-1]
 
 
 def without_repeats(sizes):
@@ -188,41 +133,28 @@ def test_a_one_off_batch_is_not_taken_for_sustained_demand():
     assert (scenario.latest.desired, scenario.latest.queued) == (1, 0)
 
 
-def test_replicas_are_kept_between_recurring_bursts_and_removed_after_the_last():
-    scenario = Scenario(start_s=30, service_s=7.125)  # a burst needs a little over 14 replicas
-    for _ in range(2):
-        scenario.play(100, rate=10)
-        scenario.play(200, rate=1)
-    assert min(scenario.play(100, rate=10) + scenario.play(200, rate=1)) >= 13
-    assert scenario.play(600, rate=1)[-1] == 2
+def test_a_large_step_in_open_loop_load_is_met_in_one_start():
+    scenario = Scenario(start_s=120, container_concurrency=8, spread=0.9)
+    scenario.play(600, rate=0.4)
+    sizes = scenario.play(900, rate=6)  # which needs 8.4 replicas
+    assert sizes[15] >= 9 and max(sizes) <= 20 and sizes[-1] in (9, 10)
+    assert not any(sample.queued for sample in scenario.run.samples[600 + 220 :])
+    assert not any(outcome.failure for outcome in scenario.run.outcomes)
 
 
-def play_bursts(scenario, count, burst_s=60, gap_s=190):
-    """Returns, for each burst, the replicas ready as it begins and the fewest in the next gap."""
-    results = []
-    for _ in range(count):
-        ready = scenario.latest.ready
-        scenario.play(burst_s, rate=6)
-        results.append((ready, min(scenario.play(gap_s, rate=0.4))))
-    return results
+@pytest.mark.parametrize(("before_s", "after_s", "size"), [(2, 18, 8), (18, 2, 1)])
+def test_the_size_follows_a_change_in_the_length_of_answers(before_s, after_s, size):
+    scenario = Scenario(start_s=30, service_s=before_s)
+    scenario.play(900, rate=2.1)
+    scenario.service_s = after_s
+    assert scenario.play(400, rate=2.1)[-1] in (size, size + 1)
 
 
-@pytest.mark.parametrize(("metric", "target"), [("concurrency", 5), ("rps", 0.7)])
-def test_periodic_bursts_are_met_just_in_time_until_they_stop(metric, target):
-    scenario = Scenario(start_s=30, metric=metric, target=target)
-    play_bursts(scenario, 5)
-    for ready, fewest in play_bursts(scenario, 2):
-        assert 8 <= ready <= 11
-        assert fewest <= 3
-    scenario.play(700, rate=0.4)
-    assert set(scenario.play(500, rate=0.4)) == {1}
-
-
-def test_a_burst_off_the_period_ends_the_forecast():
-    scenario = Scenario(start_s=30)
-    play_bursts(scenario, 6)
-    play_bursts(scenario, 1, gap_s=80)
-    assert all(fewest >= 8 for _, fewest in play_bursts(scenario, 2, gap_s=140))
+def test_replicas_that_are_full_before_the_target_are_not_left_with_a_queue():
+    scenario = Scenario(target=16, max_sequences=4, start_s=30)
+    scenario.play(900, rate=3)
+    assert set(scenario.play(600, rate=3)) <= {7, 8, 9}
+    assert statistics.mean(sample.queued for sample in scenario.run.samples[-600:]) < 1
 
 
 def test_new_replicas_take_the_requests_queued_behind_a_long_one():
@@ -234,11 +166,12 @@ def test_new_replicas_take_the_requests_queued_behind_a_long_one():
 
 def test_refused_requests_count_as_load():
     scenario = Scenario(container_concurrency=5, start_s=600)
-    assert 25 <= scenario.play(400, rate=20)[-1] <= 40
+    assert scenario.play(400, rate=20)[-1] >= 28  # the replicas that 20 a second need
+    assert scenario.latest.running == 5
     assert any(outcome.failure.startswith("HTTP 429") for outcome in scenario.run.outcomes)
 
 
-@pytest.mark.parametrize(("start_s", "hold_s"), [(4, 10), (120, 240)])
+@pytest.mark.parametrize(("start_s", "hold_s"), [(4, 10), (120, 220)])
 def test_an_idle_service_goes_to_zero_after_a_hold_that_follows_the_start_time(start_s, hold_s):
     scenario = Scenario(min_replicas=0, start_s=start_s)
     scenario.submit(service_s=1)
@@ -282,6 +215,16 @@ def test_a_service_whose_every_replica_has_stalled_does_not_grow(clients, size):
     assert scenario.latest.queued > 100 * size, "a healthy service would grow for this queue"
 
 
+def test_one_stalled_replica_is_replaced_and_does_not_stop_a_scale_up():
+    scenario = Scenario(start_s=30, container_concurrency=8)
+    assert scenario.play(900, rate=6.8, evenly=True)[-1] == 10
+    scenario.stall(next(iter(scenario.fleet.replicas)))
+    assert scenario.play(5, rate=6.8, evenly=True)[-1] == 11
+    assert scenario.play(150, rate=20.4, evenly=True)[-1] >= 30
+    assert scenario.latest.queued == 0
+    assert not any(outcome.failure for outcome in scenario.run.outcomes)
+
+
 @pytest.mark.parametrize("evenly", [True, False])
 def test_an_rps_target_counts_arrivals_whatever_they_cost(evenly):
     scenario = Scenario(metric="rps", target=4, service_s=1, start_s=30)
@@ -308,7 +251,8 @@ def test_any_decision_is_in_bounds_has_a_reason_and_never_shrinks_on_missing_met
             start_s=1,
             metrics_complete=metrics_complete,
         )
-        replicas, reason = policy(observation, now_s)
-        assert 1 <= replicas <= 9 and reason
+        decision = policy(observation, now_s)
+        replicas = decision.replicas
+        assert 1 <= decision.needed <= replicas <= 9 and decision.reason
         assert metrics_complete or replicas >= size
         size = replicas

@@ -26,7 +26,7 @@ def sizes_after_the_load(seconds, **settings):
 
 
 @pytest.mark.parametrize(("window_s", "hold_s"), [(None, 120), (6, 6), (300, 300), (1000, 1000)])
-def test_the_manifest_s_window_replaces_the_policy_s_stabilization_window(window_s, hold_s):
+def test_the_manifest_s_window_replaces_the_policy_s_hold(window_s, hold_s):
     sizes = sizes_after_the_load(hold_s + 5, window_s=window_s)
     assert sizes.index(0) == pytest.approx(hold_s, abs=2)
 
