@@ -23,7 +23,9 @@ class LearntTarget:
         self._last_ended_s: dict[str, float] = {}  # by replica, of the timings already read
         self._busy_since_s: float | None = None
 
-    def apply(self, scaling: Scaling, state: ServiceState, traffic: Traffic, now_s: float) -> Scaling:
+    def apply(
+        self, scaling: Scaling, state: ServiceState, traffic: Traffic, now_s: float
+    ) -> Scaling:
         """Learns from the service's state, and returns `scaling` with the target to scale by."""
         self._follow_changes(state)
         self.learner.observe(self._read(state, traffic), scaling.max_replicas, now_s)
@@ -65,7 +67,11 @@ class LearntTarget:
                 self._last_ended_s[replica.id] = reported[-1].ended_s
                 new = timings if replica.revision == self.learner.revision else other_timings
                 new += [timing for timing in reported if timing.ended_s > since_s]
-        own = [r.status for r in state.replicas if r.revision == self.learner.revision and r.status.timings]
+        own = [
+            r.status
+            for r in state.replicas
+            if r.revision == self.learner.revision and r.status.timings
+        ]
         draining = sum(replica.status.running for replica in state.replicas if replica.draining)
         return FleetReading(
             timings=timings,

@@ -95,7 +95,9 @@ class Run:
     outcomes: list[Outcome] = field(default_factory=list)
     samples: list[FleetSample] = field(default_factory=list)
     prefix_hit_rate: float | None = None  # only in a simulation of a trace with prefix blocks
-    warnings: list[str] = field(default_factory=list)  # a simulated autoscaler's; they are not saved
+    warnings: list[str] = field(
+        default_factory=list
+    )  # a simulated autoscaler's; they are not saved
 
 
 def save_run(run: Run, path: Path) -> None:

@@ -34,7 +34,11 @@ class ServiceState:
     def objective_warnings(self) -> tuple[str, ...]:
         """Says, from what is stored, that the objective cannot be met. It seldom changes."""
         scaling, learnt = self.service.scaling, self.learnt
-        if not learnt or not any(learnt.unreachable) or learnt.objective != objective_terms(scaling):
+        if (
+            not learnt
+            or not any(learnt.unreachable)
+            or learnt.objective != objective_terms(scaling)
+        ):
             return ()
         return (describe_unreachable(learnt.unreachable),)
 

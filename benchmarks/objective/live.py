@@ -27,7 +27,9 @@ def run_phase(system, steps, prompt_tokens, output_tokens):
     print(f"== {steps}, {prompt_tokens} tokens in and {output_tokens} out", flush=True)
     began_s = time.monotonic()
     with ThreadPoolExecutor(1) as pool:
-        command = pool.submit(headrace, "load", system.url, "--model=demo", "--completions", "--json", *load)
+        command = pool.submit(
+            headrace, "load", system.url, "--model=demo", "--completions", "--json", *load
+        )
         while wait([command], PRINT_EVERY_S).not_done:
             status = system.status()
             learnt = {key: status["objective"][key] for key in ("capacity", "attainment")}

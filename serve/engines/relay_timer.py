@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from serve.api.request_context import RequestContext
@@ -58,7 +58,7 @@ class _Relayed:
     streams: bool
     events: int = 0
     last_chunks: tuple[bytes, bytes] = (b"", b"")  # the usage and `[DONE]` may come apart
-    usage: _Usage = _Usage()
+    usage: _Usage = field(default_factory=_Usage)
     complete: bool = False
 
     @property
@@ -80,7 +80,9 @@ class RelayTimer:
         self._cached_share = _Ratio(0)
 
     @contextmanager
-    def time(self, ctx: RequestContext, fields: dict[str, Any]) -> Iterator[Callable[[bytes], None]]:
+    def time(
+        self, ctx: RequestContext, fields: dict[str, Any]
+    ) -> Iterator[Callable[[bytes], None]]:
         """Times the block, and yields a function to call with each part of a good answer."""
         log, choices = self._log, fields.get("n")
         request = _Relayed(
@@ -169,8 +171,12 @@ class RelayTimer:
         output_tokens = usage.output_tokens or request.events * (self._tokens_per_event.value or 1)
         timing.output_tokens = min(max(1, output_tokens / request.choices), MAX_REPORTED)
         prefill_per_byte = tokens_per_byte * (1 - cached_share)
-        timing.prefill_before_tokens = min(timing.prefill_before_tokens * prefill_per_byte, MAX_REPORTED)
-        timing.prefill_after_tokens = min(timing.prefill_after_tokens * prefill_per_byte, MAX_REPORTED)
+        timing.prefill_before_tokens = min(
+            timing.prefill_before_tokens * prefill_per_byte, MAX_REPORTED
+        )
+        timing.prefill_after_tokens = min(
+            timing.prefill_after_tokens * prefill_per_byte, MAX_REPORTED
+        )
         if request.watch.first_token_s is not None:
             timing.first_token_s = min(request.watch.first_token_s, timing.total_s)
 

@@ -59,6 +59,42 @@ def test_the_busy_pod_stays_and_any_pod_drains_safely(cluster, namespace):
         assert_finished(rest)
 
 
+def test_a_learnt_capacity_outlives_every_autoscaler(cluster, namespace):
+    def stored():
+        return cluster.get(namespace, "isvc", "demo")["status"].get("learnt")
+
+    def holder():
+        return cluster.get(SYSTEM, "lease", "headrace-autoscaler")["spec"].get("holderIdentity")
+
+    def restored():
+        objective = cluster.status(namespace).get("objective")
+        return objective if objective and objective["capacity"] else None
+
+    def service(tpot):
+        model = {"args": ['--profile={"step_s": 0.01, "step_per_sequence_s": 0.02}']}
+        return synthetic(annotations={"headrace.dev/slo-tpot": tpot}, model=model)
+
+    cluster.apply(namespace, service("200ms"))
+    cluster.wait_for(namespace, ready=1)
+    with no_pod_restarted(cluster, namespace):
+        with users(cluster, namespace, 3):
+            wait_until(stored, "a capacity in the status")
+        # The standby has learnt the same for itself, so both must go.
+        leader = holder()
+        cluster.kubectl("delete", "pods", "-n", SYSTEM, "-l", AUTOSCALERS)
+        wait_until(lambda: holder() not in (leader, "", None), "a new leader")
+        learnt = stored()
+        objective = wait_until(restored, "the new autoscalers' first decision")
+        assert objective["capacity"] == pytest.approx(learnt["capacity"], abs=0.01)
+        assert (objective["attainment"], stored()) == (None, learnt)
+
+        cluster.apply(namespace, service("5ms"))
+        with users(cluster, namespace, 3):
+            wait_until(lambda: "bestTpotSeconds" in stored(), "the new leader to store its finding")
+        warnings = cluster.get(namespace, "isvc", "demo")["status"]["warnings"]
+        assert "no number of replicas can meet" in warnings[-1]
+
+
 def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
     def lease():
         return cluster.get(SYSTEM, "lease", "headrace-autoscaler")["spec"]

@@ -103,13 +103,13 @@ def gang_replica(
         phase = "draining" if "draining" in phases else "loading"
     labelled = stateful_set or ranks[0][0]
     age_s = _elapsed_s(labelled["metadata"]["creationTimestamp"], now_s)
+    has_all_ranks = stateful_set and len(ranks) >= stateful_set["spec"]["replicas"]
     start_s = 0.0
     if status.start_s:
         start_s = max(rank.status.start_s or 0 for _, rank in ranks)
-    elif stateful_set and status.phase in _STARTING_PHASES:
+    elif has_all_ranks and status.phase in _STARTING_PHASES:
         # The ranks wait for each other, so the gang's start begins with that of the last.
-        if len(ranks) >= stateful_set["spec"]["replicas"]:
-            start_s = min(_running_for_s(pod, now_s) for pod, _ in ranks)
+        start_s = min(_running_for_s(pod, now_s) for pod, _ in ranks)
     return ReplicaInfo(
         id=name,
         revision=revision_label(labelled),

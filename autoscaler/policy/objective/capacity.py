@@ -59,7 +59,7 @@ class ReplicaModel:
 def find_capacity(
     model: ReplicaModel, limits: Limits, budget: float, replicas: float, correction: float
 ) -> float:
-    """Returns the mean concurrency for each of `replicas` at which `budget` of requests may miss."""
+    """Returns the mean concurrency for each of `replicas` at which `budget` may miss."""
     latency = model.latency
     # Requests that miss even on an idle replica use up the budget, and no headroom helps them.
     inevitable = model.miss_share(limits, 1)

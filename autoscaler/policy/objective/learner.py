@@ -222,7 +222,10 @@ class CapacityLearner:
         min_misses = max(CONFIG.min_unreachable_misses, self._budget * len(timings))
         found: list[float | None] = []
         for name, best_s in model.best_limits(self._budget)._asdict().items():
-            limit_s, alone = getattr(self._limits, name), Limits(**{name: getattr(self._limits, name)})
+            limit_s, alone = (
+                getattr(self._limits, name),
+                Limits(**{name: getattr(self._limits, name)}),
+            )
             if not limit_s:
                 unreachable = False
             elif getattr(self.unreachable, name):
@@ -252,7 +255,9 @@ class CapacityLearner:
             goal *= (self._restored / goal) ** kept
         if scaling.objective and scaling.objective.target_is_ceiling:
             by_rate = scaling.metric == "rps"
-            goal = min(goal, model.latency.concurrency(scaling.target) if by_rate else scaling.target)
+            goal = min(
+                goal, model.latency.concurrency(scaling.target) if by_rate else scaling.target
+            )
         return goal
 
 

@@ -14,7 +14,7 @@ _PROMPT_QUANTILES = (0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.975, 0.99, 0.995, 0.998, 1)
 
 
 class RequestMix(NamedTuple):
-    """The means of recent requests, in tokens. Prefill is the part of a prompt that no cache had."""
+    """The means of recent requests, in tokens. Prefill is the uncached part of a prompt."""
 
     prefill_tokens: float
     prefill_ahead_tokens: float  # what is left of the prefill that a new request finds under way

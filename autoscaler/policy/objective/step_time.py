@@ -70,7 +70,9 @@ class StepTimeFit:
         # Scaled to unit length, each unknown is its term's share of the time.
         prior_weight = CONFIG.prior_requests / self.requests
         equations = {
-            i: [moment[min(i, j), max(i, j)] / (norms[i] * norms[j] or 1) for j in range(_TERMS + 1)]
+            i: [
+                moment[min(i, j), max(i, j)] / (norms[i] * norms[j] or 1) for j in range(_TERMS + 1)
+            ]
             for i in terms
         }
         for i in terms:

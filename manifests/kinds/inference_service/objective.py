@@ -39,7 +39,9 @@ def read_objective(
     )
     if percent and not ttft and not tpot:
         path, _ = percent
-        problem = f"has no limit to apply to; add {_TTFT_ANNOTATION}: 2s, or {_TPOT_ANNOTATION}: 50ms"
+        problem = (
+            f"has no limit to apply to; add {_TTFT_ANNOTATION}: 2s, or {_TPOT_ANNOTATION}: 50ms"
+        )
         raise BadField(path, problem)
     return objective
 

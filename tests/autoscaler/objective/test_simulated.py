@@ -1,0 +1,123 @@
+"""Tests scaling to an objective as a whole, in the simulator."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from loadtest.results import Objective
+from loadtest.simulator.simulation import Simulation, SimulationSetup
+from loadtest.workload import Lengths, from_steps, parse_steps
+from manifests.spec import LatencyObjective, Scaling, ServiceSpec
+from serve.engines.profile import LatencyProfile
+from tests.testbed.product import headrace, manifest, write
+
+OBJECTIVE = LatencyObjective(2, 0.04)
+CHAT = Lengths(500, 300, 0.3)
+
+
+def start(objective=OBJECTIVE, replicas=3, profile=None, **scaling):
+    scaling = Scaling(**{"max_replicas": 30} | scaling, objective=objective)
+    service = ServiceSpec("demo", "default", "demo", "", scaling)
+    return Simulation(SimulationSetup(service, profile or LatencyProfile(), 30, replicas))
+
+
+def run(simulation, steps, lengths=CHAT):
+    """Runs more load, and returns the capacity after each second of it."""
+    requests, duration_s = from_steps(parse_steps(steps), lengths, seed=int(simulation.now_s))
+    simulation.schedule(r._replace(at_s=r.at_s + simulation.now_s) for r in requests)
+    capacities = []
+    for _ in range(int(duration_s)):
+        simulation.step()
+        capacities.append(simulation.learnt_target.learner.capacity)
+    return capacities
+
+
+def attainment(simulation, since_s):
+    outcomes = [outcome for outcome in simulation.run.outcomes if outcome.at_s > since_s]
+    return sum(map(Objective(2, 0.04).met_by, outcomes)) / len(outcomes)
+
+
+@pytest.mark.parametrize(("sequence_s", "rate"), [(0.0002, 12), (0.002, 2)])
+def test_the_objective_is_met_on_either_side_of_the_default_target(sequence_s, rate):
+    simulation = start(profile=LatencyProfile(step_per_sequence_s=sequence_s))
+    *_, capacity = run(simulation, f"10m@{rate}")
+    assert (capacity > 30) if rate == 12 else (capacity < 8)
+    assert attainment(simulation, since_s=120) >= 0.99
+    assert simulation.fleet.size <= 5
+
+
+def test_the_default_target_does_not_multiply_a_fleet_before_the_first_fit():
+    simulation = start(LatencyObjective(2, 0.1), replicas=2)
+    run(simulation, "2m@6", Lengths(200, 800))
+    assert max(sample.desired for sample in simulation.run.samples) <= 3
+
+
+@pytest.mark.parametrize(("metric", "target", "ceiling"), [("concurrency", 9, 9), ("rps", 1, 7.5)])
+def test_a_stated_target_is_a_ceiling(metric, target, ceiling):
+    simulation = start(replace(OBJECTIVE, target_is_ceiling=True), metric=metric, target=target)
+    assert 0.85 * ceiling < run(simulation, "3m@4")[-1] <= ceiling
+
+
+def test_longer_prompts_lower_the_capacity_within_a_minute_or_two():
+    simulation = start()
+    *_, before = run(simulation, "4m@6")
+    *_, after = run(simulation, "90s@6", CHAT._replace(prompt_tokens=3000))
+    assert after < before / 2
+
+
+@pytest.mark.parametrize("upset", ["burst@400,5m@8", "60s@40,5m@8", "10m@0,5m@8"])
+def test_a_burst_or_a_cold_start_is_seen_by_users_and_leaves_the_capacity(upset):
+    simulation = start(min_replicas=0)
+    *_, before = run(simulation, "5m@8")
+    capacities = run(simulation, upset)
+    assert simulation.learnt_target.learner.attainment.share < 0.97
+    assert min(capacities) > 0.8 * before
+    assert capacities[-1] == pytest.approx(before, rel=0.15)
+
+
+def test_a_steady_service_stores_next_to_nothing_and_a_restart_keeps_the_capacity():
+    simulation, stored = start(), set()
+    run(simulation, "5m@8")
+    for _ in range(20):
+        *_, before = run(simulation, "1m@8")
+        stored.add(simulation.learnt_target.stored)
+    assert len(stored) <= 3
+    simulation.restart_autoscaler()
+    for capacity in run(simulation, "3m@1"):  # too light a load to learn that capacity from
+        assert capacity == pytest.approx(before, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("objective", "lengths", "best"),
+    [
+        (LatencyObjective(2, 0.01), CHAT, (None, 0.0202)),
+        (LatencyObjective(0.02), CHAT._replace(spread=0), (0.0702, None)),
+        (LatencyObjective(0.15), CHAT._replace(spread=0.8), (0.24, None)),  # only long prompts
+    ],
+)
+def test_an_objective_that_cannot_be_met_does_not_take_the_maximum(objective, lengths, best):
+    simulation = start(objective)
+    run(simulation, "10m@6", lengths)
+    assert simulation.learnt_target.learner.unreachable == pytest.approx(best, rel=0.2)
+    assert simulation.fleet.size <= 4
+    assert max(sample.desired for sample in simulation.run.samples) <= 8
+
+
+def test_an_objective_comes_within_reach_again_when_prompts_shorten():
+    simulation = start(LatencyObjective(0.3))
+    run(simulation, "2m@2", Lengths(4000, 100))
+    assert any(simulation.learnt_target.learner.unreachable)
+    run(simulation, "2m@2", Lengths(200, 100))
+    assert not any(simulation.learnt_target.learner.unreachable)
+
+
+@pytest.mark.heavy
+def test_simulate_judges_by_the_manifests_objective_unless_options_say_otherwise(tmp_path):
+    metadata = {"annotations": {"headrace.dev/slo-tpot": "10ms"}}
+    file = write(tmp_path / "m.yaml", manifest(metadata=metadata, maxReplicas=9))
+    done = headrace("simulate", file, "--steps=1m@2", "--json")
+    assert json.loads(done.stdout)["slo_attainment"] == 0
+    assert "no number of replicas can meet" in done.stderr
+    done = headrace("simulate", file, "--steps=1m@2", "--json", "--slo-tpot=1s")
+    assert json.loads(done.stdout)["slo_attainment"] == 1
