@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from serve.api.request_context import RequestContext
@@ -58,7 +58,7 @@ class _Relayed:
     streams: bool
     events: int = 0
     last_chunks: tuple[bytes, bytes] = (b"", b"")  # the usage and `[DONE]` may come apart
-    usage: _Usage = _Usage()
+    usage: _Usage = field(default_factory=_Usage)
     complete: bool = False
 
     @property
