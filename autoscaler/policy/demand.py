@@ -66,7 +66,9 @@ class DemandEstimator:
         if level := self._level_concurrency(rare_level_s):
             clients, completions = level
             if completions > 1:
-                return Demand("closed loop", target, clients, clients, clients, burst_share=burst_share)
+                return Demand(
+                    "closed loop", target, clients, clients, clients, burst_share=burst_share
+                )
             return Demand("concurrency", target, clients, clients, clients, blind_ceiling)
 
         service_s = service_time.at_s(target)

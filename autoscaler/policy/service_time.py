@@ -54,6 +54,7 @@ class ServiceTime:
         shift = self._latest.base_s(self.slowdown) / self._recent.base_s(self.slowdown)
         if max(shift, 1 / shift) > config.shift_factor:  # the requests have changed
             self._recent = copy(self._latest)
+            self._lasting = _Sums()  # or longer answers in larger batches would pass for a slowdown
         self.recent_s = self._recent.seconds / self._recent.count
         self._base_s = self._recent.base_s(self.slowdown)
 

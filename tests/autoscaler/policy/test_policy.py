@@ -11,9 +11,7 @@ from hypothesis import strategies as st
 from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.observation import Observation, Traffic
 from autoscaler.policy.policy import Policy
-from loadtest.simulator.simulation import Simulation, SimulationSetup
-from loadtest.workload import ScheduledRequest
-from manifests.spec import Scaling, ServiceSpec
+from manifests.spec import Scaling
 from tests.autoscaler.policy.scenario import Scenario
 
 FEW_EXAMPLES = settings(max_examples=15, phases=[Phase.generate])  # shrinking these takes minutes

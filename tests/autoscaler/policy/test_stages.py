@@ -108,7 +108,10 @@ def test_every_reason_accounts_for_its_count(limit):
             decision = scenario._scaler.decision
             assert count_in(decision.reason) == decision.replicas, decision.reason
             reasons.append(decision.reason)
-    sums = re.findall(r"([\d.]+) requests at once \(([\d.]+)/s of ([\d.]+) s each\) need (\d+)", "\n".join(reasons))
+    sums = re.findall(
+        r"([\d.]+) requests at once \(([\d.]+)/s of ([\d.]+) s each\) need (\d+)",
+        "\n".join(reasons),
+    )
     assert len(sums) > 100
     for load, rate, service_s, count in (map(float, terms) for terms in sums):
         assert rate * service_s == pytest.approx(load, rel=0.02, abs=0.06)
