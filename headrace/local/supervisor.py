@@ -102,7 +102,9 @@ class Supervisor:
         self._parent_end, self._children_end = socket.socketpair()
         self._token = secrets.token_urlsafe()
         self._early_exits: Counter[str] = Counter()
-        self._gateway_admin_urls: dict[_SupervisedProcess, str] = {}  # all but the newest are draining
+        self._gateway_admin_urls: dict[
+            _SupervisedProcess, str
+        ] = {}  # all but the newest are draining
         self._gateway = self._start_gateway()
         self._autoscaler = self._start_autoscaler()
 
