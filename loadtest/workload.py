@@ -9,9 +9,10 @@ from typing import NamedTuple
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 
-BLOCK_TOKENS = 512  # the size of a prefix block in Mooncake's traces
+BLOCK_TOKENS = 512  # the size of a prefix block, unless a trace shows another; Mooncake's
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 31 * 86_400
+_SHUFFLED_REQUESTS = 16  # few enough that a run of long prompts stays where it was
 _NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
 
 
@@ -85,7 +86,7 @@ def from_steps(
     expected = sum(
         s.burst + time_scale * s.seconds * (s.first_rate + s.last_rate) / 2 for s in steps
     )
-    _check_limits(expected * rate_scale, duration_s)
+    check_limits(expected * rate_scale, duration_s)
     rng, start_s = random.Random(seed), 0.0
     requests = []
     for step in steps:
@@ -105,7 +106,7 @@ def from_requests(
 ) -> Workload:
     """Scales a trace by dropping or repeating requests at random. `time_scale` keeps the rate."""
     copies, duration_s = rate_scale * time_scale, requests[-1].at_s * time_scale
-    _check_limits(len(requests) * copies, duration_s)
+    check_limits(len(requests) * copies, duration_s)
     rng = random.Random(seed)
     scaled = [
         # A copy comes up to a second later, or repeating would make a burst of every request.
@@ -114,6 +115,19 @@ def from_requests(
         for copy in range(math.floor(copies + rng.random()))
     ]
     return Workload(sorted(scaled), duration_s)
+
+
+def shuffled(workload: Workload, seed: int) -> Workload:
+    """Returns a workload with the same arrival times, at which neighbours have changed places.
+
+    This varies a recorded trace. Moving the times instead would smooth its bursts away.
+    """
+    rng, requests = random.Random(seed), []
+    for start in range(0, len(workload.requests), _SHUFFLED_REQUESTS):
+        group = workload.requests[start : start + _SHUFFLED_REQUESTS]
+        for slot, request in zip(group, rng.sample(group, len(group)), strict=True):
+            requests.append(request._replace(at_s=slot.at_s))
+    return Workload(requests, workload.duration_s)
 
 
 def _arrivals(step: LoadStep, rng: random.Random) -> Iterator[float]:
@@ -130,11 +144,14 @@ def _arrivals(step: LoadStep, rng: random.Random) -> Iterator[float]:
         at_s += rng.expovariate(peak)
 
 
-def _check_limits(requests: float, duration_s: float) -> None:
+def check_limits(requests: float, duration_s: float) -> None:
+    """Raises `BadInput` for a load that is too large to hold or too long to simulate."""
     if not requests <= MAX_REQUESTS:  # written so that NaN is refused too
         raise BadInput(
             f"that is {requests:,.0f} requests, over the limit of {MAX_REQUESTS:,}; "
             "lower --rate-scale or --time-scale"
         )
     if duration_s > MAX_DURATION_S:
-        raise BadInput(f"that lasts {duration_s / 86_400:,.0f} days, over the limit of 31")
+        raise BadInput(
+            f"that lasts {duration_s / 86_400:,.0f} days, over the limit of 31; lower --time-scale"
+        )

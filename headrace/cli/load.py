@@ -57,6 +57,9 @@ def load(
     ignore_eos: Annotated[bool, Option(help="Ask for exactly the output length.")] = True,
     api_key: Annotated[str, Option(envvar="HEADRACE_API_KEY", help="Sent as a bearer token.")] = "",
     timeout: Annotated[str, Option(help="For each request.")] = "10m",
+    trace_time_unit: options.TraceTimeUnit = None,
+    trace_block_tokens: options.TraceBlockTokens = None,
+    trace_window: options.TraceWindow = None,
     repeat: options.Repeat = 1,
     rate_scale: options.RateScale = 1,
     time_scale: options.TimeScale = 1,
@@ -101,9 +104,18 @@ def load(
     if concurrency:
         run = _measure(target, seed, admin_url, _closed_loop(concurrency, duration_s, lengths))
     else:
-        workload = options.build_workload(
-            steps, repeat, trace, lengths, seed, rate_scale, time_scale
+        draw = options.build_load(
+            steps,
+            repeat,
+            trace,
+            lengths,
+            rate_scale,
+            time_scale,
+            time_unit=trace_time_unit,
+            block_tokens=trace_block_tokens,
+            window=trace_window,
         )
+        workload = options.require_requests(draw(seed))
         run = _measure(target, seed, admin_url, lambda generator: generator.open_loop(workload))
     if records:
         save_run(run, records)

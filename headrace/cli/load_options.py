@@ -3,12 +3,16 @@
 Typer has no way to share a group of options, so each of those commands lists them itself.
 """
 
+import math
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from headrace.cli.terminal import print_warning
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 from loadtest.results import Objective
@@ -25,7 +29,15 @@ def _slo(help: str, **settings: Any) -> Any:
 
 Steps = Annotated[str | None, _load("Like 60s@2,120s@2-15,burst@100: requests a second.")]
 Repeat = Annotated[int, _load("How often to run the steps.", min=1, max=100_000)]
-Trace = Annotated[Path | None, _load("Azure CSV, Mooncake JSONL, or a CSV of rates.")]
+Trace = Annotated[Path | None, _load("A CSV or JSONL file of requests or of rates.")]
+TraceTimeUnit = Annotated[
+    Literal["ns", "us", "ms", "s", "min", "h", "d"] | None,
+    _load("Of the trace's times. Default: from the data."),
+]
+TraceBlockTokens = Annotated[
+    int | None, _load("For each of its hash_ids. Default: from the data.", min=1, max=100_000)
+]
+TraceWindow = Annotated[str | None, _load("Like 9h-10h: the part of the trace to use.")]
 RateScale = Annotated[float, _load("Multiplies the rate.", min=0)]
 TimeScale = Annotated[float, _load("Multiplies the duration, at the same rate.", min=0)]
 PromptTokens = Annotated[int, _load("Unless the trace has lengths.", min=1, max=10_000_000)]
@@ -40,26 +52,51 @@ Report = Annotated[Path | None, Option(help="Write an HTML report here.")]
 Records = Annotated[Path | None, Option(help="Write one JSON line for each request here.")]
 
 
-def build_workload(
+def build_load(
     steps: str | None,
     repeat: int,
     trace: Path | None,
     lengths: Lengths,
-    seed: int,
     rate_scale: float,
     time_scale: float,
-) -> Workload:
-    """Returns the requests that `--steps` or `--trace` describes."""
-    from loadtest.traces import read_trace
+    *,
+    time_unit: str | None,
+    block_tokens: int | None,
+    window: str | None,
+) -> Callable[[int], Workload]:
+    """Returns a function that draws the requests of `--steps` or `--trace` for a seed.
+
+    It prints any warnings about how the trace was read.
+    """
+    from loadtest.traces import TraceOptions, open_trace
 
     if steps and not trace:
-        workload = from_steps(parse_steps(steps) * repeat, lengths, seed, rate_scale, time_scale)
-    elif trace and not steps and repeat == 1:
-        workload = read_trace(trace, lengths, seed, rate_scale, time_scale)
-    else:
+        if time_unit or block_tokens or window:
+            raise BadInput("the --trace-… options describe a trace; leave them out with --steps")
+        all_steps = parse_steps(steps) * repeat
+        return partial(from_steps, all_steps, lengths, rate_scale=rate_scale, time_scale=time_scale)
+    if steps or not trace or repeat != 1:
         raise BadInput(
             "give either --steps, like 60s@2,120s@15, with any --repeat, or --trace FILE"
         )
+    stated = TraceOptions(time_unit, block_tokens, _parse_window(window) if window else None)
+    draw, warnings = open_trace(trace, lengths, rate_scale, time_scale, stated)
+    for warning in warnings:
+        print_warning(warning)
+    return draw
+
+
+def _parse_window(text: str) -> tuple[float, float]:
+    start, dash, end = text.partition("-")
+    if dash:
+        start_s, end_s = parse_duration(start or "0"), parse_duration(end) if end else math.inf
+        if start_s < end_s:
+            return start_s, end_s
+    raise BadInput(f"{text!r} is not a window; write a start and a later end, like 9h-10h")
+
+
+def require_requests(workload: Workload) -> Workload:
+    """Returns the workload, or raises `BadInput` if it has no requests."""
     if not workload.requests:
         raise BadInput("that load has no requests; raise its rate or its duration")
     return workload

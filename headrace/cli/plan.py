@@ -41,6 +41,9 @@ def plan(
         int, Option("--most-replicas", min=1, max=10_000, help="The largest maxReplicas to try.")
     ] = 64,
     max_queue: MaxQueue = 1000,
+    trace_time_unit: options.TraceTimeUnit = None,
+    trace_block_tokens: options.TraceBlockTokens = None,
+    trace_window: options.TraceWindow = None,
     repeat: options.Repeat = 1,
     rate_scale: options.RateScale = 1,
     time_scale: options.TimeScale = 1,
@@ -60,7 +63,18 @@ def plan(
     objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent)
     setup = read_setup(file, name, profile, cold_start, max_queue)
     lengths = Lengths(prompt_tokens, output_tokens, spread)
-    workload = options.build_workload(steps, repeat, trace, lengths, seed, rate_scale, time_scale)
+    draw = options.build_load(
+        steps,
+        repeat,
+        trace,
+        lengths,
+        rate_scale,
+        time_scale,
+        time_unit=trace_time_unit,
+        block_tokens=trace_block_tokens,
+        window=trace_window,
+    )
+    workload = options.require_requests(draw(seed))
     with err.status("simulating") as status:
 
         def show_progress(candidate: "Candidate") -> None:

@@ -50,6 +50,9 @@ def simulate(
     name: ServiceName = None,
     initial_replicas: Annotated[int | None, Option(min=0, help="Default: minReplicas.")] = None,
     max_queue: MaxQueue = 1000,
+    trace_time_unit: options.TraceTimeUnit = None,
+    trace_block_tokens: options.TraceBlockTokens = None,
+    trace_window: options.TraceWindow = None,
     repeat: options.Repeat = 1,
     rate_scale: options.RateScale = 1,
     time_scale: options.TimeScale = 1,
@@ -79,7 +82,18 @@ def simulate(
         raise BadInput("--initial-replicas is above the manifest's maxReplicas")
     setup = replace(setup, initial_replicas=initial_replicas)
     lengths = Lengths(prompt_tokens, output_tokens, spread)
-    workload = options.build_workload(steps, repeat, trace, lengths, seed, rate_scale, time_scale)
+    draw = options.build_load(
+        steps,
+        repeat,
+        trace,
+        lengths,
+        rate_scale,
+        time_scale,
+        time_unit=trace_time_unit,
+        block_tokens=trace_block_tokens,
+        window=trace_window,
+    )
+    workload = options.require_requests(draw(seed))
 
     runs = [
         simulation.simulate(setup, workload, POLICIES[policy_name](), policy_name)

@@ -11,7 +11,7 @@ import aiohttp
 import orjson
 
 from loadtest.results import Outcome
-from loadtest.workload import BLOCK_TOKENS, ScheduledRequest
+from loadtest.workload import ScheduledRequest
 from serve.api import sse
 
 _ENDED_EARLY = "the stream ended early"
@@ -41,13 +41,13 @@ class LoadTarget:
 
 
 @lru_cache(maxsize=4096)
-def _block_words(block: int) -> list[str]:
-    return random.Random(block).choices(_WORDS, k=BLOCK_TOKENS)
+def _block_words(block: int, tokens: int) -> list[str]:
+    return random.Random(block).choices(_WORDS, k=tokens)
 
 
 def prompt_for(request: ScheduledRequest, seed: str) -> str:
     """Makes up a prompt. Equal blocks give equal text, so prefix caches hit as in the trace."""
-    words = [word for block in request.blocks for word in _block_words(block)]
+    words = [word for block in request.blocks for word in _block_words(block, request.block_tokens)]
     words = words[: request.prompt_tokens]
     words += random.Random(seed).choices(_WORDS, k=request.prompt_tokens - len(words))
     return " ".join(words)

@@ -2,7 +2,14 @@ import pytest
 
 from headrace_core.errors import BadInput
 from loadtest.generator.client import prompt_for
-from loadtest.workload import Lengths, ScheduledRequest, from_requests, from_steps, parse_steps
+from loadtest.workload import (
+    Lengths,
+    ScheduledRequest,
+    from_requests,
+    from_steps,
+    parse_steps,
+    shuffled,
+)
 
 
 def test_steps_ramps_and_bursts_have_their_rates_and_a_seed_fixes_them():
@@ -31,9 +38,19 @@ def test_scaling_a_trace_changes_rate_and_duration_independently():
     assert (len(scaled.requests), scaled.duration_s) == (pytest.approx(2500, rel=0.03), 500)
 
 
-def test_prompts_share_the_prefixes_that_the_trace_says():
-    first, second = (
-        prompt_for(ScheduledRequest(0, 1100, 1, (7, last)), str(last)).split() for last in (8, 9)
-    )
+@pytest.mark.parametrize("size", [16, 512])
+def test_prompts_share_the_prefixes_that_the_trace_says(size):
+    requests = [ScheduledRequest(0, 1100, 1, (7, 3, last), size) for last in (8, 9)]
+    first, second = (prompt_for(request, str(request)).split() for request in requests)
     assert len(first) == 1100
-    assert first[:512] == second[:512] and first[512:530] != second[512:530]
+    assert first[: 2 * size] == second[: 2 * size]
+    assert first[2 * size : 2 * size + 4] != second[2 * size : 2 * size + 4]
+
+
+def test_shuffling_keeps_the_times_and_moves_requests_only_a_little():
+    recorded = from_requests([ScheduledRequest(second, second, 1) for second in range(100)], 0)
+    requests = shuffled(recorded, 1).requests
+    assert [request.at_s for request in requests] == list(range(100))
+    assert sorted(request.prompt_tokens for request in requests) == list(range(100))
+    assert 0 < max(abs(request.prompt_tokens - request.at_s) for request in requests) < 16
+    assert requests != shuffled(recorded, 2).requests
