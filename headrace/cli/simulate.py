@@ -17,9 +17,11 @@ from loadtest.workload import Lengths
 
 if TYPE_CHECKING:
     from loadtest.simulator.simulation import SimulationSetup
+    from serve.engines.profile import LatencyProfile
 
 app = Typer()
 _DEFAULT_COLD_START_S = 120
+_LATENCY_FIELDS = ("step_s", "step_per_sequence_s", "prompt_token_s")
 
 # `plan` takes these too.
 ManifestFile = Annotated[Path, Argument(help="A manifest.")]
@@ -101,7 +103,8 @@ def simulate(
     ]
     if records:
         save_run(runs[0], records)
-    summaries = report_runs(runs, objective, as_json, report)
+    made_up = {"latencies_made_up": bool(made_up_latencies(setup.profile))}
+    summaries = report_runs(runs, objective, as_json, report, made_up)
     has_explicit_slo = any((slo_ttft, slo_tpot, slo_e2e, slo_percent))
     if has_explicit_slo and not any(summary["slo_met"] for summary in summaries):
         raise Exit(1)
@@ -121,7 +124,7 @@ def _parse_policies(values: list[str], choices: list[str]) -> list[str]:
 def read_setup(
     file: Path, name: str | None, profile: str | None, cold_start: str | None, max_queue: int
 ) -> "SimulationSetup":
-    """Reads the service to simulate and its latency profile, and prints the service's warnings."""
+    """Reads the service to simulate and its latency profile, and prints warnings about both."""
     from loadtest.simulator.simulation import SimulationSetup
     from manifests.parse.command_line import flag_value
     from manifests.read import read_service_specs
@@ -135,8 +138,25 @@ def read_setup(
     for warning in service.warnings:
         print_warning(warning)
     latency_profile = read_profile(profile or flag_value(service.engine_args, "profile") or "{}")
+    if warning := made_up_latencies(latency_profile):
+        print_warning(warning)
     if cold_start:
         start_s = parse_duration(cold_start)
     else:
         start_s = latency_profile.start_s or _DEFAULT_COLD_START_S
+        if not latency_profile.start_s:
+            print_warning(f"a replica is assumed to start in {start_s} s; give --cold-start")
     return SimulationSetup(service, latency_profile, start_s, max_waiting=max_queue)
+
+
+def made_up_latencies(profile: "LatencyProfile") -> str:
+    """Returns a warning if any of a profile's latencies is a default, and otherwise ""."""
+    defaults = [name for name in _LATENCY_FIELDS if name not in profile.model_fields_set]
+    if not defaults:
+        return ""
+    if len(defaults) < len(_LATENCY_FIELDS):
+        return f"some latencies are made up, since the profile has no {' or '.join(defaults)}"
+    return (
+        "the latencies are made up, and are not your model's; measure them with "
+        "`headrace load --sweep`, and give its file as --profile"
+    )
