@@ -49,6 +49,7 @@ def load(
     ] = None,
     duration: Annotated[str, Option(help="Of a closed loop, or of a sweep's level.")] = "30s",
     sweep: Annotated[bool, Option("--sweep", help="Raise concurrency on one replica.")] = False,
+    bisect: Annotated[bool, Option(help="Search between a sweep's last two levels.")] = True,
     profile: Annotated[Path, Option(help="Where a sweep saves its profile.")] = _DEFAULT_PROFILE,
     admin_url: Annotated[
         str | None, Option(help="Headrace's admin port, to record replica counts.")
@@ -97,8 +98,10 @@ def load(
         if report or records:
             raise BadInput("a sweep saves a profile; leave out --report and --records")
         max_concurrency = concurrency or _DEFAULT_MAX_SWEEP_CONCURRENCY
-        levels = _sweep(target, max_concurrency, duration_s, lengths, objective, seed)
-        slo_met = _report_sweep(levels, objective, profile, as_json)
+        levels, missed = _sweep(
+            target, max_concurrency, duration_s, lengths, objective, seed, bisect
+        )
+        slo_met = _report_sweep(levels, missed, objective, profile, as_json)
         raise Exit(0 if slo_met else 1)
 
     if concurrency:
@@ -186,41 +189,53 @@ def _sweep(
     lengths: Lengths,
     objective: Objective,
     seed: int,
-) -> list["SweepLevel"]:
-    """Doubles the concurrency until the objective is missed, and returns each level's figures."""
-    from loadtest.generator.sweep import SweepLevel, concurrencies
+    bisect: bool,
+) -> tuple[list["SweepLevel"], int | None]:
+    """Returns the figures of each level, lowest first, and the lowest concurrency that missed."""
+    from loadtest.generator.sweep import SweepLevel, next_concurrency
 
     levels: list[SweepLevel] = []
-    for users in concurrencies(max_concurrency):
+    passed, missed = 0, None
+    while (bisect or not missed) and (users := next_concurrency(passed, missed, max_concurrency)):
         run = _measure(target, seed + users, None, _closed_loop(users, duration_s, lengths))
         if any(sample.ready > 1 for sample in run.samples):
             raise BadInput("a sweep measures one replica; set minReplicas and maxReplicas to 1")
         level = None if run.interrupted else SweepLevel.from_run(run, users, objective)
-        if not level:
-            if levels:
-                break
+        if not level and not levels:
             failure = run.outcomes[0].failure if run.outcomes else ""
             raise HeadraceError(f"the sweep measured nothing: {failure or 'it was interrupted'}")
-        levels.append(level)
-        if level.attainment < objective.attainment:
+        if run.interrupted:
             break
-    return levels
+        if level:
+            levels.append(level)
+        if level and level.attainment >= objective.attainment:
+            passed = users
+        else:
+            missed = users
+    return sorted(levels), missed
 
 
 def _report_sweep(
-    levels: Sequence["SweepLevel"], objective: Objective, profile_file: Path, as_json: bool
+    levels: Sequence["SweepLevel"],
+    missed: int | None,
+    objective: Objective,
+    profile_file: Path,
+    as_json: bool,
 ) -> bool:
     """Saves the fitted profile, prints the levels, and returns whether any met the objective."""
-    from loadtest.generator.sweep import fit_error, fit_profile, recommend_target
+    from loadtest.generator.sweep import engine_limit, fit_error, fit_profile, recommend_target
     from loadtest.report.figures import format_percent, format_seconds
 
     scale_target = recommend_target(levels, objective)
     profile = fit_profile(levels)
     profile_error = fit_error(profile, levels)
+    limit = engine_limit(levels)
     profile_file.write_text(profile.model_dump_json(indent=2) + "\n")
     if as_json:
         document = {
             "scale_target": scale_target,
+            "missed_concurrency": missed,
+            "engine_limit": limit,
             "profile": profile.model_dump(),
             "profile_error": profile_error,
             "levels": [level._asdict() for level in levels],
@@ -230,6 +245,8 @@ def _report_sweep(
 
     if scale_target:
         out.print(f"Use scaleTarget: {scale_target}, so that {objective}.", style="bold green")
+        if not missed:
+            out.print("No level missed the objective, so a higher target may meet it too.")
     else:
         message = f"Even one request at a time misses the objective that {objective}."
         out.print(message, style="bold red")
@@ -245,4 +262,12 @@ def _report_sweep(
     print_table(["concurrency", "attainment", "first token", "per token"], rows)
     accuracy = f"its time per token is within {profile_error:.0%} of these"
     out.print(strip_controls(f"The profile is in {profile_file}; {accuracy}."))
+    if limit:
+        out.print(f"The engine ran at most {limit} requests at once, which is its max_sequences.")
+    else:
+        out.print(
+            f"The engine showed no limit, so max_sequences is taken as {profile.max_sequences}; "
+            "set it to the engine's --max-num-seqs."
+        )
+    out.print("This target is for steady load. For load that changes, run `headrace plan`.")
     return scale_target is not None
