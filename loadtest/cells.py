@@ -32,7 +32,7 @@ def parse_number(cell: str, decimal_comma: bool = False) -> float:
         decimal_comma = text.rindex(",") > text.rindex(".")
     elif "," in text and not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
         decimal_comma = True
-    if "," in text or (decimal_comma and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text)):
+    if "," in text or (decimal_comma and may_group_thousands(text)):
         text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
     try:
         value = float(text)
@@ -43,9 +43,14 @@ def parse_number(cell: str, decimal_comma: bool = False) -> float:
     return value
 
 
+def may_group_thousands(cell: str) -> bool:
+    """Returns whether a number's points could be thousands separators, as in `2.500`."""
+    return bool(re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", cell))
+
+
 def is_date(cell: str) -> bool:
     """Returns whether a time is written as a date or a time of day, and not as a number."""
-    return bool(re.search(r":|[A-Za-z]{3}|\d([/-])\d+\1\d", cell))
+    return bool(re.search(r":|[A-Za-z]{3}\W+\d+\W+\d|\d\W[A-Za-z]{3}|\dT\d|\d([/-])\d+\1\d", cell))
 
 
 def date_parser(cells: Iterable[str]) -> Callable[[str], float]:

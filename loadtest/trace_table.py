@@ -9,12 +9,13 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from headrace_core.errors import BadInput
+from loadtest.cells import may_group_thousands
 
 MAX_FILE_BYTES = 2 << 30
 _HEADER_WITHIN_LINES = 30
@@ -42,6 +43,7 @@ _UNIT_SUFFIXES = {
     "min": "min|mins|minutes",
     "h": "h|hours",
 }
+_COMMENT = re.compile(r"#(?!#{3,}$|N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's error value
 # A ServeGen client's file has no header: a time, a rate, a CV, a distribution and its parameters.
 _SERVEGEN_ROW = re.compile(r"([\d.e+-]+,){2}[^,]*,(Gamma|Weibull|)(,[^,]*){2}\s*")
 _SERVEGEN_HEADER = ["t_s", "rate_rps"]
@@ -67,6 +69,7 @@ class Table:
     line_count: int
     is_json: bool = False
     decimal_comma: bool = False
+    warning: str = ""
 
     def text(self, row: Row, role: Role) -> str:
         """Returns a cell as text, which is empty if the row ends before it."""
@@ -185,8 +188,8 @@ def _csv_table(path: Path, data: bytes) -> Table:
                 body = partial(rows, delimiter, line, header)
                 if not any(body()):
                     raise BadInput(f"{path}: has a header and no rows")
-                commas = delimiter == ";" and any("," in "".join(cells) for _, cells in body())
-                return Table(path, columns, body, line_count, decimal_comma=commas)
+                table = Table(path, columns, body, line_count)
+                return _with_decimal_mark(table) if delimiter == ";" else table
             if len(header) > len(widest[1]):
                 widest = line, header
     if _SERVEGEN_ROW.fullmatch(_lines(data).readline(4096)):
@@ -194,10 +197,32 @@ def _csv_table(path: Path, data: bytes) -> Table:
     raise _unknown_header(path, *widest)
 
 
+def _with_decimal_mark(table: Table) -> Table:
+    """Decides whether a file with semicolons has decimal commas, as most such files do."""
+    ambiguous, has_decimal_point = "", False
+    for row in table.rows():
+        if "," in "".join(row[1]):
+            return replace(table, decimal_comma=True)
+        for role in (role for role in table.columns if role not in ("blocks", "model")):
+            cell = table.text(row, role)
+            if not may_group_thousands(cell):
+                has_decimal_point |= "." in cell
+            elif role in ("time", "rate"):
+                ambiguous = ambiguous or cell
+            elif not cell.endswith(".000"):  # tokens are whole, so this point groups thousands
+                return replace(table, decimal_comma=True)
+    if has_decimal_point or not ambiguous:
+        return table
+    warning = (
+        f"the point in {ambiguous} is read as a decimal point; remove any thousands separators"
+    )
+    return replace(table, warning=warning)
+
+
 def _is_data(row: Row, header: list[str]) -> bool:
     """Returns False for a blank row, a repeated header and a comment."""
     _, cells = row
-    return bool("".join(cells).strip()) and cells != header and not cells[0].startswith("#")
+    return bool("".join(cells).strip()) and cells != header and not _COMMENT.match(cells[0])
 
 
 def _columns(header: Sequence[str]) -> dict[Role, Column]:

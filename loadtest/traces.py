@@ -89,7 +89,7 @@ def open_trace(
         draw = partial(from_requests, requests)
     return Trace(
         partial(draw, rate_scale=rate_scale, time_scale=time_scale),
-        [f"{path}: {warning}" for warning in (time_doubt, *warnings) if warning],
+        [f"{path}: {warning}" for warning in (table.warning, time_doubt, *warnings) if warning],
     )
 
 
@@ -155,7 +155,8 @@ def _read_requests(
 def _parse_blocks(cell: str) -> tuple[int, ...]:
     """Parses a list of block ids, which are numbers or digests. JSON's null is no blocks."""
     ids = [] if cell == "None" else re.findall(r"[^\s,;|\[\]()'\"]+", cell)
-    return tuple(int(id) if id.isdecimal() else stable_hash(id) for id in ids)
+    plain_ids = (id.removesuffix(".0") for id in ids)
+    return tuple(int(id) if id.isdecimal() else stable_hash(id) for id in plain_ids)
 
 
 def _read_steps(table: Table, times_s: Sequence[float]) -> tuple[list[LoadStep], list[str]]:

@@ -107,17 +107,8 @@ def load(
     if concurrency:
         run = _measure(target, seed, admin_url, _closed_loop(concurrency, duration_s, lengths))
     else:
-        draw = options.build_load(
-            steps,
-            repeat,
-            trace,
-            lengths,
-            rate_scale,
-            time_scale,
-            time_unit=trace_time_unit,
-            block_tokens=trace_block_tokens,
-            window=trace_window,
-        )
+        stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
+        draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
         workload = options.require_requests(draw(seed))
         run = _measure(target, seed, admin_url, lambda generator: generator.open_loop(workload))
     if records:

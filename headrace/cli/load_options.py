@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -17,6 +17,9 @@ from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 from loadtest.results import Objective
 from loadtest.workload import Lengths, Workload, from_steps, parse_steps
+
+if TYPE_CHECKING:
+    from loadtest.traces import TraceOptions
 
 
 def _load(help: str, **settings: Any) -> Any:
@@ -56,22 +59,19 @@ def build_load(
     steps: str | None,
     repeat: int,
     trace: Path | None,
+    stated: "TraceOptions",
     lengths: Lengths,
     rate_scale: float,
     time_scale: float,
-    *,
-    time_unit: str | None,
-    block_tokens: int | None,
-    window: str | None,
 ) -> Callable[[int], Workload]:
     """Returns a function that draws the requests of `--steps` or `--trace` for a seed.
 
     It prints any warnings about how the trace was read.
     """
-    from loadtest.traces import TraceOptions, open_trace
+    from loadtest.traces import open_trace
 
     if steps and not trace:
-        if time_unit or block_tokens or window:
+        if any(stated):
             raise BadInput("the --trace-… options describe a trace; leave them out with --steps")
         all_steps = parse_steps(steps) * repeat
         return partial(from_steps, all_steps, lengths, rate_scale=rate_scale, time_scale=time_scale)
@@ -79,11 +79,19 @@ def build_load(
         raise BadInput(
             "give either --steps, like 60s@2,120s@15, with any --repeat, or --trace FILE"
         )
-    stated = TraceOptions(time_unit, block_tokens, _parse_window(window) if window else None)
     draw, warnings = open_trace(trace, lengths, rate_scale, time_scale, stated)
     for warning in warnings:
         print_warning(warning)
     return draw
+
+
+def build_trace_options(
+    time_unit: str | None, block_tokens: int | None, window: str | None
+) -> "TraceOptions":
+    """Returns what the `--trace-*` options state."""
+    from loadtest.traces import TraceOptions
+
+    return TraceOptions(time_unit, block_tokens, _parse_window(window) if window else None)
 
 
 def _parse_window(text: str) -> tuple[float, float]:

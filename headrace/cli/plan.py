@@ -76,17 +76,8 @@ def plan(
     objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent)
     setup = read_setup(file, name, profile, cold_start, max_queue)
     lengths = Lengths(prompt_tokens, output_tokens, spread)
-    draw = options.build_load(
-        steps,
-        repeat,
-        trace,
-        lengths,
-        rate_scale,
-        time_scale,
-        time_unit=trace_time_unit,
-        block_tokens=trace_block_tokens,
-        window=trace_window,
-    )
+    stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
+    draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
     options.require_requests(draw(seed))
     with err.status("simulating") as status:
 

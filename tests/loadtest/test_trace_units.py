@@ -149,9 +149,9 @@ def test_a_doubtful_block_size_is_named_and_an_impossible_one_refused(tmp_path):
 
 
 def test_block_ids_may_be_digests_and_may_be_in_a_csv(tmp_path):
-    text = 't_s,isl,osl,hash_ids\n0,32,1,"[a1f, 07c]"\n1,32,1,a1f 99e\n2,32,1,\n'
+    text = 't_s,isl,osl,hash_ids\n0,32,1,"[a1f, 7.0]"\n1,32,1,a1f 99e\n2,32,1,\n'
     first, second, third = (r.blocks for r in open_text(tmp_path, text).draw(0).requests)
-    assert first[0] == second[0] and first[1] != second[1] and third == ()
+    assert first[0] == second[0] and first[1] == 7 != second[1] and third == ()
 
 
 def test_the_simulator_saves_only_the_shared_blocks_tokens():

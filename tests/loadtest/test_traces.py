@@ -103,12 +103,13 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, variation):
         (VARIATIONS["jsonl"].replace("310", "null"), ":3: input_length: 'None' is not a number"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("PAR1", "Parquet"),
+        (CLEAN + "#REF!,1,1", ":5: TIMESTAMP: '#REF!'"),
         (HEADER + "".join(f"{n}000000,1,1\n" for n in range(5)), "46 days.*--trace-window"),
         ('[{"timestamp": 0}]', ":1: is a JSON array"),
         ("t_s,rate_rps\n0,1\n0,2", ":3: this time is given twice"),
         ("t_s,rate_rps\n0,1e9\n600,1", "over the limit"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_trace_names_its_line_and_cause(read, text, message):
     with pytest.raises(BadInput, match=message):
@@ -165,6 +166,16 @@ def test_a_gzipped_trace_is_unpacked_up_to_the_limit(tmp_path, monkeypatch):
 def open_text(folder, text, **options):
     (folder / "t").write_text(text)
     return open_trace(folder / "t", Lengths(), 1, 1, TraceOptions(**options))
+
+
+def test_points_in_a_file_with_semicolons_are_settled_by_its_other_cells(tmp_path):
+    def read(rows):
+        draw, warnings = open_text(tmp_path, "t_s;isl;osl\n" + rows)
+        return draw(0).duration_s, ["point in 1.250" in warning for warning in warnings]
+
+    assert read("0;9;9\n1.250;2.048;9") == (1250, [])
+    assert read("0.25;9;9\n1.250;9;9") == (1, [])
+    assert read("0;9;9\n1.250;9;9") == (1.25, [True])
 
 
 def test_failed_requests_still_arrive_and_are_counted_in_a_warning(tmp_path):
