@@ -95,6 +95,7 @@ class Run:
     outcomes: list[Outcome] = field(default_factory=list)
     samples: list[FleetSample] = field(default_factory=list)
     prefix_hit_rate: float | None = None  # only in a simulation of a trace with prefix blocks
+    latencies_made_up: bool | None = None  # only from `simulate`: its profile lacked a latency
 
 
 def save_run(run: Run, path: Path) -> None:

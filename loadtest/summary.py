@@ -45,6 +45,8 @@ def summarize(run: Run, objective: Objective) -> Summary:
         "generator_behind": lag is not None and lag["p99"] > _MAX_LAG_S,
         "interrupted": run.interrupted,
     }
+    if run.latencies_made_up is not None:
+        summary["latencies_made_up"] = run.latencies_made_up
     if run.samples:
         peak = max(sample.replicas for sample in run.samples)
         time_to_react_s = overshoot = None

@@ -36,18 +36,14 @@ def report(
 
 
 def report_runs(
-    runs: Sequence[Run],
-    objective: Objective,
-    as_json: bool,
-    html_file: Path | None,
-    extra_keys: "Summary | None" = None,
+    runs: Sequence[Run], objective: Objective, as_json: bool, html_file: Path | None
 ) -> list["Summary"]:
     """Prints each run's summary, writes any HTML report, and returns the summaries."""
     from loadtest.report.figures import cautions, figure_rows, verdict
     from loadtest.report.page import html_report
     from loadtest.summary import summarize
 
-    summaries = [summarize(run, objective) | (extra_keys or {}) for run in runs]
+    summaries = [summarize(run, objective) for run in runs]
     if as_json:
         print(json.dumps(summaries if len(summaries) > 1 else summaries[0], indent=2))
     else:

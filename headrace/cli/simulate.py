@@ -92,10 +92,11 @@ def simulate(
         simulation.simulate(setup, workload, POLICIES[policy_name](), policy_name)
         for policy_name in policy_names
     ]
+    for run in runs:
+        run.latencies_made_up = bool(made_up_latencies(setup.profile))
     if records:
         save_run(runs[0], records)
-    made_up = {"latencies_made_up": bool(made_up_latencies(setup.profile))}
-    summaries = report_runs(runs, objective, as_json, report, made_up)
+    summaries = report_runs(runs, objective, as_json, report)
     has_explicit_slo = any((slo_ttft, slo_tpot, slo_e2e, slo_percent))
     if has_explicit_slo and not any(summary["slo_met"] for summary in summaries):
         raise Exit(1)
