@@ -29,7 +29,7 @@ class PolicyConfig:
     shift_requests: float = 60
     shift_factor: float = 1.5
     # The slowdown is a property of the hardware, so it is fitted over many more completions.
-    slowdown_requests: float = 5000
+    slowdown_requests: float = 3000
     # What each further request in a batch adds, as a share of an empty batch's step. It is a
     # prior, which weighs as much as `assumed_slowdown_requests` completions at twice the batch.
     assumed_slowdown: float = 0.02
@@ -45,7 +45,9 @@ class PolicyConfig:
     # A short span shows a large step within seconds, and a long one confirms a small step. Short
     # spans are tested more often, so they need more standard errors. A scale-down needs more than
     # a scale-up, since undoing it takes a start.
-    spans: tuple[Span, ...] = tuple(Span(4 * 2**n, 3 - 0.34 * n, 5.1 - 0.2 * n) for n in range(10))
+    spans: tuple[Span, ...] = tuple(
+        Span(4 * 2**n, 3.5 - 0.35 * n, 5.1 - 0.2 * n) for n in range(10)
+    )
     # A load of exactly three replicas is not measured exactly, so this share of one is ignored.
     rounding_replicas: float = 0.01
 
@@ -59,7 +61,7 @@ class PolicyConfig:
     rare_level_s: float = 16
     rare_level_service_times: float = 4
     # It is level within this many requests, plus this share of the square root.
-    level_requests_at_once: float = 0.5
+    level_requests_at_once: float = 0.2
     level_share_of_noise: float = 0.1
     # A full queue is level too, but has more arrivals than this many for each completion.
     max_arrivals_per_completion: float = 1.2
@@ -71,8 +73,8 @@ class PolicyConfig:
 
     # The queue is to be drained within this time plus this share of a start. An added replica
     # costs a whole start, however briefly it then works.
-    drain_s: float = 20
-    drain_starts: float = 0.15
+    drain_s: float = 30
+    drain_starts: float = 0.2
     # A gateway's queue holds this many requests by default, and refuses the rest.
     max_backlog_requests: float = 1000
     # Replicas are at their limit once a queue has stood for this long, which outlasts slow start.
