@@ -16,7 +16,9 @@ def current_decision(state: ServiceState, scaler: ServiceScaler | None) -> Decis
     if not scaler or not scaler.decision:
         return Decision(state.size, "no decision yet")
     decision = scaler.decision.total
-    return decision if state.is_leader else decision._replace(replicas=state.size)
+    if state.is_leader:
+        return decision
+    return decision._replace(replicas=state.size, only_kept=max(0, state.size - decision.needed))
 
 
 def current_scaling(state: ServiceState, scaler: ServiceScaler | None) -> Scaling:
@@ -58,6 +60,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         "starting": len(state.starting),
         "draining": sum(replica.draining for replica in state.replicas),
         "desired": decision.replicas,
+        "needed": decision.needed,
         "running": round(traffic.running),
         "queued": round(traffic.waiting),
         "reason": f"{decision.reason}; {problem}" if problem else decision.reason,

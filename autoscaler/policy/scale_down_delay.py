@@ -3,7 +3,7 @@
 Three waits add up between a drop in load and the removal of a replica:
 
 1. The policy's own (stabilize.py): a hold after a sudden drop, or between bursts. The manifest's
-   `autoscaling.knative.dev/window` sets the first, and is a stabilization window for any other drop.
+   `autoscaling.knative.dev/window` sets the first, and is a stabilization window too.
 2. The scale-down delay (this file), which is zero unless the manifest sets
    `autoscaling.knative.dev/scale-down-delay` (or `scaleDown.stabilizationWindowSeconds` in its
    `autoScaling.behavior`, which despite the name means this delay). It looks at the policy's

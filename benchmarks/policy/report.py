@@ -22,19 +22,19 @@ def print_report(cases: Sequence[Case]) -> None:
     }
     groups.pop("", None)
     print("The same manifest: mean attainment, and cost over Headrace's.\n")
-    _table(
+    print_table(
         ["Loads", "Runs", "A peer wins", "By seed", "Headrace", *PEERS],
         ([name, *_untuned_row(group)] for name, group in groups.items()),
     )
     print("Each at its best target: cost over the best peer's, at equal attainment.\n")
     levels = [f"At {level:.0%}" for level in LEVELS]
-    _table(
+    print_table(
         ["Loads", "Headrace", "By seed", *levels, "Fixed fleet", "Clairvoyant"],
         ([name, *_tuned_row(group)] for name, group in groups.items()),
     )
     print("Cost against attainment, over the right fixed fleet's cost, where all reach it.\n")
     policies = ["headrace", *PEERS, "fixed", "clairvoyant"]
-    _table(
+    print_table(
         ["Attainment", "Cases", *policies],
         (_curve_row(cases, policies, level) for level in _CURVE_LEVELS),
     )
@@ -93,7 +93,8 @@ def _print_recurring(cases: Sequence[Case]) -> None:
     if possible := [c for c in recurring if c.cost_ratio("clairvoyant") <= _RECURRING_RATIO]:
         print(
             f"The clairvoyant schedule reaches {_RECURRING_RATIO} in {len(possible)} of "
-            f"{len(recurring)} cases of recurring bursts. There Headrace has {_ratio(possible):.2f}."
+            f"{len(recurring)} cases of recurring bursts. "
+            f"There Headrace has {_ratio(possible):.2f}."
         )
 
 
@@ -127,7 +128,7 @@ def _grouped(cases: Sequence[Case], key: Callable[[Case], str]) -> dict[str, lis
     return groups
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
     print()

@@ -63,8 +63,7 @@ class Runs:
         """Lowers a policy's target until it reaches the highest level or stays at maxReplicas."""
         make: Callable[[], Baseline | None]
         make = partial(self._clairvoyant, start_s) if name == "clairvoyant" else POLICIES[name]
-        max_replicas = MAX_FACTOR * self._right_size
-        max_cost = max_replicas * (self._demand.workload.duration_s - WARM_UP_S)
+        max_cost = MAX_FACTOR * self._right_size * (self._demand.workload.duration_s - WARM_UP_S)
         required = () if name == "clairvoyant" else UNTUNED_TARGETS[self._limit]
         sweep: Sweep = {}
         for target in TARGETS[self._limit]:
@@ -74,12 +73,16 @@ class Runs:
                 r.attainment >= LEVELS[-1] or r.cost > 0.97 * max_cost for r in sweep.values()
             )
             if target in required or not done:
-                scaling = Scaling(self._min_replicas, max_replicas, target=target)
-                sweep[target] = self._run(make(), scaling, start_s, self._right_size)
+                sweep[target] = self.at_target(make(), target, start_s)
         return sweep
 
+    def at_target(self, baseline: Baseline | None, target: float, start_s: float) -> Result:
+        """Runs one policy, or else Headrace's whole scaler, from the right fixed fleet."""
+        scaling = Scaling(self._min_replicas, MAX_FACTOR * self._right_size, target=target)
+        return self._run(baseline, scaling, start_s, self._right_size)
+
     def _sweep_fixed_fleet(self) -> int:
-        """Returns the smallest fixed fleet that reaches the highest level, or comes near its best."""
+        """Returns the smallest fixed fleet that reaches the highest level, or nearly its best."""
 
         def run(size: int) -> Result:
             if size not in self.fixed:

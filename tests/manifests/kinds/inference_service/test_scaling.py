@@ -7,10 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadField
+from manifests.kinds.inference_service.annotations import pod_annotations
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.spec import Scaling
 from tests.manifests.builders import annotated
 from tests.testbed.product import manifest
+
+FORECAST = "headrace.dev/forecast"
 
 
 def parse_knative(predictor=None, **values):
@@ -174,3 +177,12 @@ def test_scaling_defaults(predictor, scaling, warning):
 def test_target_utilization_lowers_the_target():
     percent = {"autoscaling.knative.dev/target-utilization-percentage": "70"}
     assert parse_inference_service(annotated(percent, scaleTarget=10)).scaling.target == 7
+
+
+def test_the_forecast_can_be_switched_off_without_a_rollout():
+    on, off = (parse_inference_service(annotated(a)) for a in ({}, {FORECAST: "false"}))
+    assert (on.scaling.forecast, off.scaling.forecast) == (True, False)
+    assert on.revision == off.revision
+    assert pod_annotations({FORECAST: "false"}) == {}
+    with pytest.raises(BadField, match="must be one of true, false"):
+        parse_inference_service(annotated({FORECAST: "off"}))
