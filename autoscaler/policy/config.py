@@ -45,9 +45,7 @@ class PolicyConfig:
     # A short span shows a large step within seconds, and a long one confirms a small step. Short
     # spans are tested more often, so they need more standard errors. A scale-down needs more than
     # a scale-up, since undoing it takes a start.
-    spans: tuple[Span, ...] = tuple(
-        Span(4 * 2**n, 3.5 - 0.35 * n, 5.1 - 0.2 * n) for n in range(10)
-    )
+    spans: tuple[Span, ...] = tuple(Span(4 * 2**n, 4 - 0.38 * n, 5.1 - 0.2 * n) for n in range(10))
     # A load of exactly three replicas is not measured exactly, so this share of one is ignored.
     rounding_replicas: float = 0.01
 
@@ -57,14 +55,19 @@ class PolicyConfig:
     # would move it by about the square root of their number.
     level_s: float = 8
     level_requests: float = 30
-    # Where completions are rare, it must be level for this long, and for this many service times.
+    # Where completions are rare, it must be level for this long, and for this many service times,
+    # but for no longer than the last.
     rare_level_s: float = 16
     rare_level_service_times: float = 4
+    max_level_s: float = 1000
     # It is level within this many requests, plus this share of the square root.
     level_requests_at_once: float = 0.2
     level_share_of_noise: float = 0.1
     # A full queue is level too, but has more arrivals than this many for each completion.
     max_arrivals_per_completion: float = 1.2
+    # Evenly paced arrivals are level too, but their concurrency rises when a replica goes. For this
+    # long after that, level concurrency is not taken for a closed loop.
+    paced_memory_s: float = 3600
     # While nothing finishes, it may be one batch of short requests, so the ready replicas grow at
     # most by this factor.
     max_blind_growth: float = 4
@@ -91,8 +94,8 @@ class PolicyConfig:
     min_hold_s: float = 10
     # A drop is sudden if the need falls to this share within the hold.
     sudden_drop_share: float = 0.35
-    # Readings further apart than this have missed some load.
-    max_reading_gap_s: float = 10
+    # Readings further apart than this have missed some of the load's changes.
+    max_reading_gap_s: float = 5
 
     # Bursts.
 

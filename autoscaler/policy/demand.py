@@ -9,16 +9,19 @@ concurrency itself the demand.
 import math
 from typing import Literal, NamedTuple
 
+from autoscaler.policy.closed_loop import LevelDetector
 from autoscaler.policy.config import PolicyConfig
 from autoscaler.policy.history import Extremes, Series
 from autoscaler.policy.observation import Observation
 from autoscaler.policy.service_time import ServiceTime
 
+Source = Literal["idle", "offered load", "closed loop", "concurrency", "request rate"]
+
 
 class Demand(NamedTuple):
     """A service's load, in the unit of its target: requests at once, or requests a second."""
 
-    source: Literal["idle", "offered load", "closed loop", "concurrency", "request rate"]
+    source: Source
     per_replica: float  # the load that one replica is to carry; as a rule, the target
     load: float = 0
     low: float = 0  # the load is surely between `low` and `high`
@@ -38,57 +41,62 @@ class DemandEstimator:
         self._config = config
         history_s = config.spans[-1].seconds
         self._offered, self._sizes = Series(history_s), Series(history_s)
-        self._arrivals, self._completions = Series(history_s), Series(history_s)
-        self._concurrency, self._running = Extremes(history_s), Extremes(history_s)
+        self._arrivals, self._running = Series(history_s), Extremes(history_s)
+        self._level = LevelDetector(config, self._arrivals)
         self._service_time = ServiceTime(config)
         self._last_s: float | None = None
-        self._ready, self._ready_for_s, self._queued_for_s = 0, 0.0, 0.0
+        self._queued_for_s = 0.0
         self._seen_limit, self._seen_limit_until_s = math.inf, -math.inf
 
     def estimate(self, observation: Observation, now_s: float) -> Demand:
         """Records one tick, and returns the demand."""
         self._record(observation, now_s)
-        config, scaling, traffic = self._config, observation.scaling, observation.traffic
-        service_time, target = self._service_time, scaling.target
+        config, scaling = self._config, observation.scaling
         limit = self._concurrency_limit(observation, now_s)
         by_rate = scaling.metric == "rps"
-        burst_share = 1 if by_rate else self._burst_share(target, limit)
-        rare_level_s = max(
-            config.rare_level_s, config.rare_level_service_times * service_time.recent_s
-        )
+        burst_share = 1 if by_rate else self._burst_share(scaling.target, limit)
         hold_s = scaling.window_s or config.hold_for_s(observation.start_s)
-        if self.idle_s >= min(rare_level_s, hold_s):
-            return Demand("idle", target, burst_share=burst_share)
+        if self.idle_s >= min(self._rare_level_s, hold_s):
+            return Demand("idle", scaling.target, burst_share=burst_share)
         if by_rate:
-            return Demand("request rate", target, *self._offered_load(per_request=1))
+            return Demand("request rate", scaling.target, *self._bounds(self._arrivals, 1))
+        blind_ceiling = config.max_blind_growth * max(1, observation.ready) * scaling.target
+        return self._closed_loop(observation, blind_ceiling, burst_share, now_s) or self._open_loop(
+            observation, limit, blind_ceiling, burst_share
+        )
 
-        blind_ceiling = config.max_blind_growth * max(1, observation.ready) * target
-        if level := self._level_concurrency(rare_level_s):
-            clients, completions = level
-            if completions > 1:
-                return Demand(
-                    "closed loop", target, clients, clients, clients, burst_share=burst_share
-                )
-            return Demand("concurrency", target, clients, clients, clients, blind_ceiling)
+    @property
+    def _rare_level_s(self) -> float:
+        """Returns how long concurrency must last to prove anything without completions."""
+        config = self._config
+        span_s = config.rare_level_service_times * self._service_time.recent_s
+        return min(max(config.rare_level_s, span_s), config.max_level_s)
 
+    def _open_loop(
+        self, observation: Observation, limit: float, blind_ceiling: float, burst_share: float
+    ) -> Demand:
+        """Returns the offered load, with the backlog."""
+        config, service_time = self._config, self._service_time
+        traffic, target = observation.traffic, observation.scaling.target
         service_s = service_time.at_s(target)
-        load, low, high = self._offered_load(per_request=service_s)
-        fewest, most = self._running.within(rare_level_s)
+        load, low, high = self._bounds(self._offered, service_s)
+        fewest, most = self._running.within(self._rare_level_s)
         if fewest > high:
             # The arrivals do not account for what runs: requests have become longer than any that
             # has finished, or they come through a gateway that cannot be read.
             return Demand("concurrency", target, fewest, fewest, most, blind_ceiling)
+        # Few arrivals, as of very long requests, bound the load less than the concurrency does.
+        high = max(low, min(high, self._level.busiest() * service_s / service_time.at_s(1)))
+
         ceiling = traffic.running + traffic.waiting + traffic.refusals_per_s * service_s
-        backlog, backlog_replicas = self._backlog(
-            observation, min(load, ceiling) / service_s, limit
-        )
+        rate = min(load, ceiling) / service_s
+        backlog, backlog_replicas = self._backlog(observation, rate, limit)
         if not service_time.recent_s:
             ceiling = min(ceiling, blind_ceiling)
             backlog_replicas = min(backlog_replicas, blind_ceiling / target)
         per_replica = target
         if limit < target:  # replicas are full before they reach the target
-            usable = config.burst_limit_share * limit
-            per_replica = service_time.rate_at(usable) * service_s
+            per_replica = service_time.rate_at(config.burst_limit_share * limit) * service_s
         return Demand(
             source="offered load",
             per_replica=per_replica,
@@ -107,32 +115,28 @@ class DemandEstimator:
         elapsed_s = 1.0 if self._last_s is None else now_s - self._last_s
         self._last_s = now_s
         self.idle_s = 0 if any(traffic) else self.idle_s + elapsed_s
-        self._ready_for_s = self._ready_for_s + elapsed_s if observation.ready == self._ready else 0
         self._queued_for_s = self._queued_for_s + elapsed_s if traffic.waiting else 0
-        self._ready = observation.ready
         self._service_time.add(observation, elapsed_s)
         service_s = self._service_time.at_s(scaling.target)
         batch = traffic.mean_running / max(1, observation.ready)
-        per_request = 1 if scaling.metric == "rps" else service_s
-        self._offered.add(traffic.arrivals_per_s * per_request, now_s)
+        self._offered.add(traffic.arrivals_per_s * service_s, now_s)
         self._arrivals.add(traffic.arrivals_per_s, now_s)
-        self._completions.add(traffic.completions_per_s, now_s)
-        self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
+        self._level.add(observation, elapsed_s, now_s)
         # What would run at the target. While a queue drains, that says nothing of the demand.
         overload = max(1, self._service_time.at_s(batch) / service_s)
         self._running.add(0 if traffic.mean_waiting else traffic.mean_running / overload, now_s)
         self._sizes.add(observation.size - observation.stalled, now_s)
 
-    def _offered_load(self, per_request: float) -> tuple[float, float, float]:
-        """Returns the load, and its lower and upper bound.
+    def _bounds(self, loads: Series, per_request: float) -> tuple[float, float, float]:
+        """Returns the load, and its lower and upper bound. One arrival adds `per_request` to it.
 
         Each span's mean bounds the load. Longer spans narrow the bounds until one contradicts
         them, which means that the load changed within that span.
         """
         load, low, high = 0.0, 0.0, math.inf
-        known_s = self._offered.known_s
+        known_s = loads.known_s
         for span_s, errors_below, errors_above in self._config.spans:
-            mean, variance = self._offered.mean_and_variance(span_s)
+            mean, variance = loads.mean_and_variance(span_s)
             one_request = per_request / min(span_s, known_s)
             # Arrivals vary at least as Poisson's do. One large batch varies so much more that it
             # proves no rate.
@@ -150,34 +154,23 @@ class DemandEstimator:
                 break
         return min(load, high), low, high
 
-    def _level_concurrency(self, rare_level_s: float) -> tuple[float, float] | None:
-        """Returns the clients of a closed loop and their recent completions, or None if it is none.
-
-        Each such client sends a request when its last one ends, so their concurrency is level. So
-        is that of long requests, of which none has finished yet.
-        """
-        config, span_s = self._config, self._config.level_s
-        while True:
-            if span_s > self._completions.known_s:
-                return None
-            low, high = self._concurrency.within(span_s)
-            allowed = config.level_requests_at_once
-            if not low or high - low > allowed + config.level_share_of_noise * math.sqrt(low):
-                return None
-            completions = self._completions.mean(span_s) * span_s
-            if completions >= config.level_requests or span_s >= rare_level_s:
-                break
-            span_s = min(2 * span_s, rare_level_s)
-        if high - low > allowed + config.level_share_of_noise * math.sqrt(completions):
+    def _closed_loop(
+        self, observation: Observation, blind_ceiling: float, burst_share: float, now_s: float
+    ) -> Demand | None:
+        """Returns the concurrency as the demand if it is level, and else None."""
+        level = self._level.find(self._rare_level_s, now_s)
+        if not level:
             return None
-        if (
-            self._arrivals.mean(span_s) * span_s
-            > config.max_arrivals_per_completion * completions + 1
-        ):
-            return None
-        if completions <= 1 and self._ready_for_s < span_s:
-            return None  # new replicas have not had the time to finish anything
-        return low, completions
+        source: Source = "closed loop" if level.has_completions else "concurrency"
+        return Demand(
+            source=source,
+            per_replica=observation.scaling.target,
+            load=level.low,
+            low=level.low,
+            high=level.high,
+            ceiling=math.inf if level.has_completions else blind_ceiling,
+            burst_share=burst_share,
+        )
 
     def _backlog(self, observation: Observation, rate: float, limit: float) -> tuple[float, float]:
         """Returns the queue that a new replica will find, and the replicas that drain it."""
@@ -202,7 +195,7 @@ class DemandEstimator:
         config, stated = self._config, observation.concurrency_limit
         if observation.ready and observation.metrics_complete and not observation.stalled:
             each = observation.traffic.mean_running / observation.ready
-            is_full = min(self._queued_for_s, self._ready_for_s) >= config.standing_queue_s
+            is_full = min(self._queued_for_s, self._level.ready_for_s) >= config.standing_queue_s
             if is_full and each >= 1:
                 self._seen_limit = math.ceil(each)
                 self._seen_limit_until_s = now_s + config.limit_memory_s

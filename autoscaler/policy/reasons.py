@@ -28,7 +28,10 @@ def explain(terms: Terms, observation: Observation, config: PolicyConfig) -> str
         )
     reason = _need(terms, observation, config)
     if needed.rule == "forecast":
-        reason = f"a burst is due that needs {needed.replicas}; {reason}"
+        reason = (
+            f"starting {needed.replicas} for a burst that is due and will need "
+            f"{needed.burst_replicas}; {reason}"
+        )
     if needed.replicas > observation.scaling.max_replicas:
         return f"at the maximum: {reason}"
     if kept.replicas <= observation.scaling.min_replicas > needed.replicas:
@@ -82,4 +85,6 @@ def _load(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
         )
     if count > max(1, replicas(demand.high)):
         return f"some of the load cannot be read, and it last needed {count}"
+    if not demand.low:
+        return f"up to {demand.high:.1f} {unit} may need {count} at {each}"
     return f"between {demand.low:.1f} and {demand.high:.1f} {unit} may need {count} at {each}"

@@ -14,7 +14,7 @@ class Recommendation(NamedTuple):
     for_load: int
     for_backlog: int = 0  # those that carry the load and drain the queue too
     stalled: int = 0  # ready replicas that are no capacity, and so come on top
-    mostly_stalled: bool = False  # their cause is likely to stall new replicas too
+    mostly_stalled: bool = False  # several and over half, whose cause would stall new ones too
 
     @property
     def replicas(self) -> int:
@@ -44,7 +44,7 @@ def recommend(
         for_load=for_load,
         for_backlog=round(demand.backlog_replicas),
         stalled=observation.stalled,
-        mostly_stalled=2 * observation.stalled > observation.ready,
+        mostly_stalled=observation.stalled > max(1, observation.ready / 2),
     )
 
 

@@ -36,6 +36,7 @@ class Claim(NamedTuple):
     replicas: int
     rule: Rule
     for_s: float = 0
+    burst_replicas: int = 0  # what the burst needs that these replicas are to absorb
 
 
 class Stabilized(NamedTuple):
@@ -66,15 +67,16 @@ class Stabilizer:
         if not observation.metrics_complete or now_s - self._last_s > config.max_reading_gap_s:
             self._unsure_s = now_s
         self._last_s = now_s
+        min_replicas = observation.scaling.min_replicas
         for_load = min(recommendation.for_load, observation.scaling.max_replicas)
         self._bursts.record(for_load, observation.start_s, now_s)
 
         needed = kept = Claim(recommendation.replicas, "load")
-        for claim in self._claims(for_load, demand, observation, idle_s, now_s):
+        for claim in self._claims(recommendation, demand, observation, idle_s, now_s):
             if claim.rule == "forecast":
                 if claim.replicas > needed.replicas:
                     needed = claim
-            elif min(claim.replicas, size) > kept.replicas:
+            elif min(claim.replicas, size) > max(kept.replicas, min_replicas):
                 kept = claim._replace(replicas=min(claim.replicas, size))
         if recommendation.mostly_stalled:
             needed = kept = Claim(size, "stalled")
@@ -82,14 +84,19 @@ class Stabilizer:
             kept = needed
 
         replicas, is_last, for_s = self._delay.apply(kept.replicas, observation.scaling, now_s)
-        if min(replicas, size) > kept.replicas:
+        if min(replicas, size) > max(kept.replicas, min_replicas):
             kept = Claim(
                 min(replicas, size), "retention period" if is_last else "scale-down delay", for_s
             )
         return Stabilized(needed, kept)
 
     def _claims(
-        self, for_load: int, demand: Demand, observation: Observation, idle_s: float, now_s: float
+        self,
+        recommendation: Recommendation,
+        demand: Demand,
+        observation: Observation,
+        idle_s: float,
+        now_s: float,
     ) -> Iterator[Claim]:
         """Yields what each rule asks for. Of equal claims, the first is the one that users read."""
         config, scaling, start_s = self._config, observation.scaling, observation.start_s
@@ -102,12 +109,14 @@ class Stabilizer:
 
         # A closed loop that has lost clients is level again, and does not come in bursts.
         drop_hold_s = 0 if demand.source == "closed loop" else hold_s
-        for claim in self._burst_claims(for_load, observation, drop_hold_s, stopped_s, now_s):
+        for claim in self._burst_claims(
+            recommendation.for_load, observation, drop_hold_s, stopped_s, now_s
+        ):
             replicas = max(1, replicas_for(claim.replicas * demand.burst_share, config))
-            yield claim._replace(replicas=replicas)
+            yield claim._replace(replicas=replicas, burst_replicas=claim.replicas)
 
         if scaling.window_s:
-            peak = int(self._window.add(for_load, now_s, scaling.window_s))
+            peak = int(self._window.add(recommendation.replicas, now_s, scaling.window_s))
             left_s = min(self._window.reached_s, stopped_s) + scaling.window_s - now_s
             if left_s > 0:
                 yield Claim(peak, "stabilization window", left_s)
@@ -120,15 +129,17 @@ class Stabilizer:
     ) -> Iterator[Claim]:
         """Yields the replicas that a burst which is due needs, and those held for any other."""
         due = held = None
+        is_early = False  # a lower replica is not due yet, and no higher one is needed before it
         for number, replica in self._bursts.unneeded():
             gap_s = now_s - replica.unneeded_since_s
             expected = replica.expected if observation.scaling.forecast else None
             if expected and self._bursts.is_between_bursts(number, replica):
                 if gap_s < expected.shortest_s - observation.start_s:
-                    break  # no higher replica can be needed before this one
-                left_s = max(expected.longest_s, replica.hold_s) - gap_s
-                if left_s >= 0:
-                    due = Claim(number, "forecast", left_s)
+                    is_early = True
+                elif (left_s := max(expected.longest_s, replica.hold_s) - gap_s) >= 0:
+                    due, is_early = Claim(number, "forecast", left_s), False
+            elif is_early:
+                continue
             elif gap_s < replica.hold_s:
                 if due:  # the burst that is due may well be this high
                     due = due._replace(replicas=number)

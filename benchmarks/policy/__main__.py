@@ -25,9 +25,8 @@ def measure(load: Load, trace: Path | None, seed: int, limit: int | None) -> lis
     cases = []
     for start_s in STARTS_S:
         sweeps = {name: runs.sweep(name, start_s) for name in ("headrace", *PEERS, "clairvoyant")}
-        cases.append(
-            Case(load.name, load.kind, start_s, limit, seed, sweeps | {"fixed": runs.fixed})
-        )
+        sweeps["fixed"] = runs.fixed
+        cases.append(Case(load.name, load.kind, start_s, limit, seed, sweeps, runs.max_cost))
     return cases
 
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from benchmarks.policy.runs import LEVELS, UNTUNED_TARGETS, Result, Sweep
+from benchmarks.policy.runs import LEVELS, NEARLY, UNTUNED_TARGETS, Result, Sweep
 
 PEERS = ("kpa", "hpa", "ray")
 
@@ -46,6 +46,7 @@ class Case(NamedTuple):
     limit: int | None
     seed: int
     sweeps: dict[str, Sweep]  # by policy
+    max_cost: float  # of running maxReplicas throughout
 
     @property
     def peer_sweeps(self) -> list[Sweep]:
@@ -63,11 +64,14 @@ class Case(NamedTuple):
     def cost_ratio(self, policy: str, levels: Iterable[float] = LEVELS) -> float:
         """Returns a policy's cost over the best peer's, as a geometric mean over attainments.
 
-        A level that either side cannot reach is lowered to the highest that both reach.
+        A level that no peer reaches is lowered to just under their best. One that a peer reaches
+        and the policy does not costs the policy as much as running maxReplicas throughout.
         """
-        sweep = self.sweeps[policy]
-        reachable = min(best_attainment([sweep]), best_attainment(self.peer_sweeps))
-        return statistics.geometric_mean(
-            cost_at(sweep, level) / min(cost_at(peer, level) for peer in self.peer_sweeps)
-            for level in (min(level, reachable) for level in levels)
-        )
+        reachable = best_attainment(self.peer_sweeps)
+        ratios = []
+        for level in levels:
+            if level > reachable:
+                level = reachable - NEARLY
+            cost = min(cost_at(self.sweeps[policy], level), self.max_cost)
+            ratios.append(cost / min(cost_at(peer, level) for peer in self.peer_sweeps))
+        return statistics.geometric_mean(ratios)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from benchmarks.policy.compare import PEERS, Case, best_attainment, cost_at
-from benchmarks.policy.runs import LEVELS
+from benchmarks.policy.runs import LEVELS, NEARLY
 
 _CURVE_LEVELS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _RECURRING_RATIO = 0.7
@@ -81,7 +81,7 @@ def _curve_row(cases: Sequence[Case], policies: Sequence[str], level: float) -> 
 
     def relative_cost(case: Case, policy: str) -> float:
         fixed = case.sweeps["fixed"]
-        right_cost = cost_at(fixed, min(LEVELS[-1], best_attainment([fixed]) - 0.005))
+        right_cost = cost_at(fixed, min(LEVELS[-1], best_attainment([fixed]) - NEARLY))
         return cost_at(case.sweeps[policy], level) / right_cost
 
     means = (statistics.geometric_mean(relative_cost(c, p) for c in reached) for p in policies)

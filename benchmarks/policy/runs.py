@@ -26,6 +26,7 @@ SEEDS = (1, 2, 3)
 STARTS_S = (30, 120, 600)
 CONCURRENCY_LIMITS = (8, None)  # containerConcurrency
 LEVELS = (0.9, 0.95, 0.99)  # the attainments at which costs are compared
+NEARLY = 0.005  # an attainment within this of the best counts as reaching it
 WARM_UP_S = 900  # neither misses nor replicas count in it
 MAX_FACTOR = 4  # maxReplicas, as a multiple of the right fixed fleet
 ASSUMED_START_S = 60  # as on a cluster, until a replica has reported its start
@@ -58,19 +59,19 @@ class Runs:
         )
         self.fixed: Sweep = {}
         self._right_size = self._sweep_fixed_fleet()
+        self.max_cost = MAX_FACTOR * self._right_size * (demand.workload.duration_s - WARM_UP_S)
 
     def sweep(self, name: str, start_s: float) -> Sweep:
         """Lowers a policy's target until it reaches the highest level or stays at maxReplicas."""
         make: Callable[[], Baseline | None]
         make = partial(self._clairvoyant, start_s) if name == "clairvoyant" else POLICIES[name]
-        max_cost = MAX_FACTOR * self._right_size * (self._demand.workload.duration_s - WARM_UP_S)
         required = () if name == "clairvoyant" else UNTUNED_TARGETS[self._limit]
         sweep: Sweep = {}
         for target in TARGETS[self._limit]:
             if self._limit and target > self._limit and name != "kpa":
                 continue
             done = any(
-                r.attainment >= LEVELS[-1] or r.cost > 0.97 * max_cost for r in sweep.values()
+                r.attainment >= LEVELS[-1] or r.cost > 0.97 * self.max_cost for r in sweep.values()
             )
             if target in required or not done:
                 sweep[target] = self.at_target(make(), target, start_s)
@@ -91,7 +92,7 @@ class Runs:
             return self.fixed[size]
 
         # Some requests of a trace are too long to meet the objective on any fleet.
-        enough = min(LEVELS[-1], run(64).attainment - 0.005)
+        enough = min(LEVELS[-1], run(64).attainment - NEARLY)
         low, high = 0, 64
         while high - low > 1:
             middle = (low + high) // 2

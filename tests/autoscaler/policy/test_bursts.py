@@ -65,7 +65,7 @@ def test_a_service_at_zero_is_started_for_a_burst_that_is_due():
     for _ in range(4):
         scenario.play(90, rate=2)
         sizes = scenario.play(1500)
-    assert sizes[1300] == 0 and scenario.latest.ready >= 3
+    assert sizes[1300] == 0 and scenario.latest.ready >= 2
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def test_a_gateway_that_cannot_be_read_is_taken_to_be_like_the_others():
     assert extrapolate_traffic(traffic, running_on_replicas=20) == doubled
 
 
-@pytest.mark.parametrize(("clients", "size"), [(3, 1), (18, 4)])
+@pytest.mark.parametrize(("clients", "size"), [(8, 2), (18, 4)])
 def test_a_service_whose_every_replica_has_stalled_does_not_grow(clients, size):
     scenario = Scenario(start_s=30)
     assert scenario.play(200, clients=clients)[-1] == scenario.latest.ready == size
@@ -211,6 +211,20 @@ def test_a_service_whose_every_replica_has_stalled_does_not_grow(clients, size):
         scenario.stall(replica_id)
     assert max(scenario.play(150, rate=size)) <= size
     assert scenario.latest.queued > 100 * size, "a healthy service would grow for this queue"
+
+
+def test_a_lone_replica_that_stalls_is_replaced():
+    scenario = Scenario(start_s=30)
+    scenario.play(100, rate=0.3)
+    scenario.stall(next(iter(scenario.fleet.replicas)))
+    assert scenario.play(100, rate=0.3)[-1] == 2
+    assert scenario.latest.queued == 0
+
+
+def test_a_closed_loop_of_very_long_requests_scales_down():
+    scenario = Scenario(target=1, container_concurrency=1, service_s=700)
+    assert scenario.play(2000, clients=10)[-1] == 10
+    assert scenario.play(2000, clients=3)[-1] == 3
 
 
 def test_one_stalled_replica_is_replaced_and_does_not_stop_a_scale_up():

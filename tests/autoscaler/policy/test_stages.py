@@ -8,6 +8,7 @@ import pytest
 from autoscaler.policy.config import PolicyConfig
 from autoscaler.policy.demand import Demand, DemandEstimator
 from autoscaler.policy.observation import Observation, Traffic
+from autoscaler.policy.policy import Policy
 from autoscaler.policy.recommend import Recommendation, recommend
 from autoscaler.policy.service_time import ServiceTime
 from autoscaler.policy.stabilize import Stabilizer
@@ -54,6 +55,27 @@ def test_a_growing_queue_is_projected_over_a_start():
     assert demand.backlog == pytest.approx(50 + 5 * 60)
 
 
+def test_one_late_reading_is_no_closed_loop():
+    estimator = DemandEstimator(CONFIG)
+    for now_s in [*range(20), 29]:
+        traffic = full(waiting=5 * now_s, arrivals_per_s=11)
+        assert estimator.estimate(SEEN._replace(traffic=traffic), now_s).source == "offered load"
+
+
+def test_an_edit_of_the_metric_does_not_mix_units():
+    estimator, traffic = DemandEstimator(CONFIG), full(waiting=0, arrivals_per_s=10)
+    for now_s in range(100):
+        estimator.estimate(SEEN._replace(traffic=traffic), now_s)
+    by_rate = SEEN._replace(traffic=traffic, scaling=Scaling(0, 20, "rps", 3))
+    assert estimator.estimate(by_rate, 100).load == pytest.approx(10)
+
+
+def test_an_idle_service_s_decision_never_changes():
+    policy, idle = Policy(), Observation(Scaling(1, 8), Traffic(), size=1, ready=1, start_s=60)
+    decisions = [policy(idle, now_s) for now_s in range(300)]
+    assert len(set(decisions[20:])) == 1
+
+
 def test_the_service_time_is_fitted_over_batch_sizes():
     fit = ServiceTime(CONFIG)
     for batch in [4] * 200 + [20] * 200:
@@ -90,7 +112,7 @@ def test_after_a_sudden_drop_replicas_are_kept_but_not_needed():
 
 def count_in(reason):
     """Returns the replica count that a reader would take from a reason."""
-    for pattern in ("keeping", "due that needs", ", and", "confirm", "need"):
+    for pattern in ("keeping", "starting", ", and", "confirm", "need"):
         if match := re.search(rf"{pattern} (\d+)", reason):
             return int(match[1])
     assert reason == "idle"
@@ -117,4 +139,4 @@ def test_every_reason_accounts_for_its_count(limit):
         assert rate * service_s == pytest.approx(load, rel=0.02, abs=0.06)
         assert math.ceil((load - 0.11) / 5) <= count <= math.ceil((load + 0.06) / 5)
     assert any(re.match(r"keeping \d+ for \d+ s more", reason) for reason in reasons)
-    assert any(reason.startswith("a burst is due") for reason in reasons)
+    assert any("a burst that is due" in reason for reason in reasons)
