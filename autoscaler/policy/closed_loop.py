@@ -30,8 +30,8 @@ class LevelDetector:
         self._concurrency = Extremes(config.max_level_s)
         self._regular_for_s = 0.0  # how long the readings have come without a gap
         self._ready, self._ready_fell = 0, False
-        self._last: LevelConcurrency | None = None
-        self._paced_until_s = -math.inf
+        self._last_high, self._last_s = 0.0, -math.inf  # the last level, and when it was seen
+        self._paced_high, self._paced_until_s = 0.0, -math.inf  # one that proved to be paced
 
     def add(self, observation: Observation, elapsed_s: float, now_s: float) -> None:
         """Records one tick."""
@@ -52,14 +52,18 @@ class LevelDetector:
 
     def find(self, longest_s: float, now_s: float) -> LevelConcurrency | None:
         """Returns the concurrency if it has been level for enough completions, or `longest_s`."""
-        last, level = self._last, self._measure(longest_s)
-        self._last = level
+        level = self._measure(longest_s)
+        if level:
+            self._last_high, self._last_s = level.high, now_s
+            is_paced = abs(level.high - self._paced_high) <= self._tolerance(level.high)
+            return None if is_paced and now_s < self._paced_until_s else level
         just_shrank = self._ready_fell and self.ready_for_s < longest_s
-        if last and not level and just_shrank and self._concurrency.within(1)[1] > last.high:
-            self._paced_until_s = now_s + self._config.paced_memory_s
-        if level and level.has_completions and now_s < self._paced_until_s:
-            return None
-        return level
+        if just_shrank and now_s - self._last_s < longest_s:
+            _, present = self._concurrency.within(1)
+            if present > self._last_high + self._tolerance(present):
+                self._paced_high = self._last_high
+                self._paced_until_s = now_s + self._config.paced_memory_s
+        return None
 
     def _measure(self, longest_s: float) -> LevelConcurrency | None:
         config, span_s = self._config, self._config.level_s

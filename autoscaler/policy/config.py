@@ -66,8 +66,10 @@ class PolicyConfig:
     # A full queue is level too, but has more arrivals than this many for each completion.
     max_arrivals_per_completion: float = 1.2
     # Evenly paced arrivals are level too, but their concurrency rises when a replica goes. For this
-    # long after that, level concurrency is not taken for a closed loop.
+    # long after that, the same level is not taken for a closed loop.
     paced_memory_s: float = 3600
+    # Concurrency that is not level is the demand if it stays this many times over the offered load.
+    unexplained_factor: float = 2
     # While nothing finishes, it may be one batch of short requests, so the ready replicas grow at
     # most by this factor.
     max_blind_growth: float = 4

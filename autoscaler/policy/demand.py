@@ -81,7 +81,7 @@ class DemandEstimator:
         service_s = service_time.at_s(target)
         load, low, high = self._bounds(self._offered, service_s)
         fewest, most = self._running.within(self._rare_level_s)
-        if fewest > high:
+        if fewest > config.unexplained_factor * high:
             # The arrivals do not account for what runs: requests have become longer than any that
             # has finished, or they come through a gateway that cannot be read.
             return Demand("concurrency", target, fewest, fewest, most, blind_ceiling)
