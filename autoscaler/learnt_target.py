@@ -24,11 +24,11 @@ class LearntTarget:
         self._busy_since_s: float | None = None
 
     def apply(
-        self, scaling: Scaling, state: ServiceState, traffic: Traffic, now_s: float
+        self, scaling: Scaling, state: ServiceState, traffic: Traffic, start_s: float, now_s: float
     ) -> Scaling:
         """Learns from the service's state, and returns `scaling` with the target to scale by."""
         self._follow_changes(state)
-        self.learner.observe(self._read(state, traffic), scaling.max_replicas, now_s)
+        self.learner.observe(self._read(state, traffic, start_s), scaling.max_replicas, now_s)
         if state.is_leader and now_s >= self._check_store_at_s:
             self._check_store(now_s)
         capacity = self.learner.capacity or self._presumed_capacity(state, traffic, now_s)
@@ -56,7 +56,7 @@ class LearntTarget:
             if learnt.is_worth_storing_over(self.stored):
                 self.stored = learnt
 
-    def _read(self, state: ServiceState, traffic: Traffic) -> FleetReading:
+    def _read(self, state: ServiceState, traffic: Traffic, start_s: float) -> FleetReading:
         """Builds the learner's input. A replica repeats its timings for some seconds."""
         timings: list[RequestTiming] = []
         other_timings: list[RequestTiming] = []
@@ -81,6 +81,7 @@ class LearntTarget:
             refusals_per_s=traffic.refusals_per_s,
             ready=sum(not replica.status.stalled for replica in state.ready),
             starting=len(state.starting),
+            start_s=start_s,
             slots=min((status.capacity for status in own), default=0),
             kv_cache_tokens=min((status.kv_cache_tokens for status in own), default=0),
         )

@@ -113,9 +113,10 @@ class RevisionScaler:
                 min_replicas = min(max(1, scaling.min_replicas), scaling.max_replicas)
                 scaling = replace(scaling, min_replicas=min_replicas)
         self.traffic = traffic
+        start_s = self._start_time.estimate_s(state)
         if scaling.objective:
             self.learnt_target = self.learnt_target or LearntTarget(state)
-            scaling = self.learnt_target.apply(scaling, state, traffic, now_s)
+            scaling = self.learnt_target.apply(scaling, state, traffic, start_s, now_s)
         else:
             self.learnt_target = None
         self.scaling = scaling
@@ -124,7 +125,7 @@ class RevisionScaler:
             traffic=traffic,
             size=state.size,
             ready=len(state.ready),
-            start_s=self._start_time.estimate_s(state),
+            start_s=start_s,
             metrics_complete=metrics_complete,
             stalled=sum(replica.status.stalled for replica in state.ready),
         )

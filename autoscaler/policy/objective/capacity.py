@@ -57,21 +57,26 @@ class ReplicaModel:
 
 
 def find_capacity(
-    model: ReplicaModel, limits: Limits, budget: float, replicas: float, correction: float
+    model: ReplicaModel,
+    limits: Limits,
+    budget: float,
+    replicas: float,
+    correction: float = 1,
+    max_requests_per_s: float = math.inf,
 ) -> float:
     """Returns the mean concurrency for each of `replicas` at which `budget` may miss."""
-    latency = model.latency
     # Requests that miss even on an idle replica use up the budget, and no headroom helps them.
     inevitable = model.miss_share(limits, 1)
     allowed = inevitable + max(
         CONFIG.budget_share * (budget - inevitable), CONFIG.min_budget_share * budget
     )
     chain = _Chain(model, limits, replicas)
-    low, high = 0.0, latency.requests_per_s(chain.last_concurrency)
+    low, high = chain.max_requests_per_s / 2**_BISECTIONS, chain.max_requests_per_s
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         low, high = (middle, high) if chain.miss_share(middle) <= allowed else (low, middle)
-    concurrency = latency.concurrency(low * (1 - CONFIG.headroom) * correction)
+    requests_per_s = min(low * (1 - CONFIG.headroom) * correction, max_requests_per_s)
+    concurrency = chain.mean_concurrency(requests_per_s)
     # Not even a closed loop can stay at a concurrency at which too many miss.
     return max(CONFIG.min_concurrency, min(concurrency, chain.highest_within(allowed), model.slots))
 
@@ -96,20 +101,32 @@ class _Chain:
             self._misses.append(model.miss_share(limits, self._met_concurrency(total)))
             log_weight -= width * math.log(completions_per_s(total + (width + 1) / 2))
             total += width
-        self.last_concurrency = min(total / replicas, model.slots)
-        self._beyond = total, log_weight, completions_per_s(total + 1)
+        self._beyond = total, log_weight
+        self.max_requests_per_s = completions_per_s(total + 1) / replicas  # for each replica
 
     def miss_share(self, requests_per_s: float) -> float:
         """Returns the share of requests that miss at this mean rate for each replica."""
-        arrivals_per_s = self._replicas * requests_per_s
-        log_rate = math.log(arrivals_per_s)
+        return float(sum(map(mul, self._shares(requests_per_s), [*self._misses, 1])))
+
+    def mean_concurrency(self, requests_per_s: float) -> float:
+        """Returns the mean for each replica at this rate, which is infinite past saturation."""
+        if requests_per_s >= self.max_requests_per_s:
+            return math.inf
+        totals = [*self._totals, self._beyond[0]]
+        return float(sum(map(mul, self._shares(requests_per_s), totals))) / self._replicas
+
+    def _shares(self, requests_per_s: float) -> list[float]:
+        """Returns the share of time in each state, and then that in all states past the last."""
+        log_rate = math.log(self._replicas * requests_per_s)
         logs = [w + log_rate * n for w, n in zip(self._log_weights, self._totals, strict=True)]
         # The states past the last form a geometric series, and all their requests miss.
-        total, log_weight, completions_per_s = self._beyond
-        logs.append(log_weight + log_rate * total - math.log1p(-arrivals_per_s / completions_per_s))
+        total, log_weight = self._beyond
+        log_series = -math.log1p(-requests_per_s / self.max_requests_per_s)
+        logs.append(log_weight + log_rate * total + log_series)
         highest = max(logs)
         weights = [math.exp(log - highest) for log in logs]
-        return float(sum(map(mul, weights, [*self._misses, 1])) / sum(weights))
+        whole = sum(weights)
+        return [weight / whole for weight in weights]
 
     def highest_within(self, allowed: float) -> float:
         """Returns the highest steady concurrency at which no more than `allowed` miss."""

@@ -12,7 +12,7 @@ class ObjectiveConfig:
     smoothing_s: float = 15  # the policy holds every peak, so a jittery target would cost replicas
     load_memory_s: float = 120  # for the fleet's size, which must not follow a passing peak
     load_history_s: int = 600  # a longer request is given the load of its last ten minutes
-    trusted_batch_ratio: float = 1.5  # the fit is extrapolated to this multiple of the batches seen
+    trusted_batch_ratio: float = 1.2  # of the largest batch seen; a knee may lie just past that
     restored_requests: int = 200  # a stored capacity gives way to a new one over this many
 
     # The requests.
@@ -20,15 +20,25 @@ class ObjectiveConfig:
     shift_requests: int = 40  # the latest this many are compared with the rest
     shift_standard_errors: float = 4  # chance passes this about once a day
     shift_min_log_ratio: float = 0.1  # a shift of under 10% can wait for the average to follow
+    trend_standard_errors: float = 3  # a false trend costs a replica for a few minutes
+    max_prefill_growth: float = 2  # a step in the prompts looks like a trend without end
 
     # The fit.
-    fit_memory_s: float = 600  # of load near the capacity; load far from it ages the fit far less
+    max_fit_load_ratio: float = 1.5  # of the capacity; an engine may be far from linear past that
+    min_fit_requests: float = 100  # until it has these, the fit takes any load
+    fit_memory_requests: float = 2000  # the cost of a token belongs to the engine, and is steady
     # The shares of a step's time that are presumed where the load has not varied enough to tell:
     # fixed, for each sequence, for prefill, for the KV cache. They overstate the cost of a batch.
     prior_shares: tuple[float, float, float, float] = (0.5, 0.3, 0.1, 0.1)
     prior_requests: float = 0.1  # the presumption's weight; any real variation outweighs it
-    row_noise_steps: float = 20  # a span's error is taken as that of this many steps, plus its own
-    min_fixed_share: float = 0.1  # of a step; without a fixed part, no load would be stable
+    row_noise_steps: float = 5  # a span's error is taken as that of this many steps, plus its own
+
+    # The curve of step time over batch size.
+    bin_ratio: float = 1.15  # between neighbouring bins; fine enough to place a knee
+    bin_memory_requests: float = 100  # averages out the noise of a real engine
+    min_bin_requests: float = 2.5  # under three requests, a bin may show one hiccup
+    end_slope_ratio: float = 1.25  # the slope at its end is taken over this ratio of batches
+    min_step_share: float = 0.02  # of a measured step is left, however much the fit calls prefill
 
     # The residuals.
     jitter_share: float = 0.03  # of a latency; its spread on a replica that runs nothing else
@@ -40,6 +50,7 @@ class ObjectiveConfig:
     max_outlier_groups: int = 2  # a burst may straddle two; more than that is the usual traffic
     prior_residuals: float = 20  # the weight of a logistic tail, which stands in for unseen ones
     min_load_share: float = 0.33  # of the capacity; lighter load says little about the tail there
+    max_imbalance: float = 1.25  # the balancer's load bound; a replica further ahead is a leftover
     max_queued_s: float = 0.25  # a request that waited longer came in a batch out of the queue
 
     # The capacity.

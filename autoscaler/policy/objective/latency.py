@@ -1,13 +1,15 @@
 """Predicts a replica's latency and throughput from its step time and the mix of its requests."""
 
 import math
+from collections.abc import Iterable
+from copy import copy
 from typing import NamedTuple
 
+from autoscaler.policy.objective.batch_curve import BatchBin, BatchCurve
 from autoscaler.policy.objective.config import CONFIG
 from autoscaler.policy.objective.requests import RequestMix
 from autoscaler.policy.objective.step_time import StepTime
 
-_MIN_STEP_S = 1e-6  # keeps a fit to timings of zero from dividing by zero
 _STEP_WAIT_SPREAD = 1 / math.sqrt(12)  # the deviation of a wait that is uniform over one step
 
 
@@ -24,37 +26,32 @@ class Prediction(NamedTuple):
 class LatencyModel:
     """Gives latencies at a `batch`, which is the number of requests on a replica, at least 1."""
 
-    def __init__(self, step_time: StepTime, mix: RequestMix, typical_batch: float) -> None:
+    def __init__(self, fit: StepTime, bins: Iterable[BatchBin], mix: RequestMix) -> None:
         self.mix = mix
-        self._prefill_token_s = step_time.prefill_token_s
-        self._decode_s = step_time.sequence_s + step_time.context_token_s * mix.context_tokens
+        self._prefill_token_s = fit.prefill_token_s
+        self._step_s = BatchCurve(bins, fit, mix.context_tokens).step_s
         # Each request in the batch stands for one prefill in every `output_tokens` steps.
-        self._prefill_s = step_time.prefill_token_s * mix.prefill_tokens / mix.output_tokens
-        typical_s = step_time.fixed_s + self._decode_s * typical_batch
-        self._fixed_s = max(step_time.fixed_s, CONFIG.min_fixed_share * typical_s, _MIN_STEP_S)
-        self._decode_s = max(0, typical_s - self._fixed_s) / typical_batch
+        self._prefill_s = fit.prefill_token_s * mix.prefill_tokens / mix.output_tokens
+        self._idle_step_s = self._step_s(1)
+
+    def with_prefill_times(self, factor: float) -> "LatencyModel":
+        """Returns the model for more prefill in the batch, with the same range of prompts."""
+        model = copy(self)
+        model._prefill_s *= factor
+        return model
 
     def duration_s(self, batch: float) -> float:
         """Returns the mean time from a request's admission to its last token."""
-        return self.mix.output_tokens * (self._fixed_s + (self._decode_s + self._prefill_s) * batch)
+        return self.mix.output_tokens * (self._step_s(batch) + self._prefill_s * batch)
 
     def requests_per_s(self, concurrency: float) -> float:
         """Returns the throughput of a replica, by Little's law."""
         return concurrency / self.duration_s(max(1, concurrency))
 
-    def concurrency(self, requests_per_s: float) -> float:
-        """Returns the concurrency that gives this throughput, which is infinite if none does."""
-        alone = requests_per_s * self.duration_s(1)
-        if alone <= 1:
-            return alone
-        tokens_per_s = requests_per_s * self.mix.output_tokens
-        idle_share = 1 - tokens_per_s * (self._decode_s + self._prefill_s)
-        return tokens_per_s * self._fixed_s / idle_share if idle_share > 0 else math.inf
-
     def tpot(self, batch: float) -> Prediction:
         """Predicts a request's mean time for each token after the first."""
         mean_s = self._step_s(batch) + self._prefill_s * (batch - 1)
-        others_s = (self._decode_s + self._prefill_s) * math.sqrt(batch - 1)
+        others_s = max(0, mean_s - self._idle_step_s) / math.sqrt(max(1, batch - 1))
         return Prediction(mean_s, others_s + CONFIG.jitter_share * mean_s)
 
     def prefill_s(self, tokens: float) -> float:
@@ -73,6 +70,3 @@ class LatencyModel:
         queue_spread_s = ahead_s * math.sqrt(prefills_ahead * (1 + prefills_ahead))
         jitter_s = CONFIG.jitter_share * (step_s + self.prefill_s(self.mix.prefill_tokens))
         return Prediction(mean_s, queue_spread_s + _STEP_WAIT_SPREAD * under_way_s + jitter_s)
-
-    def _step_s(self, batch: float) -> float:
-        return self._fixed_s + self._decode_s * batch

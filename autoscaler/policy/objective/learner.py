@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autoscaler.policy.objective.attainment import Attainment, Limits, tpot_s
+from autoscaler.policy.objective.batch_curve import BatchBin, BatchBins
 from autoscaler.policy.objective.capacity import ReplicaModel, find_capacity
 from autoscaler.policy.objective.config import CONFIG
 from autoscaler.policy.objective.correction import Correction, FleetCondition
@@ -30,6 +31,7 @@ class FleetReading(NamedTuple):
     refusals_per_s: float
     ready: int
     starting: int
+    start_s: float  # how long a replica takes to start
     # These two are of the replicas that `timings` come from.
     slots: float  # the most requests that one admits
     kv_cache_tokens: float  # 0 if it is unknown
@@ -57,9 +59,11 @@ class CapacityLearner:
         self._ttft_residuals, self._tpot_residuals = Residuals(), Residuals()
         self._correction = Correction()
         self._latency: LatencyModel | None = None
-        self._largest_batch = 1.0
+        self._bins = BatchBins()
+        self._ready, self._grew_s, self._overloaded = 0, -math.inf, False
         self._max_batch = self._kv_cache_tokens = 0.0
         self._goal: float | None = None  # what `capacity` moves towards
+        self._is_bounded = False  # by the manifest's target, or by the batches seen
         self._restored: float | None = None
         self._learnt_from = 0  # requests, since this learner was made
         self._mean_running: float | None = None
@@ -79,7 +83,7 @@ class CapacityLearner:
         if learnt.revision != self.revision:
             return
         self._fit = StepTimeFit(learnt.fit_moments, learnt.fit_requests)
-        self._largest_batch = learnt.largest_batch
+        self._bins = BatchBins(map(BatchBin._make, learnt.batch_bins))
         if learnt.objective == self._terms:
             self._restored, self._correction.factor = learnt.capacity, learnt.correction
             self.unreachable = learnt.unreachable
@@ -92,7 +96,7 @@ class CapacityLearner:
             revision=self.revision,
             fit_moments=tuple(self._fit.moments),
             fit_requests=self._fit.requests,
-            largest_batch=self._largest_batch,
+            batch_bins=tuple(self._bins.known),
             objective=self._terms,
             capacity=self._goal,
             correction=self._correction.factor,
@@ -107,10 +111,12 @@ class CapacityLearner:
             self._max_batch, self._kv_cache_tokens = reading.slots, reading.kv_cache_tokens
         self._others += map(_plausible, reading.other_timings)
         self._refusals += reading.refusals_per_s * elapsed_s
-        self._correction.observe(self._condition(reading, max_replicas), now_s)
+        condition = self._condition(reading, max_replicas)
+        self._overloaded = condition in ("cold", "short")
+        self._correction.observe(condition, now_s)
         # The first fit is made as soon as it can be.
         if now_s - self._updated_s >= CONFIG.update_every_s or not self._latency:
-            self._update(now_s)
+            self._update(reading.start_s, now_s)
         if self._goal:
             kept = math.exp(-elapsed_s / CONFIG.smoothing_s)
             self.capacity = self._goal * ((self.capacity or self._goal) / self._goal) ** kept
@@ -119,6 +125,9 @@ class CapacityLearner:
         """Adds a reading to the load's history, and returns the time since the last."""
         last_s, batch_seconds = self._batch_seconds[-1] if self._batch_seconds else (now_s, 0)
         elapsed_s = now_s - last_s
+        if reading.ready > self._ready > 0:
+            self._grew_s = now_s
+        self._ready = reading.ready
         batch = reading.running / max(1, reading.ready)
         self._batch_seconds.append((now_s, batch_seconds + batch * elapsed_s))
         if reading.running:
@@ -133,7 +142,10 @@ class CapacityLearner:
         since_s, before = history[max(0, bisect_left(history, (admitted_s, 0)) - 1)]
         fleet_batch = (history[-1][1] - before) / (now_s - since_s) if now_s > since_s else 1
         # In a nearly idle fleet the mean hides whether this request had company.
-        return _Ended(timing, admitted_s - timing.queued_s, max(fleet_batch, min(timing.batch, 2)))
+        batch = max(fleet_batch, min(timing.batch, 2), timing.batch / CONFIG.max_imbalance)
+        if self._grew_s > admitted_s - timing.total_s:  # a new replica's load had yet to even out
+            batch = timing.batch
+        return _Ended(timing, admitted_s - timing.queued_s, batch)
 
     def _condition(self, reading: FleetReading, max_replicas: int) -> FleetCondition:
         load = reading.running + reading.waiting
@@ -144,35 +156,44 @@ class CapacityLearner:
             return "at maximum"
         if fill > CONFIG.shortage_ratio or (reading.starting and fill > 1):
             return "short"
-        return "near capacity" if fill > CONFIG.near_capacity_share else "light"
+        # Where some bound holds the capacity down, a lack of misses says nothing of the prediction.
+        is_near = fill > CONFIG.near_capacity_share and not self._is_bounded
+        return "near capacity" if is_near else "light"
 
-    def _update(self, now_s: float) -> None:
+    def _update(self, start_s: float, now_s: float) -> None:
         """Learns from the requests that have ended since the last update."""
         elapsed_s = min(now_s - self._updated_s, 2 * CONFIG.update_every_s)
         ended, timings = self._ended, [item.timing for item in self._ended]
         self._updated_s, self._ended = now_s, []
         self._learnt_from += len(timings)
         if timings:
-            self._refit(timings, elapsed_s)
+            self._refit(timings, now_s)
         self._judge(timings, elapsed_s, now_s)
         if not timings or not self._latency:
             return
+        present = self._latency.with_prefill_times(self._requests.prefill_growth(now_s))
         for item in ended:
-            self._add_residuals(item, self._latency)
+            self._add_residuals(item, present)
         slots = self._slots(self._latency)
         tails = self._ttft_residuals.tail(), self._tpot_residuals.tail()
-        model = ReplicaModel(self._latency, *tails, slots)
+        # A replica that is asked for now must suit the prompts that there are when it is ready.
+        ahead = self._latency.with_prefill_times(self._requests.prefill_growth(now_s + start_s))
+        model = ReplicaModel(ahead, *tails, slots)
         self._find_unreachable(model)
         self._goal = self._find_goal(model)
 
-    def _refit(self, timings: Sequence[RequestTiming], elapsed_s: float) -> None:
-        self._requests.add(timings)
+    def _refit(self, timings: Sequence[RequestTiming], now_s: float) -> None:
+        self._requests.add(timings, now_s, overloaded=self._overloaded)
         mix = self._requests.mix()
-        self._fit.add(timings, mix.context_tokens, self.capacity, elapsed_s)
-        self._largest_batch = max(self._largest_batch, *(timing.batch for timing in timings))
+        max_batch = math.inf
+        if self.capacity and self._fit.requests >= CONFIG.min_fit_requests:
+            max_batch = CONFIG.max_fit_load_ratio * (self.capacity + 1)
+        if usual := [timing for timing in timings if timing.batch <= max_batch]:
+            self._fit.add(usual, mix.context_tokens)
+        for timing in timings:
+            self._bins.add(timing, mix.context_tokens)
         if self._learnt_from >= CONFIG.min_requests:
-            typical_batch = sum(timing.batch for timing in timings) / len(timings)
-            self._latency = LatencyModel(self._fit.solve(), mix, typical_batch)
+            self._latency = LatencyModel(self._fit.solve(), self._bins.known, mix)
 
     def _judge(self, timings: Sequence[RequestTiming], elapsed_s: float, now_s: float) -> None:
         """Counts what users saw into the attainment and the correction. A refusal is a miss."""
@@ -201,7 +222,9 @@ class CapacityLearner:
         is_light = batch < CONFIG.min_load_share * (self.capacity or 0)
         if is_light and self._learnt_from > CONFIG.min_residuals:
             return
-        if timing.queued_s > CONFIG.max_queued_s:
+        # Where the mean is already over a limit, the spread around it does not matter.
+        tpot_limit_s = self._scaling_limits().tpot_s or math.inf
+        if timing.queued_s > CONFIG.max_queued_s or latency.tpot(batch).mean_s > tpot_limit_s:
             return
         if timing.first_token_s is not None:
             rest_s = timing.first_token_s - latency.prefill_s(prefill_tokens(timing))
@@ -248,16 +271,18 @@ class CapacityLearner:
         replicas = (self._mean_running or 0) / (self.capacity or math.inf)
         pooled = min(max(1, replicas), CONFIG.max_pooled_replicas)
         limits = self._scaling_limits()
-        goal = find_capacity(model, limits, self._budget, pooled, self._correction.factor)
-        goal = min(goal, max(Scaling.target, CONFIG.trusted_batch_ratio * self._largest_batch))
+        has_ceiling = scaling.objective and scaling.objective.target_is_ceiling
+        ceiling = scaling.target if has_ceiling else math.inf
+        is_rate = scaling.metric == "rps"
+        max_rate = ceiling if is_rate else math.inf
+        goal = find_capacity(model, limits, self._budget, pooled, self._correction.factor, max_rate)
+        trusted_batch = CONFIG.trusted_batch_ratio * self._bins.known[-1].batch
+        bound = min(max(Scaling.target, trusted_batch), math.inf if is_rate else ceiling)
+        self._is_bounded = goal > bound
+        goal = min(goal, bound)
         if self._restored and self._learnt_from < CONFIG.restored_requests:
             kept = 1 - self._learnt_from / CONFIG.restored_requests
             goal *= (self._restored / goal) ** kept
-        if scaling.objective and scaling.objective.target_is_ceiling:
-            by_rate = scaling.metric == "rps"
-            goal = min(
-                goal, model.latency.concurrency(scaling.target) if by_rate else scaling.target
-            )
         return goal
 
 

@@ -11,7 +11,9 @@ from autoscaler.policy.objective.step_time import MOMENTS
 from manifests.spec import Scaling
 
 _Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
-_Moment = Annotated[float, Field(ge=0, le=1e100)]
+_Sum = Annotated[float, Field(ge=0, le=1e60)]
+_Bin = tuple[_Positive, _Sum, _Sum, _Sum, _Positive, _Sum]  # the fields of a `BatchBin`
+_MAX_BINS = 200
 
 
 class Learnt(BaseModel):
@@ -22,9 +24,9 @@ class Learnt(BaseModel):
     version: Literal[1] = 1
     # These hold only for this revision.
     revision: str
-    fit_moments: tuple[_Moment, ...] = Field(min_length=MOMENTS, max_length=MOMENTS)
+    fit_moments: tuple[_Sum, ...] = Field(min_length=MOMENTS, max_length=MOMENTS)
     fit_requests: _Positive
-    largest_batch: _Positive
+    batch_bins: tuple[_Bin, ...] = Field(min_length=1, max_length=_MAX_BINS)
     # And these only for this objective.
     objective: str
     capacity: _Positive

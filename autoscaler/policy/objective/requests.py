@@ -1,8 +1,9 @@
 """Follows the lengths and the cache hits of a service's requests."""
 
 import math
+import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -33,14 +34,35 @@ class RecentRequests:
 
     def __init__(self) -> None:
         self.timings: deque[RequestTiming] = deque(maxlen=CONFIG.max_requests)
+        self._admitted_s: deque[float] = deque(maxlen=CONFIG.max_requests)
 
-    def add(self, timings: Iterable[RequestTiming]) -> None:
+    def add(
+        self, timings: Sequence[RequestTiming], now_s: float, *, overloaded: bool = False
+    ) -> None:
+        """Adds ended requests. Under overload short answers end first, which is no shift."""
         self.timings.extend(timings)
+        self._admitted_s.extend(now_s - timing.total_s for timing in timings)
         prefills = [math.log(prefill_tokens(timing)) for timing in self.timings]
         outputs = [math.log(timing.output_tokens) for timing in self.timings]
-        if _has_shifted(prefills) or _has_shifted(outputs):
+        if _has_shifted(prefills) or (not overloaded and _has_shifted(outputs)):
             while len(self.timings) > CONFIG.shift_requests:
                 self.timings.popleft()
+                self._admitted_s.popleft()
+
+    def prefill_growth(self, at_s: float) -> float:
+        """Returns the mean prefill at this time over that of `mix`, if it is surely rising."""
+        times_s, prefills = self._admitted_s, list(map(prefill_tokens, self.timings))
+        if len(prefills) < CONFIG.shift_requests:
+            return 1
+        try:
+            correlation = statistics.correlation(times_s, prefills)
+        except statistics.StatisticsError:  # one of them is constant
+            return 1
+        if correlation * math.sqrt(len(prefills)) < CONFIG.trend_standard_errors:
+            return 1
+        slope, intercept = statistics.linear_regression(times_s, prefills)
+        growth = (intercept + slope * at_s) / statistics.fmean(prefills)
+        return min(max(1, growth), CONFIG.max_prefill_growth)
 
     def mix(self) -> RequestMix:
         """Returns the present mix. There must be a request."""

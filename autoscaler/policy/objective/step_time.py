@@ -1,8 +1,8 @@
 """Fits an engine's step time to the timings of its requests, by non-negative least squares.
 
 A request gives two spans, before its first token and after it. Each took its number of steps times
-the step time, plus the time of whatever the replica prefilled meanwhile. No engine is linear over
-all batch sizes, so requests count for more the nearer their batch was to the capacity.
+the step time, plus the time of whatever the replica prefilled meanwhile. The fit tells the cost of
+prompts and contexts from that of the batch, for which `batch_curve` is the guide where it has data.
 """
 
 import itertools
@@ -36,25 +36,15 @@ class StepTimeFit:
         self.moments = list(moments)
         self.requests = requests  # how many stand behind the sums
 
-    def add(
-        self,
-        timings: Sequence[RequestTiming],
-        context_tokens: float,
-        capacity: float | None,
-        elapsed_s: float,
-    ) -> None:
-        """Adds the requests of the last `elapsed_s`, and ages the earlier ones."""
-        rows, total_nearness = [], 0.0
+    def add(self, timings: Sequence[RequestTiming], context_tokens: float) -> None:
+        """Adds requests whose batches had this mean context, and ages the earlier ones."""
+        rows = []
         for timing in timings:
-            ratio = timing.batch / max(1, capacity) if capacity else 1
-            nearness = min(ratio, 1 / ratio) ** 2
-            total_nearness += nearness
-            for steps, prefill_tokens, span_s in _spans(timing):
-                scale = math.sqrt(nearness / (steps + CONFIG.row_noise_steps))
+            for steps, prefill_tokens, span_s in spans(timing):
                 sequences = steps * timing.batch
                 row = steps, sequences, prefill_tokens, sequences * context_tokens, span_s
-                rows.append([scale * value for value in row])
-        kept = math.exp(-total_nearness / len(timings) * elapsed_s / CONFIG.fit_memory_s)
+                rows.append([value / (steps + CONFIG.row_noise_steps) for value in row])
+        kept = math.exp(-len(timings) / CONFIG.fit_memory_requests)
         columns = list(zip(*rows, strict=True))
         self.moments = [
             kept * moment + sum(map(mul, columns[i], columns[j]))
@@ -90,13 +80,13 @@ class StepTimeFit:
         return StepTime._make(best.get(i, 0) * norms[-1] / (norms[i] or 1) for i in range(_TERMS))
 
 
-def _spans(timing: RequestTiming) -> Iterator[tuple[float, float, float]]:
+def spans(timing: RequestTiming) -> Iterator[tuple[float, float, float]]:
     """Yields the steps, the prefilled tokens and the seconds of each span of a request."""
     # On a busy replica, a request first waits for the rest of the step under way.
     first_steps = 1 + min(1, timing.batch - 1) / 2
     later_steps = timing.output_tokens - 1
     before, after = timing.prefill_before_tokens, timing.prefill_after_tokens
-    if timing.first_token_s is None or not later_steps:
+    if timing.first_token_s is None or later_steps < 1:
         yield first_steps + later_steps, before + after, timing.total_s
     else:
         yield first_steps, before, timing.first_token_s

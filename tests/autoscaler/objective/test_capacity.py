@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoscaler.policy.objective.attainment import Limits
+from autoscaler.policy.objective.batch_curve import BatchBin
 from autoscaler.policy.objective.capacity import ReplicaModel, find_capacity
 from autoscaler.policy.objective.latency import LatencyModel
 from autoscaler.policy.objective.requests import RecentRequests
@@ -18,8 +19,9 @@ LIMITS = Limits(ttft_s=2, tpot_s=0.05)
 
 def capacity(limits=LIMITS, budget=0.01, replicas=4, slots=256, engine=ENGINE, **request):
     requests = RecentRequests()
-    requests.add([timing(**request)])
-    model = ReplicaModel(LatencyModel(engine, requests.mix(), 1), Tail(), Tail(), slots)
+    requests.add([timing(**request)], now_s=0)
+    alone = BatchBin(1, engine.fixed_s + engine.sequence_s, 0, 0, steps=1, requests=1)
+    model = ReplicaModel(LatencyModel(engine, [alone], requests.mix()), Tail(), Tail(), slots)
     return find_capacity(model, limits, budget, replicas, correction=1)
 
 
@@ -57,13 +59,22 @@ def test_steady_lengths_are_averaged_and_a_shift_is_followed_at_once():
     rng, requests = random.Random(0), RecentRequests()
 
     def add(count, prompt):
-        requests.add(timing(prompt=prompt * rng.lognormvariate(0, 0.5)) for _ in range(count))
+        requests.add([timing(prompt=prompt * rng.lognormvariate(0, 0.5)) for _ in range(count)], 0)
 
     for _ in range(50):
         add(20, 500)
     assert len(requests.timings) == 1000
     add(40, 2000)
     assert requests.mix().prefill_tokens > 1800
+
+
+@pytest.mark.parametrize(("tokens_per_s", "growth"), [(0, 1), (-1, 1), (1, 1200 / 1050)])
+def test_only_prompts_that_surely_grow_are_projected(tokens_per_s, growth):
+    rng, requests = random.Random(0), RecentRequests()
+    for now_s in range(100):
+        prompts = [1000 + tokens_per_s * now_s + rng.gauss(0, 100) for _ in range(10)]
+        requests.add([timing(prompt=prompt, output=1) for prompt in prompts], now_s)
+    assert requests.prefill_growth(at_s=200) == pytest.approx(growth, rel=0.03)
 
 
 @pytest.mark.parametrize(("bursts", "widened"), [(1, False), (10, True)])

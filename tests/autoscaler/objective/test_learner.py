@@ -21,7 +21,7 @@ VERSION_1 = {
     "revision": "a",
     "fitMoments": [9, 9, 0, 0, 0.2, 9, 0, 0, 0.2, 0, 0, 0, 0, 0, 0.005],
     "fitRequests": 10,
-    "largestBatch": 30,
+    "batchBins": [[30, 0.03, 70, 600, 2000, 10]],
     "objective": "ttft=2 tpot=0.05 p=99",
     "capacity": 42.5,
     "correction": 0.9,
@@ -30,7 +30,7 @@ VERSION_1 = {
 
 
 def reading(timings, running=10, refusals_per_s=0, slots=256, kv_cache_tokens=0):
-    return FleetReading(timings, [], running, 0, refusals_per_s, 1, 0, slots, kv_cache_tokens)
+    return FleetReading(timings, [], running, 0, refusals_per_s, 1, 0, 60, slots, kv_cache_tokens)
 
 
 def corrected(*phases):

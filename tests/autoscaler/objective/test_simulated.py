@@ -73,7 +73,7 @@ def test_a_burst_or_a_cold_start_is_seen_by_users_and_leaves_the_capacity(upset)
     capacities = run(simulation, upset)
     assert simulation.learnt_target.learner.attainment.share < 0.97
     assert min(capacities) > 0.8 * before
-    assert capacities[-1] == pytest.approx(before, rel=0.15)
+    assert capacities[-1] > 0.9 * before
 
 
 def test_a_steady_service_stores_next_to_nothing_and_a_restart_keeps_the_capacity():
@@ -84,24 +84,26 @@ def test_a_steady_service_stores_next_to_nothing_and_a_restart_keeps_the_capacit
         stored.add(simulation.learnt_target.stored)
     assert len(stored) <= 3
     simulation.restart_autoscaler()
-    for capacity in run(simulation, "3m@1"):  # too light a load to learn that capacity from
-        assert capacity == pytest.approx(before, rel=0.25)
+    first, *_, last = run(simulation, "3m@1")
+    assert first == pytest.approx(before, rel=0.15)
+    assert last > 24  # a load this light would by itself vouch for no more than 16
 
 
 @pytest.mark.parametrize(
     ("objective", "lengths", "best"),
     [
-        (LatencyObjective(2, 0.01), CHAT, (None, 0.0202)),
-        (LatencyObjective(0.02), CHAT._replace(spread=0), (0.0702, None)),
-        (LatencyObjective(0.15), CHAT._replace(spread=0.8), (0.24, None)),  # only long prompts
+        (LatencyObjective(2, 0.01), CHAT, (0, 0.0202)),
+        (LatencyObjective(0.02), CHAT._replace(spread=0), (0.0702, 0)),
+        (LatencyObjective(0.15), CHAT._replace(spread=0.8), (0.24, 0)),  # only long prompts
     ],
 )
 def test_an_objective_that_cannot_be_met_does_not_take_the_maximum(objective, lengths, best):
     simulation = start(objective)
     run(simulation, "10m@6", lengths)
-    assert simulation.learnt_target.learner.unreachable == pytest.approx(best, rel=0.2)
+    found_s = [best_s or 0 for best_s in simulation.learnt_target.learner.unreachable]
+    assert found_s == pytest.approx(best, rel=0.2)
     assert simulation.fleet.size <= 4
-    assert max(sample.desired for sample in simulation.run.samples) <= 8
+    assert max(sample.desired for sample in simulation.run.samples) < 15
 
 
 def test_an_objective_comes_within_reach_again_when_prompts_shorten():

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autoscaler.policy.objective.batch_curve import BatchBins, BatchCurve
 from autoscaler.policy.objective.step_time import StepTime, StepTimeFit
 from tests.autoscaler.objective.timings import ENGINE, timing
 
@@ -35,7 +36,7 @@ def test_any_linear_engine_is_recovered_through_noise(engine, seed, sees_first_t
             item.total_s += (item.total_s - item.first_token_s) * rng.gauss(0, 0.03)
             item.first_token_s = item.first_token_s if sees_first_tokens else None
             timings.append(item)
-        fit.add(timings, context, capacity=None, elapsed_s=5)
+        fit.add(timings, context)
     fitted = fit.solve()
     assert min(fitted) >= 0
     for point in ((20, 40, 300), (30, 20, 3000), (50, 150, 1000)):
@@ -44,24 +45,44 @@ def test_any_linear_engine_is_recovered_through_noise(engine, seed, sees_first_t
 
 def test_a_batch_that_never_varied_is_taken_to_be_costly():
     fit = StepTimeFit()
-    fit.add([timing(batch=4)] * 500, 600, capacity=None, elapsed_s=5)
+    fit.add([timing(batch=4)] * 500, 600)
     fitted = fit.solve()
     assert step_s(fitted, 4, context=600) == pytest.approx(step_s(ENGINE, 4), rel=0.01)
     assert step_s(fitted, 16, context=600) > 1.5 * step_s(ENGINE, 16)
 
 
-def test_a_quiet_night_does_not_erase_what_was_seen_near_the_capacity():
-    steep, fit = ENGINE._replace(sequence_s=0.002), StepTimeFit()
-    for _ in range(120):
-        fit.add([timing(batch, engine=steep) for batch in range(40, 60)], 0, 50, elapsed_s=5)
-    for _ in range(8 * 720):
-        fit.add([timing(1), timing(2)], 0, 50, elapsed_s=5)
-    assert step_s(fit.solve(), 50) == pytest.approx(step_s(steep, 50), rel=0.02)
+def curve_of(bins):
+    return BatchCurve(bins.known, ENGINE, context_tokens=0).step_s
+
+
+def add_requests(bins, batches, fixed_s):
+    for batch in batches:
+        bins.add(timing(batch, engine=ENGINE._replace(fixed_s=fixed_s(batch), sequence_s=0)), 0)
+
+
+def with_knee_s(batch):
+    return 0.02 + 0.002 * max(0, batch - 24)
+
+
+def test_the_curve_has_a_knee_and_keeps_it_through_a_quiet_night():
+    bins = BatchBins()
+    add_requests(bins, [*range(4, 41)] * 5, with_knee_s)
+    add_requests(bins, [1, 2] * 5000, with_knee_s)
+    for batch in (1, 12, 20, 30, 40, 50):
+        assert curve_of(bins)(batch) == pytest.approx(with_knee_s(batch), rel=0.02)
 
 
 def test_an_engine_that_has_slowed_is_followed():
-    slow, fit = ENGINE._replace(fixed_s=0.04), StepTimeFit()
-    for engine in (ENGINE, slow):
-        for _ in range(480):
-            fit.add([timing(batch, engine=engine) for batch in (45, 55)], 0, 50, elapsed_s=5)
-    assert step_s(fit.solve(), 50) == pytest.approx(step_s(slow, 50), rel=0.03)
+    bins = BatchBins()
+    add_requests(bins, [45, 55] * 500, lambda batch: 0.02)
+    add_requests(bins, [45, 55] * 500, lambda batch: 0.04)
+    assert curve_of(bins)(50) == pytest.approx(0.04, rel=0.02)
+
+
+@given(st.lists(st.tuples(st.floats(1, 256), st.floats(0.001, 1)), min_size=1, max_size=30))
+def test_a_larger_batch_is_never_faster_whatever_was_measured(measured):
+    bins = BatchBins()
+    for batch, fixed_s in measured:
+        add_requests(bins, [batch] * 3, lambda _, fixed_s=fixed_s: fixed_s)
+    steps_s = [round(curve_of(bins)(batch), 9) for batch in range(1, 300)]
+    assert steps_s[0] > 0 and steps_s == sorted(steps_s)
