@@ -2,6 +2,7 @@
 
 It does no I/O and is given the time. Start at `learner`, which calls the others in this order:
 
+- `load_history`: the load that each request met, and whether it is a closed loop
 - `requests`: today's prompt lengths, answer lengths and cache hits
 - `step_time` and `batch_curve`: the engine's step time, fitted and as measured at each batch size
 - `latency`: the latency that those predict at a given concurrency

@@ -6,7 +6,7 @@ usual load, and a quiet night does not erase what is known of the peak.
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from autoscaler.policy.objective.config import CONFIG
@@ -27,10 +27,15 @@ class BatchBin(NamedTuple):
     requests: float
 
 
+def is_varied(bins: Sequence[BatchBin]) -> bool:
+    """Returns whether the batches seen differ enough to tell a step's fixed part from the rest."""
+    return max(bins).batch >= CONFIG.varied_batch_ratio * min(bins).batch
+
+
 class BatchCurve:
     """Interpolates the time of a step without prefill, for requests of a given context."""
 
-    def __init__(self, bins: Iterable[BatchBin], fit: StepTime, context_tokens: float) -> None:
+    def __init__(self, bins: Sequence[BatchBin], fit: StepTime, context_tokens: float) -> None:
         def net_s(item: BatchBin) -> float:
             context_s = item.batch * (context_tokens - item.context_tokens) * fit.context_token_s
             step_s = item.step_s - item.prefill_tokens * fit.prefill_token_s + context_s
@@ -39,9 +44,11 @@ class BatchCurve:
         points = _rising([_Point(item.batch, net_s(item), item.steps) for item in sorted(bins)])
         self._batches = [point.batch for point in points]
         self._steps_s = [point.step_s for point in points]
-        self._slope_below_s = self._slope_above_s = (
-            fit.sequence_s + fit.context_token_s * context_tokens
-        )
+        fitted_slope_s = fit.sequence_s + fit.context_token_s * context_tokens
+        self._slope_below_s = self._slope_above_s = fitted_slope_s
+        if not is_varied(bins):
+            # Nothing shows yet that a smaller batch is not as much faster as it is smaller.
+            self._slope_below_s = points[0].step_s / points[0].batch
         # Past the largest batch seen, the curve goes on at least as steeply as it ended.
         last = points[-1]
         before = last.batch / CONFIG.end_slope_ratio

@@ -65,11 +65,7 @@ def find_capacity(
     max_requests_per_s: float = math.inf,
 ) -> float:
     """Returns the mean concurrency for each of `replicas` at which `budget` may miss."""
-    # Requests that miss even on an idle replica use up the budget, and no headroom helps them.
-    inevitable = model.miss_share(limits, 1)
-    allowed = inevitable + max(
-        CONFIG.budget_share * (budget - inevitable), CONFIG.min_budget_share * budget
-    )
+    allowed = _allowed_misses(model, limits, budget)
     chain = _Chain(model, limits, replicas)
     low, high = chain.max_requests_per_s / 2**_BISECTIONS, chain.max_requests_per_s
     for _ in range(_BISECTIONS):
@@ -77,8 +73,26 @@ def find_capacity(
         low, high = (middle, high) if chain.miss_share(middle) <= allowed else (low, middle)
     requests_per_s = min(low * (1 - CONFIG.headroom) * correction, max_requests_per_s)
     concurrency = chain.mean_concurrency(requests_per_s)
-    # Not even a closed loop can stay at a concurrency at which too many miss.
+    # Past saturation the mean is infinite, and not even a level load may be that high.
     return max(CONFIG.min_concurrency, min(concurrency, chain.highest_within(allowed), model.slots))
+
+
+def find_level_capacity(
+    model: ReplicaModel, limits: Limits, budget: float, correction: float = 1
+) -> float:
+    """Returns the capacity for a closed loop, whose concurrency has no peaks to leave room for."""
+    chain = _Chain(model, limits, CONFIG.max_pooled_replicas)
+    highest = chain.highest_within(_allowed_misses(model, limits, budget))
+    # A whole number, since at a mean of 2.5 half of the replicas run 3.
+    return max(1, math.floor(min(highest * min(1, correction), model.slots)))
+
+
+def _allowed_misses(model: ReplicaModel, limits: Limits, budget: float) -> float:
+    # Requests that miss even on an idle replica use up the budget, and no headroom helps them.
+    inevitable = model.miss_share(limits, 1)
+    return inevitable + max(
+        CONFIG.budget_share * (budget - inevitable), CONFIG.min_budget_share * budget
+    )
 
 
 class _Chain:

@@ -10,10 +10,18 @@ class ObjectiveConfig:
     min_requests: int = 8  # fewer say too little about the lengths to scale by
     first_fit_wait_s: float = 30  # until then, busy replicas are presumed to carry what they have
     smoothing_s: float = 15  # the policy holds every peak, so a jittery target would cost replicas
-    load_memory_s: float = 120  # for the fleet's size, which must not follow a passing peak
-    load_history_s: int = 600  # a longer request is given the load of its last ten minutes
+    max_probe_ratio: float = 2  # while only one batch size has been seen, it is at most halved
     trusted_batch_ratio: float = 1.2  # of the largest batch seen; a knee may lie just past that
     restored_requests: int = 200  # a stored capacity gives way to a new one over this many
+
+    # The load.
+    load_memory_s: float = 120  # for the fleet's size, which must not follow a passing peak
+    load_history_s: int = 600  # a longer request is given the load of its last ten minutes
+    level_request_times: float = 8  # random arrivals can look level for a few of them
+    level_min_s: float = 20  # enough samples for a quantile
+    level_quantile: float = 0.75  # of the changes; the rest may be clients that come or go
+    level_max_deviations: float = 0.3  # Poisson deviations; at that quantile, chance gives over 1
+    level_min_concurrency: float = 0.5  # one client that hardly pauses
 
     # The requests.
     max_requests: int = 1000  # enough to see the longest 1% of prompts
@@ -37,6 +45,7 @@ class ObjectiveConfig:
     bin_ratio: float = 1.15  # between neighbouring bins; fine enough to place a knee
     bin_memory_requests: float = 100  # averages out the noise of a real engine
     min_bin_requests: float = 2.5  # under three requests, a bin may show one hiccup
+    varied_batch_ratio: float = 1.3  # over a narrower range of batches, a slope is mostly noise
     end_slope_ratio: float = 1.25  # the slope at its end is taken over this ratio of batches
     min_step_share: float = 0.02  # of a measured step is left, however much the fit calls prefill
 
@@ -49,12 +58,13 @@ class ObjectiveConfig:
     groups_per_outlier: int = 6  # of this many groups the worst may be a burst, and is left out
     max_outlier_groups: int = 2  # a burst may straddle two; more than that is the usual traffic
     prior_residuals: float = 20  # the weight of a logistic tail, which stands in for unseen ones
+    level_prior_deviation: float = 0.1  # of that tail in a closed loop, whose batches hardly vary
     min_load_share: float = 0.33  # of the capacity; lighter load says little about the tail there
     max_imbalance: float = 1.25  # the balancer's load bound; a replica further ahead is a leftover
     max_queued_s: float = 0.25  # a request that waited longer came in a batch out of the queue
 
     # The capacity.
-    budget_share: float = 0.5  # of the allowed misses; the rest is for changes in the load
+    budget_share: float = 0.6  # of the allowed misses; the rest is for changes in the load
     min_budget_share: float = 0.2  # is left to the load, however many prompts are too long anyway
     min_budget: float = 0.0005  # of requests; no sample of ours can show a smaller share
     headroom: float = 0.04  # of the request rate, for the growth in load during a start
@@ -70,7 +80,7 @@ class ObjectiveConfig:
     rise_per_s: float = 0.003 / 60
     max_fall_per_s: float = 0.09 / 60
     min_correction: float = 0.5  # past this, misses have some other cause than the load
-    max_correction: float = 1.25  # enough for a closed loop, whose load has no peaks
+    max_correction: float = 1.15  # the prediction is seldom more cautious than this
     near_capacity_share: float = 0.7  # no misses under this load are no sign of spare capacity
     shortage_ratio: float = 1.25  # load over this multiple of the capacity is a lack of replicas
     max_fall_per_shortage: float = 0.04  # one burst may never come again

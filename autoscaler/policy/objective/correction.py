@@ -1,8 +1,8 @@
 """Corrects the predicted capacity, slowly, by the misses that users saw.
 
 The prediction assumes random arrivals at a steady rate. Real load also grows while replicas start,
-and comes in clusters or from a closed loop. Misses lag their cause by a start, so they move the
-capacity by a few percent a minute at most.
+and comes in clusters. Misses lag their cause by a start, so they move the capacity by a few
+percent a minute at most.
 """
 
 import math

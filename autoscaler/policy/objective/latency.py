@@ -1,7 +1,7 @@
 """Predicts a replica's latency and throughput from its step time and the mix of its requests."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ class Prediction(NamedTuple):
 class LatencyModel:
     """Gives latencies at a `batch`, which is the number of requests on a replica, at least 1."""
 
-    def __init__(self, fit: StepTime, bins: Iterable[BatchBin], mix: RequestMix) -> None:
+    def __init__(self, fit: StepTime, bins: Sequence[BatchBin], mix: RequestMix) -> None:
         self.mix = mix
         self._prefill_token_s = fit.prefill_token_s
         self._step_s = BatchCurve(bins, fit, mix.context_tokens).step_s

@@ -1,19 +1,18 @@
 """Learns one revision's capacity under one objective, from its replicas' timings."""
 
 import math
-from bisect import bisect_left
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from autoscaler.policy.objective.attainment import Attainment, Limits, tpot_s
-from autoscaler.policy.objective.batch_curve import BatchBin, BatchBins
-from autoscaler.policy.objective.capacity import ReplicaModel, find_capacity
+from autoscaler.policy.objective.batch_curve import BatchBin, BatchBins, is_varied
+from autoscaler.policy.objective.capacity import ReplicaModel, find_capacity, find_level_capacity
 from autoscaler.policy.objective.config import CONFIG
 from autoscaler.policy.objective.correction import Correction, FleetCondition
 from autoscaler.policy.objective.latency import LatencyModel
 from autoscaler.policy.objective.learnt import Learnt, objective_terms
+from autoscaler.policy.objective.load_history import LoadHistory
 from autoscaler.policy.objective.requests import RecentRequests, prefill_tokens
 from autoscaler.policy.objective.residuals import Residuals
 from autoscaler.policy.objective.step_time import StepTimeFit
@@ -40,7 +39,7 @@ class FleetReading(NamedTuple):
 class _Ended(NamedTuple):
     timing: RequestTiming
     arrived_s: float
-    fleet_batch: float  # the mean of all replicas while it ran
+    batch: float | None  # that its latency is to be predicted for
 
 
 class CapacityLearner:
@@ -60,15 +59,13 @@ class CapacityLearner:
         self._correction = Correction()
         self._latency: LatencyModel | None = None
         self._bins = BatchBins()
-        self._ready, self._grew_s, self._overloaded = 0, -math.inf, False
+        self._load = LoadHistory()
+        self._overloaded = False
         self._max_batch = self._kv_cache_tokens = 0.0
         self._goal: float | None = None  # what `capacity` moves towards
         self._is_bounded = False  # by the manifest's target, or by the batches seen
         self._restored: float | None = None
         self._learnt_from = 0  # requests, since this learner was made
-        self._mean_running: float | None = None
-        # The time, and the integral of the mean batch up to it.
-        self._batch_seconds: deque[tuple[float, float]] = deque(maxlen=CONFIG.load_history_s)
         # What has come since the last update.
         self._ended: list[_Ended] = []
         self._others: list[RequestTiming] = []
@@ -105,9 +102,10 @@ class CapacityLearner:
         )
 
     def observe(self, reading: FleetReading, max_replicas: int, now_s: float) -> None:
-        elapsed_s = self._record_load(reading, now_s)
-        if reading.timings:
-            self._ended += [self._place(_plausible(timing), now_s) for timing in reading.timings]
+        elapsed_s = self._load.add(reading.running, reading.waiting, reading.ready, now_s)
+        for timing in map(_plausible, reading.timings):
+            arrived_s = now_s - timing.total_s - timing.queued_s
+            self._ended.append(_Ended(timing, arrived_s, self._load.batch_met_by(timing)))
             self._max_batch, self._kv_cache_tokens = reading.slots, reading.kv_cache_tokens
         self._others += map(_plausible, reading.other_timings)
         self._refusals += reading.refusals_per_s * elapsed_s
@@ -120,32 +118,6 @@ class CapacityLearner:
         if self._goal:
             kept = math.exp(-elapsed_s / CONFIG.smoothing_s)
             self.capacity = self._goal * ((self.capacity or self._goal) / self._goal) ** kept
-
-    def _record_load(self, reading: FleetReading, now_s: float) -> float:
-        """Adds a reading to the load's history, and returns the time since the last."""
-        last_s, batch_seconds = self._batch_seconds[-1] if self._batch_seconds else (now_s, 0)
-        elapsed_s = now_s - last_s
-        if reading.ready > self._ready > 0:
-            self._grew_s = now_s
-        self._ready = reading.ready
-        batch = reading.running / max(1, reading.ready)
-        self._batch_seconds.append((now_s, batch_seconds + batch * elapsed_s))
-        if reading.running:
-            kept = math.exp(-elapsed_s / CONFIG.load_memory_s)
-            before = self._mean_running or reading.running
-            self._mean_running = kept * before + (1 - kept) * reading.running
-        return elapsed_s
-
-    def _place(self, timing: RequestTiming, now_s: float) -> _Ended:
-        """Finds when a request that has just ended arrived, and the load that it met."""
-        history, admitted_s = self._batch_seconds, now_s - timing.total_s
-        since_s, before = history[max(0, bisect_left(history, (admitted_s, 0)) - 1)]
-        fleet_batch = (history[-1][1] - before) / (now_s - since_s) if now_s > since_s else 1
-        # In a nearly idle fleet the mean hides whether this request had company.
-        batch = max(fleet_batch, min(timing.batch, 2), timing.batch / CONFIG.max_imbalance)
-        if self._grew_s > admitted_s - timing.total_s:  # a new replica's load had yet to even out
-            batch = timing.batch
-        return _Ended(timing, admitted_s - timing.queued_s, batch)
 
     def _condition(self, reading: FleetReading, max_replicas: int) -> FleetCondition:
         load = reading.running + reading.waiting
@@ -175,12 +147,14 @@ class CapacityLearner:
         for item in ended:
             self._add_residuals(item, present)
         slots = self._slots(self._latency)
-        tails = self._ttft_residuals.tail(), self._tpot_residuals.tail()
+        is_level = self._load.is_level(sum(timing.total_s for timing in timings) / len(timings))
+        deviation = CONFIG.level_prior_deviation if is_level else 1
+        tails = self._ttft_residuals.tail(deviation), self._tpot_residuals.tail(deviation)
         # A replica that is asked for now must suit the prompts that there are when it is ready.
         ahead = self._latency.with_prefill_times(self._requests.prefill_growth(now_s + start_s))
         model = ReplicaModel(ahead, *tails, slots)
         self._find_unreachable(model)
-        self._goal = self._find_goal(model)
+        self._goal = self._find_goal(model, is_level)
 
     def _refit(self, timings: Sequence[RequestTiming], now_s: float) -> None:
         self._requests.add(timings, now_s, overloaded=self._overloaded)
@@ -219,6 +193,8 @@ class CapacityLearner:
 
     def _add_residuals(self, ended: _Ended, latency: LatencyModel) -> None:
         timing, arrived_s, batch = ended
+        if batch is None:
+            return
         is_light = batch < CONFIG.min_load_share * (self.capacity or 0)
         if is_light and self._learnt_from > CONFIG.min_residuals:
             return
@@ -266,24 +242,28 @@ class CapacityLearner:
         pairs = zip(self._limits, self.unreachable, strict=True)
         return Limits._make(CONFIG.relaxed_ratio * best if best else limit for limit, best in pairs)
 
-    def _find_goal(self, model: ReplicaModel) -> float:
-        scaling = self._scaling
-        replicas = (self._mean_running or 0) / (self.capacity or math.inf)
-        pooled = min(max(1, replicas), CONFIG.max_pooled_replicas)
-        limits = self._scaling_limits()
+    def _find_goal(self, model: ReplicaModel, is_level: bool) -> float:
+        """Returns the predicted capacity, within the manifest's ceiling and what has been seen."""
+        scaling, limits, bins = self._scaling, self._scaling_limits(), self._bins.known
         has_ceiling = scaling.objective and scaling.objective.target_is_ceiling
         ceiling = scaling.target if has_ceiling else math.inf
-        is_rate = scaling.metric == "rps"
-        max_rate = ceiling if is_rate else math.inf
-        goal = find_capacity(model, limits, self._budget, pooled, self._correction.factor, max_rate)
-        trusted_batch = CONFIG.trusted_batch_ratio * self._bins.known[-1].batch
-        bound = min(max(Scaling.target, trusted_batch), math.inf if is_rate else ceiling)
-        self._is_bounded = goal > bound
-        goal = min(goal, bound)
+        max_rate, ceiling = (ceiling, math.inf) if scaling.metric == "rps" else (math.inf, ceiling)
+        factor = self._correction.factor
+        if is_level and max_rate == math.inf:
+            goal = find_level_capacity(model, limits, self._budget, factor)
+        else:
+            replicas = self._load.mean_running / (self.capacity or math.inf)
+            pooled = min(max(1, replicas), CONFIG.max_pooled_replicas)
+            goal = find_capacity(model, limits, self._budget, pooled, factor, max_rate)
+        trusted = max(Scaling.target, CONFIG.trusted_batch_ratio * bins[-1].batch)
+        self._is_bounded = goal > min(trusted, ceiling)
+        goal = min(goal, trusted)
+        if not is_varied(bins) and bins[0].batch > CONFIG.max_probe_ratio and max_rate == math.inf:
+            goal = max(goal, bins[0].batch / CONFIG.max_probe_ratio)
         if self._restored and self._learnt_from < CONFIG.restored_requests:
             kept = 1 - self._learnt_from / CONFIG.restored_requests
             goal *= (self._restored / goal) ** kept
-        return goal
+        return min(goal, ceiling)
 
 
 def _plausible(timing: RequestTiming) -> RequestTiming:

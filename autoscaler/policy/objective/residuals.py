@@ -14,15 +14,16 @@ _LOGISTIC_SLOPE = math.pi / math.sqrt(3)  # gives the logistic distribution a de
 
 
 class Tail:
-    """A distribution of residuals."""
+    """A distribution of residuals: those seen, and a few presumed ones with this deviation."""
 
-    def __init__(self, residuals: Iterable[float] = ()) -> None:
+    def __init__(self, residuals: Iterable[float] = (), prior_deviation: float = 1) -> None:
         self._sorted = sorted(residuals)
+        self._slope = _LOGISTIC_SLOPE / prior_deviation
 
     def share_over(self, residual: float) -> float:
         count = len(self._sorted)
         seen = count - bisect_right(self._sorted, residual)
-        presumed = (1 - math.tanh(_LOGISTIC_SLOPE * residual / 2)) / 2
+        presumed = (1 - math.tanh(self._slope * residual / 2)) / 2
         return (seen + CONFIG.prior_residuals * presumed) / (count + CONFIG.prior_residuals)
 
 
@@ -37,7 +38,7 @@ class Residuals:
         self._groups.setdefault(arrived_s // CONFIG.group_s, []).append(residual)
         self.count += 1
 
-    def tail(self) -> Tail:
+    def tail(self, prior_deviation: float = 1) -> Tail:
         """Forgets the oldest groups, and returns the distribution of the rest but the worst."""
         groups = self._groups
         min_groups = CONFIG.groups_per_outlier * CONFIG.max_outlier_groups
@@ -47,4 +48,4 @@ class Residuals:
             self.count -= len(groups.pop(min(groups)))
         outliers = min(len(groups) // CONFIG.groups_per_outlier, CONFIG.max_outlier_groups)
         usual = sorted(groups.values(), key=max)[: len(groups) - outliers]
-        return Tail(residual for group in usual for residual in group)
+        return Tail((residual for group in usual for residual in group), prior_deviation)

@@ -7,7 +7,7 @@ import pytest
 
 from loadtest.results import Objective
 from loadtest.simulator.simulation import Simulation, SimulationSetup
-from loadtest.workload import Lengths, from_steps, parse_steps
+from loadtest.workload import Lengths, ScheduledRequest, from_steps, parse_steps
 from manifests.spec import LatencyObjective, Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
@@ -57,6 +57,22 @@ def test_the_default_target_does_not_multiply_a_fleet_before_the_first_fit():
 def test_a_stated_target_is_a_ceiling(metric, target, ceiling):
     simulation = start(replace(OBJECTIVE, target_is_ceiling=True), metric=metric, target=target)
     assert 0.85 * ceiling < run(simulation, "3m@4")[-1] <= ceiling
+
+
+@pytest.mark.parametrize(
+    ("clients", "tpot_s", "replicas", "most"),
+    [(1, 0.05, 1, 1), (8, 0.12, 2, 2), (8, 0.06, 4, 4), (40, 0.5, 2, 3), (12, 0.005, 3, 6)],
+)
+def test_a_closed_loop_gets_what_it_needs_though_its_batch_never_varies(
+    clients, tpot_s, replicas, most
+):
+    profile = LatencyProfile(step_s=0.01, step_per_sequence_s=0.02)
+    simulation = start(LatencyObjective(None, tpot_s), replicas=1, profile=profile)
+    simulation.set_clients(clients, lambda now_s: ScheduledRequest(now_s, 20, 30))
+    run(simulation, "10m@0")
+    assert any(simulation.learnt_target.learner.unreachable) == (tpot_s < 0.03)
+    assert replicas <= simulation.fleet.size <= replicas + (tpot_s < 0.03)
+    assert max(sample.desired for sample in simulation.run.samples) <= most
 
 
 def test_longer_prompts_lower_the_capacity_within_a_minute_or_two():
