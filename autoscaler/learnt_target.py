@@ -19,7 +19,8 @@ class LearntTarget:
         self.learner = CapacityLearner(_revision(state), state.service.scaling, state.learnt)
         self.stored = state.learnt  # what the fleet holds, or is to hold
         self._terms = objective_terms(state.service.scaling)
-        self._check_store_at_s = -math.inf
+        self._check_store_at_s = self._stored_s = -math.inf
+        self._recent_stores = 0
         self._last_ended_s: dict[str, float] = {}  # by replica, of the timings already read
         self._busy_since_s: float | None = None
 
@@ -44,17 +45,25 @@ class LearntTarget:
         if (revision, terms) != (self.learner.revision, self._terms):
             learnt = self.learner.learnt() or self.stored
             self.learner = CapacityLearner(revision, state.service.scaling, learnt)
-            self._terms = terms
+            self._terms, self._check_store_at_s, self._recent_stores = terms, -math.inf, 0
         if not state.is_leader and state.learnt != self.stored:
             self.stored = state.learnt
             if state.learnt:
                 self.learner.restore(state.learnt)
 
     def _check_store(self, now_s: float) -> None:
-        if learnt := self.learner.learnt():
-            self._check_store_at_s = now_s + CONFIG.store_every_s
-            if learnt.is_worth_storing_over(self.stored):
-                self.stored = learnt
+        """Stores a change at once, but ever less often while changes keep coming."""
+        learnt = self.learner.learnt()
+        if not learnt:
+            return
+        wait_s = CONFIG.update_every_s
+        if learnt.is_worth_storing_over(self.stored):
+            if now_s - self._stored_s > 2 * CONFIG.store_backoff.max_s:
+                self._recent_stores = 0
+            self._recent_stores += 1
+            self.stored, self._stored_s = learnt, now_s
+            wait_s = CONFIG.store_backoff.delay_s(self._recent_stores)
+        self._check_store_at_s = now_s + wait_s
 
     def _read(self, state: ServiceState, traffic: Traffic, start_s: float) -> FleetReading:
         """Builds the learner's input. A replica repeats its timings for some seconds."""
@@ -76,6 +85,7 @@ class LearntTarget:
         return FleetReading(
             timings=timings,
             other_timings=other_timings,
+            arrivals_per_s=traffic.arrivals_per_s,
             running=max(0, traffic.mean_running - draining),
             waiting=traffic.mean_waiting,
             refusals_per_s=traffic.refusals_per_s,

@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+from headrace_core.backoff import Backoff
+
+# Between writes. The first minutes' learning is stored promptly, and a wavering capacity seldom.
+_STORE_BACKOFF = Backoff(first_s=10, max_s=300)
+
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
@@ -28,7 +33,14 @@ class ObjectiveConfig:
     shift_requests: int = 40  # the latest this many are compared with the rest
     shift_standard_errors: float = 4  # chance passes this about once a day
     shift_min_log_ratio: float = 0.1  # a shift of under 10% can wait for the average to follow
-    trend_standard_errors: float = 3  # a false trend costs a replica for a few minutes
+
+    # Trends, for which the capacity leaves room, since a replica comes one start after the need.
+    trend_standard_errors: float = 2.5  # a false trend costs a replica for a few minutes
+    min_trend_samples: int = 40  # with fewer, that standard error is itself too unsure
+    rate_trend_s: float = 420  # long enough to show a gentle ramp at a few requests a second
+    detection_s: float = 60  # about how long the policy takes to be sure of a small rise
+    max_ramp_dispersion: float = 1.5  # of Poisson's variance about the line; more is a burst
+    max_rate_growth: float = 1.25  # a steeper ramp is the policy's to meet
     max_prefill_growth: float = 2  # a step in the prompts looks like a trend without end
 
     # The fit.
@@ -67,7 +79,7 @@ class ObjectiveConfig:
     budget_share: float = 0.6  # of the allowed misses; the rest is for changes in the load
     min_budget_share: float = 0.2  # is left to the load, however many prompts are too long anyway
     min_budget: float = 0.0005  # of requests; no sample of ours can show a smaller share
-    headroom: float = 0.04  # of the request rate, for the growth in load during a start
+    headroom: float = 0.04  # of the request rate, for growth that shows as no trend yet
     max_pooled_replicas: float = 8  # a larger fleet's load varies by more than chance
     min_concurrency: float = 0.25  # under this a request nearly always has its replica to itself
     max_queue_share: float = 0.5  # of a request's time; the wait allowed if TTFT has no limit
@@ -90,7 +102,7 @@ class ObjectiveConfig:
     # What is shown and stored.
     attainment_window_s: float = 600
     store_change_ratio: float = 1.1  # a smaller change in capacity is not worth a write
-    store_every_s: float = 15  # at most, however fast it changes
+    store_backoff: Backoff = _STORE_BACKOFF
 
 
 CONFIG = ObjectiveConfig()

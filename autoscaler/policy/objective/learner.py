@@ -25,6 +25,7 @@ class FleetReading(NamedTuple):
 
     timings: Sequence[RequestTiming]  # of the revision that is learnt
     other_timings: Sequence[RequestTiming]  # of other revisions; they count only as attainment
+    arrivals_per_s: float
     running: float
     waiting: float
     refusals_per_s: float
@@ -102,7 +103,9 @@ class CapacityLearner:
         )
 
     def observe(self, reading: FleetReading, max_replicas: int, now_s: float) -> None:
-        elapsed_s = self._load.add(reading.running, reading.waiting, reading.ready, now_s)
+        elapsed_s = self._load.add(
+            reading.arrivals_per_s, reading.running, reading.waiting, reading.ready, now_s
+        )
         for timing in map(_plausible, reading.timings):
             arrived_s = now_s - timing.total_s - timing.queued_s
             self._ended.append(_Ended(timing, arrived_s, self._load.batch_met_by(timing)))
@@ -154,7 +157,7 @@ class CapacityLearner:
         ahead = self._latency.with_prefill_times(self._requests.prefill_growth(now_s + start_s))
         model = ReplicaModel(ahead, *tails, slots)
         self._find_unreachable(model)
-        self._goal = self._find_goal(model, is_level)
+        self._goal = self._find_goal(model, is_level, start_s)
 
     def _refit(self, timings: Sequence[RequestTiming], now_s: float) -> None:
         self._requests.add(timings, now_s, overloaded=self._overloaded)
@@ -242,7 +245,7 @@ class CapacityLearner:
         pairs = zip(self._limits, self.unreachable, strict=True)
         return Limits._make(CONFIG.relaxed_ratio * best if best else limit for limit, best in pairs)
 
-    def _find_goal(self, model: ReplicaModel, is_level: bool) -> float:
+    def _find_goal(self, model: ReplicaModel, is_level: bool, start_s: float) -> float:
         """Returns the predicted capacity, within the manifest's ceiling and what has been seen."""
         scaling, limits, bins = self._scaling, self._scaling_limits(), self._bins.known
         has_ceiling = scaling.objective and scaling.objective.target_is_ceiling
@@ -254,6 +257,7 @@ class CapacityLearner:
         else:
             replicas = self._load.mean_running / (self.capacity or math.inf)
             pooled = min(max(1, replicas), CONFIG.max_pooled_replicas)
+            factor /= self._load.rate_growth(start_s + CONFIG.detection_s)
             goal = find_capacity(model, limits, self._budget, pooled, factor, max_rate)
         trusted = max(Scaling.target, CONFIG.trusted_batch_ratio * bins[-1].batch)
         self._is_bounded = goal > min(trusted, ceiling)

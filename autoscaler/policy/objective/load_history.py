@@ -6,6 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from autoscaler.policy.objective.config import CONFIG
+from autoscaler.policy.objective.trend import rising_line
 from serve.protocol import RequestTiming
 
 
@@ -13,6 +14,7 @@ class _Sample(NamedTuple):
     at_s: float
     batch_seconds: float  # the integral of the replicas' mean batch up to then
     concurrency: float  # of the whole service, the gateways' queues included
+    arrivals_per_s: float
 
 
 class LoadHistory:
@@ -24,12 +26,14 @@ class LoadHistory:
         self._ready = 0
         self._grew_s = self._idle_s = -math.inf
 
-    def add(self, running: float, waiting: float, ready: int, now_s: float) -> float:
+    def add(
+        self, arrivals_per_s: float, running: float, waiting: float, ready: int, now_s: float
+    ) -> float:
         """Adds a sample, and returns the time since the last."""
-        last = self._samples[-1] if self._samples else _Sample(now_s, 0, 0)
+        last = self._samples[-1] if self._samples else _Sample(now_s, 0, 0, 0)
         elapsed_s = now_s - last.at_s
         batch_seconds = last.batch_seconds + elapsed_s * running / max(1, ready)
-        self._samples.append(_Sample(now_s, batch_seconds, running + waiting))
+        self._samples.append(_Sample(now_s, batch_seconds, running + waiting, arrivals_per_s))
         if ready > self._ready > 0:
             self._grew_s = now_s
         self._ready = ready
@@ -54,6 +58,21 @@ class LoadHistory:
         mean = (last.batch_seconds - first.batch_seconds) / (last.at_s - first.at_s)
         # In a nearly idle fleet the mean hides whether this request had company.
         return max(mean, min(timing.batch, 2), timing.batch / CONFIG.max_imbalance)
+
+    def rate_growth(self, ahead_s: float) -> float:
+        """Returns the factor by which a rising arrival rate will have grown in this time."""
+        now_s = self._samples[-1].at_s
+        since_s = max(self._idle_s, now_s - CONFIG.rate_trend_s)
+        samples = [sample for sample in self._samples if sample.at_s > since_s]
+        times_s, rates = [s.at_s - now_s for s in samples], [s.arrivals_per_s for s in samples]
+        line = rising_line(times_s, rates)
+        if not line:
+            return 1
+        slope, rate_now = line
+        misfit = sum((r - rate_now - slope * t) ** 2 for t, r in zip(times_s, rates, strict=True))
+        if misfit > CONFIG.max_ramp_dispersion * sum(rates):
+            return 1
+        return min(1 + slope * ahead_s / rate_now, CONFIG.max_rate_growth)
 
     def is_level(self, request_s: float) -> bool:
         """Returns whether the concurrency varies far less than by chance, as in a closed loop.

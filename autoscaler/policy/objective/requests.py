@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from autoscaler.policy.objective.config import CONFIG
+from autoscaler.policy.objective.trend import rising_line
 from serve.protocol import RequestTiming
 
 # The prompts are cut into classes at these quantiles, ever finer towards the longest.
@@ -51,16 +52,11 @@ class RecentRequests:
 
     def prefill_growth(self, at_s: float) -> float:
         """Returns the mean prefill at this time over that of `mix`, if it is surely rising."""
-        times_s, prefills = self._admitted_s, list(map(prefill_tokens, self.timings))
-        if len(prefills) < CONFIG.shift_requests:
+        prefills = list(map(prefill_tokens, self.timings))
+        line = rising_line(self._admitted_s, prefills)
+        if not line:
             return 1
-        try:
-            correlation = statistics.correlation(times_s, prefills)
-        except statistics.StatisticsError:  # one of them is constant
-            return 1
-        if correlation * math.sqrt(len(prefills)) < CONFIG.trend_standard_errors:
-            return 1
-        slope, intercept = statistics.linear_regression(times_s, prefills)
+        slope, intercept = line
         growth = (intercept + slope * at_s) / statistics.fmean(prefills)
         return min(max(1, growth), CONFIG.max_prefill_growth)
 

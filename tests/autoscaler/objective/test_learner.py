@@ -30,7 +30,9 @@ VERSION_1 = {
 
 
 def reading(timings, running=10, refusals_per_s=0, slots=256, kv_cache_tokens=0):
-    return FleetReading(timings, [], running, 0, refusals_per_s, 1, 0, 60, slots, kv_cache_tokens)
+    return FleetReading(
+        timings, [], 1, running, 0, refusals_per_s, 1, 0, 60, slots, kv_cache_tokens
+    )
 
 
 def corrected(*phases):

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import aiohttp
 import pytest
@@ -17,6 +18,7 @@ from manifests import names
 from manifests.kinds.inference_service.api_key_sources import API_KEYS_SECRET_ANNOTATION
 from serve.protocol import LoadCounters, LoadReport, ReplicaStatus, token_digest
 from tests.autoscaler.fleets.kubernetes.fake_api import FakeApi
+from tests.autoscaler.objective.timings import timing
 from tests.testbed.product import manifest
 
 pytestmark = pytest.mark.looptime
@@ -34,6 +36,7 @@ class Scene:
     def __init__(self):
         self.api = FakeApi()
         self.replica_status, self.probe_count = ReplicaStatus(phase="ready"), 0
+        self.request_timing = None  # that of a request which ends before each probe
         self.load = {}
         self.port = self.loop = None
 
@@ -66,7 +69,11 @@ class Scene:
 
     async def serve_status(self, request):
         self.probe_count += 1
-        return web.json_response(text=self.replica_status.model_dump_json())
+        status = self.replica_status
+        if self.request_timing and "timings" in request.query:
+            ended = replace(self.request_timing, ended_s=asyncio.get_running_loop().time())
+            status = status.model_copy(update={"timings": (ended,), "capacity": 256})
+        return web.json_response(text=status.model_dump_json())
 
     async def serve_load(self, request):
         uptime_s = asyncio.get_running_loop().time()
@@ -160,6 +167,48 @@ async def test_a_new_autoscaler_s_first_routes_are_complete_and_it_writes_nothin
             version = scene.loop.publisher.table.version
             assert await scene.writes_during(130) == []
             assert scene.loop.publisher.table.version == version
+
+
+def learn_objective(scene):
+    annotations = KEYED["annotations"] | {"headrace.dev/slo-tpot": "50ms"}
+    scene.put_service("a", metadata={"annotations": annotations})
+    scene.request_timing, scene.load = timing(), {"n/a": LoadCounters(running=1)}
+
+
+async def test_a_capacity_is_seldom_written_and_a_new_autoscaler_starts_from_it():
+    async with settled_cluster() as scene:
+        async with scene.autoscaler():
+            learn_objective(scene)
+            await scene.until(lambda: "learnt" in scene.status("a"), "a capacity", within_s=60)
+            await asyncio.sleep(120)
+            assert len(await scene.writes_during(300)) <= 1
+        stored, scene.request_timing = scene.status("a")["learnt"], None
+        async with scene.autoscaler():
+            assert await scene.writes_during(130) == []
+            assert scene.loop.scalers["n/a"].scaling.target == stored["capacity"] != 16
+
+            scene.put_service("a", metadata=KEYED)
+            await scene.until(lambda: "learnt" not in scene.status("a"), "it to be dropped")
+
+
+async def test_a_standby_takes_up_what_the_leader_stores():
+    async with settled_cluster() as scene:
+        async with scene.autoscaler():
+            learn_objective(scene)
+            await scene.until(lambda: "learnt" in scene.status("a"), "a capacity", within_s=60)
+        scene.request_timing = None
+        scene.give_lease_to("another")
+        async with scene.autoscaler():
+            await asyncio.sleep(2)
+            path = SERVICES.path("n", "a")
+            status = scene.status("a") | {"learnt": scene.status("a")["learnt"] | {"capacity": 7}}
+            scene.api.put(path, scene.api.objects[path] | {"status": status})
+            await scene.until(lambda: scene.loop.scalers["n/a"].scaling.target == 7, "the new one")
+            assert not scene.loop.fleet.is_leader
+            scene.give_lease_to("")
+            await scene.until(lambda: scene.loop.fleet.is_leader, "its turn to lead", within_s=60)
+            await asyncio.sleep(30)
+            assert scene.status("a")["learnt"]["capacity"] == 7
 
 
 async def test_only_the_service_that_changed_is_read_and_reconciled():
