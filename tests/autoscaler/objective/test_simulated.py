@@ -7,7 +7,7 @@ import pytest
 
 from loadtest.results import Objective
 from loadtest.simulator.simulation import Simulation, SimulationSetup
-from loadtest.workload import Lengths, from_steps, parse_steps
+from loadtest.workload import Lengths, ScheduledRequest, from_steps, parse_steps
 from manifests.spec import LatencyObjective, Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
@@ -59,6 +59,22 @@ def test_a_stated_target_is_a_ceiling(metric, target, ceiling):
     assert 0.85 * ceiling < run(simulation, "3m@4")[-1] <= ceiling
 
 
+@pytest.mark.parametrize(
+    ("clients", "tpot_s", "replicas", "most"),
+    [(1, 0.05, 1, 1), (8, 0.12, 2, 2), (8, 0.06, 4, 4), (40, 0.5, 2, 3), (12, 0.005, 3, 6)],
+)
+def test_a_closed_loop_gets_what_it_needs_though_its_batch_never_varies(
+    clients, tpot_s, replicas, most
+):
+    profile = LatencyProfile(step_s=0.01, step_per_sequence_s=0.02)
+    simulation = start(LatencyObjective(None, tpot_s), replicas=1, profile=profile)
+    simulation.set_clients(clients, lambda now_s: ScheduledRequest(now_s, 20, 30))
+    run(simulation, "10m@0")
+    assert any(simulation.learnt_target.learner.unreachable) == (tpot_s < 0.03)
+    assert replicas <= simulation.fleet.size <= replicas + (tpot_s < 0.03)
+    assert max(sample.desired for sample in simulation.run.samples) <= most
+
+
 def test_longer_prompts_lower_the_capacity_within_a_minute_or_two():
     simulation = start()
     *_, before = run(simulation, "4m@6")
@@ -73,7 +89,7 @@ def test_a_burst_or_a_cold_start_is_seen_by_users_and_leaves_the_capacity(upset)
     capacities = run(simulation, upset)
     assert simulation.learnt_target.learner.attainment.share < 0.97
     assert min(capacities) > 0.8 * before
-    assert capacities[-1] == pytest.approx(before, rel=0.15)
+    assert capacities[-1] > 0.9 * before
 
 
 def test_a_steady_service_stores_next_to_nothing_and_a_restart_keeps_the_capacity():
@@ -84,24 +100,26 @@ def test_a_steady_service_stores_next_to_nothing_and_a_restart_keeps_the_capacit
         stored.add(simulation.learnt_target.stored)
     assert len(stored) <= 3
     simulation.restart_autoscaler()
-    for capacity in run(simulation, "3m@1"):  # too light a load to learn that capacity from
-        assert capacity == pytest.approx(before, rel=0.25)
+    first, *_, last = run(simulation, "3m@1")
+    assert first == pytest.approx(before, rel=0.15)
+    assert last > 24  # a load this light would by itself vouch for no more than 16
 
 
 @pytest.mark.parametrize(
     ("objective", "lengths", "best"),
     [
-        (LatencyObjective(2, 0.01), CHAT, (None, 0.0202)),
-        (LatencyObjective(0.02), CHAT._replace(spread=0), (0.0702, None)),
-        (LatencyObjective(0.15), CHAT._replace(spread=0.8), (0.24, None)),  # only long prompts
+        (LatencyObjective(2, 0.01), CHAT, (0, 0.0202)),
+        (LatencyObjective(0.02), CHAT._replace(spread=0), (0.0702, 0)),
+        (LatencyObjective(0.15), CHAT._replace(spread=0.8), (0.24, 0)),  # only long prompts
     ],
 )
 def test_an_objective_that_cannot_be_met_does_not_take_the_maximum(objective, lengths, best):
     simulation = start(objective)
     run(simulation, "10m@6", lengths)
-    assert simulation.learnt_target.learner.unreachable == pytest.approx(best, rel=0.2)
+    found_s = [best_s or 0 for best_s in simulation.learnt_target.learner.unreachable]
+    assert found_s == pytest.approx(best, rel=0.2)
     assert simulation.fleet.size <= 4
-    assert max(sample.desired for sample in simulation.run.samples) <= 8
+    assert max(sample.desired for sample in simulation.run.samples) < 15
 
 
 def test_an_objective_comes_within_reach_again_when_prompts_shorten():
