@@ -34,8 +34,7 @@ class PolicyConfig:
     # prior, which weighs as much as `assumed_slowdown_requests` completions at twice the batch.
     assumed_slowdown: float = 0.02
     assumed_slowdown_requests: float = 10
-    # At most this share of a request's time is put down to its batch. Longer answers also fill
-    # the batch, and would otherwise pass for a slowdown.
+    # At most this share of a request's time is put down to its batch, however noisy the fit.
     max_batch_share: float = 0.8
     # The service time until a request has finished: a short answer of an LLM.
     assumed_service_s: float = 4

@@ -5,7 +5,7 @@ nearly idle fleet for too few. So it is fitted as a line over the requests on ea
 """
 
 import math
-from copy import copy
+from dataclasses import dataclass, replace
 
 from autoscaler.policy.config import PolicyConfig
 from autoscaler.policy.observation import Observation
@@ -19,9 +19,12 @@ class ServiceTime:
         self.recent_s = 0.0  # the mean of recent requests, or 0 until one has finished
         self._config = config
         self._base_s = config.assumed_service_s
-        self._batch = 0.0  # the mean that the requests which finish now have run in
+        # Each replica's batch and arrival rate, while the requests that finish now were running.
+        self._batch, self._rate = 1.0, 0.0
         # Decaying sums over completions. They do not decay while idle: the next burst needs them.
-        self._latest, self._recent, self._lasting = _Sums(), _Sums(), _Sums()
+        self._latest = _Sums(config.shift_requests)
+        self._recent = _Sums(config.service_time_requests)
+        self._lasting = _Sums(config.slowdown_requests)
 
     def at_s(self, batch: float) -> float:
         """Returns the service time when each replica runs `batch` requests."""
@@ -39,50 +42,61 @@ class ServiceTime:
         """Records one tick."""
         traffic, config = observation.traffic, self._config
         if observation.ready and traffic.mean_running:
-            batch = max(1.0, traffic.mean_running / observation.ready)
             # On average, a request that finishes now did its work half a service time ago.
-            weight = min(1, 2 * elapsed_s / self.recent_s) if self.recent_s and self._batch else 1
-            self._batch += weight * (batch - self._batch)
+            weight = min(1, 2 * elapsed_s / self.recent_s) if self.recent_s else 1
+            self._batch += weight * (max(1, traffic.mean_running / observation.ready) - self._batch)
+            self._rate += weight * (traffic.arrivals_per_s / observation.ready - self._rate)
         count, total_s = traffic.completions_per_s * elapsed_s, traffic.service_s_per_s * elapsed_s
         if not count or not total_s:
             return
-        batch = max(1.0, self._batch)
-        self._latest.add(count, total_s, batch, config.shift_requests)
-        self._recent.add(count, total_s, batch, config.service_time_requests)
-        self._lasting.add(count, total_s, batch, config.slowdown_requests)
+        for sums in (self._latest, self._recent, self._lasting):
+            sums.add(count, total_s, self._batch, self._rate)
         self.slowdown = self._fit_slowdown()
         shift = self._latest.base_s(self.slowdown) / self._recent.base_s(self.slowdown)
         if max(shift, 1 / shift) > config.shift_factor:  # the requests have changed
-            self._recent = copy(self._latest)
-            self._lasting = _Sums()  # or longer answers in larger batches would pass for a slowdown
+            self._recent = replace(self._latest, memory_requests=config.service_time_requests)
+            self._lasting = _Sums(config.slowdown_requests)
         self.recent_s = self._recent.seconds / self._recent.count
         self._base_s = self._recent.base_s(self.slowdown)
 
     def _fit_slowdown(self) -> float:
-        """Fits the slope by least squares. While batches are alike, the assumed one prevails."""
+        """Fits the slope to the changes in batch size that the arrivals for each replica caused.
+
+        Longer answers fill the batch too, and would pass for a slowdown in a plain regression.
+        While that arrival rate does not vary, the assumed slope prevails.
+        """
         sums, config = self._lasting, self._config
+        if not sums.rate:
+            return self.slowdown
         mean_batch, mean_s = sums.batch / sums.count, sums.seconds / sums.count
         assumed_slope = mean_s / (1 / config.assumed_slowdown + mean_batch)
-        prior = config.assumed_slowdown_requests * mean_batch**2
-        covariance = sums.batch_seconds - sums.batch * mean_s + prior * assumed_slope
-        variance = sums.batch_squared - sums.batch * mean_batch + prior
-        slope = min(max(covariance / variance, 0), config.max_batch_share * mean_s / mean_batch)
+        prior = config.assumed_slowdown_requests * mean_batch * sums.rate / sums.count
+        extra_s = sums.rate_seconds - sums.rate * mean_s + prior * assumed_slope
+        extra_batch = max(0, sums.rate_batch - sums.rate * mean_batch) + prior
+        slope = min(max(extra_s / extra_batch, 0), config.max_batch_share * mean_s / mean_batch)
         return slope / (mean_s - slope * mean_batch)
 
 
+@dataclass(slots=True)
 class _Sums:
-    """Sums the terms of a least-squares fit of service time on batch size, as they decay."""
+    """Sums the terms of the fit over completed requests, which decay as more complete."""
 
-    def __init__(self) -> None:
-        self.count = self.seconds = self.batch = self.batch_squared = self.batch_seconds = 0.0
+    memory_requests: float
+    count: float = 0
+    seconds: float = 0
+    batch: float = 0
+    rate: float = 0
+    rate_batch: float = 0
+    rate_seconds: float = 0
 
-    def add(self, count: float, total_s: float, batch: float, memory_requests: float) -> None:
-        kept = math.exp(-count / memory_requests)
+    def add(self, count: float, total_s: float, batch: float, rate: float) -> None:
+        kept = math.exp(-count / self.memory_requests)
         self.count = kept * self.count + count
         self.seconds = kept * self.seconds + total_s
         self.batch = kept * self.batch + count * batch
-        self.batch_squared = kept * self.batch_squared + count * batch * batch
-        self.batch_seconds = kept * self.batch_seconds + total_s * batch
+        self.rate = kept * self.rate + count * rate
+        self.rate_batch = kept * self.rate_batch + count * rate * batch
+        self.rate_seconds = kept * self.rate_seconds + rate * total_s
 
     def base_s(self, slowdown: float) -> float:
         """Returns the mean service time, less what the batches added to it."""

@@ -135,6 +135,9 @@ class Stabilizer:
             expected = replica.expected if observation.scaling.forecast else None
             if expected and self._bursts.is_between_bursts(number, replica):
                 if gap_s < expected.shortest_s - observation.start_s:
+                    if gap_s > self._config.min_gap_s:
+                        break
+                    # So short a gap may be a dip as the burst begins, and overrules no forecast.
                     is_early = True
                 elif (left_s := max(expected.longest_s, replica.hold_s) - gap_s) >= 0:
                     due, is_early = Claim(number, "forecast", left_s), False

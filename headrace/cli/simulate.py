@@ -85,8 +85,8 @@ def simulate(
         raise BadInput("--initial-replicas is above the manifest's maxReplicas")
     setup = replace(setup, initial_replicas=initial_replicas)
     lengths = Lengths(prompt_tokens, output_tokens, spread)
-    stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
-    draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
+    trace_options = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
+    draw = options.build_load(steps, repeat, trace, trace_options, lengths, rate_scale, time_scale)
     workload = options.require_requests(draw(seed))
 
     runs = [

@@ -45,7 +45,7 @@ def test_recurring_bursts_are_met_just_in_time_until_they_stop(metric, target, w
     gaps_s = [400 * rng.uniform(1 - wander, 1 + wander) for _ in range(8)]
     for ready, fewest in play_bursts(scenario, gaps_s)[5:]:
         assert ready >= 4 and fewest <= 2
-    scenario.play(600, rate=0.3)
+    scenario.play(1200, rate=0.3)
     assert set(scenario.play(600, rate=0.3)) == {1}
 
 

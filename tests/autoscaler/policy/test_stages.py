@@ -80,8 +80,12 @@ def test_the_service_time_is_fitted_over_batch_sizes():
     fit = ServiceTime(CONFIG)
     for batch in [4] * 200 + [20] * 200:
         service_s = 2 + 0.2 * batch
+        rate = 4 * batch / service_s
         traffic = Traffic(
-            completions_per_s=5, service_s_per_s=5 * service_s, mean_running=4 * batch
+            arrivals_per_s=rate,
+            completions_per_s=rate,
+            service_s_per_s=4 * batch,
+            mean_running=4 * batch,
         )
         fit.add(SEEN._replace(traffic=traffic), elapsed_s=1)
     assert (fit.at_s(10), fit.at_s(40)) == pytest.approx((4, 10), rel=0.05)
