@@ -79,6 +79,9 @@ def test_a_learnt_capacity_outlives_every_autoscaler(cluster, namespace):
     with no_pod_restarted(cluster, namespace):
         with users(cluster, namespace, 3):
             wait_until(stored, "a capacity in the status")
+        (replica,) = cluster.status(namespace)["replicas"]
+        timings_url = f"{replica['url']}/status?timings=true"
+        wait_until(lambda: not cluster.http.get(timings_url).json()["timings"], "no more timings")
         # The standby has learnt the same for itself, so both must go.
         leader = holder()
         cluster.kubectl("delete", "pods", "-n", SYSTEM, "-l", AUTOSCALERS)
