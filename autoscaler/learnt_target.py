@@ -33,6 +33,8 @@ class LearntTarget:
         if state.is_leader and now_s >= self._check_store_at_s:
             self._check_store(now_s)
         capacity = self.learner.capacity or self._presumed_capacity(state, traffic, now_s)
+        if self.learner.only_lone_requests:  # or the first real load would take the maximum
+            capacity = None
         if not capacity:
             return scaling
         if scaling.objective and scaling.objective.target_is_ceiling and scaling.metric != "rps":

@@ -16,7 +16,7 @@ from tests.testbed.product import headrace, manifest, up, write
 
 OBJECTIVE = {"slo-ttft": "3s", "slo-tpot": "200ms", "slo-percent": "90"}
 # Each phase has its steps, and the tokens of its prompts and of its answers.
-PHASES = (("120s@0.4", 24, 24), ("60s@0.4-1,120s@1", 24, 24), ("120s@0.3", 160, 24))
+PHASES = (("90s@0.5", 24, 24), ("60s@0.5-1.5,90s@1.5", 24, 24), ("120s@0.4", 160, 24))
 PRINT_EVERY_S = 20
 
 

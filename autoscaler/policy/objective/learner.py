@@ -51,6 +51,7 @@ class CapacityLearner:
         self.revision = revision
         self.capacity: float | None = None
         self.unreachable = Limits()  # the best that a replica achieves, for each limit under that
+        self.only_lone_requests = False  # then `capacity` rests on a presumed cost of batching
         self.attainment = Attainment()
         self._scaling, self._terms = scaling, objective_terms(scaling)
         self._limits = Limits(scaling.objective.ttft_s, scaling.objective.tpot_s)
@@ -61,7 +62,7 @@ class CapacityLearner:
         self._latency: LatencyModel | None = None
         self._bins = BatchBins()
         self._load = LoadHistory()
-        self._overloaded = False
+        self._overloaded = self._is_level = False
         self._max_batch = self._kv_cache_tokens = 0.0
         self._goal: float | None = None  # what `capacity` moves towards
         self._is_bounded = False  # by the manifest's target, or by the batches seen
@@ -82,6 +83,7 @@ class CapacityLearner:
             return
         self._fit = StepTimeFit(learnt.fit_moments, learnt.fit_requests)
         self._bins = BatchBins(map(BatchBin._make, learnt.batch_bins))
+        self._note_batches()
         if learnt.objective == self._terms:
             self._restored, self._correction.factor = learnt.capacity, learnt.correction
             self.unreachable = learnt.unreachable
@@ -150,14 +152,21 @@ class CapacityLearner:
         for item in ended:
             self._add_residuals(item, present)
         slots = self._slots(self._latency)
-        is_level = self._load.is_level(sum(timing.total_s for timing in timings) / len(timings))
-        deviation = CONFIG.level_prior_deviation if is_level else 1
+        if self._load.is_busy:  # a closed loop that has just ended was one all the same
+            self._is_level = self._load.is_level(sum(t.total_s for t in timings) / len(timings))
+        deviation = CONFIG.level_prior_deviation if self._is_level else 1
         tails = self._ttft_residuals.tail(deviation), self._tpot_residuals.tail(deviation)
         # A replica that is asked for now must suit the prompts that there are when it is ready.
         ahead = self._latency.with_prefill_times(self._requests.prefill_growth(now_s + start_s))
         model = ReplicaModel(ahead, *tails, slots)
         self._find_unreachable(model)
-        self._goal = self._find_goal(model, is_level, start_s)
+        self._goal = self._find_goal(model, start_s)
+        if self.only_lone_requests:  # the capacity so far was a guess, and is not worth smoothing
+            self.capacity = self._goal
+        self._note_batches()
+
+    def _note_batches(self) -> None:
+        self.only_lone_requests = self._bins.known[-1].batch < CONFIG.varied_batch_ratio
 
     def _refit(self, timings: Sequence[RequestTiming], now_s: float) -> None:
         self._requests.add(timings, now_s, overloaded=self._overloaded)
@@ -223,14 +232,13 @@ class CapacityLearner:
         timings = self._requests.timings
         min_misses = max(CONFIG.min_unreachable_misses, self._budget * len(timings))
         found: list[float | None] = []
-        for name, best_s in model.best_limits(self._budget)._asdict().items():
-            limit_s, alone = (
-                getattr(self._limits, name),
-                Limits(**{name: getattr(self._limits, name)}),
-            )
-            if not limit_s:
+        each_alone = Limits(ttft_s=self._limits.ttft_s), Limits(tpot_s=self._limits.tpot_s)
+        for limit_s, alone, best_s, was_unreachable in zip(
+            self._limits, each_alone, model.best_limits(self._budget), self.unreachable, strict=True
+        ):
+            if not limit_s or not best_s:
                 unreachable = False
-            elif getattr(self.unreachable, name):
+            elif was_unreachable:
                 unreachable = best_s * CONFIG.reachable_margin > limit_s
             else:
                 unreachable = best_s > limit_s and min_misses <= sum(
@@ -245,14 +253,14 @@ class CapacityLearner:
         pairs = zip(self._limits, self.unreachable, strict=True)
         return Limits._make(CONFIG.relaxed_ratio * best if best else limit for limit, best in pairs)
 
-    def _find_goal(self, model: ReplicaModel, is_level: bool, start_s: float) -> float:
+    def _find_goal(self, model: ReplicaModel, start_s: float) -> float:
         """Returns the predicted capacity, within the manifest's ceiling and what has been seen."""
         scaling, limits, bins = self._scaling, self._scaling_limits(), self._bins.known
         has_ceiling = scaling.objective and scaling.objective.target_is_ceiling
         ceiling = scaling.target if has_ceiling else math.inf
         max_rate, ceiling = (ceiling, math.inf) if scaling.metric == "rps" else (math.inf, ceiling)
         factor = self._correction.factor
-        if is_level and max_rate == math.inf:
+        if self._is_level and max_rate == math.inf:
             goal = find_level_capacity(model, limits, self._budget, factor)
         else:
             replicas = self._load.mean_running / (self.capacity or math.inf)

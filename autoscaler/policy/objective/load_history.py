@@ -44,6 +44,10 @@ class LoadHistory:
             self.mean_running = kept * (self.mean_running or running) + (1 - kept) * running
         return elapsed_s
 
+    @property
+    def is_busy(self) -> bool:
+        return self._samples[-1].concurrency >= CONFIG.level_min_concurrency
+
     def batch_met_by(self, timing: RequestTiming) -> float | None:
         """Returns the fleet's mean batch while a request ran that has just ended.
 

@@ -75,6 +75,22 @@ def test_a_closed_loop_gets_what_it_needs_though_its_batch_never_varies(
     assert max(sample.desired for sample in simulation.run.samples) <= most
 
 
+def test_the_first_real_load_after_lone_requests_does_not_take_the_maximum():
+    simulation = start(replicas=1)
+    simulation.set_clients(1, lambda now_s: ScheduledRequest(now_s, 500, 50))
+    run(simulation, "1m@0")
+    simulation.set_clients(0, None)
+    run(simulation, "1m@0,3m@6")
+    assert max(sample.desired for sample in simulation.run.samples) <= 5
+
+
+def test_a_ramp_is_given_more_headroom_than_a_steady_rate():
+    steady, rising = start(), start()
+    for simulation in (steady, rising):
+        run(simulation, "3m@12,7m@8")
+    assert run(rising, "7m@6-12")[-1] < 0.9 * run(steady, "7m@12")[-1]
+
+
 def test_longer_prompts_lower_the_capacity_within_a_minute_or_two():
     simulation = start()
     *_, before = run(simulation, "4m@6")

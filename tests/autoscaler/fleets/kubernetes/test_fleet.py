@@ -77,6 +77,9 @@ class Scene:
 
     async def serve_load(self, request):
         uptime_s = asyncio.get_running_loop().time()
+        if self.request_timing:
+            running = self.request_timing.batch
+            self.load = {"n/a": LoadCounters(running=running, running_seconds=running * uptime_s)}
         return web.Response(body=LoadReport("boot", uptime_s, self.load).to_json())
 
     def put_service(self, name, **fields):
@@ -172,7 +175,7 @@ async def test_a_new_autoscaler_s_first_routes_are_complete_and_it_writes_nothin
 def learn_objective(scene):
     annotations = KEYED["annotations"] | {"headrace.dev/slo-tpot": "50ms"}
     scene.put_service("a", metadata={"annotations": annotations})
-    scene.request_timing, scene.load = timing(), {"n/a": LoadCounters(running=1)}
+    scene.request_timing = timing(batch=2)
 
 
 async def test_a_capacity_is_seldom_written_and_a_new_autoscaler_starts_from_it():
@@ -181,7 +184,7 @@ async def test_a_capacity_is_seldom_written_and_a_new_autoscaler_starts_from_it(
             learn_objective(scene)
             await scene.until(lambda: "learnt" in scene.status("a"), "a capacity", within_s=60)
             await asyncio.sleep(120)
-            assert len(await scene.writes_during(300)) <= 1
+            assert await scene.writes_during(300) == []
         stored, scene.request_timing = scene.status("a")["learnt"], None
         async with scene.autoscaler():
             assert await scene.writes_during(130) == []
