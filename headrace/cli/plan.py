@@ -73,8 +73,9 @@ def plan(
     """Find the cheapest minReplicas, maxReplicas and scaleTarget that meet an objective."""
     from loadtest.planner import make_plan
 
-    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent)
     setup = read_setup(file, name, profile, cold_start, max_queue)
+    promised = setup.service.scaling.objective
+    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent, promised)
     lengths = Lengths(prompt_tokens, output_tokens, spread)
     stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
     draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
