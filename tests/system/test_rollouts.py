@@ -129,5 +129,6 @@ def test_frozen_replicas_are_killed_whether_they_serve_or_drain(tmp_path):
         system.wait_until(
             lambda: not replica_ids(frozen) & replica_ids(system.status()), "both to be killed"
         )
-        assert "a replica stopped: it stopped answering" in system.output
+        message = "a replica stopped: it stopped answering"
+        system.wait_until(lambda: message in system.output, "the cause in the output")
         assert complete(system).status_code == 200
