@@ -34,9 +34,9 @@ def explain(terms: Terms, observation: Observation, config: PolicyConfig) -> str
         )
     if needed.replicas > observation.scaling.max_replicas:
         return f"at the maximum: {reason}"
-    if kept.replicas <= observation.scaling.min_replicas > needed.replicas:
-        return f"at the minimum: {reason}"
     replicas = min(kept.replicas, observation.scaling.max_replicas)
+    if max(replicas, needed.replicas + 1) <= observation.scaling.min_replicas:
+        return f"at the minimum: {reason}"
     if replicas == needed.replicas:
         return reason
     if kept.rule == "queue":
@@ -47,7 +47,7 @@ def explain(terms: Terms, observation: Observation, config: PolicyConfig) -> str
 
 def _need(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
     demand, recommendation, _ = terms
-    if demand.source == "idle":
+    if not recommendation.replicas:
         return "idle"
     reason = _load(terms, observation, config)
     if recommendation.for_backlog > recommendation.for_load:

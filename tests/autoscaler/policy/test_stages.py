@@ -74,6 +74,7 @@ def test_an_idle_service_s_decision_never_changes():
     policy, idle = Policy(), Observation(Scaling(1, 8), Traffic(), size=1, ready=1, start_s=60)
     decisions = [policy(idle, now_s) for now_s in range(300)]
     assert len(set(decisions[20:])) == 1
+    assert {decision.reason for decision in decisions} == {"at the minimum: idle"}
 
 
 def test_the_service_time_is_fitted_over_batch_sizes():
