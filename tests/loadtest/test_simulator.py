@@ -59,7 +59,7 @@ def test_the_kv_cache_is_finite():
 def test_a_start_takes_time_and_is_paid_for():
     run = simulate(setup(Scaling(0, 1)), Workload([ScheduledRequest(0, 1, 1)], 1000))
     assert run.outcomes[0].first_token_s == pytest.approx(121, abs=0.1)
-    assert summarize(run, Objective())["replica_seconds"] == pytest.approx(120 + 240, abs=5)
+    assert summarize(run, Objective())["replica_seconds"] == pytest.approx(120 + 220, abs=5)
 
 
 def test_a_stopped_service_is_simulated_as_if_it_ran():
@@ -71,7 +71,7 @@ def test_headrace_learns_the_start_time_from_the_simulated_replicas():
     simulation = Simulation(replace(setup(Scaling(0, 1)), assumed_start_s=5))
     simulation.schedule([ScheduledRequest(0, 1, 1)])
     sizes = [simulation.step().desired for _ in range(400)]
-    assert sizes.index(0) == pytest.approx(120 + 2 * 120, abs=5), "a start, and a hold of two"
+    assert sizes.index(0) == pytest.approx(120 + 220, abs=5), "a start, and a hold of one and 100 s"
 
 
 def test_closed_loop_clients_each_keep_one_request_open_until_they_are_stopped():
