@@ -1,8 +1,9 @@
-"""Runs the autoscaler's control loop: observe, recommend, reconcile.
+"""Runs the autoscaler's control loop: observe, recommend, allocate, reconcile.
 
 - Observe asks the fleet which services have changed, and publishes their routes to the gateways.
 - Recommend reads the gateways' load, and has each service's scaler decide its replica count.
-- Reconcile hands the fleet each service whose state or decision has changed.
+- Allocate shares the GPUs that exist among the services.
+- Reconcile hands the fleet each service whose state, decision or grant has changed.
 
 Recommend runs once a second in a task of its own, so that a gateway that is slow to answer does not
 keep a new replica out of the routes.
@@ -10,12 +11,17 @@ keep a new replica out of the routes.
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping, Set
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from autoscaler.fleets.interface import Fleet, ServiceState
 from autoscaler.load import LoadReader, LoadReading
 from autoscaler.policy.observation import Traffic
+from autoscaler.pool.model import Cause, Preemption
+from autoscaler.pool.pool import GpuPool
+from autoscaler.pool.reasons import explain_preemption
 from autoscaler.routes import RoutePublisher, assign_bare_names, build_route
 from autoscaler.scaler import ServiceScaler
 from serve.protocol import Route
@@ -27,6 +33,15 @@ _OBSERVATIONS_PER_START = 100
 _NO_TRAFFIC = Traffic()
 
 
+@dataclass
+class PreemptionLog:
+    """The replicas of one service that have given way since this autoscaler started."""
+
+    last: Preemption
+    last_s: float  # on the event loop's clock
+    counts: Counter[Cause] = field(default_factory=Counter)
+
+
 class ControlLoop:
     """Holds each service's state, route and scaler by its key, `namespace/name`."""
 
@@ -35,9 +50,11 @@ class ControlLoop:
         self.publisher = RoutePublisher()
         self.states: Mapping[str, ServiceState] = {}  # the oldest service first
         self.scalers: dict[str, ServiceScaler] = {}
+        self.pool = GpuPool()
+        self.preemptions: dict[str, PreemptionLog] = {}
         self._load_reader = load_reader
         self._routes: dict[str, Route] = {}
-        self._dirty: set[str] = set()  # the state or the decision changed since the last reconcile
+        self._dirty: set[str] = set()  # the state, decision or grant changed since its reconcile
         self._idle: Set[str] = frozenset()  # no gateway shows any traffic
         self._resized = asyncio.Event()
 
@@ -48,8 +65,10 @@ class ControlLoop:
 
     async def _observe_and_reconcile_forever(self) -> None:
         while True:
-            await self._observe()
-            self._reconcile()
+            changed = await self._observe()
+            if changed is not None:
+                self._publish_routes(changed | self._allocate())
+                self._reconcile()
             await self._sleep_until_next_observation()
 
     async def _recommend_forever(self) -> None:
@@ -60,20 +79,25 @@ class ControlLoop:
             self._recommend(reading, began_s)
             await asyncio.sleep(began_s + _RECOMMEND_EVERY_S - clock.time())
 
-    async def _observe(self) -> None:
-        """Takes the fleet's states, and publishes new routes for the services that changed."""
+    async def _observe(self) -> Set[str] | None:
+        """Takes the fleet's states, and returns the keys of those that changed, once it has all."""
         observed = await self.fleet.observe(self._idle)
         if observed is None:
-            return
+            return None
         self.states = observed.states
         self._dirty |= observed.changed
-        for key in observed.changed:
+        return observed.changed
+
+    def _publish_routes(self, changed: Set[str]) -> None:
+        for key in changed:
             if key in self.states:
-                self._routes[key] = build_route(self.states[key], self.fleet.token)
+                grant = self.pool.grants.get(key)
+                lacks_gpus = grant.waiting if grant else 0
+                self._routes[key] = build_route(self.states[key], self.fleet.token, lacks_gpus)
             else:
                 self._routes.pop(key, None)
         # Gateways wait for a first table, even that of a fleet without services.
-        if observed.changed or not self.publisher.table:
+        if changed or not self.publisher.table:
             self.publisher.publish(assign_bare_names(self._routes[key] for key in self.states))
 
     def _recommend(self, reading: LoadReading, now_s: float) -> None:
@@ -104,16 +128,39 @@ class ControlLoop:
                 self._resized.set()
         self._idle = self.states.keys() - reading.traffic.keys()
 
+    def _allocate(self) -> Set[str]:
+        """Shares the GPUs, and returns the keys of the services whose grant changed."""
+        now_s = asyncio.get_running_loop().time()
+        for key in self._dirty:
+            state, scaler = self.states.get(key), self.scalers.get(key)
+            if not state:
+                self.pool.remove(key)
+                self.preemptions.pop(key, None)
+            elif scaler:
+                self.pool.update(state, scaler.decision, scaler.start_s)
+            else:
+                self.pool.update(state, None, self.fleet.first_start_s)
+        changed = self.pool.allocate(self.fleet.gpus, now_s)
+        self._dirty |= changed
+        for key, preemption in self.pool.new_preemptions:
+            log.info("%s: %s", key, explain_preemption(preemption))
+            entry = self.preemptions.setdefault(key, PreemptionLog(preemption, now_s))
+            entry.last, entry.last_s = preemption, now_s
+            entry.counts[preemption.cause] += 1
+        return changed
+
     def _reconcile(self) -> None:
         """Hands each dirty service to the fleet. A new one waits for its first decision."""
         dirty, self._dirty = self._dirty, set()
-        if not dirty:
-            return
-        # In the fleet's order, so that the oldest service has the first pick of free GPUs.
-        for key, state in self.states.items():
-            scaler = self.scalers.get(key)
-            if key in dirty and scaler and scaler.decision:
-                self.fleet.reconcile(state, scaler.decision)
+        for key in dirty:
+            state, scaler, grant = (
+                self.states.get(key),
+                self.scalers.get(key),
+                self.pool.grants.get(key),
+            )
+            if state and scaler and scaler.decision:
+                decision = grant.limit(scaler.decision) if grant else scaler.decision
+                self.fleet.reconcile(state, decision, grant)
 
     async def _sleep_until_next_observation(self) -> None:
         """Sleeps for one period, or until a replica count changes.

@@ -1,6 +1,6 @@
 """Plans which replicas to start and which to drain, for scaling and for rollouts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ class ReplicaInfo:
     status: ReplicaStatus
     start_s: float  # how long its own start took, or has taken so far; 0 where that is unknown
     unready_s: float = 0  # how long it has not been ready, a wait for a node included
+    placed: bool = True  # false while any of its pods waits for a node
+    gpus: tuple[tuple[str, int], ...] = ()  # those that it holds, by node
+    placed_for_s: float = 0  # how long it has had its nodes
 
     @property
     def ready(self) -> bool:
@@ -79,18 +82,17 @@ def plan_replicas(
 
 
 def plan_revisions(
-    replicas: Sequence[ReplicaInfo], sizes: dict[str, int], free_slots: int
+    replicas: Sequence[ReplicaInfo], sizes: Mapping[str, int], free_slots: Mapping[str, int]
 ) -> dict[str, ReplicaPlan]:
     """Plans each revision in `sizes`. The first of them replaces all that are not in `sizes`."""
     first = next(iter(sizes))
     by_revision: dict[str, list[ReplicaInfo]] = {revision: [] for revision in sizes}
     for replica in replicas:
         by_revision.get(replica.revision, by_revision[first]).append(replica)
-    plans = {}
-    for revision, size in sizes.items():
-        plans[revision] = plan_replicas(by_revision[revision], revision, size, free_slots)
-        free_slots -= plans[revision].start
-    return plans
+    return {
+        revision: plan_replicas(by_revision[revision], revision, size, free_slots[revision])
+        for revision, size in sizes.items()
+    }
 
 
 def running_size(replicas: Iterable[ReplicaInfo], revision: str) -> int:

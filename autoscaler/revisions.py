@@ -29,6 +29,12 @@ class ServiceDecision(NamedTuple):
             stable.replicas + canary.replicas, reason, stable.only_kept + canary.only_kept
         )
 
+    def only_needed(self) -> "ServiceDecision":
+        """Returns the same decision without the replicas that are only kept."""
+        unsplit, stable, canary = (part and Decision(part.needed, part.reason) for part in self)
+        assert unsplit
+        return ServiceDecision(unsplit, stable, canary)
+
 
 @dataclass(frozen=True)
 class RolloutHistory:

@@ -64,7 +64,7 @@ def assign_bare_names(routes: Iterable[Route]) -> tuple[Route, ...]:
     return tuple(assigned)
 
 
-def build_route(state: ServiceState, install_token: str) -> Route:
+def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int = 0) -> Route:
     """Builds one service's route, as if no other service claimed its bare name."""
     service, split = state.service, state.traffic_split
     endpoints = tuple(
@@ -92,6 +92,7 @@ def build_route(state: ServiceState, install_token: str) -> Route:
         hard_limit=service.container_concurrency,
         endpoints=endpoints,
         starting=len(state.starting),
+        waiting_for_gpus=waiting_for_gpus,
         failure=failure,
         revisions=() if service.stopped else split.revisions,
         keys=state.access.keys,

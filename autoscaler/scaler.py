@@ -42,6 +42,11 @@ class ServiceScaler:
         return self._unsplit.scaling
 
     @property
+    def start_s(self) -> float:
+        """How long the next replica is expected to take to start."""
+        return self._unsplit.start_s
+
+    @property
     def learnt_target(self) -> LearntTarget | None:
         """The learning for the service's latency objective, if it has one."""
         return self._unsplit.learnt_target
@@ -83,6 +88,7 @@ class RevisionScaler:
         self.decision: Decision | None = None
         self.traffic = Traffic()
         self.scaling: Scaling | None = None
+        self.start_s = first_start_s
         self.learnt_target: LearntTarget | None = None
         self._policy = Policy()
         self._start_time = StartTime(first_start_s)
@@ -116,7 +122,7 @@ class RevisionScaler:
                 min_replicas = min(max(1, scaling.min_replicas), scaling.max_replicas)
                 scaling = replace(scaling, min_replicas=min_replicas)
         self.traffic = traffic
-        start_s = self._start_time.estimate_s(state)
+        start_s = self.start_s = self._start_time.estimate_s(state)
         if scaling.objective:
             self.learnt_target = self.learnt_target or LearntTarget(state)
             scaling = self.learnt_target.apply(scaling, state, traffic, start_s, now_s)

@@ -33,7 +33,7 @@ _KEEP_ALIVE_S = 30  # longer than the time between two probes of an idle replica
 
 @asynccontextmanager
 async def local_fleet(
-    folder: Path, engine: EngineName, spares: int, token: str
+    folder: Path, engine: EngineName, spares: int, gpus: int | None, token: str
 ) -> AsyncIterator[Fleet]:
     """Opens the fleet of `headrace up`, whose pipe is this process's standard input."""
     machine = Machine(
@@ -42,6 +42,7 @@ async def local_fleet(
         has_vllm=bool(find_vllm()),
         cpus=os.cpu_count() or 1,
         max_spares=spares,
+        pool_size=gpus,
     )
     run_dir = RunDir(folder)
     launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token, parent_pipe=sys.stdin.fileno())

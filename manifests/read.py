@@ -12,6 +12,7 @@ from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
+from manifests.parse.priority import resolve_priority
 from manifests.spec import ServiceSpec
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
@@ -61,6 +62,7 @@ def service_specs_in(
     services = []
     location_by_key: dict[str, str] = {}
     scalers = [document for document in documents if document.body.get("kind") in _SCALER_KINDS]
+    classes = _priority_classes(documents)
     for document in filter(is_inference_service, documents):
         try:
             service = parse_inference_service(
@@ -78,7 +80,8 @@ def service_specs_in(
             )
         location_by_key[service.key] = location
         warnings = (*service.warnings, *_scaler_warnings(scalers, service))
-        services.append(replace(service, warnings=warnings))
+        value, preempts = resolve_priority(service.pod, classes) or (None, True)
+        services.append(replace(service, warnings=warnings, priority=value, preempts=preempts))
     return services
 
 
@@ -121,6 +124,15 @@ def nodes_in(documents: Iterable[Document]) -> list[Object]:
             raise BadInput(f"{document.locate()}: {problem}") from None
         nodes.append(document.body)
     return nodes
+
+
+def _priority_classes(documents: Iterable[Document]) -> list[Object]:
+    classes = [document for document in documents if document.body.get("kind") == "PriorityClass"]
+    for document in classes:
+        if type(document.body.get("value")) is not int:
+            problem = "value: a PriorityClass needs a whole number, such as `value: 1000`"
+            raise BadInput(f"{document.locate(('value',))}: {problem}")
+    return [document.body for document in classes]
 
 
 def _scaler_warnings(scalers: Sequence[Document], service: ServiceSpec) -> list[str]:

@@ -111,6 +111,9 @@ class ServiceSpec:
     wants_fabric: bool = False
     # Set only outside a cluster: the variables, with the values from Secrets and ConfigMaps.
     resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
+    # Likewise: the value of its PriorityClass, or None if that is not among the manifests.
+    priority: int | None = 0
+    preempts: bool = True
     warnings: tuple[str, ...] = ()
 
     @cached_property
@@ -142,6 +145,14 @@ class ServiceSpec:
     def pods(self) -> int:
         """Returns the number of pods of each replica. A replica with several is a gang."""
         return self.parallelism.pods if self.parallelism else 1
+
+    @property
+    def priority_warning(self) -> str:
+        """Says that its PriorityClass is unknown, if so. That matters only outside a cluster."""
+        if self.priority is not None:
+            return ""
+        name = self.pod["priorityClassName"]
+        return f"the PriorityClass {name} is not among the manifests, so its priority is 0 here"
 
     @property
     def memory_limit_bytes(self) -> int | None:

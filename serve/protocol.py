@@ -129,6 +129,7 @@ class Route(ProtocolModel):
     hard_limit: int | None = None  # containerConcurrency
     endpoints: tuple[Endpoint, ...] = ()
     starting: int = 0  # replicas that are not ready yet
+    waiting_for_gpus: int = 0  # replicas that are needed and have no GPUs
     failure: str = ""  # why no replica will come soon; requests are failed with it
     revisions: tuple[str, ...] = ()  # those whose replicas are replaced when they die
     keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 from autoscaler.api_keys import Access
 from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.objective.learnt import Learnt, objective_terms
+from autoscaler.pool.model import Inventory, Nomination, ReplicaShape
+from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
@@ -29,6 +31,13 @@ class ServiceState:
     traffic_split: TrafficSplit = field(default_factory=TrafficSplit)
     access: Access = field(default_factory=Access)
     learnt: Learnt | None = None  # what the fleet has stored for the service's latency objective
+    # What the fleet has stored of the hand-overs to this service, by revision.
+    nominations: Mapping[str, tuple[Nomination, ...]] = field(default_factory=dict)
+
+    @property
+    def gpus(self) -> int:
+        """Returns the GPUs that its replicas hold, starting and draining ones included."""
+        return sum(gpus for replica in self.replicas for _, gpus in replica.gpus)
 
     @property
     def objective_warnings(self) -> tuple[str, ...]:
@@ -58,6 +67,20 @@ class FleetState(NamedTuple):
     changed: Set[str]  # the keys that were added or removed, or whose state may differ
 
 
+class Gpus(Protocol):
+    """Describes the GPUs of a fleet to the pool."""
+
+    @property
+    def inventory(self) -> Inventory:
+        """The GPUs that the services share."""
+
+    def shape(self, state: ServiceState, revision: str, *, lacks: bool) -> ReplicaShape | None:
+        """Returns what a replica of a revision asks for, or None if that is no GPU.
+
+        Where it could run at this moment is worked out only for a revision that `lacks` replicas.
+        """
+
+
 class Fleet(Protocol):
     """Observes services and their replicas, and starts and drains replicas."""
 
@@ -68,6 +91,10 @@ class Fleet(Protocol):
     def is_leader(self) -> bool:
         """Whether this autoscaler is the one that acts."""
 
+    @property
+    def gpus(self) -> Gpus | None:
+        """The GPUs that its services share, or None if those are not known."""
+
     def gateway_urls(self) -> list[str]:
         """Returns the admin URL of every gateway, those that are shutting down included."""
 
@@ -77,10 +104,12 @@ class Fleet(Protocol):
         `idle` has the keys of the services without traffic, whose replicas need less polling.
         """
 
-    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
-        """Moves one service towards its decision, without waiting for that to finish.
+    def reconcile(
+        self, state: ServiceState, decision: ServiceDecision, grant: ServiceGrant | None
+    ) -> None:
+        """Moves one service towards its decision, within its grant, and does not wait for that.
 
-        The loop calls it whenever the state or the decision has changed.
+        The loop calls it whenever one of the three has changed.
         """
 
     def store_learnt(self, state: ServiceState, learnt: Learnt) -> None:

@@ -24,6 +24,7 @@ def autoscaler(
     run_dir: Annotated[Path | None, Option(hidden=True)] = None,
     engine: Annotated[EngineChoice, Option(hidden=True)] = EngineChoice.auto,
     spares: Annotated[int, Option(hidden=True)] = 0,
+    gpus: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
     """Run a cluster's autoscaler."""
 
@@ -32,7 +33,7 @@ def autoscaler(
         from serve.server import listen
 
         if run_dir:
-            fleet = local_fleet(run_dir, engine.value, spares, require_token())
+            fleet = local_fleet(run_dir, engine.value, spares, gpus, require_token())
         else:
             fleet = kube_fleet(group.value, context)
         await run_autoscaler(fleet, listen(host, port), stop, run_dir)

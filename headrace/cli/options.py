@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+MAX_GPUS = 100_000
+
 
 class EngineChoice(StrEnum):
     """The values of `--engine`."""

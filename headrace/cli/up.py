@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -19,6 +19,7 @@ from rich.text import Text
 from typer import Argument, Option, Typer
 
 from headrace.cli.options import (
+    MAX_GPUS,
     AdminPort,
     EngineChoice,
     EngineOption,
@@ -31,6 +32,9 @@ from headrace.cli.terminal import err, out, print_warning, start_logging
 from headrace_core.errors import BadInput
 from headrace_core.text import strip_controls
 from headrace_core.units import format_bytes
+
+if TYPE_CHECKING:
+    from manifests.spec import ServiceSpec
 
 app = Typer()
 log = logging.getLogger(__name__)
@@ -46,7 +50,11 @@ _STARTUP_LABELS = {
 
 @app.command(
     rich_help_panel="Services",
-    epilog=examples("headrace up", "headrace up llama.yaml --engine synthetic --port 9000"),
+    epilog=examples(
+        "headrace up",
+        "headrace up llama.yaml --engine synthetic --port 9000",
+        "headrace up manifests/examples/pool.yaml --gpus 2",
+    ),
 )
 def up(
     files: Annotated[
@@ -64,6 +72,15 @@ def up(
     spares: Annotated[
         int, Option(min=0, help="How many services may keep a replica's imports done in advance.")
     ] = 2,
+    gpus: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=MAX_GPUS,
+            help="How many GPUs the services share; pretend ones for the synthetic engine. "
+            "Default: all of this machine's.",
+        ),
+    ] = None,
 ) -> None:
     """Serve manifests on this machine, scale them, and follow edits to them."""
     import httpx
@@ -83,6 +100,10 @@ def up(
         engines = {service.engine for service in watcher.services}
     for name in engines:
         resolve_engine(name, gpus=0)  # one that is not installed fails before anything starts
+    autoscaler_flags = [f"--engine={engine.value}", f"--spares={spares}"]
+    if gpus:
+        _require_gpus(gpus, watcher.services, engine)
+        autoscaler_flags.append(f"--gpus={gpus}")
     if port != 0 and port == admin_port:
         raise BadInput(f"--port and --admin-port are both {port}; choose two ports")
     api_socket, admin_socket = listen(host, port), listen(host, admin_port, "--admin-port")
@@ -97,7 +118,7 @@ def up(
             api_socket,
             admin_socket,
             gateway_flags=[f"--max-queue={max_queue}"],
-            autoscaler_flags=[f"--engine={engine.value}", f"--spares={spares}"],
+            autoscaler_flags=autoscaler_flags,
         )
         try:
             log.info("the OpenAI API is at %s/v1, and the dashboard at %s", url, admin_url)
@@ -119,6 +140,20 @@ def up(
         finally:
             signals.ignore()
             supervisor.kill()
+
+
+def _require_gpus(count: int, services: "list[ServiceSpec]", engine: EngineChoice) -> None:
+    """Refuses a pool of more GPUs than the machine has, unless pretend ones will do."""
+    from headrace_core.gpus import visible_gpus
+
+    present = len(visible_gpus())
+    for service in services:
+        name = service.engine if engine == EngineChoice.auto else engine.value
+        if count > present and service.gpus and name != "synthetic":
+            raise BadInput(
+                f"--gpus is {count}, and this machine has {present or 'none'} for {service.name}; "
+                "add --engine synthetic to try it with pretend GPUs"
+            )
 
 
 class _StopSignals:

@@ -7,14 +7,16 @@ from functools import lru_cache
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.policy.objective.learnt import Learnt
-from autoscaler.replica_plan import ReplicaInfo, plan_replicas
+from autoscaler.pool.machine import MACHINE
+from autoscaler.pool.service_grant import ServiceGrant
+from autoscaler.replica_plan import ReplicaInfo
 from loadtest.simulator.replica import SimulatedReplica
 from manifests.spec import ServiceSpec
 from serve.engines.profile import LatencyProfile
 from serve.engines.timings import TimingLog
 from serve.protocol import Phase, ReplicaStatus
 
-_REVISION = ""  # a simulated service has only one
+REVISION = ""  # a simulated service has only one
 
 
 class SimulatedFleet:
@@ -25,6 +27,7 @@ class SimulatedFleet:
     ) -> None:
         self.size = size  # the replica count last asked for
         self.ready_count = 0
+        self.gpus_each = service.gpus * service.pods
         self.learnt: Learnt | None = None  # what the autoscaler has stored
         self.replicas: dict[str, SimulatedReplica] = {}  # oldest first, draining ones included
         self._service, self._profile, self._start_s = service, profile, start_s
@@ -32,6 +35,15 @@ class SimulatedFleet:
         self._ids = map(str, itertools.count())
         self._start(size, -start_s)
         self.finish_starts(0)
+
+    @property
+    def starting_count(self) -> int:
+        return len(self._starting)
+
+    @property
+    def live_count(self) -> int:
+        """Returns the replicas that are not draining."""
+        return self.ready_count + len(self._starting)
 
     def state(self, now_s: float) -> ServiceState:
         """Returns what the autoscaler would observe of the service."""
@@ -48,15 +60,18 @@ class SimulatedFleet:
             self.ready_count += 1
         return self.ready_count > before
 
-    def resize(self, size: int, now_s: float) -> None:
+    def resize(self, size: int, grant: ServiceGrant, now_s: float) -> None:
         """Starts and drains the replicas that the product's own planner chooses."""
         self.size = size
         # Of replicas that are equally busy the planner drains the first, so the newest go first.
         newest_first = sorted(self.replicas.values(), key=lambda replica: -replica.created_s)
         replicas = [self._describe(replica, now_s) for replica in newest_first]
-        plan = plan_replicas(replicas, _REVISION, size, size)
-        for drained in plan.drain:
-            replica = self.replicas[drained.id]
+        plan = grant.plan(replicas, {REVISION: size})[REVISION]
+        preempted = [preemption.replica for preemption in grant.preemptions]
+        for id in [*preempted, *(drained.id for drained in plan.drain)]:
+            replica = self.replicas.get(id)
+            if not replica or replica.draining:
+                continue
             replica.draining = True
             if replica.ready:
                 self.ready_count -= 1
@@ -97,13 +112,16 @@ class SimulatedFleet:
             phase = "loading"
         start_s = self._start_s if replica.ready else now_s - replica.created_s
         capacity = self._profile.max_sequences
-        return _replica_info(replica.id, phase, capacity, replica.running, replica.stalled, start_s)
+        return _replica_info(
+            replica.id, phase, capacity, replica.running, replica.stalled, start_s, self.gpus_each
+        )
 
 
 # Every replica is described each simulated second, mostly with values that it has had before.
 @lru_cache(maxsize=4096)
 def _replica_info(
-    id: str, phase: Phase, capacity: int, running: int, stalled: bool, start_s: float
+    id: str, phase: Phase, capacity: int, running: int, stalled: bool, start_s: float, gpus: int
 ) -> ReplicaInfo:
     status = ReplicaStatus(phase=phase, capacity=capacity, running=running, stalled=stalled)
-    return ReplicaInfo(id=id, revision=_REVISION, url="", status=status, start_s=start_s)
+    held = ((MACHINE, gpus),) if gpus else ()
+    return ReplicaInfo(id=id, revision=REVISION, url="", status=status, start_s=start_s, gpus=held)

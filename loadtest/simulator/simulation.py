@@ -13,10 +13,12 @@ from autoscaler.load import traffic_between
 from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.observation import Observation, Traffic
+from autoscaler.pool.reasons import explain_preemption
+from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.routes import build_routes
 from autoscaler.scaler import RevisionScaler
 from loadtest.results import FleetSample, Outcome, Run
-from loadtest.simulator.fleet import SimulatedFleet
+from loadtest.simulator.fleet import REVISION, SimulatedFleet
 from loadtest.simulator.prefixes import BYTES_PER_TOKEN, prefix_hashes_of
 from loadtest.simulator.replica import SimulatedRequest
 from loadtest.workload import ScheduledRequest, Workload
@@ -29,6 +31,7 @@ from serve.protocol import LoadReport, Route
 # A policy to compare Headrace's with. It is given an observation and the time.
 Baseline = Callable[[Observation, float], Decision]
 _TIMED_OUT = "HTTP 504: timed out"
+_TIMED_OUT_FOR_GPUS = "HTTP 504: timed out for lack of GPUs"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class SimulationSetup:
     max_waiting: int = DEFAULT_MAX_WAITING
     # What Headrace assumes for `start_s` until it has seen a start; default: the true value.
     assumed_start_s: float | None = None
+
+    @property
+    def initial_size(self) -> int:
+        if self.initial_replicas is None:
+            return self.service.scaling.min_replicas
+        return self.initial_replicas
 
 
 def simulate(
@@ -62,10 +71,7 @@ def simulate(
         simulation.step()
         run.interrupted = should_stop is not None and should_stop(run)
         if run.interrupted or (simulation.idle and simulation.now_s >= workload.duration_s):
-            target = simulation.learnt_target
-            if target and any(target.learner.unreachable):
-                run.warnings.append(describe_unreachable(target.learner.unreachable))
-            return run
+            return simulation.finish()
 
 
 class Simulation:
@@ -79,14 +85,13 @@ class Simulation:
         self, setup: SimulationSetup, baseline: Baseline | None = None, label: str = ""
     ) -> None:
         scaling = setup.service.scaling
-        size = scaling.min_replicas if setup.initial_replicas is None else setup.initial_replicas
         # The question is how the service would scale, even if its manifest has stopped it for now.
         service = replace(setup.service, stopped=False)
         self.now_s: float = 0
         self.metrics_available = True
         has_fixed_target = scaling.metric == "concurrency" and (baseline or not scaling.objective)
         self.run = Run(label, target=scaling.target if has_fixed_target else None)
-        self.fleet = SimulatedFleet(service, setup.profile, setup.start_s, size)
+        self.fleet = SimulatedFleet(service, setup.profile, setup.start_s, setup.initial_size)
         self._setup, self._baseline = setup, baseline
         self._scaler = self._new_scaler()
         self._queue = ServiceQueue(self._route(), 0, setup.max_waiting)
@@ -102,6 +107,7 @@ class Simulation:
         self._clients = self._busy_clients = 0
         self._next_request: Callable[[float], ScheduledRequest] | None = None
         self._blocks = self._cached_blocks = 0
+        self._lacks_gpus = False
         self._sample("")
 
     @property
@@ -113,6 +119,18 @@ class Simulation:
     def learnt_target(self) -> LearntTarget | None:
         """Returns the autoscaler's learning, if the service has a latency objective."""
         return self._scaler.learnt_target
+
+    @property
+    def start_s(self) -> float:
+        """Returns how long the autoscaler expects a start to take."""
+        return self._setup.start_s if self._baseline else self._scaler.start_s
+
+    def finish(self) -> Run:
+        """Returns the run, with the warnings that the autoscaler has at its end."""
+        target = self.learnt_target
+        if target and any(target.learner.unreachable):
+            self.run.warnings.append(describe_unreachable(target.learner.unreachable))
+        return self.run
 
     def schedule(self, requests: Iterable[ScheduledRequest]) -> None:
         """Adds open-loop arrivals, in order of time, none before `now_s` or an earlier one."""
@@ -137,7 +155,11 @@ class Simulation:
         self._scaler, self._last_report = self._new_scaler(), None
 
     def step(self) -> FleetSample:
-        """Simulates the next second, which ends with a decision, and returns its sample."""
+        """Simulates the next second with GPUs to spare, and returns its sample."""
+        return self.reconcile(self.advance())
+
+    def advance(self) -> Decision:
+        """Simulates the next second, and returns the decision at its end. `reconcile` follows."""
         events, arrivals, end_s = self._events, self._arrivals, self.now_s + 1.0
         self._send_from_idle_clients(self.now_s)
         while True:
@@ -151,7 +173,27 @@ class Simulation:
             else:
                 break
         self.now_s = self.run.duration_s = end_s
-        self._reconcile()
+        if self.fleet.finish_starts(self.now_s):
+            self._update_route()
+        if self._queue.waiting:
+            self._time_out_waiting()
+            self._queue.dispatch(self.now_s)
+        self._requeue_refused()
+        return self._decide(self._read_traffic())
+
+    def reconcile(self, decision: Decision, grant: ServiceGrant = NO_LIMIT) -> FleetSample:
+        """Carries a decision out, as far as the pool's grant allows, and returns the sample."""
+        fleet, resized = self.fleet, decision.replicas != self.fleet.size
+        self._lacks_gpus = grant.waiting > 0
+        granted = grant.revisions[REVISION].replicas if grant.revisions else 0
+        if resized or grant.preemptions or fleet.live_count < granted:
+            fleet.resize(decision.replicas, grant, self.now_s)
+            self._update_route()
+            self._requeue_refused()
+        if grant.preemptions:
+            self._sample("; ".join(map(explain_preemption, grant.preemptions)))
+        else:
+            self._sample(decision.reason if resized else "")
         return self.run.samples[-1]
 
     # The request path.
@@ -237,7 +279,8 @@ class Simulation:
         overdue = itertools.takewhile(lambda r: r.scheduled.at_s < oldest_s, self._unfinished)
         for request in [request for request in overdue if request.queued.waiting]:
             self._release(request, self.now_s, completed=False)
-            self._fail(request.scheduled, self.now_s, _TIMED_OUT)
+            failure = _TIMED_OUT_FOR_GPUS if self._lacks_gpus else _TIMED_OUT
+            self._fail(request.scheduled, self.now_s, failure)
 
     def _release(self, request: SimulatedRequest, now_s: float, *, completed: bool) -> None:
         del self._unfinished[request]
@@ -250,22 +293,6 @@ class Simulation:
         self.run.outcomes.append(Outcome.failed(scheduled, failure, now_s - scheduled.at_s))
 
     # The control loop.
-
-    def _reconcile(self) -> None:
-        if self.fleet.finish_starts(self.now_s):
-            self._update_route()
-        if self._queue.waiting:
-            self._time_out_waiting()
-            self._queue.dispatch(self.now_s)
-        self._requeue_refused()
-        decision = self._decide(self._read_traffic())
-        if decision.replicas == self.fleet.size:
-            self._sample("")
-            return
-        self.fleet.resize(decision.replicas, self.now_s)
-        self._update_route()
-        self._requeue_refused()
-        self._sample(decision.reason)
 
     def _read_traffic(self) -> Traffic:
         if not self.metrics_available:

@@ -12,9 +12,8 @@ from serve.api.sse import encode_comment
 from serve.gateway.admission import admit
 from serve.gateway.failover import Failover
 from serve.gateway.health_check import HealthChecker
-from serve.gateway.queue import QueueFull
+from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.gateway.router import Router
-from serve.protocol import Route
 
 # Proxies commonly close a connection that is idle for 60 s. The first heartbeat must send a
 # status, 200, so it comes as late as is safe: an error before then still gets its own status.
@@ -56,7 +55,7 @@ class Proxy:
                 client_wants_ids=bool(fields.get("return_token_ids")),
             )
             del fields  # several times the size of the body, and the wait may be long
-            async with _service_limits(queue.route):
+            async with _service_limits(queue):
                 with _heartbeats(ctx, enabled=request.streams):
                     await failover.run()
         except Exception as error:
@@ -67,9 +66,9 @@ class Proxy:
 
 
 @asynccontextmanager
-async def _service_limits(route: Route) -> AsyncIterator[None]:
+async def _service_limits(queue: ServiceQueue) -> AsyncIterator[None]:
     """Ends the block with a 504 at the service's timeout, and turns `QueueFull` into a 429."""
-    name, timeout_s = route.served_name, route.timeout_s
+    name, timeout_s = queue.route.served_name, queue.route.timeout_s
     try:
         async with asyncio.timeout(timeout_s):
             yield
@@ -77,7 +76,14 @@ async def _service_limits(route: Route) -> AsyncIterator[None]:
         message = f"Too many requests are waiting for {name}."
         raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
     except TimeoutError:
-        raise ApiError(504, f"{name} did not finish within its timeout, {timeout_s:g} s.") from None
+        message = f"{name} did not finish within its timeout, {timeout_s:g} s."
+        if waiting := queue.route.waiting_for_gpus:
+            # Who holds them is not for a caller, who may be of another team.
+            message += (
+                f" It lacks GPUs: {waiting} of the replicas that it needs are waiting for them."
+            )
+            raise ApiError(504, message, code="no_free_gpus") from None
+        raise ApiError(504, message) from None
 
 
 @contextmanager

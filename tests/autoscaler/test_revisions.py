@@ -38,7 +38,8 @@ class Scenario:
         self.state = ServiceState(self.service, replicas, sizes[0], traffic_split=split)
         (self.route,) = build_routes([self.state], "")
         decision = ServiceDecision(*(Decision(size, "") for size in sizes))
-        plans = plan_revisions(replicas, split.sizes(decision), free_slots=99)
+        sizes = split.sizes(decision)
+        plans = plan_revisions(replicas, sizes, free_slots=sizes)
         drained = {int(replica.id) for plan in plans.values() for replica in plan.drain}
         self.fleet = "".join(r for index, r in enumerate(self.fleet) if index not in drained)
         self.fleet += "".join(revision * plan.start for revision, plan in plans.items())

@@ -28,6 +28,7 @@ from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
 from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.learnt import Learnt
+from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
 from headrace_core.backoff import Backoff
@@ -73,6 +74,7 @@ class KubeFleet:
     """Implements `Fleet` for a cluster. Inside it, services go by their `owner_key`."""
 
     first_start_s = 60.0
+    gpus = None
 
     def __init__(
         self,
@@ -121,7 +123,9 @@ class KubeFleet:
             self._states = {t.snapshot.key: t.state for t in oldest_first if t.state}
         return FleetState(self._states, changed)
 
-    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
+    def reconcile(
+        self, state: ServiceState, decision: ServiceDecision, grant: ServiceGrant | None
+    ) -> None:
         """Stores the decision, and queues the service if a replica count has changed."""
         if not self._queue:
             return

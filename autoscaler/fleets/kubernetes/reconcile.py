@@ -209,7 +209,7 @@ class Reconciler:
     ) -> None:
         """Sets each revision's count. A replaced one shrinks as its successor becomes ready."""
         sizes = split.sizes(decision)
-        plans = plan_revisions(replicas, sizes, free_slots=sum(sizes.values()))
+        plans = plan_revisions(replicas, sizes, free_slots=sizes)
         drain = {replica.id for plan in plans.values() for replica in plan.drain}
         if not drain and split.stable == split.latest:
             drain = await self._preempt_old_replica(snapshot, latest, replicas, sizes[split.latest])

@@ -14,8 +14,10 @@ from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
 from autoscaler.fleets.local.run_dir import LocalService, ReplicaProcess, Rollout, RunDir
 from autoscaler.fleets.local.spares import Spares
 from autoscaler.policy.objective.learnt import Learnt
+from autoscaler.pool.machine import MACHINE, MachineGpus
+from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.probe import Prober
-from autoscaler.replica_plan import ReplicaInfo, plan_revisions, running_size
+from autoscaler.replica_plan import ReplicaInfo, running_size
 from autoscaler.revisions import ServiceDecision, TrafficSplit, resolve_split
 from headrace_core.backoff import Backoff
 from manifests.spec import ServiceSpec
@@ -71,6 +73,7 @@ class LocalFleet:
         self._crash_loops: dict[_RevisionKey, _CrashLoop] = {}
         self._unschedulable: set[_RevisionKey] = set()  # revisions that find no free GPU
         self._has_synced = False
+        self.gpus = MachineGpus(len(machine.pool_ids), self._gpus_of)
 
     def gateway_urls(self) -> list[str]:
         return self._run_dir.gateway_urls()
@@ -97,17 +100,24 @@ class LocalFleet:
             key: self._read_state(served, replicas.get(key, [])) for key, served in services.items()
         }
         self._update_rollouts(list(states.values()))
+        # The replicas of a removed service hold their GPUs until they have drained.
+        orphans = (p for p in self._processes.values() if p.service_key not in services)
+        self.gpus.set_terminating(sum(len(process.gpus) for process in orphans))
         self._spares.reconcile(list(states.values()), self._free_gpus())
         return FleetState(states, changed=states.keys() | removed)
 
-    def reconcile(self, state: ServiceState, decision: ServiceDecision) -> None:
+    def reconcile(
+        self, state: ServiceState, decision: ServiceDecision, grant: ServiceGrant | None
+    ) -> None:
         key, split = state.service.key, state.traffic_split
         self._sizes[key] = decision.unsplit.replicas
         specs, sizes = self._rollouts[key].versions, split.sizes(decision)
-        gpus_each = max(self._machine.fit(specs[revision]).gpus for revision in split.revisions)
-        free_slots = len(self._free_gpus()) // gpus_each if gpus_each else sum(sizes.values())
-        plans = plan_revisions(state.replicas, sizes, free_slots)
-        if plans[split.latest].blocked and split.latest not in split.failing:
+        grant = grant or NO_LIMIT
+        for preemption in grant.preemptions:
+            self._drain(self._processes[preemption.replica])
+        plans = grant.plan(state.replicas, sizes)
+        is_rolling_out = any(replica.revision != split.latest for replica in state.replicas)
+        if plans[split.latest].blocked and is_rolling_out and split.latest not in split.failing:
             self._unschedulable.add((key, split.latest))
         else:
             self._unschedulable.discard((key, split.latest))
@@ -147,7 +157,14 @@ class LocalFleet:
 
     def _free_gpus(self) -> list[str]:
         taken = {gpu for process in self._processes.values() for gpu in process.gpus}
-        return [gpu for gpu in self._machine.gpu_ids if gpu not in taken]
+        return [gpu for gpu in self._machine.pool_ids if gpu not in taken]
+
+    def _gpus_of(self, state: ServiceState, revision: str) -> int:
+        """Returns the GPUs that one replica of a revision takes."""
+        if spec := self._rollouts[state.service.key].versions.get(revision):
+            return self._machine.fit(spec).gpus
+        replicas = (replica for replica in state.replicas if replica.revision == revision)
+        return max((gpus for replica in replicas for _, gpus in replica.gpus), default=0)
 
     def _read_state(self, served: LocalService, replicas: list[ReplicaInfo]) -> ServiceState:
         service, key = served.service, served.service.key
@@ -160,8 +177,9 @@ class LocalFleet:
             replicas=tuple(replicas),
             size=self._sizes.setdefault(key, running_size(replicas, service.revision)),
             ceiling=fit.max_replicas,
-            problem=self._problem(key, split),
-            unavailable=crash_loop.failed_to_start and backing_off and not starting,
+            problem=fit.problem or self._problem(key, split),
+            unavailable=bool(fit.problem)
+            or (crash_loop.failed_to_start and backing_off and not starting),
             notes=(*service.warnings, *fit.notes),
             traffic_split=split,
             access=served.access,
@@ -212,7 +230,16 @@ class LocalFleet:
         # The age at which it was first seen ready also counts any time without an autoscaler.
         unready_s = age_s if process.start_s is None else 0
         start_s = status.start_s or unready_s
-        return ReplicaInfo(process.id, process.revision, process.url, status, start_s, unready_s)
+        return ReplicaInfo(
+            id=process.id,
+            revision=process.revision,
+            url=process.url,
+            status=status,
+            start_s=start_s,
+            unready_s=unready_s,
+            gpus=((MACHINE, len(process.gpus)),) if process.gpus else (),
+            placed_for_s=age_s,
+        )
 
     def _drain(self, process: ReplicaProcess) -> None:
         if not process.draining:

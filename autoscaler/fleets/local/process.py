@@ -72,7 +72,8 @@ class Launcher:
             options += mount_options
             engine = self._machine.fit(service).engine
             uri = service.storage_uri or ""
-            args = service.serve_args(*options, engine=engine, gpus=len(gpus), uri=uri)
+            real_gpus = 0 if engine == "synthetic" else len(gpus)
+            args = service.serve_args(*options, engine=engine, gpus=real_gpus, uri=uri)
             child = self._children[replica_id] = subprocess.Popen(
                 tie_to_parent([*self._command, *args, *flags]),
                 env=env,
