@@ -14,7 +14,7 @@ from autoscaler.loop import ControlLoop
 from autoscaler.observability.history import RETENTION_S
 from autoscaler.observability.metrics import AutoscalerMetrics
 from autoscaler.observability.recorder import HistoryRecorder
-from autoscaler.observability.status import describe_service
+from autoscaler.observability.status import describe_gpus, describe_service
 
 _LONG_POLL_S = 5
 _DASHBOARD = Path(__file__).parent / "dashboard"
@@ -46,7 +46,8 @@ def admin_app(loop: ControlLoop, recorder: HistoryRecorder, log_folder: Path | N
     async def status() -> list[dict[str, Any]]:
         await ready()
         return [
-            describe_service(state, loop.scalers.get(key)) for key, state in loop.states.items()
+            describe_service(state, loop.scalers.get(key)) | describe_gpus(loop, state)
+            for key, state in loop.states.items()
         ]
 
     @app.get("/metrics")

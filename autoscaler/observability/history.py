@@ -21,7 +21,7 @@ class HistorySample(NamedTuple):
     load: float  # in the unit of the service's target
     capacity: float  # the target times the ready replicas
     ready: float
-    paid: float  # all replicas that hold hardware: starting and draining ones too
+    paid: float  # all replicas that hold hardware: starting and draining ones, but no Pending pods
     desired: float
     waiting: float
     first_token_p50_s: float = math.nan
@@ -35,7 +35,7 @@ class ServiceHistory:
     """Holds a service's recent samples, its changes of size, and its total replica time."""
 
     def __init__(self, now_s: float) -> None:
-        self.replica_seconds = 0.0
+        self.replica_seconds = self.gpu_seconds = 0.0
         self._fixed_replica_seconds = 0.0  # what a fixed fleet of maxReplicas would have used
         self._began_s = self._now_s = now_s
         # Flat arrays, since a thousand services' hour would take a gigabyte as objects.
@@ -44,12 +44,18 @@ class ServiceHistory:
         self._desired: int | None = None
 
     def add(
-        self, now_s: float, sample: HistorySample, decision: Decision, max_replicas: int
+        self,
+        now_s: float,
+        sample: HistorySample,
+        decision: Decision,
+        max_replicas: int,
+        gpus: int = 0,
     ) -> None:
         # A laptop that slept, or a clock that was set, used no replicas meanwhile.
         elapsed_s = min(max(0.0, now_s - self._now_s), _MAX_GAP_S)
         self._now_s = now_s
         self.replica_seconds += sample.paid * elapsed_s
+        self.gpu_seconds += gpus * elapsed_s
         self._fixed_replica_seconds += max_replicas * elapsed_s
         if self._times_s and now_s <= self._times_s[-1]:
             return  # the clock was set back, and the times must stay sorted
@@ -75,6 +81,7 @@ class ServiceHistory:
             "decisions": list(self._decisions),
             "since_s": self._began_s,
             "replica_hours": self.replica_seconds / 3600,
+            "gpu_hours": self.gpu_seconds / 3600,
             "fixed_replica_hours": self._fixed_replica_seconds / 3600,
         }
 

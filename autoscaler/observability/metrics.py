@@ -8,7 +8,12 @@ from prometheus_client.registry import Collector
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import HistoryRecorder
-from autoscaler.observability.status import current_decision, current_scaling, describe_objective
+from autoscaler.observability.status import (
+    current_decision,
+    current_scaling,
+    describe_gpus,
+    describe_objective,
+)
 
 _PREFIX = "headrace_autoscaler_"
 _LABELS = ("namespace", "service")
@@ -17,7 +22,10 @@ _GAUGE_HELP = {
     "min_replicas": "The manifest's minReplicas.",
     "max_replicas": "The manifest's maxReplicas.",
     "scale_target": "The load that each replica is meant to have.",
-    "starting_seconds": "How long the oldest unready replica has been starting.",
+    "starting_seconds": "How long the oldest unready replica has been starting on its node.",
+    "gpus": "The GPUs that its replicas hold.",
+    "waiting_for_gpus": "The replicas that it needs and that have no GPUs.",
+    "gpu_wait_seconds": "How long it has been waiting for GPUs.",
     "problem": "1 while the status names a problem.",
     "objective_capacity": "The requests at once that a replica carries within the objective.",
     "objective_attainment_ratio": "The share of recent requests that met the objective.",
@@ -45,6 +53,12 @@ class AutoscalerMetrics(Collector):
             "Replicas' time, starts and drains included.",
             labels=_LABELS,
         )
+        gpu_seconds = CounterMetricFamily(
+            _PREFIX + "gpu_seconds", "The time for which it has held GPUs.", labels=_LABELS
+        )
+        preemptions = CounterMetricFamily(
+            _PREFIX + "preemptions", "Its replicas that gave way.", labels=[*_LABELS, "cause"]
+        )
         states = self._loop.states if is_leader else {}
         for key, state in states.items():
             labels = [state.service.namespace, state.service.name]
@@ -55,16 +69,25 @@ class AutoscalerMetrics(Collector):
             replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
             if history := self._recorder.histories.get(key):
                 replica_seconds.add_metric(labels, history.replica_seconds)
-        return iter([leader, *gauges.values(), replicas, replica_seconds])
+                gpu_seconds.add_metric(labels, history.gpu_seconds)
+            if log := self._loop.preemptions.get(key):
+                for cause, count in log.counts.items():
+                    preemptions.add_metric([*labels, cause.name.lower()], count)
+        return iter([leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions])
 
     def _gauge_values(self, state: ServiceState) -> dict[str, float]:
         scaling, scaler = state.service.scaling, self._loop.scalers.get(state.service.key)
+        gpus = describe_gpus(self._loop, state)
+        starting_s = (min(replica.unready_s, replica.placed_for_s) for replica in state.starting)
         values: dict[str, float | None] = {
             "desired_replicas": current_decision(state, scaler).replicas,
             "min_replicas": scaling.min_replicas,
             "max_replicas": scaling.max_replicas,
             "scale_target": current_scaling(state, scaler).target,
-            "starting_seconds": max((replica.unready_s for replica in state.starting), default=0),
+            "starting_seconds": max(starting_s, default=0),
+            "gpus": gpus["gpus"],
+            "waiting_for_gpus": gpus["waiting_for_gpus"],
+            "gpu_wait_seconds": gpus["gpu_wait"]["seconds"] if gpus["gpu_wait"] else 0,
             "problem": bool(state.problem or state.access.problem),
         }
         if objective := describe_objective(state, scaler):

@@ -55,13 +55,15 @@ class HistoryRecorder:
             load=traffic.arrivals_per_s if scaling.metric == "rps" else concurrency,
             capacity=scaling.target * len(state.ready),
             ready=len(state.ready),
-            paid=len(state.replicas),
+            paid=sum(replica.placed for replica in state.replicas),
             desired=decision.replicas,
             waiting=traffic.mean_waiting,
             first_token_p50_s=_quantile(first_token_times_s, 0.5),
             first_token_p95_s=_quantile(first_token_times_s, 0.95),
         )
-        self.histories[key].add(now_s, sample, decision, state.service.scaling.max_replicas)
+        self.histories[key].add(
+            now_s, sample, decision, state.service.scaling.max_replicas, state.gpus
+        )
 
     async def _fetch_first_token_times(self, gateway_url: str) -> dict[str, list[float]]:
         """Returns a gateway's recent times to first token, in seconds, by service key."""

@@ -1,11 +1,15 @@
 """Describes a service for /status, which `headrace status` and the dashboard read."""
 
+import asyncio
 from typing import Any
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.loop import ControlLoop
 from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.observation import Traffic
+from autoscaler.pool.reasons import explain_preemption
+from autoscaler.pool.service_grant import NO_LIMIT
 from autoscaler.routes import traffic_shares
 from autoscaler.scaler import ServiceScaler
 from manifests.spec import Scaling
@@ -78,6 +82,28 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
             | replica.status.model_dump(exclude={"notes", "timings"})
             for replica in state.replicas
         ],
+    }
+
+
+def describe_gpus(loop: ControlLoop, state: ServiceState) -> dict[str, Any]:
+    """Returns the GPUs that a service holds, its wait for more, and when it last gave way."""
+    key, now_s = state.service.key, asyncio.get_running_loop().time()
+    grant, preemptions = loop.pool.grants.get(key, NO_LIMIT), loop.preemptions.get(key)
+    wait = gave_way = None
+    if grant.waiting_since_s is not None:
+        waited_s = round(now_s - grant.waiting_since_s)
+        wait = {"reason": grant.wait_reason, "for": grant.waits_for, "seconds": waited_s}
+    if preemptions:
+        gave_way = {
+            "reason": explain_preemption(preemptions.last),
+            "to": preemptions.last.preemptor,
+            "seconds_ago": round(now_s - preemptions.last_s),
+        }
+    return {
+        "gpus": state.gpus,
+        "waiting_for_gpus": grant.waiting,
+        "gpu_wait": wait,
+        "gave_way": gave_way,
     }
 
 

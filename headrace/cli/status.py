@@ -17,6 +17,7 @@ from manifests.names import AUTOSCALER
 
 app = Typer()
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
+_SHOW_PREEMPTION_FOR_S = 600
 
 
 @app.command(
@@ -55,17 +56,28 @@ def _describe_objective(objective: dict[str, Any]) -> str:
 
 
 def _print_services(services: list[dict[str, Any]]) -> None:
-    table = Table("SERVICE", *(count.upper() for count in _COUNTS), box=None, pad_edge=False)
+    counts = {count.upper(): count for count in _COUNTS}
+    if any(service.get("gpus") or service.get("waiting_for_gpus") for service in services):
+        counts |= {"GPUS": "gpus", "LACKING": "waiting_for_gpus"}
+    table = Table("SERVICE", *counts, box=None, pad_edge=False)
     table.columns[0].overflow = "fold"
     for service in services:
         name = f"{service['namespace']}/{service['name']}".removeprefix("default/")
-        table.add_row(Text(name), *(str(service[count]) for count in _COUNTS))
+        table.add_row(Text(name), *(str(service[count]) for count in counts.values()))
     out.print(table, "")
     for service in services:
         out.print(strip_controls(f"{service['name']}: {service['reason']}"))
         if objective := service.get("objective"):
             for line in filter(None, (_describe_objective(objective), objective["unreachable"])):
                 out.print(strip_controls(f"{service['name']}: {line}"))
+        if wait := service.get("gpu_wait"):
+            out.print(
+                strip_controls(f"{service['name']}: for {wait['seconds']} s, {wait['reason']}")
+            )
+        if (last := service.get("gave_way")) and last["seconds_ago"] < _SHOW_PREEMPTION_FOR_S:
+            out.print(
+                strip_controls(f"{service['name']}: {last['seconds_ago']} s ago, {last['reason']}")
+            )
         shares = service.get("traffic", [])
         if len(shares) > 1:
             split = ", ".join(f"{share['percent']}% to {share['revision']}" for share in shares)

@@ -43,6 +43,8 @@ class JobPolicy:
     keep_s: int | None = None  # ttlSecondsAfterFinished; None keeps it until it is deleted
     clean: CleanPodPolicy = "None"
     node_wait_s: int = 300
+    # Its manifest states that wait, and so lets it hold some GPUs until nodes come for the rest.
+    waits_for_nodes: bool = False
 
 
 class RunTarget(NamedTuple):

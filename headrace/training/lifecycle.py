@@ -10,9 +10,14 @@ from headrace_core.backoff import Backoff
 Phase = Literal["Created", "Running", "Restarting", "Suspended", "Succeeded", "Failed"]
 LAST_LINES = 20
 SUSPENDED_BY_USER = "it was suspended; `headrace job resume` starts it"
+WAITS_FOR_GPUS = "it waits for free GPUs"
 _STRAGGLER_S = 20  # how long a worker may run on after the master, as after the last barrier
 _RETRY = Backoff(first_s=1, max_s=60)
 _PREEMPTION_WAIT_S = 5  # lets the preemptor's other pods be scheduled before the gang resumes
+# A gang that finds only some of its GPUs, as when two start at once, holds them for this long and
+# then pauses for that long.
+_PARTLY_SCHEDULED_S = 10
+_PARTLY_SCHEDULED_PAUSE_S = 30
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class RankStatus(NamedTuple):
     since_s: float = 0
     exit_code: int = 0
     cause: str = ""  # why it ended, or why it cannot start
+    lacks_gpus: bool = False  # that is why it is unscheduled
+    has_gpus: bool = False  # its pod asks for some
 
 
 def next_state(
@@ -83,11 +90,14 @@ def next_state(
 
     blocked = next((r for r in ranks if r.cause and r.stage in ("unscheduled", "starting")), None)
     holds_gpus = any(rank.stage in ("starting", "running") for rank in ranks)
-    wait_s = policy.node_wait_s
+    wait_s = pause_s = policy.node_wait_s
+    if not policy.waits_for_nodes and any(rank.lacks_gpus for rank in ranks):
+        holds_gpus = any(rank.stage in ("starting", "running") and rank.has_gpus for rank in ranks)
+        wait_s, pause_s = _PARTLY_SCHEDULED_S, _PARTLY_SCHEDULED_PAUSE_S
     overdue = now_s - max(rank.since_s for rank in ranks) >= wait_s
     if blocked and ((holds_gpus and overdue) or (failed and blocked.stage == "unscheduled")):
         message = f"it could not start all its ranks, and gave its GPUs back; {blocked.cause}"
-        return _suspended(state, message, now_s + wait_s)
+        return _suspended(state, message, now_s + pause_s)
     if failed:
         return _after_failure(state, policy, failed[0], now_s)
     all_started = all(rank.stage in ("running", "ended") for rank in ranks)
@@ -104,7 +114,7 @@ def with_user_suspension(state: JobState, suspended_by_user: bool) -> JobState:
     """Returns the state after `job suspend` or `job resume`."""
     if not state.stopped:
         return replace(state, suspended_by_user=suspended_by_user)
-    message = SUSPENDED_BY_USER if suspended_by_user else "it waits for free GPUs"
+    message = SUSPENDED_BY_USER if suspended_by_user else WAITS_FOR_GPUS
     return replace(
         state, suspended_by_user=suspended_by_user, phase="Suspended", message=message, began_s=None
     )

@@ -93,7 +93,11 @@ def parse_job(body: Object, target: RunTarget) -> Job:
     wait_s = int(metadata.annotations.get(NODE_WAIT_ANNOTATION, JobPolicy.node_wait_s))
     return replace(
         job,
-        policy=replace(job.policy, node_wait_s=max(wait_s, MIN_NODE_WAIT_S)),
+        policy=replace(
+            job.policy,
+            node_wait_s=max(wait_s, MIN_NODE_WAIT_S),
+            waits_for_nodes=NODE_WAIT_ANNOTATION in metadata.annotations,
+        ),
         wants_fabric=metadata.annotations.get(NETWORK_TIER_ANNOTATION) == "best",
         warnings=tuple(dict.fromkeys(warnings)),
     )

@@ -58,7 +58,10 @@ class JobRecord(NamedTuple):
             _SUSPENDED_KEY if field == "suspended_by_user" else field: value
             for field, value in asdict(self.state).items()
         }
-        parts = {"policy": asdict(self.policy), "state": state}
+        policy = asdict(self.policy)
+        if not self.policy.waits_for_nodes:
+            del policy["waits_for_nodes"]  # so that a record of the first release stays as it is
+        parts = {"policy": policy, "state": state}
         return {_KEY: json.dumps({"version": _VERSION, **self._asdict(), **parts})}
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from headrace.training.job import Job, Rank
 from headrace.training.kinds import common
 from headrace.training.kinds.mpi import SSHD
-from headrace.training.lifecycle import SUSPENDED_BY_USER, JobState
+from headrace.training.lifecycle import SUSPENDED_BY_USER, WAITS_FOR_GPUS, JobState
 from headrace.training.record import (
     ATTEMPT_LABEL,
     JOB_LABEL,
@@ -47,9 +47,12 @@ class RenderedJob(NamedTuple):
 
 
 def render_job(
-    job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY
+    job: Job, nodes: Sequence[Object], priority_class: str = JOB_PRIORITY, *, queued: bool = False
 ) -> RenderedJob:
-    """Returns the objects of a job's first attempt. `nodes` decide which fabric it gets."""
+    """Returns the objects of a job's first attempt. `nodes` decide which fabric it gets.
+
+    A job that is `queued` begins suspended, and starts when its GPUs are free.
+    """
     gang = GangNetwork(job.name, job.name, tuple(rank.hostname for rank in job.ranks))
     fabric_ranks = [
         r
@@ -61,13 +64,22 @@ def render_job(
     ranks = []
     for number, rank in enumerate(job.ranks):
         template = _template(rank, fabrics.get(rank.role), priority_class)
-        ranks.append(_rank_job(job, rank, gang_pod_template(template, gang, number)))
+        ranks.append(
+            _rank_job(
+                job,
+                rank,
+                gang_pod_template(template, gang, number),
+                suspend=job.suspended or queued,
+            )
+        )
 
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": job.name}}
     service["spec"] = headless_service({JOB_LABEL: job.name})
     state = JobState()
     if job.suspended:
         state = JobState("Suspended", SUSPENDED_BY_USER, suspended_by_user=True)
+    elif queued:
+        state = JobState("Suspended", WAITS_FOR_GPUS)
     record = JobRecord(job.kind, tuple(rank.role for rank in job.ranks), job.policy, state)
     metadata = {"name": record_name(job.name), "labels": {RECORD_LABEL: "true"}}
     record_config_map = {
@@ -109,7 +121,7 @@ def _template(rank: Rank, fabric: Fabric | None, priority_class: str) -> Object:
     }
 
 
-def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
+def _rank_job(job: Job, rank: Rank, template: Object, *, suspend: bool) -> Object:
     """Returns the batch/v1 Job that runs one rank once."""
     labels = {JOB_LABEL: job.name, RANK_LABEL: rank.role.name, ATTEMPT_LABEL: "0"}
     kubeflow_labels = {"training.kubeflow.org/job-name": job.name}
@@ -120,7 +132,7 @@ def _rank_job(job: Job, rank: Rank, template: Object) -> Object:
         "completions": 1,
         "parallelism": 1,
         "backoffLimit": 0,
-        "suspend": job.suspended,
+        "suspend": suspend,
         "template": merge(
             template, {"metadata": {"labels": kubeflow_labels | labels, "annotations": main}}
         ),

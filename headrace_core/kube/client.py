@@ -68,6 +68,7 @@ EVENTS = Resource("v1", "events")
 SERVICES = Resource("v1", "services")
 SECRETS = Resource("v1", "secrets")
 CONFIG_MAPS = Resource("v1", "configmaps")
+PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 DEPLOYMENTS = Resource("apps/v1", "deployments")
 
 

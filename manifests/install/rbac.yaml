@@ -34,10 +34,11 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch, delete]
-  # patch sets a pod's deletion cost, which decides the pod that a scale-down removes.
+  # patch sets a pod's deletion cost, which decides the pod that a scale-down removes. delete is for
+  # a replica that gives up its GPUs where that is not enough.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, patch, delete]
   # Read by name and never listed, for API keys and for the S3 settings that KServe keeps on them.
   - apiGroups: [""]
     resources: [secrets, serviceaccounts]
@@ -46,10 +47,13 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]
-  # The nodes' labels and devices show their fabric, such as InfiniBand or EFA.
+  # These say which GPUs there are to share, and the nodes also show their fabric.
   - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list]
+    resources: [nodes, resourcequotas]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
   # Read only if the cluster has these kinds. They stay in KServe's group, whichever Headrace uses.
   - apiGroups: [serving.kserve.io]
     resources: [servingruntimes, clusterservingruntimes]

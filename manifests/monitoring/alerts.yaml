@@ -24,6 +24,13 @@ spec:
           annotations:
             summary: "A replica of {{ $labels.namespace }}/{{ $labels.service }} has been starting for 15 minutes"
             description: "`headrace status` says what it waits for."
+        - alert: HeadraceWaitingForGPUs
+          expr: max by (namespace, service) (headrace_autoscaler_gpu_wait_seconds) > 600
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.namespace }}/{{ $labels.service }} has been waiting for GPUs for 10 minutes"
+            description: "`headrace status` says who holds them. Add GPUs, or give it a higher priority."
         - alert: HeadraceServiceHasProblem
           expr: max by (namespace, service) (headrace_autoscaler_problem) == 1
           for: 15m

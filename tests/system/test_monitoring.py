@@ -11,6 +11,7 @@ import yaml
 
 from tests.system.synthetic import synthetic_service
 from tests.testbed import PROJECT, TESTBED
+from tests.testbed.jobs import gpus
 from tests.testbed.product import Running, headrace, up, write
 from tests.testbed.streams import steady_streams
 from tests.testbed.waiting import free_port
@@ -25,15 +26,18 @@ PANELS = json.loads((MONITORING / "grafana.json").read_text())["panels"]
 
 @pytest.fixture(scope="module")
 def system(tmp_path_factory):
-    """Runs a service at its maximum with a queue, one that never starts, and one that fails."""
+    """Runs services that queue at the maximum, never start, fail, and wait for a GPU."""
+    one_gpu = {"resources": gpus(1)}
     file = write(
         tmp_path_factory.mktemp("monitored") / "all.yaml",
-        synthetic_service(containerConcurrency=1),
+        synthetic_service(model=one_gpu, containerConcurrency=1),
         synthetic_service("slow", timeout=1, model={"args": ['--profile={"start_s": 9999}']}),
         synthetic_service("broken", model={"args": ["--profile=absent"]}),
     )
-    with up(file, env={"HEADRACE_LOG_FORMAT": "json"}) as running:
+    with up(file, "--gpus=1", env={"HEADRACE_LOG_FORMAT": "json"}) as running:
         running.replica = running.wait_for("demo", ready=1)["replicas"][0]
+        write(file, *yaml.safe_load_all(file.read_text()), synthetic_service("late", model=one_gpu))
+        running.wait_for("late", waiting_for_gpus=1)
         yield running
 
 
@@ -76,7 +80,7 @@ def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path
         def firing_for(alert):
             """Fails one request, to keep errors recent, and returns the alert's services."""
             system.http.post("/v1/completions", json={"model": "broken", "prompt": "a"})
-            return service_specs_in(ALERTS[alert].replace("> 900", "> 1"))
+            return service_specs_in(re.sub("> [69]00", "> 1", ALERTS[alert]))
 
         with steady_streams(system.openai, 4, "demo"):
             for target in (target for panel in PANELS for target in panel["targets"]):
@@ -89,6 +93,7 @@ def test_every_panel_has_data_and_every_alert_can_fire(system, targets, tmp_path
                 "HeadraceAtMaximumAndQueueing": "demo",
                 "HeadraceReplicaStuckStarting": "slow",
                 "HeadraceServiceHasProblem": "broken",
+                "HeadraceWaitingForGPUs": "late",
                 "HeadraceErrors": "broken",
             }
             assert {*expected_services, "HeadraceNoLeader"} == set(ALERTS)

@@ -1,8 +1,10 @@
 """Tests when a suspended gang resumes, and the stored record."""
 
+from functools import partial
+
 import pytest
 
-from headrace.training.kubernetes.capacity import should_resume
+from headrace.training.kubernetes.capacity import should_start
 from headrace.training.record import JobRecord
 from headrace_core.errors import HeadraceError
 from tests.manifests.builders import node
@@ -17,13 +19,17 @@ def pod(count, on=None):
     return {"spec": spec(count, on)}
 
 
-def test_a_gang_starts_again_only_if_all_of_it_fits():
-    nodes, gang = [node({}, "a"), node({}, "b")], [spec(6), spec(6)]
-    assert should_resume(gang, nodes, [pod(2, "a")])
-    assert not should_resume(gang, nodes, [pod(3, "a")])
-    assert not should_resume(gang, nodes, [pod(4)])  # a service's pod is waiting for them
-    assert should_resume(gang, nodes, [pod(16)])  # this one will wait whatever we do
-    assert should_resume(gang, nodes[:1], [pod(3, "a")])  # only waiting pods can bring a node
+@pytest.mark.parametrize("for_nodes", [False, True])
+def test_a_gang_starts_only_if_all_of_it_fits(for_nodes):
+    starts = partial(should_start, [spec(6), spec(6)], for_nodes=for_nodes)
+    nodes = [node({}, "a"), node({}, "b")]
+    assert starts(nodes, [pod(2, "a")])
+    assert not starts(nodes, [pod(3, "a")])
+    assert not starts(nodes, [pod(4)])  # a service's pod is waiting for them
+    assert starts(nodes, [pod(16)])  # this one will wait whatever we do
+    # Only waiting pods can bring a node. With one node, a rank would hold its GPUs meanwhile.
+    assert starts([], [])
+    assert starts(nodes[:1], []) == for_nodes
 
 
 def test_a_record_of_version_1_opens_and_a_later_one_is_refused():

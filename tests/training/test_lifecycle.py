@@ -108,3 +108,11 @@ def test_whatever_happens_retries_are_bounded_and_the_record_reads_back(steps, m
         assert JobRecord.from_object({"data": record.data()}) == record
         if state.finished:
             break
+
+
+def test_a_gang_that_finds_only_some_of_its_gpus_soon_gives_them_back():
+    waiting = RankStatus(WORKER, "unscheduled", cause="no free GPUs", lacks_gpus=True)
+    holding = RankStatus(MASTER, "running", has_gpus=True)
+    assert step(holding, waiting, now_s=10).phase == "Suspended"
+    assert step(holding, waiting, now_s=10, waits_for_nodes=True).phase == "Created"
+    assert step(RankStatus(MASTER, "running"), waiting, now_s=10).phase == "Created"

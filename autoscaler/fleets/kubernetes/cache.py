@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory
 from autoscaler.fleets.kubernetes.replicas import Suspension, pod_url, revision_label
 from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, RUNTIMES, inference_services
 from headrace_core.errors import BadInput
@@ -121,7 +122,9 @@ class ClusterCache:
             OptionalInformer(api, RUNTIMES[kind], _namespaced_name, mark_all)
             for kind in ("ServingRuntime", "ClusterServingRuntime")
         )
+        self.inventory = ClusterInventory(api, self._is_replica)
         self.informers = [
+            *self.inventory.informers,
             self.services,
             self.pods,
             *self.children.values(),
@@ -191,6 +194,13 @@ class ClusterCache:
             revision_objects=revision_objects,
             gangs=children("StatefulSet"),
             pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
+        )
+
+    def _is_replica(self, pod: Object) -> bool:
+        """Returns whether a pod belongs to a service that exists."""
+        manifests = self.services.of(_child_key(pod))
+        return pod["metadata"]["labels"].get(names.MANAGED_BY) == "headrace" and any(
+            "deletionTimestamp" not in manifest["metadata"] for manifest in manifests
         )
 
     def _parse(self, key: str, manifest: Object, revision_objects: list[Object]) -> _ParsedManifest:

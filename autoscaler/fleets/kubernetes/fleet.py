@@ -20,6 +20,7 @@ import aiohttp
 
 from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
+from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
 from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
 from autoscaler.fleets.kubernetes.reconcile import RESYNC_EVERY_S, Reconciler
 from autoscaler.fleets.kubernetes.replicas import pod_url
@@ -28,7 +29,7 @@ from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
 from autoscaler.policy.decision import Decision
 from autoscaler.policy.objective.learnt import Learnt
-from autoscaler.pool.service_grant import ServiceGrant
+from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
 from headrace_core.backoff import Backoff
@@ -60,12 +61,13 @@ class _TrackedService:
     # These are set only on the leader.
     decision: ServiceDecision | None = None
     learnt: Learnt | None = None  # to be written to the status
+    grant: ServiceGrant = NO_LIMIT
     reconciler: Reconciler | None = None
 
     @property
     def settled(self) -> bool:
         """Whether all its replicas are ready and nothing is wrong."""
-        if not self.state or self.state.problem:
+        if not self.state or self.state.problem or self.grant.waiting:
             return False
         return all(replica.ready for replica in self.state.replicas)
 
@@ -74,7 +76,6 @@ class KubeFleet:
     """Implements `Fleet` for a cluster. Inside it, services go by their `owner_key`."""
 
     first_start_s = 60.0
-    gpus = None
 
     def __init__(
         self,
@@ -88,6 +89,9 @@ class KubeFleet:
         self._api, self._cache, self._election, self._session = api, cache, election, session
         self._key_secrets = KeySecretPoller(api, on_change=cache.dirty.add)
         self._services: dict[str, _TrackedService] = {}
+        clock = asyncio.get_running_loop().time
+        self._gpus = ClusterGpus(cache.inventory, lambda s: self._tracked(s).snapshot, clock)
+        self._gpus_warning = ""
         self._states: dict[str, ServiceState] = {}  # by service key, the oldest first
         self._changed: set[str] = set()  # the service keys that `observe` has yet to report
         self._stale: set[str] = set()  # to be read again; unlike a dirty key, not to be reconciled
@@ -100,6 +104,10 @@ class KubeFleet:
     def is_leader(self) -> bool:
         return self._election.is_leader
 
+    @property
+    def gpus(self) -> ClusterGpus | None:
+        return None if self._gpus_warning else self._gpus
+
     def gateway_urls(self) -> list[str]:
         return self._cache.gateway_urls()
 
@@ -109,6 +117,7 @@ class KubeFleet:
             return None
         # Nothing below awaits, so a worker never finds a service half updated.
         self._follow_leadership()
+        self._follow_gpus()
         now_s = asyncio.get_running_loop().time()
         dirty = self._cache.dirty
         dirty.update(key for key, tracked in self._services.items() if tracked.resync_at_s <= now_s)
@@ -126,15 +135,16 @@ class KubeFleet:
     def reconcile(
         self, state: ServiceState, decision: ServiceDecision, grant: ServiceGrant | None
     ) -> None:
-        """Stores the decision, and queues the service if a replica count has changed."""
+        """Stores the decision, and queues the service if a count or its grant has changed."""
         if not self._queue:
             return
         key = owner_key(state.service.namespace, state.service.name)
         tracked = self._services[key]
         # A decision's reason changes every second, and is only written along with its count.
-        if _replica_counts(decision) != _replica_counts(tracked.decision):
+        grant = grant or NO_LIMIT
+        if _replica_counts(decision) != _replica_counts(tracked.decision) or grant != tracked.grant:
             self._queue.add(key)
-        tracked.decision = decision
+        tracked.decision, tracked.grant = decision, grant
         if state.size != decision.unsplit.replicas:
             self._stale.add(key)
 
@@ -177,7 +187,21 @@ class KubeFleet:
             self._workers = asyncio.create_task(self._queue.run(self._run_reconciler, _WORKERS))
         for tracked in self._services.values():
             tracked.decision = tracked.learnt = tracked.reconciler = None
+            tracked.grant = NO_LIMIT
         self._cache.mark_all_dirty()
+
+    def _follow_gpus(self) -> None:
+        """Reads the services with GPUs again when the nodes, or the right to see them, change."""
+        has_changed, warning = self._gpus.refresh(), self._gpus.warning
+        if warning and warning != self._gpus_warning:
+            log.warning("%s", warning)
+        if has_changed or warning != self._gpus_warning:
+            specs = {key: tracked.snapshot.service for key, tracked in self._services.items()}
+            self._cache.dirty.update(key for key, spec in specs.items() if spec and spec.gpus)
+        self._gpus_warning = warning
+
+    def _tracked(self, state: ServiceState) -> _TrackedService:
+        return self._services[owner_key(state.service.namespace, state.service.name)]
 
     def _stop_workers(self) -> None:
         if self._workers:
@@ -229,6 +253,7 @@ class KubeFleet:
         tracked = self._services.pop(key)
         tracked.prober.close()
         self._key_secrets.untrack(key)
+        self._gpus.forget(tracked.snapshot.key)
         self._changed.add(tracked.snapshot.key)
 
     def _read_state(self, key: str, tracked: _TrackedService) -> ServiceState | None:
@@ -243,7 +268,14 @@ class KubeFleet:
             return None
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
         size = tracked.decision.unsplit.replicas if tracked.decision else state.size
-        return replace(state, size=size, is_leader=self._queue is not None)
+        misfit, warnings = self._gpus.diagnose(snapshot, snapshot.latest)
+        return replace(
+            state,
+            size=size,
+            is_leader=self._queue is not None,
+            problem="; ".join(filter(None, (misfit and misfit.message, state.problem))),
+            notes=state.notes + warnings,
+        )
 
     def _slow_idle_probes(self, idle: Set[str], refreshed: Set[str]) -> None:
         """Has the replicas of settled services without traffic polled less often."""
@@ -263,11 +295,13 @@ class KubeFleet:
         if not decision:
             return  # `reconcile` queues it when the first decision comes
         if not tracked.reconciler:
-            tracked.reconciler = Reconciler(self._api, self._cache, tracked.writer, self.token)
+            tracked.reconciler = Reconciler(
+                self._api, self._cache, self._gpus, tracked.writer, self.token
+            )
         state = tracked.state
         if state and tracked.learnt and state.service.scaling.objective:
             state = replace(state, learnt=tracked.learnt)
-        await tracked.reconciler.reconcile(tracked.snapshot, state, decision)
+        await tracked.reconciler.reconcile(tracked.snapshot, state, decision, tracked.grant)
 
 
 def _replica_counts(decision: ServiceDecision | None) -> list[int]:

@@ -1,9 +1,11 @@
 """Reads a replica from its pod or, for a gang, from its StatefulSet and all of its pods."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.gpus.inventory import node_id
 from autoscaler.replica_plan import ReplicaInfo
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import (
@@ -13,8 +15,10 @@ from headrace_core.kube.pods import (
     has_ended,
     parse_timestamp_s,
     pod_problem,
+    scheduled_at_s,
 )
-from manifests.accelerators import requested_accelerators
+from headrace_core.kube.scheduling import pod_requests
+from manifests.accelerators import is_accelerator
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
 from manifests.render.gang import ORDINAL_LABEL
 from serve.protocol import Phase, ReplicaStatus
@@ -54,7 +58,7 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
 
     It is ready only if both the replica and the kubelet say so, since the latter covers sidecars.
     """
-    status = reported or ReplicaStatus()
+    status, node = reported or ReplicaStatus(), pod["spec"].get("nodeName")
     ready, problem = condition(pod, "Ready"), pod_problem(pod)
     phase: Phase = status.phase
     if "deletionTimestamp" in pod["metadata"]:
@@ -74,6 +78,9 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
         status=status.model_copy(update={"phase": phase}),
         start_s=status.start_s or running_s,
         unready_s=0 if ready.get("status") == "True" else _elapsed_s(unready_since, now_s),
+        placed=bool(node),
+        gpus=_held_gpus(pod),
+        placed_for_s=max(0.0, now_s - scheduled_at_s(pod)) if node else 0,
     )
 
 
@@ -110,6 +117,8 @@ def gang_replica(
     elif has_all_ranks and status.phase in _STARTING_PHASES:
         # The ranks wait for each other, so the gang's start begins with that of the last.
         start_s = min(_running_for_s(pod, now_s) for pod, _ in ranks)
+    gpus = sum((Counter(dict(rank.gpus)) for _, rank in ranks), Counter[str]())
+    all_placed = bool(ranks and has_all_ranks) and all(rank.placed for _, rank in ranks)
     return ReplicaInfo(
         id=name,
         revision=revision_label(labelled),
@@ -117,6 +126,9 @@ def gang_replica(
         status=status.model_copy(update={"phase": phase}),
         start_s=start_s,
         unready_s=max((rank.unready_s for _, rank in ranks), default=age_s),
+        placed=all_placed or phase == "draining",
+        gpus=tuple(sorted(gpus.items())),
+        placed_for_s=min((rank.placed_for_s for _, rank in ranks), default=0),
     )
 
 
@@ -150,8 +162,12 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
     return max(0.0, now_s - parse_timestamp_s(pod["metadata"]["creationTimestamp"]))
 
 
-def requests_gpus(pod: Object) -> bool:
-    return any(map(requested_accelerators, pod["spec"]["containers"]))
+def _held_gpus(pod: Object) -> tuple[tuple[str, int], ...]:
+    node = pod["spec"].get("nodeName")
+    requests = pod_requests(pod["spec"]) if node else {}
+    return tuple(
+        (node_id(node, r), int(count)) for r, count in requests.items() if is_accelerator(r)
+    )
 
 
 def _running_for_s(pod: Object, now_s: float) -> float:

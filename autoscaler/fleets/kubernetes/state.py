@@ -16,6 +16,7 @@ from autoscaler.fleets.kubernetes.replicas import (
 from autoscaler.fleets.kubernetes.status import (
     read_blocking_problem,
     read_learnt,
+    read_nominations,
     read_rollout_history,
 )
 from autoscaler.probe import Probe
@@ -58,6 +59,7 @@ def read_state(
         traffic_split=split,
         access=access,
         learnt=read_learnt(snapshot.manifest) if service.scaling.objective else None,
+        nominations=read_nominations(snapshot.manifest),
     )
 
 

@@ -3,11 +3,14 @@
 The status also stores the rollout's history, and tells a standby what the leader has found.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.policy.objective.learnt import Learnt
+from autoscaler.pool.model import Nomination
+from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.revisions import RolloutHistory, TrafficSplit
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, condition
@@ -15,9 +18,24 @@ from manifests.names import predictor_name
 from manifests.render.children import revision_name
 from manifests.render.settings import Settings
 
+GPUS_CONDITION = "GPUsAvailable"
 _INVALID_SPEC = "InvalidSpec"
 _STARTING = Problem("Starting", "no replica is ready yet", transient=True)
 _STOPPED = Problem("Stopped", "the service is stopped")
+
+
+class GpuStatus(NamedTuple):
+    """Where a service stands in the pool."""
+
+    held: int
+    grant: ServiceGrant
+    misfit: Problem | None  # why a replica could not start even on an empty cluster
+
+    @property
+    def problem(self) -> Problem | None:
+        if self.misfit or not self.grant.waiting:
+            return self.misfit
+        return Problem("WaitingForGPUs", self.grant.wait_reason, transient=True)
 
 
 class StatusInputs(NamedTuple):
@@ -34,6 +52,7 @@ class StatusInputs(NamedTuple):
     key_problem: str  # why no API key is accepted
     warnings: tuple[str, ...]
     learnt: Learnt | None
+    gpus: GpuStatus | None  # None if it asks for none, or if GPUs are not shared
 
 
 def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, now: str) -> Object:
@@ -54,6 +73,8 @@ def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, no
         "PredictorReady": unready,
         "Ready": no_keys or unready,
     }
+    if inputs.gpus:
+        problems[GPUS_CONDITION] = inputs.gpus.problem
     conditions = [
         _condition(manifest, kind, not problem, problem, now) for kind, problem in problems.items()
     ]
@@ -74,7 +95,20 @@ def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, no
         status["warnings"] = list(inputs.warnings)
     if inputs.learnt:
         status["learnt"] = inputs.learnt.to_json()
+    if inputs.gpus:
+        status["gpus"] = _gpu_fields(inputs.gpus)
     return status
+
+
+def read_nominations(manifest: Object) -> dict[str, tuple[Nomination, ...]]:
+    """Returns the places that are being freed for a service, by revision."""
+    nominations: dict[str, tuple[Nomination, ...]] = {}
+    with suppress(KeyError, TypeError):  # the allocator can do without them
+        for stored in dig(manifest, "status", "gpus", "nominations") or []:
+            nodes, victims = (tuple(map(str, stored[key])) for key in ("nodes", "victims"))
+            earlier = nominations.get(stored["revision"], ())
+            nominations[stored["revision"]] = (*earlier, Nomination(nodes, victims))
+    return nominations
 
 
 def read_learnt(manifest: Object) -> Learnt | None:
@@ -160,6 +194,18 @@ def _revision_fields(service_name: str, inputs: StatusInputs) -> Object:
     if history.withdrawn:
         fields["withdrawnRevisions"] = [object_name(revision) for revision in history.withdrawn]
     return fields
+
+
+def _gpu_fields(gpus: GpuStatus) -> Object:
+    """Returns `status.gpus`. Its nominations let a new leader finish a hand-over."""
+    fields: Object = {"version": 1, "held": gpus.held, "waitingReplicas": gpus.grant.waiting}
+    nominations = [
+        {"revision": revision, "nodes": list(nomination.nodes), "victims": list(nomination.victims)}
+        for revision, grant in gpus.grant.revisions.items()
+        for nomination in grant.nominations
+        if nomination.victims
+    ]
+    return fields | {"nominations": nominations} if nominations else fields
 
 
 def _condition(

@@ -88,6 +88,10 @@ class Writer:
             with suppress(KubeError):  # it is only a hint, and the pod may be gone
                 await self._api.patch(PODS.path_of(pod), change)
 
+    async def delete_pod(self, pod: Object) -> None:
+        """Deletes a pod with its own grace period, in which its replica drains."""
+        await self._api.delete(PODS.path_of(pod))
+
     async def delete(self, kind: str, child: Object) -> None:
         informer = self._cache.children[kind]
         path = informer.resource.path_of(child)

@@ -1,4 +1,4 @@
-"""Estimates whether a suspended gang would fit again. It counts devices; the scheduler places."""
+"""Estimates whether a gang would fit. It counts devices; the scheduler places."""
 
 import asyncio
 import math
@@ -6,11 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import NODES, PODS, KubeClient
-from headrace_core.kube.objects import Object, dig
-from manifests.accelerators import allocatable, requested_resources
-from manifests.render.hardware import node_matches
+from headrace_core.kube.objects import Object
+from headrace_core.kube.scheduling import is_schedulable, node_allows
+from manifests.accelerators import allocatable, is_accelerator, requested_resources
 
 _MAX_AGE_S = 4  # less than a preempted gang waits, so no listing is from before the preemption
 
@@ -36,19 +35,25 @@ class CapacityCache:
             return self._listed
 
 
-def should_resume(specs: Sequence[Object], nodes: Sequence[Object], pods: Sequence[Object]) -> bool:
-    """Returns whether to start a gang's pods, given by their specs.
+def could_hold_some_gpus(specs: Sequence[Object]) -> bool:
+    """Returns whether several of a gang's pods ask for GPUs, so that only some might get them."""
+    return sum(any(map(is_accelerator, _devices(spec))) for spec in specs) > 1
 
-    That is so if they all fit, and also if they would not fit even on empty nodes, because only
-    pending pods make a node autoscaler add more.
+
+def should_start(
+    specs: Sequence[Object], nodes: Sequence[Object], pods: Sequence[Object], *, for_nodes: bool
+) -> bool:
+    """Returns whether to start a gang's pods, given by their specs. That is so if they all fit.
+
+    Only Pending pods make a node autoscaler add nodes. So a gang also starts if no present node
+    could give it any GPU or, with `for_nodes`, if they would be too few even when empty.
     """
-    usable = [
-        node
-        for node in nodes
-        if not dig(node, "spec", "unschedulable")
-        and pod_status.condition(node, "Ready").get("status") == "True"
-    ]
-    return _fits(specs, usable, [pod["spec"] for pod in pods]) or not _fits(specs, usable, [])
+    usable = [node for node in nodes if is_schedulable(node)]
+    if _fits(specs, usable, [pod["spec"] for pod in pods]):
+        return True
+    if for_nodes:
+        return not _fits(specs, usable, [])
+    return not any(_fits([spec], usable, []) for spec in specs if _devices(spec))
 
 
 def _fits(specs: Sequence[Object], nodes: Sequence[Object], others: Sequence[Object]) -> bool:
@@ -57,7 +62,7 @@ def _fits(specs: Sequence[Object], nodes: Sequence[Object], others: Sequence[Obj
 
     def reserve(spec: Object) -> bool:
         wanted = _devices(spec)
-        eligible: Iterable[str] = (n["metadata"]["name"] for n in nodes if node_matches(spec, n))
+        eligible: Iterable[str] = (n["metadata"]["name"] for n in nodes if node_allows(spec, n))
         if fitting := [name for name in eligible if wanted <= +free[name]]:
             free[min(fitting, key=lambda name: free[name].total())].subtract(wanted)
         return bool(fitting)

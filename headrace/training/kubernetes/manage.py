@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from headrace.training.job import Job
-from headrace.training.kubernetes.capacity import CapacityCache
+from headrace.training.kubernetes.capacity import CapacityCache, could_hold_some_gpus, should_start
 from headrace.training.kubernetes.observe import (
     JOBS,
     NoSuchJob,
@@ -24,6 +24,7 @@ from headrace_core.kube.client import (
     CONFIG_MAPS,
     NODES,
     PODS,
+    PRIORITY_CLASSES,
     SECRETS,
     SERVICES,
     KubeClient,
@@ -34,10 +35,10 @@ from headrace_core.kube.client import (
 from headrace_core.kube.objects import Object, dig
 from manifests.names import JOB_PRIORITY
 from manifests.parse.merge import merge
+from manifests.parse.metadata import NODE_WAIT_ANNOTATION
 from manifests.render.installation import priority_class
 
 _KINDS = {"ConfigMap": CONFIG_MAPS, "Job": JOBS, "Service": SERVICES, "Secret": SECRETS}
-_PRIORITIES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 _POLL_S = 0.5
 _STOP_TIMEOUT_S = 300
 
@@ -51,9 +52,16 @@ async def submit(api: KubeClient, job: Job, other_objects: Sequence[Object] = ()
         )
     warnings: list[str] = []
     nodes = await _nodes(api, warnings) if job.wants_fabric else []
-    (*objects, record), render_warnings = render_job(
-        job, nodes, await _ensure_priority(api, warnings)
-    )
+    priority = await _ensure_priority(api, warnings)
+    rendered = render_job(job, nodes, priority)
+    if await _must_queue(api, job, rendered.objects):
+        rendered = render_job(job, nodes, priority, queued=True)
+        warnings.append(
+            "the GPUs that are free do not hold all its ranks, so it waits and holds none; the job "
+            f"controller or `headrace job wait` starts it. To have nodes added for it, set "
+            f"{NODE_WAIT_ANNOTATION}"
+        )
+    (*objects, record), render_warnings = rendered
     await apply_all(
         api, [merge({"metadata": {"namespace": job.namespace}}, c) for c in other_objects]
     )
@@ -74,6 +82,16 @@ async def submit(api: KubeClient, job: Job, other_objects: Sequence[Object] = ()
         await delete(api, job.namespace, job.name)
         raise
     return render_warnings + warnings
+
+
+async def _must_queue(api: KubeClient, job: Job, objects: Sequence[Object]) -> bool:
+    """Returns whether a new job would get only some of its GPUs if it started now."""
+    specs = [item["spec"]["template"]["spec"] for item in objects if item["kind"] == "Job"]
+    if job.suspended or job.policy.waits_for_nodes or not could_hold_some_gpus(specs):
+        return False
+    with ignore_status(403):  # then only trying can tell
+        return not should_start(specs, *await CapacityCache(api).read(), for_nodes=False)
+    return False
 
 
 async def _create(api: KubeClient, item: Object) -> Object:
@@ -101,7 +119,7 @@ async def _nodes(api: KubeClient, warnings: list[str]) -> list[Object]:
 async def _ensure_priority(api: KubeClient, warnings: list[str]) -> str:
     """Returns the jobs' PriorityClass, created if need be; empty if there can be none."""
     with ignore_status(403):  # a user who may not read the class may still use it
-        if not await api.get(_PRIORITIES.path(None, JOB_PRIORITY)):
+        if not await api.get(PRIORITY_CLASSES.path(None, JOB_PRIORITY)):
             with ignore_status(403):
                 await apply_all(api, [priority_class()])
                 return JOB_PRIORITY

@@ -18,6 +18,7 @@ from headrace_core.kube import pods as pod_status
 from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient, Resource
 from headrace_core.kube.events import pod_creation_problem, pod_setup_problem
 from headrace_core.kube.objects import Object, dig
+from manifests.accelerators import requested_accelerators
 from manifests.names import DEFAULT_CONTAINER_ANNOTATION
 
 JOBS = Resource("batch/v1", "jobs")
@@ -146,13 +147,15 @@ def rank_status(role: Role, job: Object | None, pod: Object | None) -> RankStatu
         return RankStatus(
             role, "ended", scheduled_s, 1, f"was stopped: {dig(pod, 'status', 'message')}"
         )
+    has_gpus = any(map(requested_accelerators, dig(pod, "spec", "containers") or []))
     if dig(main_container_status(pod), "state", "running"):
-        return RankStatus(role, "running", scheduled_s)
+        return RankStatus(role, "running", scheduled_s, has_gpus=has_gpus)
     problem = pod_status.pod_problem(pod)
     cause = problem.message if problem else ""
-    return RankStatus(
-        role, "starting" if pod["spec"].get("nodeName") else "unscheduled", scheduled_s, 0, cause
-    )
+    if pod["spec"].get("nodeName"):
+        return RankStatus(role, "starting", scheduled_s, cause=cause, has_gpus=has_gpus)
+    lacks_gpus = bool(problem and problem.reason == "NoFreeGPUs")
+    return RankStatus(role, "unscheduled", scheduled_s, cause=cause, lacks_gpus=lacks_gpus)
 
 
 def main_container_status(pod: Object) -> Object | None:

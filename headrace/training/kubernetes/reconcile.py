@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from headrace.training.kubernetes.capacity import CapacityCache, should_resume
+from headrace.training.kubernetes.capacity import CapacityCache, could_hold_some_gpus, should_start
 from headrace.training.kubernetes.observe import (
     JOBS,
     JobSnapshot,
@@ -99,11 +99,12 @@ async def _can_start(snapshot: JobSnapshot, capacity: CapacityCache) -> bool:
             and pod_status.past_grace_period_s(item, now_s) < _LOST_AFTER_S
         ):
             return False
-    if now_s - state.resume_s > _TRY_ANYWAY_S:
-        return True
     specs = [job["spec"]["template"]["spec"] for job in snapshot.current(snapshot.jobs).values()]
+    for_nodes = snapshot.record.policy.waits_for_nodes or not could_hold_some_gpus(specs)
+    if for_nodes and now_s - state.resume_s > _TRY_ANYWAY_S:
+        return True
     with ignore_status(403):  # then only trying can tell
-        return should_resume(specs, *await capacity.read())
+        return should_start(specs, *await capacity.read(), for_nodes=for_nodes)
     return True
 
 
