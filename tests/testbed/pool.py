@@ -119,7 +119,7 @@ def a_wait_is_told_and_neither_billed_nor_taken_for_a_start(pool):
         assert status["gpu_wait"]["for"] == [f"{pool.namespace}/owner"]
         assert [pod["status"]["phase"] for pod in pool.pods("waiter")] == ["Pending"]
         assert "owner (8)" in pool.condition("waiter", "GPUsAvailable")["message"]
-        assert "held by" in pool.cluster.headrace("status").stdout
+        assert "held by" in pool.cluster.headrace("status", "--url", pool.cluster.admin_url).stdout
         assert pool.metric("starting_seconds", "waiter") == 0
     assert answer.result().status_code == 504
     assert "lacks GPUs" in answer.result().json()["error"]["message"]
