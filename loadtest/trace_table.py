@@ -33,7 +33,7 @@ _HEADINGS: dict[Role, str] = {
     "numdecodetokens numoutputtokens tokensize responselength outputlen outputtoks osl",
     "blocks": "hashids blockhashes",
     "rate": "raterps rate rps qps requestrate requestspersecond raterpm rpm requestsperminute",
-    "model": "model",
+    "model": "model modelname modelid",
 }
 _UNIT_SUFFIXES = {
     "ms": "ms|msec|millis|milliseconds",
@@ -75,6 +75,13 @@ class Table:
         """Returns a cell as text, which is empty if the row ends before it."""
         position, cells = self.columns[role].position, row[1]
         return str(cells[position]).strip() if position < len(cells) else ""
+
+    def model(self, row: Row) -> str:
+        """Returns the name of a row's model, which is empty if it has none or JSON's null."""
+        column = self.columns.get("model")
+        if not column or row[1][column.position : column.position + 1] == [None]:
+            return ""
+        return self.text(row, "model")
 
     def value(self, row: Row, role: Role, parse: Callable[[str], T]) -> T:
         """Parses a cell. Raises `BadInput` with the line and heading of a bad one."""
@@ -134,7 +141,7 @@ def _lines(data: bytes) -> io.TextIOWrapper:
 
 
 def _json_table(path: Path, data: bytes) -> Table:
-    """Takes the first object's fields for the header. Only the prefix blocks may be left out."""
+    """Takes the first object's fields for the header. Blocks and the model may be left out."""
 
     def objects() -> Iterator[tuple[int, dict[str, Any]]]:
         for line, text in enumerate(_lines(data), 1):
@@ -153,7 +160,7 @@ def _json_table(path: Path, data: bytes) -> Table:
     columns = _columns(header)
     if not columns:
         raise _unknown_header(path, first_line, list(first))
-    required = [column.heading for role, column in columns.items() if role != "blocks"]
+    required = [columns[role].heading for role in columns if role not in ("blocks", "model")]
 
     def rows() -> Iterator[Row]:
         for line, written in objects():
@@ -228,13 +235,13 @@ def _is_data(row: Row, header: list[str]) -> bool:
 def _columns(header: Sequence[str]) -> dict[Role, Column]:
     """Returns the columns of requests or else of rates, or nothing if this is no such header."""
     found = _roles(header)
-    layouts: list[tuple[set[Role], Role]] = [
-        ({"time", "prompt", "output"}, "blocks"),
-        ({"time", "rate"}, "model"),
+    layouts: list[tuple[set[Role], set[Role]]] = [
+        ({"time", "prompt", "output"}, {"blocks", "model"}),
+        ({"time", "rate"}, {"model"}),
     ]
     for required, optional in layouts:
         if required <= found.keys():
-            return {role: found[role] for role in found if role in required or role == optional}
+            return {role: found[role] for role in found if role in required | optional}
     return {}
 
 

@@ -12,6 +12,7 @@ from headrace_core.units import parse_duration
 BLOCK_TOKENS = 512  # the size of a prefix block, unless a trace shows another; Mooncake's
 MAX_REQUESTS = 10_000_000
 MAX_DURATION_S = 31 * 86_400
+MAX_SERVICE_DAYS = 250  # a simulation keeps a sample of each service for each second
 _SHUFFLED_REQUESTS = 16  # few enough that a run of long prompts stays where it was
 _NUMBER = r"\d{1,12}(?:\.\d+)?|\.\d+"
 
@@ -82,11 +83,8 @@ def from_steps(
     time_scale: float = 1,
 ) -> Workload:
     """Draws Poisson arrivals for the steps. `time_scale` changes their lengths, not their rates."""
-    duration_s = time_scale * sum(step.seconds for step in steps)
-    expected = sum(
-        s.burst + time_scale * s.seconds * (s.first_rate + s.last_rate) / 2 for s in steps
-    )
-    check_limits(expected * rate_scale, duration_s)
+    expected, duration_s = size_of_steps(steps, rate_scale, time_scale)
+    check_limits(expected, duration_s)
     rng, start_s = random.Random(seed), 0.0
     requests = []
     for step in steps:
@@ -101,11 +99,22 @@ def from_steps(
     return Workload(requests, duration_s)
 
 
+def size_of_steps(
+    steps: Sequence[LoadStep], rate_scale: float, time_scale: float
+) -> tuple[float, float]:
+    """Returns the number of requests to expect of the steps, and their duration in seconds."""
+    expected = sum(
+        s.burst + time_scale * s.seconds * (s.first_rate + s.last_rate) / 2 for s in steps
+    )
+    return expected * rate_scale, time_scale * sum(step.seconds for step in steps)
+
+
 def from_requests(
     requests: Sequence[ScheduledRequest], seed: int, rate_scale: float = 1, time_scale: float = 1
 ) -> Workload:
     """Scales a trace by dropping or repeating requests at random. `time_scale` keeps the rate."""
-    copies, duration_s = rate_scale * time_scale, requests[-1].at_s * time_scale
+    copies = rate_scale * time_scale
+    duration_s = requests[-1].at_s * time_scale if requests else 0
     check_limits(len(requests) * copies, duration_s)
     rng = random.Random(seed)
     scaled = [
@@ -144,7 +153,7 @@ def _arrivals(step: LoadStep, rng: random.Random) -> Iterator[float]:
         at_s += rng.expovariate(peak)
 
 
-def check_limits(requests: float, duration_s: float) -> None:
+def check_limits(requests: float, duration_s: float, services: int = 1) -> None:
     """Raises `BadInput` for a load that is too large to hold or too long to simulate."""
     if not requests <= MAX_REQUESTS:  # written so that NaN is refused too
         raise BadInput(
@@ -154,4 +163,9 @@ def check_limits(requests: float, duration_s: float) -> None:
     if duration_s > MAX_DURATION_S:
         raise BadInput(
             f"that lasts {duration_s / 86_400:,.0f} days, over the limit of 31; lower --time-scale"
+        )
+    if services * duration_s > MAX_SERVICE_DAYS * 86_400:
+        raise BadInput(
+            f"that is {services:,} services for {duration_s / 86_400:,.1f} days each, over the "
+            f"limit of {MAX_SERVICE_DAYS} days in all; lower --time-scale"
         )
