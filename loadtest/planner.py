@@ -44,6 +44,22 @@ class Checks(NamedTuple):
     required_attainment: float  # on each of them: the objective's, and the margin
     shuffled: bool  # the load does not depend on the seed, so later seeds shuffled its requests
 
+    def describe(self, attained: str) -> str:
+        """Says which seeds an answer was tried on. `attained` is a sentence on how it did there."""
+
+        def span(seeds: list[int]) -> str:
+            return f"seeds {seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else f"seed {seeds[0]}"
+
+        confirmed = f"confirmed on {span(self.confirm_seeds)}" if self.confirm_seeds else ""
+        text = f"It was found on {span(self.search_seeds)} and {confirmed or 'tried on no other'}. "
+        text += attained
+        if self.shuffled:
+            text += (
+                " This load's arrival times are the same on every seed, which only shuffled "
+                "neighbouring requests. To allow for a busier day, add --rate-scale 1.2."
+            )
+        return text
+
 
 class CapacityPlan(NamedTuple):
     """The result of a search."""

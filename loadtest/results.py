@@ -3,15 +3,19 @@
 Every figure is derived from them afterwards. The field names are the keys of the records file.
 """
 
+import itertools
 import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from headrace_core.errors import BadInput
 from loadtest.workload import ScheduledRequest
 
 FORMAT_VERSION = 1
+Record = dict[str, Any]  # one line of a records file
 
 
 class Outcome(NamedTuple):
@@ -97,36 +101,72 @@ class Run:
     prefix_hit_rate: float | None = None  # only in a simulation of a trace with prefix blocks
     warnings: list[str] = field(default_factory=list)  # of a simulated autoscaler; not saved
     latencies_made_up: bool | None = None  # only from `simulate`: its profile lacked a latency
+    gpus_each: int | None = None  # of a replica; only from `simulate`, and not saved
 
 
 def save_run(run: Run, path: Path) -> None:
     """Writes a run as JSON Lines: a header, then one line for each request and each sample."""
-    header = {name: value for name, value in vars(run).items() if not isinstance(value, list)}
-    outcomes = sorted(run.outcomes, key=lambda outcome: outcome.at_s)
-    with path.open("w") as file:
-        print(json.dumps({"type": "run", "version": FORMAT_VERSION, **header}), file=file)
-        for kind, rows in (("request", outcomes), ("sample", run.samples)):
-            file.writelines(json.dumps({"type": kind, **row._asdict()}) + "\n" for row in rows)
+    header = {"type": "run", "version": FORMAT_VERSION, **run_header(run)}
+    write_records(itertools.chain([header], run_records(run)), path)
 
 
 def load_run(path: Path) -> Run:
     """Reads a file that `save_run` wrote. Raises `BadInput`."""
-    line = 1
+    with open_records(path) as records:
+        return read_run(next(records), records, path)
+
+
+def read_run(header: Record, records: Iterable[Record], path: Path) -> Run:
+    """Returns the run of a file's first record and the rest. Call it within `open_records`."""
+    if (header.pop("type"), header.pop("version")) != ("run", FORMAT_VERSION):
+        raise BadInput(f"{path}: was written by a later release of Headrace")
+    run = Run(**header)
+    for record in records:
+        add_record(run, record)
+    return run
+
+
+def run_header(run: Run) -> Record:
+    """Returns what is saved of a run besides its requests and samples."""
+    names = ("label", "duration_s", "target", "interrupted", "prefix_hit_rate", "latencies_made_up")
+    return {name: getattr(run, name) for name in names}
+
+
+def run_records(run: Run) -> Iterator[Record]:
+    """Yields a record for each request, in order of time, and then one for each sample."""
+    outcomes = sorted(run.outcomes, key=lambda outcome: outcome.at_s)
+    for kind, rows in (("request", outcomes), ("sample", run.samples)):
+        yield from ({"type": kind, **row._asdict()} for row in rows)
+
+
+def add_record(run: Run, record: Record) -> None:
+    """Adds to a run one of the records that `run_records` gave."""
+    if record.pop("type") == "request":
+        run.outcomes.append(Outcome(**record))
+    else:
+        run.samples.append(FleetSample(**record))
+
+
+def write_records(records: Iterable[Record], path: Path) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+@contextmanager
+def open_records(path: Path) -> Iterator[Iterator[Record]]:
+    """Gives a file's records. A failure to interpret one becomes a `BadInput` with its line."""
+    line = 0
+
+    def parse(lines: Iterable[str]) -> Iterator[Record]:
+        nonlocal line
+        for text in lines:
+            line += 1
+            yield json.loads(text)
+
     try:
         with path.open(encoding="utf-8-sig") as file:
-            header = json.loads(file.readline())
-            if (header.pop("type"), header.pop("version")) != ("run", FORMAT_VERSION):
-                raise BadInput(f"{path}: was written by a later release of Headrace")
-            run = Run(**header)
-            for text in file:
-                line += 1
-                fields = json.loads(text)
-                if fields.pop("type") == "request":
-                    run.outcomes.append(Outcome(**fields))
-                else:
-                    run.samples.append(FleetSample(**fields))
+            yield parse(file)
     except OSError as error:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise BadInput(f"{path}:{line}: not a record written by --records") from None
-    return run
+    except (ValueError, KeyError, TypeError, AttributeError, StopIteration):
+        raise BadInput(f"{path}:{max(1, line)}: not a record written by --records") from None

@@ -28,7 +28,7 @@ def summarize(run: Run, objective: Objective) -> Summary:
     span_s = max([run.duration_s, 1e-9, *(o.at_s + o.total_s for o in outcomes)])
     attainment = within_objective / len(outcomes) if outcomes else 0.0
     lag = percentiles(outcome.lag_s for outcome in outcomes)
-    summary = {
+    summary: Summary = {
         "label": run.label,
         "requests": len(outcomes),
         "failed": len(outcomes) - len(answered),
@@ -60,6 +60,8 @@ def summarize(run: Run, objective: Objective) -> Summary:
             "time_to_react_s": time_to_react_s,
             "overshoot": overshoot,
         }
+        if run.gpus_each is not None:
+            summary["gpu_seconds"] = summary["replica_seconds"] * run.gpus_each
     return summary
 
 

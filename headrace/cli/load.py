@@ -109,7 +109,8 @@ def load(
     else:
         stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
         draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
-        workload = options.require_requests(draw(seed))
+        workload = draw(seed)
+        options.require_requests(workload)
         run = _measure(target, seed, admin_url, lambda generator: generator.open_loop(workload))
     if records:
         save_run(run, records)

@@ -5,7 +5,7 @@ Typer has no way to share a group of options, so each of those commands lists th
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -16,11 +16,19 @@ from headrace.cli.terminal import print_warning
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_duration
 from loadtest.results import Objective
-from loadtest.workload import Lengths, Workload, from_steps, parse_steps
+from loadtest.workload import (
+    Lengths,
+    Workload,
+    check_limits,
+    from_steps,
+    parse_steps,
+    size_of_steps,
+)
 
 if TYPE_CHECKING:
+    from loadtest.fleet_load import FleetLoad
     from loadtest.traces import TraceOptions
-    from manifests.spec import LatencyObjective
+    from manifests.spec import LatencyObjective, ServiceSpec
 
 
 def _load(help: str, **settings: Any) -> Any:
@@ -86,6 +94,44 @@ def build_load(
     return draw
 
 
+def build_fleet_load(
+    steps: str | None,
+    repeat: int,
+    trace: Path | None,
+    stated: "TraceOptions",
+    lengths: Lengths,
+    rate_scale: float,
+    time_scale: float,
+    services: Sequence["ServiceSpec"],
+    chosen: Sequence["ServiceSpec"],
+) -> "FleetLoad":
+    """Returns a function that draws the requests of each `chosen` service for a seed.
+
+    A trace's models may be any of `services`. Each service gets all of `--steps`.
+    """
+    from loadtest.fleet_load import independent_draws
+    from loadtest.trace_models import some_of
+    from loadtest.traces import open_fleet_trace
+
+    keys = [service.key for service in chosen]
+    if trace and not steps and repeat == 1:
+        draws, warnings = open_fleet_trace(trace, lengths, rate_scale, time_scale, stated, services)
+        for warning in warnings:
+            print_warning(warning)
+        if draws:
+            return independent_draws({key: draws[key] for key in keys})
+        if len(keys) > 1:
+            raise BadInput(
+                f"{trace}: has no `model` column or key to say which service a row is for; "
+                f"add one, or choose with --service: {some_of(keys)}"
+            )
+    draw = build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
+    if steps:
+        requests, duration_s = size_of_steps(parse_steps(steps), rate_scale, time_scale)
+        check_limits(requests * repeat * len(keys), duration_s * repeat, len(keys))
+    return independent_draws(dict.fromkeys(keys, draw))
+
+
 def build_trace_options(
     time_unit: str | None, block_tokens: int | None, window: str | None
 ) -> "TraceOptions":
@@ -104,11 +150,10 @@ def _parse_window(text: str) -> tuple[float, float]:
     raise BadInput(f"{text!r} is not a window; write a start and a later end, like 9h-10h")
 
 
-def require_requests(workload: Workload) -> Workload:
-    """Returns the workload, or raises `BadInput` if it has no requests."""
-    if not workload.requests:
+def require_requests(*workloads: Workload) -> None:
+    """Raises `BadInput` if none of the workloads has a request."""
+    if not any(workload.requests for workload in workloads):
         raise BadInput("that load has no requests; raise its rate or its duration")
-    return workload
 
 
 def build_objective(

@@ -1,28 +1,35 @@
-"""Defines `headrace plan`, which searches the simulator for the cheapest scaling settings."""
+"""Defines `headrace plan`, which searches the simulator for scaling settings or a pool's size."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option, Typer
 
 from headrace.cli import load_options as options
-from headrace.cli.options import Json, MaxQueue, examples
-from headrace.cli.simulate import (
+from headrace.cli.options import Files, Json, MaxQueue, examples
+from headrace.cli.plan_pool import plan_pool
+from headrace.cli.simulated_services import (
     ColdStart,
-    ManifestFile,
     Profile,
     ServiceName,
+    build_setups,
+    choose_services,
     made_up_latencies,
-    read_setup,
 )
 from headrace.cli.terminal import err, out, print_table
+from headrace_core.errors import BadInput
 from loadtest.results import Objective
-from loadtest.workload import Lengths
+from loadtest.workload import Lengths, Workload
 
 if TYPE_CHECKING:
-    from loadtest.planner import Candidate, CapacityPlan, Checks
+    from loadtest.planner import Candidate, CapacityPlan
+    from loadtest.simulator.simulation import SimulationSetup
 
 app = Typer()
+_SERVICE_SEEDS = 20
+_POOL_SEEDS = 3  # fewer, since each run simulates every service
 _MANIFEST_SNIPPET = """\
 spec:
   predictor:
@@ -35,10 +42,13 @@ spec:
 
 @app.command(
     rich_help_panel="Load testing",
-    epilog=examples("headrace plan llama.yaml --trace monday.csv --slo-ttft 2s"),
+    epilog=examples(
+        "headrace plan llama.yaml --trace monday.csv --slo-ttft 2s",
+        "headrace plan models/ --trace monday.csv",
+    ),
 )
 def plan(
-    file: ManifestFile,
+    files: Files,
     trace: options.Trace = None,
     steps: options.Steps = None,
     cold_start: ColdStart = None,
@@ -48,8 +58,15 @@ def plan(
         int, Option("--most-replicas", min=1, max=10_000, help="The largest maxReplicas to try.")
     ] = 64,
     seed_count: Annotated[
-        int, Option("--seeds", min=1, max=1000, help="How many seeds the answer must hold on.")
-    ] = 20,
+        int | None,
+        Option(
+            "--seeds",
+            min=1,
+            max=1000,
+            help=f"How many seeds the answer must hold on. Default: {_SERVICE_SEEDS}, "
+            f"or {_POOL_SEEDS} for several services.",
+        ),
+    ] = None,
     margin: Annotated[
         float, Option(min=0, max=1, help="The share of the allowed misses to keep in reserve.")
     ] = 0.5,
@@ -70,38 +87,65 @@ def plan(
     slo_percent: options.SloPercent = None,
     as_json: Json = False,
 ) -> None:
-    """Find the cheapest minReplicas, maxReplicas and scaleTarget that meet an objective."""
-    from loadtest.planner import make_plan
+    """Find one service's cheapest replica bounds and target, or the smallest pool for several."""
+    from manifests.read import read_service_specs
 
-    setup = read_setup(file, name, profile, cold_start, max_queue)
-    promised = setup.service.scaling.objective
-    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent, promised)
+    services = choose_services(read_service_specs(files), name)
+    in_pool = len(services) > 1
+    if in_pool and not any(service.gpus for service in services):
+        raise BadInput(
+            "no service asks for a GPU, so there is no pool to plan; set resources.limits, "
+            f"or choose with --service: {', '.join(service.key for service in services)}"
+        )
+    setups = build_setups(services, profile, cold_start, max_queue, in_pool=in_pool)
+    objective_of = partial(options.build_objective, slo_ttft, slo_tpot, slo_e2e, slo_percent)
+    objective = objective_of(services[0].scaling.objective)  # bad options fail before a long run
     lengths = Lengths(prompt_tokens, output_tokens, spread)
     stated = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
-    draw = options.build_load(steps, repeat, trace, stated, lengths, rate_scale, time_scale)
-    options.require_requests(draw(seed))
+    load = (steps, repeat, trace, stated, lengths, rate_scale, time_scale)
+    seeds = range(seed, seed + (seed_count or (_POOL_SEEDS if in_pool else _SERVICE_SEEDS)))
+    made_up = any(made_up_latencies(setup.profile) for setup in setups)
+    if in_pool:
+        draw_all = options.build_fleet_load(*load, services, services)
+        options.require_requests(*draw_all(seed).values())
+        found = plan_pool(setups, draw_all, objective_of, max_replicas, seeds, margin, as_json)
+    else:
+        draw = options.build_load(*load)
+        options.require_requests(draw(seed))
+        found = _plan_service(setups[0], draw, objective, max_replicas, seeds, margin, as_json)
+    if made_up and not as_json:
+        # The warning has scrolled away by now, and is not in output that was saved to a file.
+        out.print("\nThis rests on made-up latencies; give a measured --profile.", style="yellow")
+    if not found:
+        raise Exit(1)
+
+
+def _plan_service(
+    setup: "SimulationSetup",
+    draw: Callable[[int], Workload],
+    objective: Objective,
+    replica_limit: int,
+    seeds: range,
+    margin: float,
+    as_json: bool,
+) -> bool:
+    """Searches for one service's settings, prints them, and returns whether there are any."""
+    from loadtest.planner import make_plan
+
     with err.status("simulating") as status:
 
         def show_progress(candidate: "Candidate") -> None:
             status.update(
                 f"tried min {candidate.min_replicas}, max {candidate.max_replicas}, "
-                f"target {candidate.scale_target} on {candidate.seeds} of {seed_count} seeds"
+                f"target {candidate.scale_target} on {candidate.seeds} of {len(seeds)} seeds"
             )
 
-        seeds = range(seed, seed + seed_count)
-        result = make_plan(setup, draw, objective, max_replicas, seeds, margin, show_progress)
-    made_up = bool(made_up_latencies(setup.profile))
+        result = make_plan(setup, draw, objective, replica_limit, seeds, margin, show_progress)
     if as_json:
-        _print_json(result, made_up)
+        _print_json(result, bool(made_up_latencies(setup.profile)))
     else:
         _print_text(result, objective)
-        if made_up:
-            # The warning has scrolled away by now, and is not in output that was saved to a file.
-            out.print(
-                "\nThis rests on made-up latencies; give a measured --profile.", style="yellow"
-            )
-    if not result.best:
-        raise Exit(1)
+    return result.best is not None
 
 
 def _print_json(result: "CapacityPlan", made_up: bool) -> None:
@@ -134,7 +178,11 @@ def _print_text(result: "CapacityPlan", objective: Objective) -> None:
         f"It costs {best.replica_seconds:,.0f} replica-seconds. The smallest fixed fleet that "
         f"meets it has {fixed.max_replicas} and costs {fixed.replica_seconds:,.0f}."
     )
-    out.print(f"{_describe_checks(result.checks, best)}\n")
+    attained = (
+        f"Each had to reach {format_percent(result.checks.required_attainment)}, "
+        f"and the lowest reached {format_percent(best.slo_attainment)}."
+    )
+    out.print(f"{result.checks.describe(attained)}\n")
     rows = [
         [
             str(candidate.min_replicas),
@@ -147,23 +195,3 @@ def _print_text(result: "CapacityPlan", objective: Objective) -> None:
         for candidate in result.curve
     ]
     print_table(["min", "max", "target", "replica-seconds", "lowest attainment", "seeds"], rows)
-
-
-def _describe_checks(checks: "Checks", best: "Candidate") -> str:
-    from loadtest.report.figures import format_percent
-
-    def span(seeds: list[int]) -> str:
-        return f"seeds {seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else f"seed {seeds[0]}"
-
-    confirmed = f"confirmed on {span(checks.confirm_seeds)}" if checks.confirm_seeds else ""
-    text = (
-        f"It was found on {span(checks.search_seeds)} and {confirmed or 'tried on no other'}. "
-        f"Each had to reach {format_percent(checks.required_attainment)}, and the lowest reached "
-        f"{format_percent(best.slo_attainment)}."
-    )
-    if checks.shuffled:
-        text += (
-            " This load's arrival times are the same on every seed, which only shuffled "
-            "neighbouring requests. To allow for a busier day, add --rate-scale 1.2."
-        )
-    return text

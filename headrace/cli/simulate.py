@@ -1,49 +1,51 @@
-"""Defines `headrace simulate`, which runs a service under a load in virtual time."""
+"""Defines `headrace simulate`, which runs services under a load in virtual time."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Exit, Option, Typer
 
 from headrace.cli import load_options as options
-from headrace.cli.options import Json, MaxQueue, examples
-from headrace.cli.report import report_runs
+from headrace.cli.options import MAX_GPUS, Files, Json, MaxQueue, examples
+from headrace.cli.report import report_pools, report_runs
+from headrace.cli.simulated_services import (
+    ColdStart,
+    Profile,
+    ServiceName,
+    build_setups,
+    choose_services,
+    made_up_latencies,
+    print_service_warnings,
+)
 from headrace.cli.terminal import print_warning
 from headrace_core.errors import BadInput
-from headrace_core.units import parse_duration
-from loadtest.results import save_run
-from loadtest.workload import Lengths
+from loadtest.results import Run, save_run
+from loadtest.workload import Lengths, Workload
 
 if TYPE_CHECKING:
+    from loadtest.pool_results import PoolRun
     from loadtest.simulator.simulation import SimulationSetup
-    from serve.engines.profile import LatencyProfile
 
 app = Typer()
-_DEFAULT_COLD_START_S = 120
-_LATENCY_FIELDS = ("step_s", "step_per_sequence_s", "prompt_token_s")
-
-# `plan` takes these too.
-ManifestFile = Annotated[Path, Argument(help="A manifest.")]
-ServiceName = Annotated[str | None, Option("--service", help="Which, if the file has several.")]
-Profile = Annotated[str | None, Option(help="A latency profile, as `load --sweep` saves one.")]
-ColdStart = Annotated[
-    str | None,
-    Option(
-        metavar="TIME",
-        help=f"A replica's start. Default: the profile's, or {_DEFAULT_COLD_START_S}s.",
-    ),
-]
 
 
 @app.command(
     rich_help_panel="Load testing",
-    epilog=examples("headrace simulate llama.yaml --steps 5m@2,10m@15 --cold-start 120s"),
+    epilog=examples(
+        "headrace simulate llama.yaml --steps 5m@2,10m@15 --cold-start 120s",
+        "headrace simulate models/ --gpus 8 --trace day.csv --report pool.html",
+    ),
 )
 def simulate(
-    file: ManifestFile,
+    files: Files,
     steps: options.Steps = None,
     trace: options.Trace = None,
+    gpus: Annotated[
+        int | None,
+        Option(min=1, max=MAX_GPUS, help="How many GPUs the services share. Default: enough."),
+    ] = None,
     policy: Annotated[
         list[str] | None, Option(help="headrace, kpa, hpa, ray or all; several are compared.")
     ] = None,
@@ -70,39 +72,81 @@ def simulate(
     records: options.Records = None,
     as_json: Json = False,
 ) -> None:
-    """See how a service would scale under a load, in virtual time."""
+    """See how services would scale under a load, in virtual time."""
     from loadtest.baselines import POLICIES
-    from loadtest.simulator import simulation
+    from loadtest.pool_results import save_pool_run
+    from manifests.read import read_service_specs
 
     policy_names = _parse_policies(policy or ["headrace"], list(POLICIES))
     if records and len(policy_names) > 1:
         raise BadInput("--records holds one run; choose one --policy")
     options.require_writable(report, records)
-    setup = read_setup(file, name, profile, cold_start, max_queue)
-    stated = setup.service.scaling.objective
-    objective = options.build_objective(slo_ttft, slo_tpot, slo_e2e, slo_percent, stated)
-    if initial_replicas and initial_replicas > setup.service.scaling.max_replicas:
-        raise BadInput("--initial-replicas is above the manifest's maxReplicas")
-    setup = replace(setup, initial_replicas=initial_replicas)
+    services = read_service_specs(files)
+    chosen = choose_services(services, name)
+    in_pool = gpus is not None or len(chosen) > 1
+    setups = build_setups(chosen, profile, cold_start, max_queue, in_pool=in_pool)
+    objective_of = partial(options.build_objective, slo_ttft, slo_tpot, slo_e2e, slo_percent)
+    objective = objective_of(chosen[0].scaling.objective)  # bad options fail before a long run
+    for service in chosen:
+        if initial_replicas and initial_replicas > service.scaling.max_replicas:
+            raise BadInput(f"--initial-replicas is above the maxReplicas of {service.key}")
+    setups = [replace(setup, initial_replicas=initial_replicas) for setup in setups]
     lengths = Lengths(prompt_tokens, output_tokens, spread)
     trace_options = options.build_trace_options(trace_time_unit, trace_block_tokens, trace_window)
-    draw = options.build_load(steps, repeat, trace, trace_options, lengths, rate_scale, time_scale)
-    workload = options.require_requests(draw(seed))
+    load = (steps, repeat, trace, trace_options, lengths, rate_scale, time_scale)
 
-    runs = [
-        simulation.simulate(setup, workload, POLICIES[policy_name](), policy_name)
-        for policy_name in policy_names
-    ]
-    for run in runs:
-        for warning in run.warnings:
-            print_warning(warning)
-        run.latencies_made_up = bool(made_up_latencies(setup.profile))
-    if records:
-        save_run(runs[0], records)
-    summaries = report_runs(runs, objective, as_json, report)
+    if in_pool:
+        workloads = options.build_fleet_load(*load, services, chosen)(seed)
+        options.require_requests(*workloads.values())
+        pools = [_run_pool(setups, workloads, gpus, policy_name) for policy_name in policy_names]
+        if records:
+            save_pool_run(pools[0], records)
+        summaries = report_pools(pools, objective_of, as_json, report)
+    else:
+        workload = options.build_load(*load)(seed)
+        options.require_requests(workload)
+        runs = [_run_service(setups[0], workload, policy_name) for policy_name in policy_names]
+        if records:
+            save_run(runs[0], records)
+        summaries = report_runs(runs, objective, as_json, report)
     has_explicit_slo = any((slo_ttft, slo_tpot, slo_e2e, slo_percent))
     if has_explicit_slo and not any(summary["slo_met"] for summary in summaries):
         raise Exit(1)
+
+
+def _run_service(setup: "SimulationSetup", workload: Workload, policy_name: str) -> Run:
+    from loadtest.baselines import POLICIES
+    from loadtest.simulator import simulation
+
+    run = simulation.simulate(setup, workload, POLICIES[policy_name](), policy_name)
+    for warning in run.warnings:
+        print_warning(warning)
+    run.latencies_made_up = bool(made_up_latencies(setup.profile))
+    run.gpus_each = setup.service.gpus * setup.service.pods
+    return run
+
+
+def _run_pool(
+    setups: Sequence["SimulationSetup"],
+    workloads: Mapping[str, Workload],
+    gpus: int | None,
+    policy_name: str,
+) -> "PoolRun":
+    """Simulates a pool. The other autoscalers have no allocator, so their services scale alone."""
+    from loadtest.baselines import POLICIES
+    from loadtest.simulator.pool import as_pool_run, simulate_pool
+
+    runs = simulate_pool(
+        setups,
+        workloads,
+        gpus,
+        baseline=lambda _: POLICIES[policy_name](),
+        shared=policy_name == "headrace",
+    )
+    print_service_warnings({key: result.run.warnings for key, result in runs.items()})
+    for setup in setups:
+        runs[setup.service.key].run.latencies_made_up = bool(made_up_latencies(setup.profile))
+    return as_pool_run(policy_name, gpus, setups, runs)
 
 
 def _parse_policies(values: list[str], choices: list[str]) -> list[str]:
@@ -114,44 +158,3 @@ def _parse_policies(values: list[str], choices: list[str]) -> list[str]:
         if name not in choices:
             raise BadInput(f"there is no policy {name!r}; choose from {', '.join(choices)}, all")
     return names
-
-
-def read_setup(
-    file: Path, name: str | None, profile: str | None, cold_start: str | None, max_queue: int
-) -> "SimulationSetup":
-    """Reads the service to simulate and its latency profile, and prints warnings about both."""
-    from loadtest.simulator.simulation import SimulationSetup
-    from manifests.parse.command_line import flag_value
-    from manifests.read import read_service_specs
-    from serve.engines.profile import read_profile
-
-    services = read_service_specs([file])
-    matches = [service for service in services if name in (None, service.name, service.key)]
-    if len(matches) != 1:
-        raise BadInput(f"choose with --service: {', '.join(service.key for service in services)}")
-    (service,) = matches
-    for warning in service.warnings:
-        print_warning(warning)
-    latency_profile = read_profile(profile or flag_value(service.engine_args, "profile") or "{}")
-    if warning := made_up_latencies(latency_profile):
-        print_warning(warning)
-    if cold_start:
-        start_s = parse_duration(cold_start)
-    else:
-        start_s = latency_profile.start_s or _DEFAULT_COLD_START_S
-        if not latency_profile.start_s:
-            print_warning(f"a replica is assumed to start in {start_s} s; give --cold-start")
-    return SimulationSetup(service, latency_profile, start_s, max_waiting=max_queue)
-
-
-def made_up_latencies(profile: "LatencyProfile") -> str:
-    """Returns a warning if any of a profile's latencies is a default, and otherwise ""."""
-    defaults = [name for name in _LATENCY_FIELDS if name not in profile.model_fields_set]
-    if not defaults:
-        return ""
-    if len(defaults) < len(_LATENCY_FIELDS):
-        return f"some latencies are made up, since the profile has no {' or '.join(defaults)}"
-    return (
-        "the latencies are made up, and are not your model's; measure them with "
-        "`headrace load --sweep`, and give its file as --profile"
-    )

@@ -11,6 +11,7 @@ from autoscaler.pool.pool import GpuPool
 from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.revisions import ServiceDecision
 from headrace_core.errors import BadInput
+from loadtest.pool_results import PoolRun, ServiceResult
 from loadtest.results import Run
 from loadtest.simulator.first_come import FirstComeFirstServed
 from loadtest.simulator.simulation import Baseline, Simulation, SimulationSetup
@@ -32,7 +33,7 @@ class ServiceRun:
 def simulate_pool(
     setups: Sequence[SimulationSetup],
     workloads: Mapping[str, Workload],
-    gpus: int,
+    gpus: int | None,
     *,
     baseline: Callable[[ServiceSpec], Baseline | None] = lambda _: None,
     shared: bool = True,
@@ -41,7 +42,8 @@ def simulate_pool(
     """Runs each service's workload to the end of all. Both go by the services' keys.
 
     Unless the GPUs are `shared` by Headrace's allocator, each service scales alone and they go to
-    whoever asked first. `should_stop` is called each second, for a search to abandon a run.
+    whoever asked first. With `gpus` of None there are GPUs to spare. `should_stop` is called each
+    second, for a search to abandon a run.
     """
     simulation = PoolSimulation(setups, gpus, baseline, shared=shared)
     for key, workload in workloads.items():
@@ -56,6 +58,27 @@ def simulate_pool(
             return simulation.runs
 
 
+def as_pool_run(
+    label: str, gpus: int | None, setups: Sequence[SimulationSetup], runs: Mapping[str, ServiceRun]
+) -> PoolRun:
+    """Returns what `simulate_pool` gave in the form that is summarized and saved."""
+    services = [
+        ServiceResult(
+            namespace=setup.service.namespace,
+            name=setup.service.name,
+            objective=setup.service.scaling.objective,
+            gpus_per_replica=result.gpus_each,
+            starting_gpu_seconds=result.starting_gpu_seconds,
+            gpu_wait_s=result.waiting_seconds,
+            preemptions={cause.name.lower(): n for cause, n in sorted(result.preemptions.items())},
+            run=result.run,
+        )
+        for setup in setups
+        for result in [runs[setup.service.key]]
+    ]
+    return PoolRun(label, gpus, services)
+
+
 def smallest_possible_pool(setups: Sequence[SimulationSetup]) -> int:
     """Returns the GPUs that hold every service's first replicas, and the largest replica."""
     return max(_initial_gpus(setups), *(_gpus_each(setup.service) for setup in setups))
@@ -67,20 +90,14 @@ class PoolSimulation:
     def __init__(
         self,
         setups: Sequence[SimulationSetup],
-        gpus: int,
+        gpus: int | None,
         baseline: Callable[[ServiceSpec], Baseline | None] = lambda _: None,
         *,
         shared: bool = True,
     ) -> None:
         """Raises `BadInput` if the pool is too small for a replica, or for the minimums."""
-        for setup in setups:
-            if problem := never_fits(_gpus_each(setup.service), gpus):
-                raise BadInput(f"{setup.service.key}: {problem}")
-        if (initial := _initial_gpus(setups)) > gpus:
-            raise BadInput(
-                f"the services begin with {initial} GPUs, by their minReplicas, and the pool has "
-                f"{gpus}; raise --gpus, or set minReplicas: 0"
-            )
+        if gpus is not None:
+            _require_room(setups, gpus)
         self.now_s = 0.0
         self.services = {
             setup.service.key: Simulation(setup, baseline(setup.service), setup.service.key)
@@ -90,9 +107,9 @@ class PoolSimulation:
             key: ServiceRun(service.run, service.fleet.gpus_each)
             for key, service in self.services.items()
         }
-        self._gpus = MachineGpus(gpus, lambda state, _: _gpus_each(state.service))
+        self._gpus = MachineGpus(gpus, lambda state, _: _gpus_each(state.service)) if gpus else None
         self._pool = GpuPool()
-        self._first_come = None if shared else FirstComeFirstServed(gpus)
+        self._first_come = FirstComeFirstServed(gpus) if gpus and not shared else None
         self._last_counts: list[tuple[int, ...]] = []
 
     @property
@@ -107,7 +124,7 @@ class PoolSimulation:
             fleets = {key: service.fleet for key, service in self.services.items()}
             grants = self._first_come.allocate(fleets, decisions)
         else:
-            grants = self._allocate(decisions)
+            grants = self._allocate(decisions) if self._gpus else {}
         for key, service in self.services.items():
             decision, grant, result = decisions[key], grants.get(key, NO_LIMIT), self.runs[key]
             if decision.only_kept and grant.revisions and not self._first_come:
@@ -132,6 +149,21 @@ class PoolSimulation:
             for key, preemption in self._pool.new_preemptions:
                 self.runs[key].preemptions[preemption.cause] += 1
         return self._pool.grants
+
+
+def _require_room(setups: Sequence[SimulationSetup], gpus: int) -> None:
+    for setup in setups:
+        if problem := never_fits(_gpus_each(setup.service), gpus):
+            raise BadInput(f"{setup.service.key}: {problem}")
+    if (initial := _initial_gpus(setups)) > gpus:
+        is_stated = any(setup.initial_replicas is not None for setup in setups)
+        source, cure = "their minReplicas", "set minReplicas: 0"
+        if is_stated:
+            source, cure = "--initial-replicas", "lower that"
+        raise BadInput(
+            f"the services begin with {initial} GPUs, by {source}, and the pool has {gpus}; "
+            f"raise --gpus, or {cure}"
+        )
 
 
 def _gpus_each(service: ServiceSpec) -> int:

@@ -140,7 +140,8 @@ def test_the_command_its_records_and_its_report(tmp_path):
     summary = json.loads(done.stdout)
     assert (done.returncode, summary["failed"], summary["peak_replicas"] > 4) == (0, 0, True)
     assert 0 < summary["time_to_react_s"] < 30 and 0.8 <= summary["overshoot"] < 2
-    assert json.loads(headrace("report", tmp_path / "r.jsonl", "--json").stdout) == summary
+    reported = json.loads(headrace("report", tmp_path / "r.jsonl", "--json").stdout)
+    assert reported | {"gpu_seconds": 0} == summary  # one service's records do not hold its GPUs
     all_four = json.loads(
         headrace(*command, "--policy=all", "--report", tmp_path / "r.html").stdout
     )
