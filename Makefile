@@ -7,13 +7,16 @@ NEWEST := build/newest
 WORKERS ?= 4
 QUICK := -m 'not heavy and not slow' -n auto --maxprocesses $(WORKERS)
 
-.PHONY: run demo test test-quick test-slow test-newest lint crd lock clean $(NEWEST)
+.PHONY: run demo demo-pool test test-quick test-slow test-newest lint crd lock clean $(NEWEST)
 
 run: .venv/.transformers  ## Serve the bundled example; ARGS passes files and flags.
 	@exec $(BIN)/headrace up $(ARGS)
 
 demo: .venv/.dev  ## S3, a real model and a burst; leaves build/demo/report.html.
 	$(BIN)/python -m benchmarks.demo build/demo
+
+demo-pool: .venv/.dev  ## Six models on two pretend GPUs; leaves build/demo-pool/report.html.
+	$(BIN)/python -m benchmarks.pool.live build/demo-pool
 
 test: .venv/.dev  ## What CI runs; ARGS passes paths and flags to pytest.
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)

@@ -78,7 +78,12 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         ],
         "notes": list(dict.fromkeys([*state.notes, *state.objective_warnings, *replica_notes])),
         "replicas": [
-            {"id": replica.id, "revision": replica.revision, "url": replica.url}
+            {
+                "id": replica.id,
+                "revision": replica.revision,
+                "url": replica.url,
+                "placed": replica.placed,
+            }
             | replica.status.model_dump(exclude={"notes", "timings"})
             for replica in state.replicas
         ],

@@ -64,7 +64,9 @@ class Runs:
     def sweep(self, name: str, start_s: float) -> Sweep:
         """Lowers a policy's target until it reaches the highest level or stays at maxReplicas."""
         make: Callable[[], Baseline | None]
-        make = partial(self._clairvoyant, start_s) if name == "clairvoyant" else POLICIES[name]
+        make = (
+            partial(clairvoyant, self._demand, start_s) if name == "clairvoyant" else POLICIES[name]
+        )
         required = () if name == "clairvoyant" else UNTUNED_TARGETS[self._limit]
         sweep: Sweep = {}
         for target in TARGETS[self._limit]:
@@ -124,32 +126,31 @@ class Runs:
         counted = [outcome for outcome in simulation.run.outcomes if outcome.at_s >= WARM_UP_S]
         return Result(cost, sum(map(OBJECTIVE.met_by, counted)) / len(counted))
 
-    def _clairvoyant(self, start_s: float) -> Baseline:
-        """Returns a policy that knows each half minute's load, and starts replicas just in time."""
-        bin_s, (requests, duration_s) = _CLAIRVOYANT_BIN_S, self._demand.workload
-        bins = math.ceil(duration_s / bin_s) + 1
-        prompt_rates, output_rates, clients = [0.0] * bins, [0.0] * bins, [0] * bins
-        for request in requests:
-            index = min(int(request.at_s / bin_s), bins - 1)
-            prompt_rates[index] += request.prompt_tokens / bin_s
-            output_rates[index] += request.output_tokens / bin_s
-        for from_s, count in self._demand.clients:
-            clients[from_s // bin_s :] = [count] * (bins - from_s // bin_s)
-        sizes: list[int] = []
 
-        def decide(observation: Observation, now_s: float) -> Decision:
-            scaling = observation.scaling
-            if not sizes:
-                target = scaling.target
-                token_s = PROFILE.step_s / target + PROFILE.step_per_sequence_s
-                sizes.extend(
-                    math.ceil(prompt * PROFILE.prompt_token_s + output * token_s + count / target)
-                    for prompt, output, count in zip(
-                        prompt_rates, output_rates, clients, strict=True
-                    )
-                )
-            ahead = sizes[int(now_s / bin_s) : int((now_s + start_s) / bin_s) + 1]
-            size = max(*ahead, scaling.min_replicas, min(1, int(observation.traffic.waiting)))
-            return Decision(min(size, scaling.max_replicas), "")
+def clairvoyant(demand: Demand, start_s: float) -> Baseline:
+    """Returns a policy that knows each half minute's load, and starts replicas just in time."""
+    bin_s, (requests, duration_s) = _CLAIRVOYANT_BIN_S, demand.workload
+    bins = math.ceil(duration_s / bin_s) + 1
+    prompt_rates, output_rates, clients = [0.0] * bins, [0.0] * bins, [0] * bins
+    for request in requests:
+        index = min(int(request.at_s / bin_s), bins - 1)
+        prompt_rates[index] += request.prompt_tokens / bin_s
+        output_rates[index] += request.output_tokens / bin_s
+    for from_s, count in demand.clients:
+        clients[from_s // bin_s :] = [count] * (bins - from_s // bin_s)
+    sizes: list[int] = []
 
-        return decide
+    def decide(observation: Observation, now_s: float) -> Decision:
+        scaling = observation.scaling
+        if not sizes:
+            target = scaling.target
+            token_s = PROFILE.step_s / target + PROFILE.step_per_sequence_s
+            sizes.extend(
+                math.ceil(prompt * PROFILE.prompt_token_s + output * token_s + count / target)
+                for prompt, output, count in zip(prompt_rates, output_rates, clients, strict=True)
+            )
+        ahead = sizes[int(now_s / bin_s) : int((now_s + start_s) / bin_s) + 1]
+        size = max(*ahead, scaling.min_replicas, min(1, int(observation.traffic.waiting)))
+        return Decision(min(size, scaling.max_replicas), "")
+
+    return decide

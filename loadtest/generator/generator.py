@@ -87,10 +87,11 @@ class LoadGenerator:
     async def _sample_fleet(self, admin_url: str) -> None:
         while True:
             if status := await _service_status(self._session, admin_url, self._target.model):
+                pending = sum(not replica.get("placed", True) for replica in status["replicas"])
                 sample = FleetSample(
                     at_s=self.elapsed_s,
                     ready=status["ready"],
-                    replicas=status["ready"] + status["starting"] + status["draining"],
+                    replicas=status["ready"] + status["starting"] + status["draining"] - pending,
                     desired=status["desired"],
                     running=status["running"],
                     queued=status["queued"],
