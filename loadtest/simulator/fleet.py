@@ -31,6 +31,8 @@ class SimulatedFleet:
         self.learnt: Learnt | None = None  # what the autoscaler has stored
         self.replicas: dict[str, SimulatedReplica] = {}  # oldest first, draining ones included
         self._service, self._profile, self._start_s = service, profile, start_s
+        engine_limit = profile.max_sequences
+        self._capacity = min(service.container_concurrency or engine_limit, engine_limit)
         self._starting: deque[SimulatedReplica] = deque()
         self._ids = map(str, itertools.count())
         self._start(size, -start_s)
@@ -111,9 +113,14 @@ class SimulatedFleet:
         else:
             phase = "loading"
         start_s = self._start_s if replica.ready else now_s - replica.created_s
-        capacity = self._profile.max_sequences
         return _replica_info(
-            replica.id, phase, capacity, replica.running, replica.stalled, start_s, self.gpus_each
+            replica.id,
+            phase,
+            self._capacity,
+            replica.running,
+            replica.stalled,
+            start_s,
+            self.gpus_each,
         )
 
 

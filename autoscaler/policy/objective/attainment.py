@@ -47,8 +47,10 @@ def describe_unreachable(best: Limits) -> str:
 class Attainment:
     """Counts the requests of the last few minutes, and those of them that missed the objective."""
 
-    def __init__(self) -> None:
-        self._counts: deque[tuple[float, float, float]] = deque()
+    def __init__(self, *parts: "Attainment") -> None:
+        """Begins with the requests that `parts` have counted."""
+        counts = sorted(count for part in parts for count in part._counts)
+        self._counts: deque[tuple[float, float, float]] = deque(counts)
 
     def add(self, requests: float, misses: float, now_s: float) -> None:
         if requests:

@@ -45,16 +45,6 @@ class ReplicaModel:
             tpot_misses = self.tpot_tail.share_over(latency.tpot(batch).residual(limits.tpot_s))
         return 1 - (1 - ttft_misses) * (1 - tpot_misses)
 
-    def best_limits(self, budget: float) -> Limits:
-        """Returns the latencies that all but `budget` of requests get on an idle replica."""
-        latency, longer = self.latency, 0.0
-        for share, tokens in reversed(latency.mix.prefill_classes):  # noqa: B007
-            longer += share
-            if longer > budget:
-                break
-        ttft_s = latency.ttft_less_prefill(1).mean_s + latency.prefill_s(tokens)
-        return Limits(ttft_s, latency.tpot(1).mean_s)
-
 
 def find_capacity(
     model: ReplicaModel,

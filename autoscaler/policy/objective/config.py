@@ -15,7 +15,7 @@ class ObjectiveConfig:
     min_requests: int = 8  # fewer say too little about the lengths to scale by
     first_fit_wait_s: float = 30  # until then, busy replicas are presumed to carry what they have
     smoothing_s: float = 15  # the policy holds every peak, so a jittery target would cost replicas
-    max_probe_ratio: float = 2  # while only one batch size has been seen, it is at most halved
+    max_probe_ratio: float = 2  # a smaller batch is tried by at most halving the smallest seen
     trusted_batch_ratio: float = 1.2  # of the largest batch seen; a knee may lie just past that
     restored_requests: int = 200  # a stored capacity gives way to a new one over this many
 
@@ -83,9 +83,15 @@ class ObjectiveConfig:
     max_pooled_replicas: float = 8  # a larger fleet's load varies by more than chance
     min_concurrency: float = 0.25  # under this a request nearly always has its replica to itself
     max_queue_share: float = 0.5  # of a request's time; the wait allowed if TTFT has no limit
+
+    # Limits that are out of reach.
     relaxed_ratio: float = 3  # a limit that cannot be met gives way to this multiple of the best
-    reachable_margin: float = 1.05  # a limit must clear the best by this to count as met again
+    reachable_margin: float = 1.05  # a limit that clears the best by this is within reach at once
     min_unreachable_misses: int = 3  # so that one long prompt does not condemn the objective
+    early_error_share: float = 0.1  # of an idle replica's latency, until the fit has its requests
+    extrapolation_error_share: float = 0.25  # of the fall in step time below the batches seen
+    max_lone_requests: int = 100  # give an idle replica's cost of prefill; averages out the noise
+    max_doubt_s: float = 60  # a dozen estimates that agree are no longer one noisy one
 
     # The correction, a factor on the request rate. Misses come in rare clusters, so it falls much
     # faster than it rises.

@@ -13,6 +13,7 @@ from autoscaler.policy.objective.correction import Correction, FleetCondition
 from autoscaler.policy.objective.latency import LatencyModel
 from autoscaler.policy.objective.learnt import Learnt, objective_terms
 from autoscaler.policy.objective.load_history import LoadHistory
+from autoscaler.policy.objective.reach import Reach
 from autoscaler.policy.objective.requests import RecentRequests, prefill_tokens
 from autoscaler.policy.objective.residuals import Residuals
 from autoscaler.policy.objective.step_time import StepTimeFit
@@ -50,11 +51,11 @@ class CapacityLearner:
         assert scaling.objective
         self.revision = revision
         self.capacity: float | None = None
-        self.unreachable = Limits()  # the best that a replica achieves, for each limit under that
         self.only_lone_requests = False  # then `capacity` rests on a presumed cost of batching
         self.attainment = Attainment()
         self._scaling, self._terms = scaling, objective_terms(scaling)
         self._limits = Limits(scaling.objective.ttft_s, scaling.objective.tpot_s)
+        self._reach = Reach(self._limits)
         self._budget = max(1 - scaling.objective.percent / 100, CONFIG.min_budget)
         self._requests, self._fit = RecentRequests(), StepTimeFit()
         self._ttft_residuals, self._tpot_residuals = Residuals(), Residuals()
@@ -76,17 +77,24 @@ class CapacityLearner:
         if learnt:
             self.restore(learnt)
 
+    @property
+    def unreachable(self) -> Limits:
+        """The best that a replica achieves, for each limit that is under that."""
+        return self._reach.unreachable
+
     def restore(self, learnt: Learnt) -> None:
         """Takes over what still holds of earlier learning. Any capacity beats none as a start."""
-        self.capacity = self._goal = learnt.capacity
         if learnt.revision != self.revision:
+            if not self._latency:
+                self.capacity = self._goal = learnt.capacity
             return
+        self.capacity = self._goal = learnt.capacity
         self._fit = StepTimeFit(learnt.fit_moments, learnt.fit_requests)
         self._bins = BatchBins(map(BatchBin._make, learnt.batch_bins))
         self._note_batches()
         if learnt.objective == self._terms:
             self._restored, self._correction.factor = learnt.capacity, learnt.correction
-            self.unreachable = learnt.unreachable
+            self._reach.restore(learnt.unreachable)
 
     def learnt(self) -> Learnt | None:
         """Returns what is to be stored, or None until this learner has made a fit of its own."""
@@ -117,6 +125,7 @@ class CapacityLearner:
         condition = self._condition(reading, max_replicas)
         self._overloaded = condition in ("cold", "short")
         self._correction.observe(condition, now_s)
+        self._reach.observe(condition == "at maximum", now_s)
         # The first fit is made as soon as it can be.
         if now_s - self._updated_s >= CONFIG.update_every_s or not self._latency:
             self._update(reading.start_s, now_s)
@@ -159,7 +168,7 @@ class CapacityLearner:
         # A replica that is asked for now must suit the prompts that there are when it is ready.
         ahead = self._latency.with_prefill_times(self._requests.prefill_growth(now_s + start_s))
         model = ReplicaModel(ahead, *tails, slots)
-        self._find_unreachable(model)
+        self._find_unreachable(ahead, now_s)
         self._goal = self._find_goal(model, start_s)
         if self.only_lone_requests:  # the capacity so far was a guess, and is not worth smoothing
             self.capacity = self._goal
@@ -170,6 +179,7 @@ class CapacityLearner:
 
     def _refit(self, timings: Sequence[RequestTiming], now_s: float) -> None:
         self._requests.add(timings, now_s, overloaded=self._overloaded)
+        self._reach.add(timings)
         mix = self._requests.mix()
         max_batch = math.inf
         if self.capacity and self._fit.requests >= CONFIG.min_fit_requests:
@@ -183,17 +193,18 @@ class CapacityLearner:
 
     def _judge(self, timings: Sequence[RequestTiming], elapsed_s: float, now_s: float) -> None:
         """Counts what users saw into the attainment and the correction. A refusal is a miss."""
-        timings, refusals = [*timings, *self._others], self._refusals
+        others, refusals = self._others, self._refusals
         self._others, self._refusals = [], 0
-        first_tokens_s = list(map(self._presumed_first_token_s, timings))
+
+        def misses(limits: Limits, judged: Sequence[RequestTiming]) -> float:
+            met = sum(limits.met_by(t, self._presumed_first_token_s(t)) for t in judged)
+            return len(judged) - met + refusals
+
         requests = len(timings) + refusals
-
-        def misses(limits: Limits) -> float:
-            return requests - sum(map(limits.met_by, timings, first_tokens_s))
-
-        self.attainment.add(requests, misses(self._limits), now_s)
+        all_misses = misses(self._limits, [*timings, *others])
+        self.attainment.add(requests + len(others), all_misses, now_s)
         if requests and self._latency:
-            miss_share = misses(self._scaling_limits()) / requests
+            miss_share = misses(self._reach.scaling_limits, timings) / requests
             self._correction.update(miss_share, self._budget, elapsed_s, now_s)
 
     def _presumed_first_token_s(self, timing: RequestTiming) -> float:
@@ -211,7 +222,7 @@ class CapacityLearner:
         if is_light and self._learnt_from > CONFIG.min_residuals:
             return
         # Where the mean is already over a limit, the spread around it does not matter.
-        tpot_limit_s = self._scaling_limits().tpot_s or math.inf
+        tpot_limit_s = self._reach.scaling_limits.tpot_s or math.inf
         if timing.queued_s > CONFIG.max_queued_s or latency.tpot(batch).mean_s > tpot_limit_s:
             return
         if timing.first_token_s is not None:
@@ -227,35 +238,23 @@ class CapacityLearner:
         seen = max(timing.batch for timing in self._requests.timings)
         return max(1, min(self._max_batch, max(fitting, seen), MAX_REPORTED))
 
-    def _find_unreachable(self, model: ReplicaModel) -> None:
-        """Marks each limit that is under what an idle replica achieves, and that requests miss."""
-        timings = self._requests.timings
-        min_misses = max(CONFIG.min_unreachable_misses, self._budget * len(timings))
-        found: list[float | None] = []
-        each_alone = Limits(ttft_s=self._limits.ttft_s), Limits(tpot_s=self._limits.tpot_s)
-        for limit_s, alone, best_s, was_unreachable in zip(
-            self._limits, each_alone, model.best_limits(self._budget), self.unreachable, strict=True
-        ):
-            if not limit_s or not best_s:
-                unreachable = False
-            elif was_unreachable:
-                unreachable = best_s * CONFIG.reachable_margin > limit_s
-            else:
-                unreachable = best_s > limit_s and min_misses <= sum(
-                    not alone.met_by(replace(t, queued_s=0), self._presumed_first_token_s(t))
-                    for t in timings
-                )
-            found.append(best_s if unreachable else None)
-        self.unreachable = Limits(*found)
+    def _find_unreachable(self, latency: LatencyModel, now_s: float) -> None:
+        best = self._reach.best_limits(latency, self._requests.prefill_exceeded_by(self._budget))
+        smallest_batch = self._bins.known[0].batch
+        errors_s = self._reach.errors_s(best, latency, smallest_batch, self._fit.requests)
+        self._reach.update(best, errors_s, self._is_missed, now_s)
 
-    def _scaling_limits(self) -> Limits:
-        """Returns the objective's limits, each that cannot be met replaced by one that can."""
-        pairs = zip(self._limits, self.unreachable, strict=True)
-        return Limits._make(CONFIG.relaxed_ratio * best if best else limit for limit, best in pairs)
+    def _is_missed(self, limits: Limits) -> bool:
+        """Returns whether too many recent requests missed, even without their wait in the queue."""
+        timings = self._requests.timings
+        return max(CONFIG.min_unreachable_misses, self._budget * len(timings)) <= sum(
+            not limits.met_by(replace(t, queued_s=0), self._presumed_first_token_s(t))
+            for t in timings
+        )
 
     def _find_goal(self, model: ReplicaModel, start_s: float) -> float:
         """Returns the predicted capacity, within the manifest's ceiling and what has been seen."""
-        scaling, limits, bins = self._scaling, self._scaling_limits(), self._bins.known
+        scaling, limits, bins = self._scaling, self._reach.scaling_limits, self._bins.known
         has_ceiling = scaling.objective and scaling.objective.target_is_ceiling
         ceiling = scaling.target if has_ceiling else math.inf
         max_rate, ceiling = (ceiling, math.inf) if scaling.metric == "rps" else (math.inf, ceiling)
@@ -270,8 +269,12 @@ class CapacityLearner:
         trusted = max(Scaling.target, CONFIG.trusted_batch_ratio * bins[-1].batch)
         self._is_bounded = goal > min(trusted, ceiling)
         goal = min(goal, trusted)
-        if not is_varied(bins) and bins[0].batch > CONFIG.max_probe_ratio and max_rate == math.inf:
-            goal = max(goal, bins[0].batch / CONFIG.max_probe_ratio)
+        probe = max(1, bins[0].batch / CONFIG.max_probe_ratio)
+        if any(self._reach.in_doubt):  # smaller batches will tell
+            goal = min(goal, probe)
+        is_early = self._fit.requests < CONFIG.min_fit_requests
+        if not is_varied(bins) and (probe > 1 or is_early) and max_rate == math.inf:
+            goal = max(goal, probe)
         if self._restored and self._learnt_from < CONFIG.restored_requests:
             kept = 1 - self._learnt_from / CONFIG.restored_requests
             goal *= (self._restored / goal) ** kept

@@ -60,6 +60,11 @@ class RecentRequests:
         growth = (intercept + slope * at_s) / statistics.fmean(prefills)
         return min(max(1, growth), CONFIG.max_prefill_growth)
 
+    def prefill_exceeded_by(self, share: float) -> float:
+        """Returns the shortest prefill that at most this share of requests exceeds."""
+        longest_first = sorted(map(prefill_tokens, self.timings), reverse=True)
+        return longest_first[int(share * len(longest_first))]
+
     def mix(self) -> RequestMix:
         """Returns the present mix. There must be a request."""
         timings, count = self.timings, len(self.timings)

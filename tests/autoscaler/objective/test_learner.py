@@ -8,9 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autoscaler.fleets.local.learnt_store import LearntStore
+from autoscaler.policy.objective.attainment import Limits
 from autoscaler.policy.objective.correction import Correction
 from autoscaler.policy.objective.learner import CapacityLearner, FleetReading
 from autoscaler.policy.objective.learnt import Learnt
+from autoscaler.policy.objective.reach import Reach
 from manifests.spec import LatencyObjective, Scaling
 from serve.protocol import MAX_REPORTED, RequestTiming
 from tests.autoscaler.objective.timings import timing
@@ -70,6 +72,38 @@ def test_a_wait_at_the_gateway_and_a_refusal_are_misses():
     learner.observe(reading([timing()] * 6 + [timing(queued_s=2)] * 3, refusals_per_s=1), 10, 1)
     assert learner.attainment.share == pytest.approx(0.6)
     assert not any(learner.unreachable)
+
+
+def test_other_revisions_count_in_the_attainment_and_correct_nothing():
+    def learn(others):
+        learner = CapacityLearner("a", SCALING)
+        for now_s in range(120):
+            learner.observe(reading([timing(10)] * 4)._replace(other_timings=others), 10, now_s)
+        return learner
+
+    alone, beside_slow = learn([]), learn([timing(queued_s=9)])
+    assert beside_slow.learnt() == alone.learnt()
+    assert beside_slow.attainment.share == pytest.approx(0.8)
+
+
+def test_a_stored_mark_that_is_within_its_limit_is_dropped():
+    learnt = Learnt.from_json(VERSION_1 | {"bestTpotSeconds": 0.049})
+    assert not any(CapacityLearner("a", SCALING, learnt).unreachable)
+
+
+def test_a_mark_ends_once_the_idle_latency_has_stayed_within_the_limit():
+    reach = Reach(Limits(tpot_s=0.021))
+    for now_s, best_s, shown_s in [(0, 0.0212, 0.0212), (5, 0.0202, 0.0212), (60, 0.0202, None)]:
+        reach.update(Limits(tpot_s=best_s), [0, 0], lambda _: True, now_s)
+        assert reach.unreachable.tpot_s == shown_s
+
+
+def test_another_revisions_record_does_not_replace_what_a_standby_has_learnt():
+    learner = CapacityLearner("b", SCALING)
+    learner.observe(reading([timing(10)] * 8), 10, 0)
+    before = learner.capacity
+    learner.restore(Learnt.from_json(VERSION_1))
+    assert learner.capacity == before != VERSION_1["capacity"]
 
 
 def test_version_1_of_the_stored_format_is_read_and_written():

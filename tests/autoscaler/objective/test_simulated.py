@@ -138,6 +138,46 @@ def test_an_objective_that_cannot_be_met_does_not_take_the_maximum(objective, le
     assert max(sample.desired for sample in simulation.run.samples) < 15
 
 
+def near_the_idle_latency(objective, rate, seed, max_replicas=40):
+    """Runs five minutes from one replica, which takes 20.2 ms a token while it is idle."""
+    simulation = start(objective, replicas=1, max_replicas=max_replicas)
+    simulation.schedule(from_steps(parse_steps(f"5m@{rate}"), Lengths(256, 128, 0.3), seed)[0])
+    marks = []
+    for _ in range(300):
+        simulation.step()
+        marks.append(any(simulation.learnt_target.learner.unreachable))
+    return simulation, marks
+
+
+@pytest.mark.parametrize(("rate", "seed", "most"), [(8, 1, 40), (8, 2, 40), (2, 3, 40), (8, 1, 4)])
+def test_a_limit_just_out_of_reach_does_not_take_the_maximum(rate, seed, most):
+    simulation, marks = near_the_idle_latency(LatencyObjective(None, 0.02), rate, seed, most)
+    assert marks == sorted(marks) and marks[-1]
+    assert max(sample.desired for sample in simulation.run.samples) <= 8
+    assert simulation.fleet.size == 1
+
+
+@pytest.mark.parametrize(("rate", "seed", "tpot_s"), [(8, 1, 0.021), (2, 3, 0.021), (4, 1, 0.0205)])
+def test_a_limit_just_within_reach_is_met(rate, seed, tpot_s):
+    simulation, marks = near_the_idle_latency(LatencyObjective(None, tpot_s), rate, seed)
+    late = [outcome for outcome in simulation.run.outcomes if outcome.at_s > 200]
+    assert not any(marks)
+    assert sum(outcome.per_token_s <= tpot_s for outcome in late) >= 0.99 * len(late)
+
+
+def test_a_limit_just_under_the_longest_prompts_stays_out_of_reach():
+    _, marks = near_the_idle_latency(LatencyObjective(0.064), rate=4, seed=2)
+    assert marks == sorted(marks) and marks[-1]
+
+
+def test_container_concurrency_bounds_the_capacity():
+    service = ServiceSpec(
+        "demo", "default", "demo", "", Scaling(1, 30, target=2, objective=LatencyObjective(0.5))
+    )
+    setup = SimulationSetup(replace(service, container_concurrency=2), LatencyProfile(), 30, 8)
+    assert run(Simulation(setup), "3m@3", Lengths(256, 128, 0.3))[-1] < 2
+
+
 def test_an_objective_comes_within_reach_again_when_prompts_shorten():
     simulation = start(LatencyObjective(0.3))
     run(simulation, "2m@2", Lengths(4000, 100))
