@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
+from autoscaler.policy.objective.attainment import Attainment
 from autoscaler.policy.objective.config import CONFIG
 from autoscaler.policy.objective.learner import CapacityLearner, FleetReading
 from autoscaler.policy.objective.learnt import objective_terms
@@ -16,7 +17,7 @@ class LearntTarget:
     """Feeds the replicas' timings to a learner, and says when its learning is to be stored."""
 
     def __init__(self, state: ServiceState) -> None:
-        self.learner = CapacityLearner(_revision(state), state.service.scaling, state.learnt)
+        self.learner = CapacityLearner(learnt_revision(state), state.service.scaling, state.learnt)
         self.stored = state.learnt  # what the fleet holds, or is to hold
         self._terms = objective_terms(state.service.scaling)
         self._check_store_at_s = self._stored_s = -math.inf
@@ -24,14 +25,24 @@ class LearntTarget:
         self._last_ended_s: dict[str, float] = {}  # by replica, of the timings already read
         self._busy_since_s: float | None = None
 
-    def apply(
-        self, scaling: Scaling, state: ServiceState, traffic: Traffic, start_s: float, now_s: float
-    ) -> Scaling:
-        """Learns from the service's state, and returns `scaling` with the target to scale by."""
+    def learn(
+        self, state: ServiceState, traffic: Traffic, max_replicas: int, start_s: float, now_s: float
+    ) -> None:
+        """Learns from the state of a service, or of one share of it. Call it once a second."""
         self._follow_changes(state)
-        self.learner.observe(self._read(state, traffic, start_s), scaling.max_replicas, now_s)
+        self.learner.observe(self._read(state, traffic, start_s), max_replicas, now_s)
         if state.is_leader and now_s >= self._check_store_at_s:
             self._check_store(now_s)
+
+    def count_requests_of(self, other: "LearntTarget") -> None:
+        """Takes the requests of the other share of a split that has ended into the attainment."""
+        self.learner.attainment = Attainment(self.learner.attainment, other.learner.attainment)
+        self._last_ended_s |= other._last_ended_s
+
+    def apply(
+        self, scaling: Scaling, state: ServiceState, traffic: Traffic, now_s: float
+    ) -> Scaling:
+        """Returns `scaling` with the target to scale by."""
         capacity = self.learner.capacity or self._presumed_capacity(state, traffic, now_s)
         if self.learner.only_lone_requests:  # or the first real load would take the maximum
             capacity = None
@@ -43,7 +54,7 @@ class LearntTarget:
 
     def _follow_changes(self, state: ServiceState) -> None:
         """Starts anew after a rollout or an edit. A standby takes up what the leader has stored."""
-        revision, terms = _revision(state), objective_terms(state.service.scaling)
+        revision, terms = learnt_revision(state), objective_terms(state.service.scaling)
         if (revision, terms) != (self.learner.revision, self._terms):
             learnt = self.learner.learnt() or self.stored
             self.learner = CapacityLearner(revision, state.service.scaling, learnt)
@@ -116,6 +127,6 @@ class LearntTarget:
         return batch if is_early and scaling.metric != "rps" and batch > scaling.target else None
 
 
-def _revision(state: ServiceState) -> str:
+def learnt_revision(state: ServiceState) -> str:
     """Returns the revision whose capacity is learnt: the last one to have been rolled out."""
     return state.traffic_split.history.rolled_out or state.traffic_split.latest

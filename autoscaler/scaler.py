@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autoscaler.fleets.interface import ServiceState
-from autoscaler.learnt_target import LearntTarget
+from autoscaler.learnt_target import LearntTarget, learnt_revision
 from autoscaler.load import extrapolate_traffic
 from autoscaler.policy.decision import Decision
 from autoscaler.policy.observation import Observation, Traffic
@@ -30,6 +30,8 @@ class ServiceScaler:
         self._unsplit = RevisionScaler(first_start_s)
         self._stable: RevisionScaler | None = None
         self._canary: RevisionScaler | None = None
+        # A promoted canary that is at zero is rolled out only once it has a replica again.
+        self._last_canary: RevisionScaler | None = None
 
     @property
     def traffic(self) -> Traffic:
@@ -48,8 +50,13 @@ class ServiceScaler:
 
     @property
     def learnt_target(self) -> LearntTarget | None:
-        """The learning for the service's latency objective, if it has one."""
+        """The stable revision's learning, if the service has a latency objective."""
         return self._unsplit.learnt_target
+
+    @property
+    def canary_learnt_target(self) -> LearntTarget | None:
+        """The canary's learning, during a traffic split."""
+        return self._canary.learnt_target if self._canary else None
 
     def decide(
         self,
@@ -60,25 +67,43 @@ class ServiceScaler:
         now_s: float,
     ) -> ServiceDecision:
         """Makes the next decision. `canary_traffic` is the canary's part of `traffic`."""
-        unsplit = self._unsplit.decide(state, traffic, metrics_complete, now_s)
+        self._follow_rollout(state)
+        stable = canary = None
         if state.traffic_split.canary:
             self._stable = self._stable or RevisionScaler(self._first_start_s)
-            self._canary = self._canary or RevisionScaler(self._first_start_s)
+            self._canary = self._last_canary = self._canary or RevisionScaler(self._first_start_s)
             stable_state = _stable_share(state, self._stable.decision)
             canary_state = _canary_share(state, self._canary.decision)
             stable_traffic = _subtract(traffic, canary_traffic)
-            self.decision = ServiceDecision(
-                unsplit,
-                stable=self._stable.decide(stable_state, stable_traffic, metrics_complete, now_s),
-                canary=self._canary.decide(canary_state, canary_traffic, metrics_complete, now_s),
-            )
-        else:
-            self._stable = self._canary = None
-            self.decision = ServiceDecision(unsplit)
+            # The stable share carries the learning on, so that nothing of the canary enters it.
+            self._stable.learnt_target = self._unsplit.learnt_target
+            stable = self._stable.decide(stable_state, stable_traffic, metrics_complete, now_s)
+            self._unsplit.learnt_target = self._stable.learnt_target
+            canary = self._canary.decide(canary_state, canary_traffic, metrics_complete, now_s)
+        unsplit = self._unsplit.decide(state, traffic, metrics_complete, now_s, learns=not stable)
+        self.decision = ServiceDecision(unsplit, stable, canary)
         total = self.decision.total
         if not self.last_resize or self.last_resize.replicas != total.replicas:
             self.last_resize = total
         return self.decision
+
+    def _follow_rollout(self, state: ServiceState) -> None:
+        """Ends a split that is over, and hands a promoted canary's learning to the service."""
+        ours, canary = self.learnt_target, self._last_canary
+        theirs = canary.learnt_target if canary else None
+        if canary and theirs and theirs.learner.revision == learnt_revision(state):
+            if ours and self._canary:
+                theirs.count_requests_of(ours)
+            elif ours:  # it has had the canary's requests since the split ended
+                theirs.learner.attainment = ours.learner.attainment
+            self._unsplit.take_learning_of(canary)
+            self._stable = self._canary = self._last_canary = None
+        elif self._canary and not state.traffic_split.canary:
+            if ours and theirs:
+                ours.count_requests_of(theirs)
+            self._stable = self._canary = None
+        elif not self._canary and theirs and theirs.learner.revision != state.traffic_split.latest:
+            self._last_canary = None  # it was rolled back
 
 
 class RevisionScaler:
@@ -95,17 +120,37 @@ class RevisionScaler:
         self._incomplete_since_s: float | None = None
         self._capacity = math.inf  # of one replica's engine, remembered while none is ready
 
+    def take_learning_of(self, other: "RevisionScaler") -> None:
+        """Takes over another scaler's capacity and start time, and keeps its own load's history."""
+        self.learnt_target = other.learnt_target
+        self._start_time.take_estimate_of(other._start_time)
+
     def decide(
-        self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
+        self,
+        state: ServiceState,
+        traffic: Traffic,
+        metrics_complete: bool,
+        now_s: float,
+        *,
+        learns: bool = True,
     ) -> Decision:
-        """Makes the next decision. Call it about once a second."""
-        self.decision = self._policy(self._observe(state, traffic, metrics_complete, now_s), now_s)
+        """Makes the next decision. Call it about once a second.
+
+        `learns` is false while another scaler feeds `learnt_target`.
+        """
+        observation = self._observe(state, traffic, metrics_complete, learns, now_s)
+        self.decision = self._policy(observation, now_s)
         if state.service.stopped:
             self.decision = Decision(0, "the service is stopped")
         return self.decision
 
     def _observe(
-        self, state: ServiceState, traffic: Traffic, metrics_complete: bool, now_s: float
+        self,
+        state: ServiceState,
+        traffic: Traffic,
+        metrics_complete: bool,
+        learns: bool,
+        now_s: float,
     ) -> Observation:
         """Builds the policy's input, with an estimate for the gateways that cannot be read."""
         scaling = _within_hardware(state.service.scaling, state.ceiling)
@@ -125,7 +170,9 @@ class RevisionScaler:
         start_s = self.start_s = self._start_time.estimate_s(state)
         if scaling.objective:
             self.learnt_target = self.learnt_target or LearntTarget(state)
-            scaling = self.learnt_target.apply(scaling, state, traffic, start_s, now_s)
+            if learns:
+                self.learnt_target.learn(state, traffic, scaling.max_replicas, start_s, now_s)
+            scaling = self.learnt_target.apply(scaling, state, traffic, now_s)
         else:
             self.learnt_target = None
         self.scaling = scaling

@@ -15,6 +15,9 @@ class StartTime:
         # watched. This holds how long each had been starting when it was last seen to be.
         self._watched_s: dict[str, float] = {}
 
+    def take_estimate_of(self, other: "StartTime") -> None:
+        self._start_s = other._start_s
+
     def estimate_s(self, state: ServiceState) -> float:
         """Returns the learnt start time, or longer if a start in progress has outlasted it."""
         new_starts_s = [

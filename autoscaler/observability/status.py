@@ -6,7 +6,8 @@ from typing import Any
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.policy.decision import Decision
-from autoscaler.policy.objective.attainment import describe_unreachable
+from autoscaler.policy.objective.attainment import Attainment, describe_unreachable
+from autoscaler.policy.objective.learner import CapacityLearner
 from autoscaler.policy.observation import Traffic
 from autoscaler.pool.reasons import explain_preemption
 from autoscaler.pool.service_grant import NO_LIMIT
@@ -37,12 +38,21 @@ def describe_objective(state: ServiceState, scaler: ServiceScaler | None) -> dic
     objective = state.service.scaling.objective
     if not objective:
         return None
-    learner = scaler.learnt_target.learner if scaler and scaler.learnt_target else None
+    targets = (scaler.learnt_target, scaler.canary_learnt_target) if scaler else (None, None)
+    stable, canary = (target.learner if target else None for target in targets)
+    unreachable = [describe_unreachable(stable.unreachable)] if stable else []
+    if canary and any(canary.unreachable):
+        unreachable.append(f"for the canary, {describe_unreachable(canary.unreachable)}")
     return objective.to_json() | {
-        "capacity": round(learner.capacity, 2) if learner and learner.capacity else None,
-        "attainment": learner.attainment.share if learner else None,
-        "unreachable": describe_unreachable(learner.unreachable) if learner else "",
+        "capacity": _capacity(stable),
+        "canary_capacity": _capacity(canary),
+        "attainment": Attainment(*(part.attainment for part in (stable, canary) if part)).share,
+        "unreachable": "; ".join(filter(None, unreachable)),
     }
+
+
+def _capacity(learner: CapacityLearner | None) -> float | None:
+    return round(learner.capacity, 2) if learner and learner.capacity else None
 
 
 def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[str, Any]:

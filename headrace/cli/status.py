@@ -49,6 +49,8 @@ def _describe_objective(objective: dict[str, Any]) -> str:
         parts.append("the capacity is not learnt yet")
     else:
         parts.append(f"the capacity learnt is {capacity:g} requests at once on each replica")
+    if canary_capacity := objective.get("canary_capacity"):
+        parts.append(f"the canary's capacity is {canary_capacity:g}")
     if attainment is not None:
         # Rounded down, so that a near miss does not read as met.
         parts.append(f"recent attainment is {math.floor(attainment * 10_000) / 100:g}%")
