@@ -24,6 +24,17 @@ class Settings(NamedTuple):
     max_replicas: int
     scale_target: int
 
+    def applied_to(self, scaling: Scaling) -> Scaling:
+        """Returns how a manifest scales once it states these fields, and keeps all else."""
+        return replace(
+            scaling,
+            min_replicas=self.min_replicas,
+            max_replicas=self.max_replicas,
+            metric="concurrency",
+            target=self.scale_target,
+            objective=scaling.objective and replace(scaling.objective, target_is_ceiling=True),
+        )
+
 
 class Candidate(NamedTuple):
     """Scaling settings and their simulated result. The fields are the keys of `plan --json`."""
@@ -98,8 +109,7 @@ class _Trials:
 
     def _run_next_seed(self, settings: Settings) -> Candidate:
         before = self.results.get(settings)
-        min_replicas, max_replicas, target = settings
-        scaling = Scaling(min_replicas, max_replicas, "concurrency", target)
+        scaling = settings.applied_to(self._setup.service.scaling)
         setup = replace(self._setup, service=replace(self._setup.service, scaling=scaling))
         run = simulate(setup, self._workload(before.seeds if before else 0))
         # A light load may have no request on some seed, and then none was missed.

@@ -141,25 +141,27 @@ def _plan_service(
             )
 
         result = make_plan(setup, draw, objective, replica_limit, seeds, margin, show_progress)
+    target_is_ceiling = setup.service.scaling.objective is not None
     if as_json:
-        _print_json(result, bool(made_up_latencies(setup.profile)))
+        _print_json(result, target_is_ceiling, bool(made_up_latencies(setup.profile)))
     else:
-        _print_text(result, objective)
+        _print_text(result, objective, target_is_ceiling)
     return result.best is not None
 
 
-def _print_json(result: "CapacityPlan", made_up: bool) -> None:
+def _print_json(result: "CapacityPlan", target_is_ceiling: bool, made_up: bool) -> None:
     document = {
         "best": result.best._asdict() if result.best else None,
         "fixed": result.fixed._asdict(),
         "curve": [candidate._asdict() for candidate in result.curve],
         "checks": result.checks._asdict(),
+        "target_is_ceiling": target_is_ceiling,
         "latencies_made_up": made_up,
     }
     print(json.dumps(document, indent=2))
 
 
-def _print_text(result: "CapacityPlan", objective: Objective) -> None:
+def _print_text(result: "CapacityPlan", objective: Objective, target_is_ceiling: bool) -> None:
     from loadtest.report.figures import format_percent
 
     best, fixed = result.best, result.fixed
@@ -174,6 +176,11 @@ def _print_text(result: "CapacityPlan", objective: Objective) -> None:
         return
     out.print(f"The cheapest found for which {objective}:\n", style="bold green")
     out.print(_MANIFEST_SNIPPET.format_map(best._asdict()))
+    if target_is_ceiling:
+        out.print(
+            "The manifest has a latency objective, so scaleTarget is only a ceiling on the target "
+            "that is learnt. That learning was simulated."
+        )
     out.print(
         f"It costs {best.replica_seconds:,.0f} replica-seconds. The smallest fixed fleet that "
         f"meets it has {fixed.max_replicas} and costs {fixed.replica_seconds:,.0f}."

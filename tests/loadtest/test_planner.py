@@ -106,6 +106,27 @@ def test_a_plan_meets_the_objective_when_it_is_simulated_or_says_that_nothing_do
 
 
 @pytest.mark.heavy
+def test_a_plan_simulates_the_manifest_that_it_recommends(tmp_path):
+    annotations = {
+        "headrace.dev/slo-tpot": "28ms",
+        "headrace.dev/slo-percent": "80",
+        "autoscaling.knative.dev/scale-down-delay": "2m",
+    }
+    metadata, load = {"annotations": annotations}, ["--steps=90s@1-8,4m@0.5", "--cold-start=5s"]
+    file = write(tmp_path / "m.yaml", manifest(metadata=metadata))
+    search = ["plan", file, *load, "--seeds=1", "--most-replicas=4"]
+    assert "only a ceiling" in headrace(*search).stdout
+    plan = json.loads(headrace(*search, "--json").stdout)
+    best = plan["best"]
+    assert plan["target_is_ceiling"] and best["min_replicas"] < best["max_replicas"]
+    bounds = {"minReplicas": best["min_replicas"], "maxReplicas": best["max_replicas"]}
+    write(file, manifest(metadata=metadata, scaleTarget=best["scale_target"], **bounds))
+    run = json.loads(headrace("simulate", file, *load, "--json").stdout)
+    for key in ("replica_seconds", "slo_attainment"):
+        assert run[key] == best[key]
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("command", ["plan", "simulate"])
 def test_latencies_that_were_not_given_are_said_to_be_made_up(tmp_path, command):
     def made_up(*options, args=()):
