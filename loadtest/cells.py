@@ -2,14 +2,22 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cache
+from itertools import accumulate, pairwise
 
 from dateutil import parser
 
 _GROUPED_THOUSANDS = re.compile(r"\d{1,3}([,. '\u2019\xa0\u202f])\d{3}(\1\d{3})*")
 _DAY_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
+# From the day alone down to milliseconds, as in 20240510, 20240510120000 or 20240510120000.25.
+_COMPACT_DATE = re.compile(
+    r"(20\d\d)(\d\d)(\d\d)(?:[ _-]?(\d\d)(?:(\d\d)(?:(\d\d)(?:[.,](\d+)|(\d{3}))?)?)?)?"
+)
+_TIME_OF_DAY = re.compile(r"T?\d{1,2}:\d\d:\d\d([.,]\d+)?\s*([AP]M)?\s*(Z|UTC|[+-][\d:]+)?", re.I)
+_DAY_S = 86_400
+_MAX_DISORDER_S = 3600  # a log in order of requests' ends has their arrivals this far out of order
 _MAX_COUNT = 1e15
 _MAX_NUMBER = 1e19  # above any Unix time in nanoseconds
 
@@ -51,6 +59,40 @@ def may_group_thousands(cell: str) -> bool:
 def is_date(cell: str) -> bool:
     """Returns whether a time is written as a date or a time of day, and not as a number."""
     return bool(re.search(r":|[A-Za-z]{3}\W+\d+\W+\d|\d\W[A-Za-z]{3}|\dT\d|\d([/-])\d+\1\d", cell))
+
+
+def is_time_of_day(cell: str) -> bool:
+    """Returns whether a time is a clock's, without a date."""
+    return bool(_TIME_OF_DAY.fullmatch(cell))
+
+
+def parse_compact_date(cell: str) -> float:
+    """Parses a date without separators, such as `20240510120000`, into epoch seconds."""
+    match = _COMPACT_DATE.fullmatch(cell)
+    if not match:
+        raise ValueError(f"{cell!r} is not a date like 20240510120000")
+    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+    moment = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
+    return moment.timestamp() + float(f"0.{match[7] or match[8] or 0}")
+
+
+def days_passed(times_s: Sequence[float]) -> list[int]:
+    """Returns the days to add to each of a column's times of day, for the midnights between them.
+
+    Rows that are about in order, either way, may span several days. Others are taken to begin
+    after their longest pause, if that is over half a day.
+    """
+    half_day_s = _DAY_S / 2
+    steps_s = [after - before for before, after in pairwise(times_s)]
+    if min(steps_s, default=0) >= 0:
+        return [0] * len(times_s)
+    forwards = sum(0 < step_s % _DAY_S < half_day_s for step_s in steps_s)
+    sign = 1 if 2 * forwards >= sum(map(bool, steps_s)) else -1
+    if not any(_MAX_DISORDER_S < -sign * step_s <= half_day_s for step_s in steps_s):
+        days = (-sign * int((sign * step_s + _MAX_DISORDER_S) // _DAY_S) for step_s in steps_s)
+        return list(accumulate(days, initial=0))
+    pause_s, first_s = max((after - before, after) for before, after in pairwise(sorted(times_s)))
+    return [int(pause_s > half_day_s and time_s < first_s) for time_s in times_s]
 
 
 def date_parser(cells: Iterable[str]) -> Callable[[str], float]:

@@ -23,16 +23,16 @@ _HEADINGS_SHOWN = 12
 
 Role = Literal["time", "prompt", "output", "blocks", "rate", "model"]
 # Headings are compared by their letters alone. If a file has two for a role, the earlier one here
-# is used, since a plain `time` beside a `timestamp` may be a latency.
+# is used. So generic names come last: a plain `time` beside a `start_time` may be a latency.
 _HEADINGS: dict[Role, str] = {
-    "time": "timestamp arrivaltimestamp arrivaltime arrivedat arrival datetime time ts times "
-    "seconds requesttime starttime createdat created timestamps offset t",
+    "time": "timestamp arrivaltimestamp arrivaltime arrivedat arrival datetime starttime createdat "
+    "created timestamps ts requesttime offset time times seconds t",
     "prompt": "contexttokens prompttokens inputtokens inputlength requesttokens numprefilltokens "
     "numprompttokens numinputtokens promptsize promptlength promptlen inputlen inputtoks isl",
     "output": "generatedtokens outputtokens completiontokens outputlength responsetokens "
     "numdecodetokens numoutputtokens tokensize responselength outputlen outputtoks osl",
     "blocks": "hashids blockhashes",
-    "rate": "raterps rate rps qps requestrate requestspersecond raterpm rpm requestsperminute",
+    "rate": "raterps rps qps requestrate requestspersecond raterpm rpm requestsperminute rate",
     "model": "model modelname modelid",
 }
 _UNIT_SUFFIXES = {
@@ -53,10 +53,11 @@ T = TypeVar("T")
 
 
 class Column(NamedTuple):
-    """A column's position and heading."""
+    """A column's position and heading, and the other headings that could have had its role."""
 
     position: int
     heading: str
+    passed_over: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,16 @@ class Table:
             return parse(self.text(row, role))
         except ValueError as error:
             raise BadInput(f"{self.path}:{row[0]}: {self.columns[role].heading}: {error}") from None
+
+    @property
+    def column_warnings(self) -> list[str]:
+        """Names the column that is used, for each role that several could have."""
+        return [
+            f"the {role} column is taken to be {column.heading!r}, and not "
+            f"{' or '.join(map(repr, column.passed_over))}; rename the one that is not meant"
+            for role, column in self.columns.items()
+            if column.passed_over
+        ]
 
     @property
     def heading_time_unit(self) -> str | None:
@@ -156,7 +167,7 @@ def _json_table(path: Path, data: bytes) -> Table:
             yield line, fields
 
     first_line, first = next(objects())
-    header = [*first, "hash_ids"]
+    header = list(first) if "blocks" in _roles(list(first)) else [*first, "hash_ids"]
     columns = _columns(header)
     if not columns:
         raise _unknown_header(path, first_line, list(first))
@@ -250,8 +261,10 @@ def _roles(header: Sequence[str]) -> dict[Role, Column]:
     found = {}
     for role, known in _HEADINGS.items():
         names = [_split_unit(text)[0] if role == "time" else _letters(text) for text in header]
-        if name := next((name for name in known.split() if name in names), None):
-            found[role] = Column(names.index(name), header[names.index(name)].strip())
+        matches = [i for name in known.split() for i, other in enumerate(names) if other == name]
+        if matches:
+            heading, *others = (header[position].strip() for position in matches)
+            found[role] = Column(matches[0], heading, tuple(others))
     return found
 
 

@@ -26,6 +26,7 @@ _SERIAL_DAYS = (30_000, 80_000)  # spreadsheets count days from 1900; these are 
 # The mean request rates, a second, of an ordinary trace. A wrong unit is off a thousandfold.
 _ORDINARY_RATES = (0.01, 100)
 _MIN_BUSY_TRACE_S = 10  # a service may be busier than that, but is then recorded for longer
+_MAX_BUSY_RATE = 1000  # a second; about the most that a replay could send
 _MIN_TELLING_REQUESTS = 20  # fewer may have been written by hand, at any rate
 _STATE_UNIT = "--trace-time-unit states another unit"
 
@@ -43,7 +44,7 @@ def request_time_unit(
     The heading's unit, or else the format's usual one, stands unless the times rule it out.
     """
     span, count = max(times) - min(times), len(times)
-    if not span:
+    if span < UNITS_S["ns"]:
         return "s", ""
     if dated := _calendar_unit(times, heading_unit, is_json):
         return dated
@@ -68,10 +69,14 @@ def request_time_unit(
     else:
         ruled_out = is_slow and is_telling and usual_span_s > MAX_DURATION_S
     others = [unit for unit in _CLOCK_UNITS if unit != usual and low <= rate(unit) <= high]
-    if others and ruled_out:
-        taken, other = others[0], usual
+    # Whole numbers that give an ordinary rate in seconds may be a busy service's milliseconds.
+    may_be_ms = usual == "s" and not heading_unit and not _has_fraction(times)
+    if ruled_out and (others or (usual != "s" and not is_slow)):
+        taken, other = others[0] if others else "s", usual
     elif others and (not heading_unit or (is_slow and is_telling)):
         taken, other = usual, others[0]
+    elif may_be_ms and high < rate("ms") <= _MAX_BUSY_RATE and span >= 1000 * _MIN_BUSY_TRACE_S:
+        taken, other = usual, "ms"
     else:
         return usual, ""
     return taken, f"times are read as {reading(taken)}, and not as {reading(other)}; {_STATE_UNIT}"
@@ -82,10 +87,15 @@ def series_time_unit(times: Sequence[float], heading_unit: str | None) -> tuple[
     if dated := _calendar_unit(times, heading_unit, is_json=False):
         return dated
     step = min((b - a for a, b in itertools.pairwise(sorted(set(times)))), default=1)
+    unit = heading_unit or "s"
     # Periods are whole minutes, hours or days, and few of those are whole thousands of seconds.
-    if not heading_unit and step % 1000 == 0:
-        return "s", f"times are read as seconds, with {_format_span(step)} a row; {_STATE_UNIT}"
-    return heading_unit or "s", ""
+    # Against a heading, only whole minutes in milliseconds count.
+    may_be_ms = unit == "s" and step % (60_000 if heading_unit else 1000) == 0
+    step_s = step * UNITS_S[unit]
+    if may_be_ms or (unit != "s" and step_s < 1):
+        period = _format_span(step_s)
+        return unit, f"times are read as {_UNIT_NAMES[unit]}, with {period} a row; {_STATE_UNIT}"
+    return unit, ""
 
 
 def _calendar_unit(

@@ -99,7 +99,7 @@ class _Reader:
         if not is_series and not self.options.window_s:
             self._require_within_limits(table.line_count - 1, 0, "")  # before minutes of parsing
         times_s, time_doubt = _read_times_s(table, self.options.time_unit)
-        self._warn(table.warning, time_doubt)
+        self._warn(table.warning, *table.column_warnings, time_doubt)
         draws = (self._read_series if is_series else self._read_recording)(times_s, time_doubt)
         return {
             key: partial(draw, rate_scale=self.rate_scale, time_scale=self.time_scale)
@@ -181,24 +181,44 @@ class _Reader:
 
 def _read_times_s(table: Table, stated_unit: str | None) -> tuple[Sequence[float], str]:
     """Returns each row's time after the earliest, and any doubt about their unit."""
-    parse: Callable[[str], float]
-    has_dates = cells.is_date(table.text(next(table.rows()), "time"))
-    if has_dates:
-        parse = cells.date_parser(table.text(row, "time") for row in table.rows())
+    times: Sequence[float]
+    if dated := _read_dates_s(table, stated_unit):
+        unit, (times, doubt) = "s", dated
     else:
-        parse = partial(cells.parse_number, decimal_comma=table.decimal_comma)
-    times = array("d", (table.value(row, "time", parse) for row in table.rows()))
-    if has_dates:
-        unit, doubt = "s", "times are dates, so --trace-time-unit is ignored" if stated_unit else ""
-    elif stated_unit:
-        unit, doubt = stated_unit, ""
-    elif "rate" in table.columns:
-        unit, doubt = series_time_unit(times, table.heading_time_unit)
-    else:
-        unit, doubt = request_time_unit(times, table.heading_time_unit, table.is_json)
+        times = _parse_times(table, partial(cells.parse_number, decimal_comma=table.decimal_comma))
+        if stated_unit:
+            unit, doubt = stated_unit, ""
+        elif "rate" in table.columns:
+            unit, doubt = series_time_unit(times, table.heading_time_unit)
+        else:
+            unit, doubt = request_time_unit(times, table.heading_time_unit, table.is_json)
     first, unit_s = min(times), UNITS_S[unit]
     # A float of epoch seconds is exact to about 1 µs.
     return array("d", (round((time - first) * unit_s, 5) for time in times)), doubt
+
+
+def _read_dates_s(table: Table, stated_unit: str | None) -> tuple[Sequence[float], str] | None:
+    """Returns each row's time and any doubt about it, or None if the times are numbers."""
+    first = table.text(next(table.rows()), "time")
+    if not cells.is_date(first):
+        if stated_unit:
+            return None
+        try:
+            times_s = _parse_times(table, cells.parse_compact_date)
+        except BadInput:
+            return None
+        return times_s, f"times such as {first} are read as dates; --trace-time-unit states a unit"
+    parse = cells.date_parser(table.text(row, "time") for row in table.rows())
+    times_s = _parse_times(table, parse)
+    doubts = ["times are dates, so --trace-time-unit is ignored"] if stated_unit else []
+    if cells.is_time_of_day(first) and any(days := cells.days_passed(times_s)):
+        times_s = array("d", (t + day * UNITS_S["d"] for t, day in zip(times_s, days, strict=True)))
+        doubts.append("times have no date, and are read as passing midnight")
+    return times_s, "; ".join(doubts)
+
+
+def _parse_times(table: Table, parse: Callable[[str], float]) -> Sequence[float]:
+    return array("d", (table.value(row, "time", parse) for row in table.rows()))
 
 
 def _read_requests(

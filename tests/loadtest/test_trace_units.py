@@ -1,5 +1,7 @@
+import itertools
 import json
 import math
+import random
 
 import pytest
 from hypothesis import given
@@ -98,6 +100,87 @@ def test_a_doubtful_unit_is_named(tmp_path, text, last_s, warning):
     assert warning in trace.warnings[0]
 
 
+@pytest.mark.parametrize("rate", [101, 150, 900])
+@pytest.mark.parametrize(("layout", "heading"), [(jsonl, "t"), (csv, "t_ms"), (csv, "t_us")])
+def test_whole_seconds_of_a_busy_service_are_seconds(tmp_path, layout, heading, rate):
+    times = [n // rate for n in range(20 * rate + 1)]
+    trace = open_text(tmp_path, layout(times, heading))
+    assert times_of(trace)[-1] == 20
+    assert "and not as" in trace.warnings[0]
+
+
+def test_whole_numbers_that_may_be_a_busy_services_milliseconds_say_so(tmp_path):
+    (warning,) = open_text(tmp_path, csv(range(0, 20_000, 5))).warnings
+    assert "not as milliseconds, 4,000 requests in 20 seconds" in warning
+
+
+def test_a_span_too_small_for_any_unit_is_a_burst(tmp_path):
+    assert times_of(open_text(tmp_path, csv([0, 1e-320]))) == [0, 0]
+
+
+@pytest.mark.parametrize("layout", [csv, jsonl])
+@pytest.mark.parametrize(
+    ("first", "last", "span_s"),
+    [
+        (20240510235959, 20240511000001, 2),
+        (20240510125959.5, 20240510130001, 1.5),
+        (20240510125959500, 20240510130001000, 1.5),
+        ("20240510 125959", "20240510 130001", 2),
+        (202405101259, 202405101301, 120),
+        (2024053123, 2024060101, 7200),
+        (20240531, 20240601, 86_400),
+    ],
+)
+def test_dates_without_separators_are_dates(tmp_path, layout, first, last, span_s):
+    trace = open_text(tmp_path, layout([first, last]))
+    assert times_of(trace) == [0, span_s]
+    assert "read as dates" in trace.warnings[0]
+
+
+def test_numbers_stay_numbers_if_one_is_no_date_or_their_unit_is_stated(tmp_path):
+    assert times_of(open_text(tmp_path, csv([20240510, 20240550]))) == [0, 40]
+    assert times_of(open_text(tmp_path, csv([20240531, 20240601]), time_unit="s")) == [0, 70]
+
+
+def clock(time_s):
+    return f"{time_s // 3600 % 24:02}:{time_s // 60 % 60:02}:{time_s % 60:02}"
+
+
+@given(st.integers(0, 86_399), st.lists(st.integers(1, 3599), max_size=60), st.booleans())
+def test_times_of_day_in_order_may_pass_any_midnights(tmp_path_factory, start_s, gaps_s, reverse):
+    offsets_s = [0, *itertools.accumulate(gaps_s)]
+    times = [clock(start_s + offset_s) for offset_s in sorted(offsets_s, reverse=reverse)]
+    trace = open_text(tmp_path_factory.getbasetemp(), csv(times))
+    # Two rows, the later first, cannot be told from two in order that are nearly a day apart.
+    if not (reverse and len(times) == 2):
+        assert times_of(trace) == offsets_s
+        assert bool(trace.warnings) == (start_s + offsets_s[-1] >= 86_400)
+
+
+@pytest.mark.parametrize(("start_s", "span_s"), [(86_370, 60), (79_200, 14_400), (0, 86_400)])
+def test_unsorted_times_of_day_begin_after_a_long_pause(tmp_path, start_s, span_s):
+    offsets_s = list(range(0, span_s, span_s // 60))
+    times = [clock(start_s + offset_s) for offset_s in random.Random(0).sample(offsets_s, 60)]
+    assert times_of(open_text(tmp_path, csv(times))) == offsets_s
+
+
+@pytest.mark.parametrize("generic", ["time", "seconds", "t"])
+@pytest.mark.parametrize("name", ["start_time", "request_time", "created_at", "created"])
+def test_a_generic_heading_gives_way_and_is_named(tmp_path, name, generic):
+    text = f"{generic},{name},isl,osl\n3.5,1700000000,9,9\n1.5,1700000060,9,9\n"
+    trace = open_text(tmp_path, text)
+    assert times_of(trace) == [0, 60]
+    assert f"taken to be {name!r}, and not {generic!r}" in trace.warnings[0]
+
+
+def test_any_role_with_two_columns_is_named_but_no_column_that_is_absent(tmp_path):
+    (warning,) = open_text(tmp_path, "t_s,isl,prompt_tokens,osl\n0,1,2,3\n").warnings
+    assert "'prompt_tokens', and not 'isl'" in warning
+    row = {"t_s": 0, "isl": 15_360, "osl": 1, "block_hashes": list(range(30))}
+    draw, warnings = open_text(tmp_path, json.dumps(row))
+    assert (len(draw(0).requests[0].blocks), warnings) == (30, [])
+
+
 def test_a_sparse_sample_of_burstgpt_stays_in_seconds(tmp_path):
     text = csv(range(0, 5_000_000, 2000)).replace("input_length", "Request tokens")
     with pytest.raises(BadInput, match=r"58 days.*--trace-window.*read as seconds"):
@@ -112,6 +195,11 @@ def test_whole_seconds_since_midnight_are_not_a_spreadsheets_days(tmp_path):
 def test_a_series_whose_periods_may_be_milliseconds_says_so(tmp_path):
     assert "16.7 hours a row" in open_text(tmp_path, "time,rate\n0,0\n60000,0\n").warnings[0]
     assert not open_text(tmp_path, "time,rate\n0,0\n3600,0\n").warnings
+
+
+def test_a_series_whose_periods_contradict_its_heading_says_so(tmp_path):
+    assert "16.7 hours a row" in open_text(tmp_path, "t_s,rate\n0,0\n60000,0\n").warnings[0]
+    assert "0.06 seconds a row" in open_text(tmp_path, "t_ms,rate\n0,0\n60,0\n").warnings[0]
 
 
 def with_blocks(prompts):
