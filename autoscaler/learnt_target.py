@@ -102,6 +102,7 @@ class LearntTarget:
             running=max(0, traffic.mean_running - draining),
             waiting=traffic.mean_waiting,
             refusals_per_s=traffic.refusals_per_s,
+            failures_per_s=traffic.failures_per_s,
             ready=sum(not replica.status.stalled for replica in state.ready),
             starting=len(state.starting),
             start_s=start_s,

@@ -16,6 +16,7 @@ _TIMEOUT_S = 0.8  # under the second between two readings, so a hung gateway del
 _COUNTERS = (
     "arrivals",
     "refusals",
+    "failures",
     "completions",
     "service_seconds",
     "running_seconds",
@@ -110,6 +111,7 @@ def _rates(before: LoadCounters, after: LoadCounters, elapsed_s: float) -> Traff
     return Traffic(
         arrivals_per_s=(after.arrivals - before.arrivals) / elapsed_s,
         refusals_per_s=(after.refusals - before.refusals) / elapsed_s,
+        failures_per_s=(after.failures - before.failures) / elapsed_s,
         completions_per_s=(after.completions - before.completions) / elapsed_s,
         service_s_per_s=(after.service_seconds - before.service_seconds) / elapsed_s,
         mean_running=(after.running_seconds - before.running_seconds) / elapsed_s,

@@ -160,7 +160,7 @@ class RouteTable(ProtocolModel):
 
 
 class LoadCounters(NamedTuple):
-    """One service's load on one gateway: six counters since the gateway started, and two gauges."""
+    """One service's load on one gateway: counters since the gateway started, and two gauges."""
 
     arrivals: float = 0
     refusals: float = 0  # arrivals that found the queue full
@@ -168,8 +168,9 @@ class LoadCounters(NamedTuple):
     service_seconds: float = 0  # how long the completed requests ran
     running_seconds: float = 0  # the integral of `running` over time
     waiting_seconds: float = 0  # the integral of `waiting` over time
-    running: float = 0
+    running: float = 0  # these two are the gauges
     waiting: float = 0
+    failures: float = 0  # arrivals that ended with a server error, or left while they waited
 
 
 class LoadReport(NamedTuple):

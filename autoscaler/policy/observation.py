@@ -17,6 +17,7 @@ class Traffic(NamedTuple):
     mean_waiting: float = 0
     running: float = 0  # and these two are the counts at its end
     waiting: float = 0
+    failures_per_s: float = 0  # requests that got a server error, or left while they waited
 
 
 class Observation(NamedTuple):

@@ -263,14 +263,16 @@ class Simulation:
             self._cached_blocks += request.cached_blocks
             self.run.prefix_hit_rate = self._cached_blocks / self._blocks
         total_s = now_s - scheduled.at_s
+        # A request that passes its timeout on a replica runs to its end, and counts as failed.
+        if timed_out := total_s > self._setup.service.timeout_s:
+            self._queue.count_failure(request.queued)
         outcome = Outcome(
             at_s=scheduled.at_s,
             prompt_tokens=scheduled.prompt_tokens,
             output_tokens=scheduled.output_tokens,
             first_token_s=request.first_token_at_s - scheduled.at_s,
             total_s=total_s,
-            # A request that passes its timeout on a replica runs to its end, and counts as failed.
-            failure=_TIMED_OUT if total_s > self._setup.service.timeout_s else "",
+            failure=_TIMED_OUT if timed_out else "",
         )
         self.run.outcomes.append(outcome)
 

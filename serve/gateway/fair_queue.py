@@ -42,6 +42,7 @@ class QueuedRequest:
     # The queue sets the rest.
     number: int = 0  # in the order of arrival
     canary: bool = False
+    counted_as_failure: bool = False
     waiting: bool = False
     backend: Backend | None = None
     bound_s: float = 0.0  # when it was given its backend

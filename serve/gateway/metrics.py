@@ -11,7 +11,7 @@ from serve.protocol import LoadCounters, LoadReport
 
 _PREFIX = "headrace_gateway_"
 _LABELS = ("namespace", "service")
-# The fields of `LoadCounters`, each with the type and the help text of its metric.
+# Fields of `LoadCounters`, each with its metric's type and help text. `responses` has the failures.
 _LOAD_METRICS: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str]] = {
     "arrivals": (CounterMetricFamily, "Requests that came to the queue."),
     "refusals": (CounterMetricFamily, "Requests that found the queue full."),

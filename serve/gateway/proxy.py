@@ -11,6 +11,7 @@ from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.api.sse import encode_comment
 from serve.gateway.admission import admit
 from serve.gateway.failover import Failover
+from serve.gateway.fair_queue import QueuedRequest
 from serve.gateway.health_check import HealthChecker
 from serve.gateway.queue import QueueFull, ServiceQueue
 from serve.gateway.router import Router
@@ -55,14 +56,26 @@ class Proxy:
                 client_wants_ids=bool(fields.get("return_token_ids")),
             )
             del fields  # several times the size of the body, and the wait may be long
-            async with _service_limits(queue):
-                with _heartbeats(ctx, enabled=request.streams):
-                    await failover.run()
+            with _count_server_error(queue, request):
+                async with _service_limits(queue):
+                    with _heartbeats(ctx, enabled=request.streams):
+                        await failover.run()
         except Exception as error:
             error_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
             metrics.responses[error_status or ctx.final_status] += 1
+
+
+@contextmanager
+def _count_server_error(queue: ServiceQueue, request: QueuedRequest) -> Iterator[None]:
+    """Counts a 5xx into the service's load, since no replica may know of it."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status >= 500:
+            queue.count_failure(request)
+        raise
 
 
 @asynccontextmanager

@@ -28,6 +28,7 @@ class _TrafficShare:
     queue: FairQueue = field(default_factory=FairQueue)
     arrivals: int = 0
     refusals: int = 0
+    failures: int = 0
     completions: int = 0
     service_seconds: float = 0.0
     running_seconds: float = 0.0
@@ -52,6 +53,7 @@ class _TrafficShare:
         return LoadCounters(
             arrivals=self.arrivals,
             refusals=self.refusals,
+            failures=self.failures,
             completions=self.completions,
             service_seconds=self.service_seconds,
             running_seconds=self.running_seconds,
@@ -161,6 +163,7 @@ class ServiceQueue:
         """Ends a request, whether it is waiting, running or neither."""
         if request.waiting:
             self._stop_waiting(request, now_s)
+            self.count_failure(request)
         elif request.backend:
             if completed:
                 share = self._share_of(request)
@@ -169,6 +172,12 @@ class ServiceQueue:
                 request.backend.record_success()
             self._unbind(request, now_s)
             self.dispatch(now_s)
+
+    def count_failure(self, request: QueuedRequest) -> None:
+        """Counts a request that the service did not answer, unless it has been counted."""
+        if not request.counted_as_failure:
+            request.counted_as_failure = True
+            self._share_of(request).failures += 1
 
     def requeue(self, request: QueuedRequest, now_s: float) -> None:
         """Returns a request that its replica refused to the position that it had."""

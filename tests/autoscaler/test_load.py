@@ -82,7 +82,7 @@ async def test_a_gateway_of_the_first_release_is_read_through_its_metrics():
         _, reading, unreadable = [await reader.read([url]) for _ in range(3)]
     assert reading.metrics_complete and not unreadable.metrics_complete
     assert reading.traffic == {
-        "n/a": Traffic._make([1, 2, 3, 4.5, 5.5, 6.5, 7, 8]),
+        "n/a": Traffic(1, 2, 3, 4.5, 5.5, 6.5, 7, 8),
         "n/b": Traffic(arrivals_per_s=9, running=1),
     }
     assert reading.canary_traffic == {"n/b": Traffic(arrivals_per_s=4, waiting=2)}

@@ -14,7 +14,7 @@ REPORT = {
 }
 
 
-@given(st.lists(st.floats(0, 1e12), min_size=8, max_size=8))
+@given(st.lists(st.floats(0, 1e12), min_size=9, max_size=9))
 def test_a_load_report_survives_its_json(values):
     services = {"a/b": LoadCounters(*values), "c/d": LoadCounters()}
     report = LoadReport("b00t", 1.5, services, canaries={"a/b": LoadCounters(arrivals=1)})

@@ -30,6 +30,7 @@ class FleetReading(NamedTuple):
     running: float
     waiting: float
     refusals_per_s: float
+    failures_per_s: float
     ready: int
     starting: int
     start_s: float  # how long a replica takes to start
@@ -72,7 +73,7 @@ class CapacityLearner:
         # What has come since the last update.
         self._ended: list[_Ended] = []
         self._others: list[RequestTiming] = []
-        self._refusals = 0.0
+        self._refusals = self._failures = 0.0
         self._updated_s = -math.inf
         if learnt:
             self.restore(learnt)
@@ -122,6 +123,7 @@ class CapacityLearner:
             self._max_batch, self._kv_cache_tokens = reading.slots, reading.kv_cache_tokens
         self._others += map(_plausible, reading.other_timings)
         self._refusals += reading.refusals_per_s * elapsed_s
+        self._failures += reading.failures_per_s * elapsed_s
         condition = self._condition(reading, max_replicas)
         self._overloaded = condition in ("cold", "short")
         self._correction.observe(condition, now_s)
@@ -192,9 +194,12 @@ class CapacityLearner:
             self._latency = LatencyModel(self._fit.solve(), self._bins.known, mix)
 
     def _judge(self, timings: Sequence[RequestTiming], elapsed_s: float, now_s: float) -> None:
-        """Counts what users saw into the attainment and the correction. A refusal is a miss."""
-        others, refusals = self._others, self._refusals
-        self._others, self._refusals = [], 0
+        """Counts what users saw into the attainment and the correction. A refusal is a miss.
+
+        So is a failure, but it corrects nothing: a crash says nothing of what a replica carries.
+        """
+        others, refusals, failures = self._others, self._refusals, self._failures
+        self._others, self._refusals, self._failures = [], 0, 0
 
         def misses(limits: Limits, judged: Sequence[RequestTiming]) -> float:
             met = sum(limits.met_by(t, self._presumed_first_token_s(t)) for t in judged)
@@ -202,7 +207,7 @@ class CapacityLearner:
 
         requests = len(timings) + refusals
         all_misses = misses(self._limits, [*timings, *others])
-        self.attainment.add(requests + len(others), all_misses, now_s)
+        self.attainment.add(requests + len(others) + failures, all_misses + failures, now_s)
         if requests and self._latency:
             miss_share = misses(self._reach.scaling_limits, timings) / requests
             self._correction.update(miss_share, self._budget, elapsed_s, now_s)

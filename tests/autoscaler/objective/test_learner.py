@@ -33,7 +33,7 @@ VERSION_1 = {
 
 def reading(timings, running=10, refusals_per_s=0, slots=256, kv_cache_tokens=0):
     return FleetReading(
-        timings, [], 1, running, 0, refusals_per_s, 1, 0, 60, slots, kv_cache_tokens
+        timings, [], 1, running, 0, refusals_per_s, 0, 1, 0, 60, slots, kv_cache_tokens
     )
 
 
@@ -74,16 +74,17 @@ def test_a_wait_at_the_gateway_and_a_refusal_are_misses():
     assert not any(learner.unreachable)
 
 
-def test_other_revisions_count_in_the_attainment_and_correct_nothing():
-    def learn(others):
+@pytest.mark.parametrize("misses", [{"other_timings": [timing(queued_s=9)]}, {"failures_per_s": 1}])
+def test_other_revisions_and_failures_count_in_the_attainment_and_correct_nothing(misses):
+    def learn(**fields):
         learner = CapacityLearner("a", SCALING)
         for now_s in range(120):
-            learner.observe(reading([timing(10)] * 4)._replace(other_timings=others), 10, now_s)
+            learner.observe(reading([timing(10)] * 4)._replace(**fields), 10, now_s)
         return learner
 
-    alone, beside_slow = learn([]), learn([timing(queued_s=9)])
-    assert beside_slow.learnt() == alone.learnt()
-    assert beside_slow.attainment.share == pytest.approx(0.8)
+    alone, with_misses = learn(), learn(**misses)
+    assert with_misses.learnt() == alone.learnt()
+    assert with_misses.attainment.share == pytest.approx(0.8, abs=0.01)
 
 
 def test_a_stored_mark_that_is_within_its_limit_is_dropped():

@@ -170,6 +170,17 @@ def test_a_limit_just_under_the_longest_prompts_stays_out_of_reach():
     assert marks == sorted(marks) and marks[-1]
 
 
+def test_requests_that_time_out_in_the_queue_are_misses():
+    scaling = Scaling(0, 5, objective=LatencyObjective(30))
+    service = ServiceSpec("demo", "default", "demo", "", scaling, timeout_s=10)
+    simulation = Simulation(SimulationSetup(service, LatencyProfile(), 60))
+    run(simulation, "100s@2,20s@0", Lengths(64, 8))
+    outcomes = simulation.run.outcomes
+    answered = sum(not outcome.failure for outcome in outcomes) / len(outcomes)
+    assert answered < 0.6
+    assert simulation.learnt_target.learner.attainment.share == pytest.approx(answered, abs=0.01)
+
+
 def test_container_concurrency_bounds_the_capacity():
     service = ServiceSpec(
         "demo", "default", "demo", "", Scaling(1, 30, target=2, objective=LatencyObjective(0.5))

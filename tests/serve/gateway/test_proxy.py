@@ -8,7 +8,7 @@ from aiohttp import web
 from serve.gateway.proxy import FIRST_HEARTBEAT_S, HEARTBEAT_INTERVAL_S
 from tests.serve.gateway.replicas import parse_event
 from tests.testbed.clock import wait_for
-from tests.testbed.rig import COMPLETION, begin_stream, echo
+from tests.testbed.rig import COMPLETION, begin_stream, die, echo
 
 
 async def test_it_is_unready_until_its_first_table_and_serves_on_from_the_last(rig):
@@ -54,6 +54,13 @@ async def test_a_model_that_fails_to_load_fails_the_waiting_requests_with_its_ca
     response = await pending
     assert response.status_code == 503
     assert "bucket b does not exist" in response.json()["error"]["message"]
+    await rig.until(failures=1)
+
+
+async def test_a_request_that_fails_on_every_replica_is_one_failure(rig):
+    await rig.route_to(die, die)
+    assert (await rig.ask()).status_code == 502
+    await rig.until(running=0, waiting=0, failures=1)
 
 
 async def test_a_request_past_its_timeout_gets_504(rig):
@@ -61,7 +68,7 @@ async def test_a_request_past_its_timeout_gets_504(rig):
     pending = rig.ask()
     await rig.clock.skip(7)
     assert (await pending).status_code == 504
-    await rig.until(waiting=0, completions=0)
+    await rig.until(waiting=0, completions=0, failures=1)
 
 
 async def test_a_stream_past_its_timeout_ends_with_an_error_event(rig):
@@ -82,7 +89,7 @@ async def test_a_client_that_disconnects_leaves_the_queue(rig):
     pending = rig.ask()
     await rig.until(waiting=1)
     pending.cancel()
-    await rig.until(waiting=0)
+    await rig.until(waiting=0, failures=1)
 
 
 async def test_a_stream_is_relayed_as_it_comes_and_a_disconnect_reaches_the_replica(rig):
@@ -99,7 +106,7 @@ async def test_a_stream_is_relayed_as_it_comes_and_a_disconnect_reaches_the_repl
     async with rig.stream() as lines:
         assert await anext(lines) == "data: 1"
     await wait_for(disconnected.wait(), "the replica to be disconnected")
-    await rig.until(running=0)
+    await rig.until(running=0, failures=0)
 
 
 async def too_long(request):
@@ -134,4 +141,4 @@ async def test_a_stream_that_waits_long_gets_heartbeats(rig, replica, ending, co
             await rig.route_to(replica)
             (last,) = [line async for line in lines]
     assert last.startswith(ending)
-    await rig.until(running=0, completions=completions)
+    await rig.until(running=0, completions=completions, failures=0)
