@@ -6,7 +6,7 @@ from typing import Any
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.policy.decision import Decision
-from autoscaler.policy.objective.attainment import Attainment, describe_unreachable
+from autoscaler.policy.objective.attainment import Attainment, Limits, describe_unreachable
 from autoscaler.policy.objective.learner import CapacityLearner
 from autoscaler.policy.observation import Traffic
 from autoscaler.pool.reasons import explain_preemption
@@ -42,13 +42,26 @@ def describe_objective(state: ServiceState, scaler: ServiceScaler | None) -> dic
     stable, canary = (target.learner if target else None for target in targets)
     unreachable = [describe_unreachable(stable.unreachable)] if stable else []
     if canary and any(canary.unreachable):
-        unreachable.append(f"for the canary, {describe_unreachable(canary.unreachable)}")
+        unreachable.append(_describe_unreachable_canary(canary.unreachable))
     return objective.to_json() | {
         "capacity": _capacity(stable),
         "canary_capacity": _capacity(canary),
         "attainment": Attainment(*(part.attainment for part in (stable, canary) if part)).share,
         "unreachable": "; ".join(filter(None, unreachable)),
     }
+
+
+def _describe_unreachable_canary(best: Limits) -> str:
+    return f"for the canary, {describe_unreachable(best)}"
+
+
+def _canary_warnings(scaler: ServiceScaler | None) -> list[str]:
+    """Says that the canary cannot meet the objective, from a record that seldom changes."""
+    target = scaler.canary_learnt_target if scaler else None
+    if not target or not target.stored or target.stored.revision != target.learner.revision:
+        return []
+    best = target.stored.unreachable
+    return [_describe_unreachable_canary(best)] if any(best) else []
 
 
 def _capacity(learner: CapacityLearner | None) -> float | None:
@@ -60,6 +73,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
     decision = current_decision(state, scaler)
     traffic = scaler.traffic if scaler else Traffic()
     problem = _describe_problems(state)
+    objective_notes = *state.objective_warnings, *_canary_warnings(scaler)
     replica_notes = (note for replica in state.replicas for note in replica.status.notes)
     return {
         "name": service.name,
@@ -86,7 +100,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
             {"revision": revision, "percent": percent}
             for revision, percent in traffic_shares(state).items()
         ],
-        "notes": list(dict.fromkeys([*state.notes, *state.objective_warnings, *replica_notes])),
+        "notes": list(dict.fromkeys([*state.notes, *objective_notes, *replica_notes])),
         "replicas": [
             {
                 "id": replica.id,

@@ -92,6 +92,9 @@ def test_a_bad_canary_is_reported_and_leaves_the_stable_revisions_learning():
     bad, good = Rollout(step_s=0.035), Rollout()
     during = bad.objective
     assert during["unreachable"].startswith("for the canary, no number of replicas")
+    (note,) = describe_service(bad.state, bad.scaler)["notes"]
+    assert note.startswith("for the canary, no number of replicas")
+    assert not describe_service(good.state, good.scaler)["notes"]
     assert during["attainment"] < good.objective["attainment"] - 0.1
     assert f"at {during['capacity']:.3g} each" in bad.scaler.decision.stable.reason
     learnt = [rollout.scaler.learnt_target.learner.learnt() for rollout in (bad, good)]
