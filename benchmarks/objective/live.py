@@ -33,9 +33,12 @@ def run_phase(system, steps, prompt_tokens, output_tokens):
         while wait([command], PRINT_EVERY_S).not_done:
             status = system.status()
             learnt = {key: status["objective"][key] for key in ("capacity", "attainment")}
-            counts = {key: status[key] for key in ("ready", "running")}
+            counts = {key: status[key] for key in ("desired", "ready", "running")}
             print(f"{time.monotonic() - began_s:4.0f} s  {counts | learnt}", flush=True)
-    summary = json.loads(command.result().stdout)
+    done = command.result()
+    if not done.stdout:  # the exit code does not tell, since a missed objective also gives 1
+        raise SystemExit(f"headrace load failed: {done.stderr}")
+    summary = json.loads(done.stdout)
     for key in ("requests", "slo_attainment", "ttft_s", "tpot_s", "peak_replicas"):
         print(f"{key}: {summary[key]}")
 
