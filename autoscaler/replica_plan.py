@@ -20,6 +20,7 @@ class ReplicaInfo:
     placed: bool = True  # false while any of its pods waits for a node
     gpus: tuple[tuple[str, int], ...] = ()  # those that it holds, by node
     placed_for_s: float = 0  # how long it has had its nodes
+    stuck: bool = False  # it should have gone by now, and still holds its GPUs
 
     @property
     def ready(self) -> bool:

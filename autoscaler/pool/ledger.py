@@ -1,8 +1,10 @@
 """Counts, during one allocation, who holds each node's GPUs and which of them are spoken for."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from autoscaler.pool.model import (
     Holder,
@@ -13,16 +15,19 @@ from autoscaler.pool.model import (
     ReplicaShape,
 )
 
+_without_quotas = attrgetter(*(name for name in ReplicaShape._fields if name != "quotas"))
+
 
 class Tenant:
     """The needs of one namespace that have one priority and compete for the same nodes."""
 
-    __slots__ = ("accounts", "gpus", "namespace", "priority")
+    __slots__ = ("accounts", "gave_way_s", "gpus", "namespace", "priority")
 
     def __init__(self, namespace: str, priority: int) -> None:
         self.namespace, self.priority = namespace, priority
         self.accounts: list[Account] = []
         self.gpus = 0  # of its needed replicas, nominated ones included
+        self.gave_way_s: dict[int, float] = {}  # the latest of its needs', by search key
 
 
 class Account:
@@ -30,6 +35,7 @@ class Account:
 
     __slots__ = (
         "count",
+        "held",
         "holders",
         "need",
         "nominations",
@@ -44,13 +50,14 @@ class Account:
     def __init__(self, need: Need, tenant: Tenant, rivals: list[Tenant], search_key: int) -> None:
         self.need, self.size, self.tenant = need, need.shape.size, tenant
         self.rivals = rivals  # all tenants that compete for its nodes, its own among them
-        self.search_key = search_key  # equal for needs that can use exactly the same places
+        self.search_key = search_key  # equal for needs that can use the same places, quotas aside
         self.holders = [holder for holder in need.holders if not holder.draining]
-        self.count = 0  # its replicas that stay, and those that are nominated
+        self.held = len(self.holders)  # before the allocation
+        self.count = self.held  # its replicas that stay, and those that are nominated
         self.starts: list[Nomination] = []  # whose GPUs can be taken now
         self.nominations: list[Nomination] = []  # whose GPUs cannot
         self.preemptions: list[Preemption] = []
-        self.add(len(self.holders))
+        tenant.gpus += min(self.held, need.needed) * self.size
 
     def add(self, replicas: int) -> None:
         needed = self.need.needed
@@ -84,15 +91,19 @@ class Ledger:
         self.free = defaultdict(int, inventory.gpus)
         self.releasing = defaultdict(int, inventory.terminating)  # free once their pods have gone
         self.preemptible = defaultdict(int, inventory.preemptible)
+        self._job_priority = inventory.job_priority
         self.accounts = _open_accounts(needs)
         free, releasing = self.free, self.releasing
         for need in needs:
             for holder in need.holders:
                 for node, gpus in usage(holder.gpus, need.shape):
                     free[node] -= gpus
-                    if holder.draining:
+                    if holder.draining and not holder.stuck:
                         releasing[node] += gpus
         self.unheld = defaultdict(int, free)  # what the scheduler sees: nominations do not count
+        # Most nodes of a full cluster have no room at all, and a search need not look at those.
+        self.may_have_room = {node for node in free if self.room(node, with_jobs=False) > 0}
+        self.may_have_room.update(inventory.preemptible)
 
     @cached_property
     def holders_on(self) -> defaultdict[str, list[tuple[Account, Holder]]]:
@@ -111,6 +122,7 @@ class Ledger:
         account.add(-1)
         for node, gpus in usage(holder.gpus, account.need.shape):
             self.releasing[node] += gpus
+            self.may_have_room.add(node)
 
     def reprieve(self, account: Account, holder: Holder) -> None:
         """Undoes `evict`."""
@@ -119,6 +131,10 @@ class Ledger:
         account.add(1)
         for node, gpus in usage(holder.gpus, account.need.shape):
             self.releasing[node] -= gpus
+
+    def evicts_jobs(self, shape: ReplicaShape) -> bool:
+        """Returns whether Kubernetes would evict the jobs for a pod of this shape."""
+        return shape.preempts and shape.priority > self._job_priority
 
     def room(self, node: str, *, with_jobs: bool) -> int:
         """Returns the GPUs that a node will have free, with those of jobs if they may be had."""
@@ -162,7 +178,7 @@ def _open_accounts(needs: Sequence[Need]) -> list[Account]:
     revisions = Counter(need.service for need in needs)
     rivals: defaultdict[int, list[Tenant]] = defaultdict(list)
     tenants: dict[tuple[int, int, str], Tenant] = {}
-    search_keys: dict[tuple[ReplicaShape, str], int] = {}
+    search_keys: dict[tuple[object, str], int] = {}
     accounts: list[Account] = []
     for need in needs:
         shape, group = need.shape, groups[need.shape.nodes]
@@ -172,8 +188,10 @@ def _open_accounts(needs: Sequence[Need]) -> list[Account]:
             tenants[group, shape.priority, need.namespace] = tenant
             rivals[group].append(tenant)
         # A service's revisions do not preempt each other, so its choice of victims is its own.
-        alike = shape, need.service if revisions[need.service] > 1 else ""
+        alike = _without_quotas(shape), need.service if revisions[need.service] > 1 else ""
         account = Account(need, tenant, rivals[group], search_keys.setdefault(alike, len(accounts)))
+        if need.gave_way_s > tenant.gave_way_s.get(account.search_key, -math.inf):
+            tenant.gave_way_s[account.search_key] = need.gave_way_s
         tenant.accounts.append(account)
         accounts.append(account)
     return accounts

@@ -4,6 +4,7 @@ A *node* here is the GPUs of one resource name on one machine. A ResourceQuota i
 more node, on which each replica that it covers needs room too.
 """
 
+import math
 from collections.abc import Mapping
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,7 +15,8 @@ class Inventory(NamedTuple):
 
     gpus: Mapping[str, int]  # those that no other pod has
     terminating: Mapping[str, int] = {}  # those of other pods that are about to be free
-    preemptible: Mapping[str, int] = {}  # those of pods that Kubernetes evicts for any service
+    preemptible: Mapping[str, int] = {}  # those of jobs: other pods of a negative priority
+    job_priority: int = -1  # the highest of those. Kubernetes evicts them all for one above it
 
 
 class ReplicaShape(NamedTuple):
@@ -27,9 +29,8 @@ class ReplicaShape(NamedTuple):
     priority: int = 0
     preempts: bool = True  # false for `preemptionPolicy: Never`
     unusable: frozenset[str] = frozenset()  # nodes that rule it out for now, whatever their GPUs
-    contested: frozenset[str] = (
-        frozenset()
-    )  # where another's Pending pod would get freed GPUs first
+    crowded: frozenset[str] = frozenset()  # those of them where replicas hold the CPU or memory
+    contested: frozenset[str] = frozenset()  # where another's Pending pod gets freed GPUs first
 
     @property
     def size(self) -> int:
@@ -44,6 +45,7 @@ class Holder(NamedTuple):
     gpus: tuple[tuple[str, int], ...]  # by node
     since_s: float
     draining: bool = False
+    stuck: bool = False  # it drains, and nobody can count on its GPUs
 
 
 class Nomination(NamedTuple):
@@ -70,6 +72,8 @@ class Need(NamedTuple):
     asked_s: float = 0  # when its present wait for GPUs began, or else its last
     unneeded_s: tuple[float, ...] = ()  # when its first, second, … replica was last needed
     nominations: tuple[Nomination, ...] = ()  # those of its last grant that are still open
+    gave_way_s: float = -math.inf  # when it last lost its only replica, which it needed
+    lent_to: str = ""  # the other namespace whose turn took replicas that it has lacked since
 
 
 class Cause(IntEnum):
@@ -100,3 +104,4 @@ class Grant(NamedTuple):
     nominations: tuple[Nomination, ...] = ()  # first those of replicas that may start now
     preemptions: tuple[Preemption, ...] = ()  # of its own replicas
     over_quota: bool = False  # it waits, and a quota has no room for it
+    would_evict: bool = False  # it has no Pending pod, for which Kubernetes would evict a replica

@@ -1,11 +1,13 @@
 """Turns a service's state and decision into the allocator's needs, one for each revision."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autoscaler.fleets.interface import Gpus, ServiceState
-from autoscaler.pool.model import Holder, Need, Nomination
+from autoscaler.pool import config
+from autoscaler.pool.model import Cause, Grant, Holder, Need, Nomination
 from autoscaler.replica_plan import ReplicaInfo, scale_down_order
 from autoscaler.revisions import ServiceDecision
 
@@ -28,24 +30,52 @@ class RevisionMemory:
     placed_s: dict[str, float] = field(default_factory=dict)  # by replica
     unneeded_s: list[float] = field(default_factory=list)
     preempted: set[str] = field(default_factory=set)  # told to drain, and not yet seen to
+    gave_way_s: float = -math.inf
+    lent_to: str = ""
+    may_start_s: float = math.inf  # since when it has had GPUs to take, and has taken none
 
     def record(self, replicas: list[ReplicaInfo], needed: int, now_s: float) -> tuple[Holder, ...]:
         """Takes in the replicas that have GPUs and the count needed, and returns the holders."""
         new = [replica for replica in replicas if replica.id not in self.placed_s]
         self.nominations = self.nominations[len(new) :] if self.lacked else self.nominations
+        self.may_start_s = math.inf if new else self.may_start_s
         self.placed_s = {r.id: self.placed_s.get(r.id, now_s - r.placed_for_s) for r in replicas}
         self.preempted &= {replica.id for replica in replicas if not replica.draining}
         holders = tuple(
-            Holder(r.id, r.gpus, self.placed_s[r.id], r.draining or r.id in self.preempted)
+            Holder(r.id, r.gpus, self.placed_s[r.id], r.draining or r.id in self.preempted, r.stuck)
             for r in scale_down_order(replicas)
         )
         lacks = sum(not holder.draining for holder in holders) < needed
         if lacks and not self.lacked:
             self.asked_s = now_s
+        self.lent_to = self.lent_to if lacks else ""
         self.unneeded_s[needed : self.needed] = [now_s] * (self.needed - needed)
         self.unneeded_s += [now_s] * (needed - len(self.unneeded_s))
         self.lacked, self.needed = lacks, needed
         return holders
+
+    def nominate(self, need: Need, grant: Grant, now_s: float) -> None:
+        """Stores a grant's nominations. One that is left unused expires, and its wait with it."""
+        starts = grant.replicas - sum(not holder.draining for holder in need.holders)
+        self.nominations = grant.nominations
+        self.may_start_s = min(self.may_start_s, now_s) if starts > 0 else math.inf
+        if now_s - self.may_start_s >= config.NOMINATION_S:
+            self.nominations = grant.nominations[starts:]
+            self.asked_s, self.may_start_s = now_s, math.inf
+
+    def give_way(self, need: Need, grant: Grant, now_s: float) -> None:
+        """Stores a grant's preemptions, and what they mean for the revision's next turn."""
+        self.preempted.update(preemption.replica for preemption in grant.preemptions)
+        if not grant.waiting:
+            return
+        if not self.lacked or not grant.replicas:
+            self.asked_s, self.lacked = now_s, True
+        if not grant.replicas:
+            self.gave_way_s = now_s
+        for _, preemptor, cause in grant.preemptions:
+            namespace = preemptor.partition("/")[0]
+            if cause is Cause.TURN and namespace != need.namespace:
+                self.lent_to = namespace
 
 
 def read_needs(
@@ -88,6 +118,8 @@ def read_needs(
             unneeded_s=tuple(memory.unneeded_s),
             # A standby follows the leader's hand-overs, so that it can finish them.
             nominations=memory.nominations if state.is_leader else stored,
+            gave_way_s=memory.gave_way_s,
+            lent_to=memory.lent_to,
         )
         needs.append(need)
     return needs

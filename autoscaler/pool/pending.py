@@ -53,10 +53,10 @@ class PendingPods:
         if not waiting or self._nominees_within_reach(account) - {account}:
             return 0
         if account.nominations:
-            would_evict_job = shape.preempts and bool(self._inventory.preemptible)
-            if would_evict_job or shape.quotas or self._would_evict(account):
+            would_evict_job = self._ledger.evicts_jobs(shape) and bool(self._inventory.preemptible)
+            if would_evict_job or shape.quotas or self.would_evict(account):
                 return 0
-        elif self._would_evict(account):
+        elif self.would_evict(account):
             # If the minimums do not all fit, Kubernetes decides between them by priority.
             waiting = min(waiting, max(0, need.minimum - account.count))
         for quota in shape.quotas:
@@ -77,7 +77,7 @@ class PendingPods:
             self._nominees_by_key[account.search_key] = found
         return self._nominees_by_key[account.search_key]
 
-    def _would_evict(self, account: Account) -> bool:
+    def would_evict(self, account: Account) -> bool:
         """Returns whether the scheduler could evict one of our replicas for a pod of this need."""
         shape = account.need.shape
         if not shape.preempts or shape.priority <= self._lowest_priority:

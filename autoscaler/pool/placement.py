@@ -1,12 +1,13 @@
 """Finds room for a waiting replica: GPUs that are free, or whose replicas must give way to it."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
-from autoscaler.pool import config, preemption
-from autoscaler.pool.ledger import Account, Ledger, nominated_usage, usage
+from autoscaler.pool import config, preemption, turns
+from autoscaler.pool.ledger import Account, Ledger, Tenant, nominated_usage, usage
 from autoscaler.pool.model import Cause, Holder, Nomination, Preemption
 
 # Says why a replica gives way to the waiter of one search, or None if it does not.
@@ -29,6 +30,15 @@ class _Place(NamedTuple):
     evictions: list[_Eviction]  # already counted in the ledger
 
 
+class _Search(NamedTuple):
+    """One kind of search, whose failure holds for all waiters that have one search key."""
+
+    last_cause: Cause
+    tenant: Tenant | None  # if its victims depend on the waiter's namespace
+    any_age: bool = False
+    lent_to: str = ""
+
+
 class Placer:
     """Places replicas one by one, for one allocation.
 
@@ -45,15 +55,18 @@ class Placer:
         self._freeing_nodes: dict[int, deque[str]] = {}
         self._job_nodes: dict[int, deque[str]] = {}
         self._kept: dict[int, deque[tuple[Account, int]]] = {}
+        self._all_kept: dict[Tenant, list[tuple[Account, int]]] = {}  # by the first of the rivals
+        self._running: dict[Tenant | int, list[turns.Victim]] = {}  # of one tenant, or of all
 
     def confirm(self, waiter: Account, nomination: Nomination) -> None:
         """Renews an earlier nomination, if its GPUs are still to be had."""
-        shape, room = waiter.need.shape, self._ledger.room
+        shape = waiter.need.shape
+        room = partial(self._ledger.room, with_jobs=self._ledger.evicts_jobs(shape))
         places = nominated_usage(nomination.nodes, shape)
         if (
             len(nomination.nodes) == shape.pods
             and all(_allows(waiter, node) for node in nomination.nodes)
-            and all(room(node, with_jobs=shape.preempts) >= gpus for node, gpus in places)
+            and all(room(node) >= gpus for node, gpus in places)
         ):
             self._ledger.reserve(waiter, nomination)
 
@@ -72,18 +85,12 @@ class Placer:
 
     def place(self, waiter: Account) -> bool:
         """Places a needed replica, with the victims that come first in the order of giving way."""
-        if self.place_on_free(waiter) or self._try(waiter, Cause.KEPT, self._kept_nodes(waiter)):
+        if self.place_on_free(waiter) or self._try(waiter, Cause.KEPT):
             return True
-        if not waiter.need.shape.preempts:
-            return False
-        job_nodes = self._with_room(
-            self._job_nodes, waiter, lambda node: self._ledger.preemptible[node], at_least=1
-        )
-        if self._try(waiter, Cause.JOB, job_nodes):
+        if self._ledger.evicts_jobs(waiter.need.shape) and self._try(waiter, Cause.JOB):
             return True
         return self._may_preempt_needed(waiter) and any(
-            self._try(waiter, cause, _nodes_of(candidates(waiter)))
-            for cause, candidates in _CANDIDATES.items()
+            self._try(waiter, cause) for cause in _CANDIDATES
         )
 
     def place_in_turn(self, waiter: Account) -> bool:
@@ -92,93 +99,138 @@ class Placer:
         The turns are taken within its namespace, or a namespace would gain by splitting its need.
         Only if that could never make room do other namespaces take part.
         """
-        own, anyone = (
-            (waiter.search_key, waiter.tenant, Cause.TURN),
-            (waiter.search_key, Cause.TURN),
-        )
-        if not self._may_preempt_needed(waiter) or own in self._failed:
+        asked = waiter.search_key, waiter.tenant, waiter.need.shape.quotas
+        if not self._may_preempt_needed(waiter) or asked in self._failed:
             return False
-        if place := self._find_turn(waiter, own_namespace=True):
+        if place := self._find_turn(waiter, waiter.tenant) or self._find_turn_elsewhere(waiter):
             return self._commit(waiter, place)
-        # A nominated replica is not on its node yet, but will take turns like any other.
-        has_nominee = any(other.starts or other.nominations for other in waiter.tenant.accounts)
-        if anyone not in self._failed and not has_nominee:
-            if later := self._find_turn(waiter, own_namespace=True, any_age=True):
-                self._undo(later.evictions)
-            elif place := self._find_turn(waiter, own_namespace=False):
-                return self._commit(waiter, place)
-            else:
-                self._failed.add(anyone)
-        self._failed.add(own)
+        self._failed.add(asked)
         return False
+
+    def relieve_crowding(self, waiter: Account) -> None:
+        """Drains a kept replica on a node whose replicas hold the CPU or memory for the waiter.
+
+        Those are not counted here, so one replica goes at a time, until the node has room.
+        """
+        ledger, shape = self._ledger, waiter.need.shape
+        if any(ledger.releasing[node] for node in shape.crowded):
+            return
+        rule, evictions = self._rule(waiter, Cause.KEPT), list[_Eviction]()
+        for node in sorted(shape.crowded):
+            gpus = max(shape.gpus, ledger.room(node, with_jobs=False) + 1)
+            if self._clear(node, gpus, rule, evictions, with_jobs=False):
+                self._preempt(waiter, evictions)
+                return
 
     def _may_preempt_needed(self, waiter: Account) -> bool:
         need = waiter.need
         is_urgent = waiter.count < need.needed - need.patient
         return is_urgent and need.shape.preempts and self._preemptions_left > 0
 
-    def _try(self, waiter: Account, last_cause: Cause, nodes: Iterable[str]) -> bool:
-        """Places a replica on the first of `nodes` that the causes up to `last_cause` can clear."""
-        depends_on_tenant = last_cause is Cause.SHARE
-        search = waiter.search_key, last_cause, waiter.tenant if depends_on_tenant else None
-        if search in self._failed:
-            return False
-
+    def _rule(self, waiter: Account, last_cause: Cause) -> _Rule:
         def rule(account: Account, holder: Holder) -> Cause | None:
             cause = preemption.cause_to_give_way(account, holder, waiter, self._now_s)
             return cause if cause and cause <= last_cause else None
 
-        if place := self._find(waiter, nodes, rule, with_jobs=last_cause >= Cause.JOB):
-            return self._commit(waiter, place)
-        self._failed.add(search)
-        return False
+        return rule
+
+    def _try(self, waiter: Account, last_cause: Cause) -> bool:
+        """Places a replica on the first nodes that the causes up to `last_cause` can clear."""
+        tenant = waiter.tenant if last_cause is Cause.SHARE else None
+        lent_to = waiter.need.lent_to if last_cause is Cause.NAMESPACE else ""
+        search = _Search(last_cause, tenant, lent_to=lent_to)
+        if (waiter.search_key, search) in self._failed:
+            return False
+        nodes = self._nodes_for(waiter, last_cause)
+        place = self._find(waiter, search, nodes, self._rule(waiter, last_cause))
+        return self._commit(waiter, place) if place else False
+
+    def _find_turn_elsewhere(self, waiter: Account) -> _Place | None:
+        """Finds a turn in any namespace, if the waiter's own has none and it has waited enough."""
+        if not turns.may_ask_other_namespaces(waiter.tenant):
+            return None
+        if later := self._find_turn(waiter, waiter.tenant, any_age=True):
+            self._undo(later.evictions)
+            return None
+        place = self._find_turn(waiter, None)
+        if not place:
+            return None
+        victims = [each.account for each in place.evictions if each.cause > Cause.PRIORITY]
+        if self._now_s - turns.asked_s(waiter) >= turns.wait_s(waiter, victims):
+            return place
+        self._undo(place.evictions)
+        return None
 
     def _find_turn(
-        self, waiter: Account, *, own_namespace: bool, any_age: bool = False
+        self, waiter: Account, within: Tenant | None, *, any_age: bool = False
     ) -> _Place | None:
         def rule(account: Account, holder: Holder) -> Cause | None:
             if cause := preemption.cause_to_give_way(account, holder, waiter, self._now_s):
                 return cause
-            if own_namespace and account.tenant.namespace != waiter.tenant.namespace:
+            if within and account.tenant.namespace != within.namespace:
                 return None
-            if not preemption.may_take_turns(account, waiter):
+            if not turns.may_take_turns(account, waiter):
                 return None
-            is_over = any_age or preemption.turn_is_over(account, holder, waiter, self._now_s)
+            is_over = any_age or turns.is_over(account, holder, waiter, self._now_s)
             return Cause.TURN if is_over else None
 
-        tenants = [waiter.tenant] if own_namespace else waiter.rivals
-        victims = (v for v in preemption.longest_running(tenants, waiter) if rule(*v))
+        if (key := within or waiter.search_key) not in self._running:
+            tenants = [within] if within else waiter.rivals
+            self._running[key] = turns.longest_running(tenants, waiter.tenant.priority)
+        victims = (victim for victim in self._running[key] if rule(*victim))
         nodes = (node for _, holder in victims for node, _ in holder.gpus)
-        return self._find(waiter, nodes, rule, with_jobs=True)
+        return self._find(waiter, _Search(Cause.TURN, within, any_age), nodes, rule)
 
     def _find(
-        self, waiter: Account, nodes: Iterable[str], rule: _Rule, *, with_jobs: bool
+        self, waiter: Account, search: _Search, nodes: Iterable[str], rule: _Rule
     ) -> _Place | None:
         """Makes room in the waiter's quotas, and for each of its pods on one of `nodes`."""
         shape, evictions = waiter.need.shape, list[_Eviction]()
+        for_any, for_quotas = (waiter.search_key, search), (waiter.search_key, search, shape.quotas)
+        if for_any in self._failed or for_quotas in self._failed:
+            return None
+        with_jobs = search.last_cause >= Cause.JOB and self._ledger.evicts_jobs(shape)
         clear = partial(self._clear, evictions=evictions, with_jobs=with_jobs)
+        if shape.pods > 1:  # each of a gang's nodes may have to be cleared for another cause
+            nodes = chain(self._nodes_before(waiter, search.last_cause), nodes)
+        failed: Hashable = for_quotas
+        if all(clear(quota, shape.size, rule) for quota in shape.quotas):
+            freed = [node for eviction in evictions for node, _ in eviction.holder.gpus]
+            if found := self._find_nodes(waiter, freed, nodes, rule, clear):
+                return _Place(found, evictions)
+            if freed:  # without those victims, a waiter under another quota may yet find room
+                self._kept.pop(waiter.search_key, None)
+            else:
+                failed = for_any
+        self._undo(evictions)
+        self._failed.add(failed)
+        return None
+
+    def _find_nodes(
+        self,
+        waiter: Account,
+        freed: list[str],
+        nodes: Iterable[str],
+        rule: _Rule,
+        clear: Callable[[str, int, _Rule | None], bool],
+    ) -> tuple[str, ...]:
+        """Returns a node for each of the waiter's pods, or none. `freed` have lost a replica."""
+        shape, pods = waiter.need.shape, list[str]()
+        room = partial(self._ledger.room, with_jobs=False)
+        freeing = self._with_room(self._freeing_nodes, waiter, room)
 
         def only_kept(account: Account, holder: Holder) -> Cause | None:
             return Cause.KEPT if rule(account, holder) is Cause.KEPT else None
 
-        if all(clear(quota, shape.size, rule) for quota in shape.quotas):
-            pods: Counter[str] = Counter()
-            room = partial(self._ledger.room, with_jobs=False)
-            freeing = self._with_room(self._freeing_nodes, waiter, room)
-            freed = [node for eviction in evictions for node, _ in eviction.holder.gpus]
-            # First as far as no further replica need go, and only then with victims.
-            for some_nodes, node_rule in ((freed, None), (freeing, None), (nodes, rule)):
-                for node in _distinct(node for node in some_nodes if _allows(waiter, node)):
-                    if node_rule and node in shape.contested:
-                        node_clear = partial(clear, node, rule=only_kept)
-                    else:
-                        node_clear = partial(clear, node, rule=node_rule)
-                    while node_clear((pods[node] + 1) * shape.gpus):
-                        pods[node] += 1
-                        if pods.total() == shape.pods:
-                            return _Place(tuple(pods.elements()), evictions)
-        self._undo(evictions)
-        return None
+        # First as far as no further replica need go, and only then with victims.
+        for some_nodes, some_rule in ((freed, None), (freeing, None), (nodes, rule)):
+            for node in _distinct(node for node in some_nodes if _allows(waiter, node)):
+                node_rule = only_kept if some_rule and node in shape.contested else some_rule
+                while clear(node, (pods.count(node) + 1) * shape.gpus, node_rule):
+                    pods.append(node)
+                    if len(pods) == shape.pods:
+                        return tuple(pods)
+        return ()
 
     def _clear(
         self, node: str, gpus: int, rule: _Rule | None, evictions: list[_Eviction], with_jobs: bool
@@ -209,12 +261,15 @@ class Placer:
         for account, holder, _ in evictions:
             self._ledger.reprieve(account, holder)
 
-    def _commit(self, waiter: Account, place: _Place) -> bool:
-        for account, holder, cause in place.evictions:
+    def _preempt(self, waiter: Account, evictions: Iterable[_Eviction]) -> None:
+        for account, holder, cause in evictions:
             account.preemptions.append(Preemption(holder.id, waiter.need.service, cause))
             # What the waiter leaves of a larger victim's GPUs is there for the next.
             for nodes in self._freeing_nodes.values():
                 nodes.extend(node for node, _ in holder.gpus)
+
+    def _commit(self, waiter: Account, place: _Place) -> bool:
+        self._preempt(waiter, place.evictions)
         victims = dict.fromkeys(eviction.account.need.service for eviction in place.evictions)
         self._ledger.reserve(waiter, Nomination(place.nodes, tuple(victims)))
         if any(eviction.cause is not Cause.KEPT for eviction in place.evictions):
@@ -232,17 +287,43 @@ class Placer:
         shape = waiter.need.shape
         gpus = at_least or shape.gpus
         if waiter.search_key not in lists:
-            fitting = [(room(n), n) for n in shape.nodes - shape.unusable if room(n) >= gpus]
+            usable = (shape.nodes & self._ledger.may_have_room) - shape.unusable
+            fitting = [(room(node), node) for node in usable if room(node) >= gpus]
             lists[waiter.search_key] = deque(node for _, node in sorted(fitting))
         nodes = lists[waiter.search_key]
         while nodes and room(nodes[0]) < gpus:
             nodes.popleft()
         yield from (node for node in nodes if room(node) >= gpus)
 
+    def _nodes_for(self, waiter: Account, cause: Cause) -> Iterator[str]:
+        """Yields the nodes of those who give way for a cause other than a turn, in their order."""
+        if cause is Cause.KEPT:
+            return self._kept_nodes(waiter)
+        if cause is Cause.JOB:
+            jobs = self._ledger.preemptible.__getitem__
+            return self._with_room(self._job_nodes, waiter, jobs, at_least=1)
+        return _nodes_of(_CANDIDATES[cause](waiter))
+
+    def _nodes_before(self, waiter: Account, last_cause: Cause) -> Iterator[str]:
+        """Yields the nodes of those who give way for the causes before `last_cause`."""
+        for cause in Cause:
+            if cause is last_cause:
+                return
+            if cause is Cause.KEPT:  # the search for that cause has used up `_kept_nodes`
+                yield from _nodes_of(a for a, number in self._kept_of(waiter) if a.count >= number)
+            else:
+                yield from self._nodes_for(waiter, cause)
+
+    def _kept_of(self, waiter: Account) -> list[tuple[Account, int]]:
+        """Returns the replicas of the waiter's rivals that were only kept, longest idle first."""
+        if (key := waiter.rivals[0]) not in self._all_kept:
+            self._all_kept[key] = preemption.kept_replicas(waiter.rivals)
+        return self._all_kept[key]
+
     def _kept_nodes(self, waiter: Account) -> Iterator[str]:
         """Yields the nodes of the kept replicas, longest idle first, that are yet to be tried."""
         if waiter.search_key not in self._kept:
-            self._kept[waiter.search_key] = deque(preemption.kept_replicas(waiter.rivals))
+            self._kept[waiter.search_key] = deque(self._kept_of(waiter))
         kept = self._kept[waiter.search_key]
         while kept:
             account, number = kept[0]

@@ -120,15 +120,13 @@ class GpuPool:
         preemptions = list(self.grants[key].preemptions) if key in self.grants else []
         for need in member.needs:
             grant, memory = revisions[need.revision], member.memories[need.revision]
-            memory.nominations = grant.nominations
+            memory.nominate(need, grant, now_s)
             if grant.waiting or grant.nominations or grant.preemptions:
                 self._unsettled.add(key)
             if grant.preemptions and member.state.is_leader:
                 preemptions += grant.preemptions
                 self.new_preemptions += [(key, preemption) for preemption in grant.preemptions]
-                memory.preempted.update(preemption.replica for preemption in grant.preemptions)
-                if grant.waiting and (not memory.lacked or not grant.replicas):
-                    memory.asked_s, memory.lacked = now_s, True
+                memory.give_way(need, grant, now_s)
         if not preemptions or not member.state.is_leader:
             return ()
         open_ids = {id for memory in member.memories.values() for id in memory.preempted}

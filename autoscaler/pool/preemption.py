@@ -7,8 +7,6 @@ from autoscaler.pool import config
 from autoscaler.pool.ledger import Account, Tenant
 from autoscaler.pool.model import Cause, Holder, Need
 
-Victim = tuple[Account, Holder]
-
 
 def cause_to_give_way(
     account: Account, holder: Holder, waiter: Account, now_s: float
@@ -29,26 +27,14 @@ def cause_to_give_way(
         return Cause.SHARE if account.last_rank > waiter.next_rank else None
     if tenant.gpus - account.size >= waiter.tenant.gpus + waiter.size:
         return Cause.NAMESPACE
+    # What a turn took beyond an even share goes back after it, or a large replica would keep it.
+    if (
+        tenant.namespace == waiter.need.lent_to
+        and tenant.gpus > waiter.tenant.gpus + waiter.size
+        and now_s - holder.since_s >= starts_s(need, config.TURN_STARTS)
+    ):
+        return Cause.NAMESPACE
     return None
-
-
-def may_take_turns(account: Account, waiter: Account) -> bool:
-    """Returns whether a need's replicas are such that they would give way in their turn."""
-    return (
-        account.tenant.priority == waiter.tenant.priority
-        and account.is_above_minimum
-        and account.need.service != waiter.need.service
-    )
-
-
-def turn_is_over(account: Account, holder: Holder, waiter: Account, now_s: float) -> bool:
-    """Returns whether a replica has had its turn, or has only filled a gap until the waiter's.
-
-    Without the latter, small replicas that come and go would keep a large one out for ever.
-    """
-    if now_s - holder.since_s >= starts_s(account.need, config.TURN_STARTS):
-        return True
-    return account.size < waiter.size and account.need.asked_s > waiter.need.asked_s
 
 
 def starts_s(need: Need, starts: float) -> float:
@@ -71,12 +57,12 @@ def victim_order(account: Account, holder: Holder, cause: Cause) -> tuple[object
 
 
 def kept_replicas(tenants: Sequence[Tenant]) -> list[tuple[Account, int]]:
-    """Returns each replica that is only kept, by its need and its number, longest idle first."""
+    """Returns each replica that was only kept, by its need and its number, longest idle first."""
     kept = [
         (account, number)
         for tenant in tenants
         for account in tenant.accounts
-        for number in range(account.count, account.need.needed, -1)
+        for number in range(account.held, account.need.needed, -1)
     ]
     return sorted(kept, key=lambda entry: _unneeded_s(entry[0].need, entry[1]))
 
@@ -101,18 +87,6 @@ def of_own_namespace(waiter: Account) -> Iterator[Account]:
         if account.last_rank <= rank:
             return
         yield account
-
-
-def longest_running(tenants: Sequence[Tenant], waiter: Account) -> list[Victim]:
-    """Returns the replicas that take turns with the waiter, the largest namespace first."""
-    victims = [
-        (account, holder)
-        for tenant in tenants
-        for account in tenant.accounts
-        if may_take_turns(account, waiter)
-        for holder in account.holders
-    ]
-    return sorted(victims, key=lambda v: (-v[0].tenant.gpus, len(v[0].holders) == 1, v[1].since_s))
 
 
 def _largest_share_first(tenant: Tenant) -> list[Account]:

@@ -38,6 +38,11 @@ def explain_wait(need: Need, grant: Grant, held: Counter[str]) -> tuple[str, tup
     if len(others) > len(named):
         holders += " and others"
     reason = f"{waits} for GPUs, which are held by {holders}; none has to give way now"
+    if grant.would_evict:
+        reason += (
+            ". No pod is left Pending for a cluster autoscaler, since Kubernetes would evict a "
+            "replica of a lower priority for it, even one within its minReplicas"
+        )
     return reason, tuple(key for key, _ in named)
 
 

@@ -5,7 +5,6 @@ python -m benchmarks.pool.allocation
 
 import gc
 import random
-import statistics
 import time
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ class Case(NamedTuple):
     idle: float  # the share of the services whose replicas are only kept
     growing: float  # and of those that need more than they have
     namespaces: float  # for each service
+    quota_gpus: int = 0  # of each namespace, if it has a ResourceQuota
 
 
 _CASES = (
@@ -32,6 +32,7 @@ _CASES = (
     Case("Full of needed replicas", full=1, idle=0, growing=0.3, namespaces=0.05),
     Case("The same, in one namespace", full=1, idle=0, growing=0.3, namespaces=0),
     Case("The same, each in its own", full=1, idle=0, growing=0.3, namespaces=1),
+    Case("The same, with quotas", full=1, idle=0, growing=0.3, namespaces=1, quota_gpus=16),
 )
 
 
@@ -56,7 +57,7 @@ def make_cluster(case: Case, services: int) -> tuple[list[Need], Inventory]:
                 free -= gpus
                 holder = Holder(f"{node}-{free}", ((node, gpus),), -rng.uniform(0, 3600))
                 holders[index].append(holder)
-    needs = []
+    needs, gpus_of = [], dict.fromkeys(nodes, _NODE_GPUS)
     for index, (shape, held) in enumerate(zip(shapes, holders, strict=True)):
         needed, draw = len(held), rng.random()
         if draw < case.idle:
@@ -64,6 +65,9 @@ def make_cluster(case: Case, services: int) -> tuple[list[Need], Inventory]:
         elif draw < case.idle + case.growing:
             needed += rng.randint(1, 3)
         namespace = str(index % max(1, round(case.namespaces * services)))
+        if case.quota_gpus:
+            shape = shape._replace(quotas=(namespace,))
+            gpus_of[namespace] = max(case.quota_gpus, len(held) * shape.size)
         need = Need(f"{namespace}/{index}", "", namespace, shape, 0, needed, max(needed, len(held)))
         past_s = -rng.uniform(0, 600)
         needs.append(
@@ -71,18 +75,18 @@ def make_cluster(case: Case, services: int) -> tuple[list[Need], Inventory]:
                 holders=tuple(held), start_s=120, asked_s=past_s, unneeded_s=(past_s,) * len(held)
             )
         )
-    return needs, Inventory(dict.fromkeys(nodes, _NODE_GPUS))
+    return needs, Inventory(gpus_of)
 
 
 def time_ms(needs: list[Need], inventory: Inventory) -> float:
-    """Returns the median CPU time of an allocation."""
+    """Returns the least CPU time of several allocations, which other processes disturb least."""
     gc.collect()
     times_ms = []
     for _ in range(_RUNS):
         began_s = time.process_time()
         allocate(needs, inventory, 0)
         times_ms.append(1000 * (time.process_time() - began_s))
-    return statistics.median(times_ms)
+    return min(times_ms)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Reads the status of pods, and says what keeps one from being ready."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -9,6 +10,7 @@ from headrace_core.kube.objects import Object, dig
 
 _CRASH_LOOP_RUN_S = 60  # a restarted container that fails sooner than this is in a crash loop
 _MAX_CAUSE_CHARS = 1500
+_STUCK_AFTER_S = 30  # past its grace period, when a kubelet has long since killed it
 
 
 class Problem(NamedTuple):
@@ -41,6 +43,12 @@ def past_grace_period_s(item: Object, now_s: float) -> float:
     """Returns how long an object has outlived its grace period, as a pod on a dead node does."""
     deadline = item["metadata"].get("deletionTimestamp")
     return max(0.0, now_s - parse_timestamp_s(deadline)) if deadline else 0
+
+
+def stuck_from_s(pod: Object) -> float:
+    """Returns from when a terminating pod counts as stuck, and so as not about to go."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return parse_timestamp_s(deadline) + _STUCK_AFTER_S if deadline else math.inf
 
 
 def scheduled_at_s(pod: Object) -> float:

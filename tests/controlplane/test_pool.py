@@ -72,6 +72,17 @@ def test_a_quota_is_shared_too(pool):
 
 
 @pytest.mark.slow
+def test_an_idle_replica_gives_way_for_the_cpu_that_it_holds(pool):
+    idle, late = model("idle", 1), model("late", 1)
+    for each in (idle, late):
+        each["spec"]["predictor"]["model"]["resources"]["requests"] = {"cpu": "40"}
+    pool.apply(idle, late)
+    pool.wake_and_leave("idle")
+    assert pool.ask("late").status_code == 200
+    assert [name for name, _ in pool.events("GaveWay")] == ["idle"]
+
+
+@pytest.mark.slow
 def test_without_the_right_to_read_nodes_it_says_so_and_scales_each_alone(pool):
     cluster = pool.cluster
     rules = cluster.get(SYSTEM, "clusterrole", "headrace-autoscaler")["rules"]

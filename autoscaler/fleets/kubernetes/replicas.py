@@ -16,6 +16,7 @@ from headrace_core.kube.pods import (
     parse_timestamp_s,
     pod_problem,
     scheduled_at_s,
+    stuck_from_s,
 )
 from headrace_core.kube.scheduling import pod_requests
 from manifests.accelerators import is_accelerator
@@ -81,6 +82,7 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
         placed=bool(node),
         gpus=_held_gpus(pod),
         placed_for_s=max(0.0, now_s - scheduled_at_s(pod)) if node else 0,
+        stuck=now_s >= stuck_from_s(pod),
     )
 
 
@@ -129,6 +131,7 @@ def gang_replica(
         placed=all_placed or phase == "draining",
         gpus=tuple(sorted(gpus.items())),
         placed_for_s=min((rank.placed_for_s for _, rank in ranks), default=0),
+        stuck=any(rank.stuck for _, rank in ranks),
     )
 
 

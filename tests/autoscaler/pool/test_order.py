@@ -1,11 +1,17 @@
 """Who gives way to whom, case by case."""
 
+import itertools
+import statistics
+
+import pytest
+
 from autoscaler.pool import config
 from autoscaler.pool.allocate import allocate
 from autoscaler.pool.model import Cause, Holder, Inventory, Need, Nomination, ReplicaShape
 from tests.autoscaler.pool.world import DRAIN_S, START_S, Service, World
 
 MIN_AGE_S = config.MIN_AGE_STARTS * START_S
+TURN_S = config.TURN_STARTS * START_S
 HAND_OVER_S = DRAIN_S + 2
 HIGH = {"priority": 9}
 
@@ -172,3 +178,115 @@ def test_small_replicas_that_come_and_go_do_not_keep_a_large_one_out():
         for number in range(6):
             world.services[f"a/s{number}"].needed = int((number - second // 5) % 6 < 3)
     raise AssertionError("it never ran")
+
+
+def test_a_namespace_of_many_minimums_gets_its_share_and_no_turns_beyond_it():
+    world = World(4, Service("b/honest", needed=4)).run(1)
+    for number in range(8):
+        world.add(f"a/s{number}", minimum=1)
+    world.run(10 * TURN_S)
+    assert (world.held_by("a"), world.held_by("b")) == (2, 2)
+
+
+@pytest.mark.parametrize("sizes", [[3], [4], [4, 4, 4], [1, 4], [1, 1, 4, 4], [3, 3]])
+def test_a_namespace_gains_little_by_the_turns_of_large_replicas(sizes):
+    world = World(4, Service("b/small", needed=4)).run(1)
+    for number, gpus in enumerate(sizes):
+        world.add(f"a/s{number}", gpus=gpus)
+    held = [world.run(1).held_by("a") for _ in range(15 * TURN_S)]
+    assert max(held) >= max(sizes)
+    assert statistics.mean(held) <= 2 * (1 + config.TURN_GAIN)
+
+
+@pytest.mark.parametrize("causes", list(itertools.combinations(["kept", "job", "low", "turn"], 2)))
+def test_a_gang_gets_nodes_that_are_freed_for_different_causes(causes):
+    holders = {
+        "kept": need("kept", 0, ["kept"], kept=1, nodes=causes),
+        "low": need("low", 1, ["low"], nodes=causes),
+        "turn": need("turn", 1, ["turn"], nodes=causes, **HIGH),
+    }
+    gpus = {node: int(node != "job") for node in causes}
+    inventory = Inventory(gpus, preemptible={"job": 1})
+    needs = [holders[cause] for cause in causes if cause != "job"]
+    gang = need("gang", 1, pods=2, nodes=causes, **HIGH)
+    *others, grant = allocate([*needs, gang], inventory, START_S)
+    assert [sorted(nomination.nodes) for nomination in grant.nominations] == [sorted(causes)]
+    assert all(other.preemptions for other in others)
+
+
+def test_kept_replicas_leave_a_crowded_node_one_at_a_time():
+    node = frozenset("n")
+    waiter = need("waiter", 1, unusable=node, crowded=node)
+    idle, busy, inventory = need("idle", 0, "nn", kept=2), need("busy", 1, "n"), Inventory({"n": 8})
+    grants = allocate([idle, busy, waiter], inventory, 0)
+    assert [len(grant.preemptions) for grant in grants] == [1, 0, 0]
+    idle = idle._replace(holders=(idle.holders[0]._replace(draining=True), idle.holders[1]))
+    assert not any(grant.preemptions for grant in allocate([idle, busy, waiter], inventory, 0))
+
+
+def test_a_search_that_failed_is_not_repeated_for_each_quota():
+    class CountedNodes(frozenset):
+        walks = 0
+
+        def __and__(self, other):
+            CountedNodes.walks += 1
+            return frozenset(self) & other
+
+    def walks(services):
+        CountedNodes.walks, nodes = 0, CountedNodes("n")
+        needs = [need(f"s{number}", 1) for number in range(services)]
+        needs = [n._replace(shape=ReplicaShape(1, nodes, quotas=(n.service,))) for n in needs]
+        allocate(needs, Inventory({"n": 0} | {n.service: 8 for n in needs}), START_S)
+        return CountedNodes.walks
+
+    assert walks(50) == walks(5) > 0
+
+
+def test_a_full_quota_does_not_stop_the_search_of_a_waiter_under_another():
+    needs = [need("idle", 0, "n", kept=1), need("x", 1, quotas=("x",)), need("y", 1, quotas=("y",))]
+    _, x, y = allocate(needs, Inventory({"n": 1, "x": 0, "y": 1}), 0)
+    assert (x.over_quota, len(y.nominations)) == (True, 1)
+
+
+def test_a_high_priority_says_why_it_has_no_pending_pod():
+    world = World(1, Service("a/low", minimum=1)).run(1)
+    world.add("b/high", shape=HIGH)
+    assert world.run(1).grant("b/high").pending == 0
+    assert "No pod is left Pending" in world.pool.grants["b/high"].wait_reason
+
+
+def test_a_replica_below_the_jobs_priority_neither_evicts_them_nor_shields_them():
+    inventory = Inventory({"n": 1}, preemptible={"n": 1}, job_priority=-10)
+    lowest = need("lowest", 1, priority=-1000)
+    low, last, high = allocate([need("low", 1, "n"), lowest, need("high", 1, **HIGH)], inventory, 0)
+    assert (low.preemptions, last.replicas, high.replicas) == ((), 0, 1)
+    assert allocate([need("low", 1, "n"), lowest], inventory, 0)[1].replicas == 0
+
+
+def test_gpus_that_their_nominee_leaves_unused_go_to_the_next():
+    world = World(1, Service("a/never", starts=False)).run(1)
+    world.add("b/next")
+    assert world.run(config.NOMINATION_S - 2).counts()["b/next"] == 0
+    assert world.run(4).counts()["b/next"] == 1
+
+
+def test_a_nomination_ends_when_its_victim_is_stuck():
+    both = ("m", "n")
+    waiter = need("waiter", 1, nodes=both)._replace(nominations=(Nomination(("m",), ("a/v",)),))
+    for stuck, node in ((False, "m"), (True, "n")):
+        victim = need("v", 0, nodes=both)
+        victim = victim._replace(holders=(Holder("v", (("m", 1),), 0, True, stuck),))
+        needs = [victim, need("idle", 0, "n", kept=1, nodes=both), waiter]
+        grant = allocate(needs, Inventory({"m": 1, "n": 1}), 0)[2]
+        assert [nomination.nodes for nomination in grant.nominations] == [(node,)]
+
+
+def test_a_new_replica_is_not_spared_for_a_higher_priority_or_an_earlier_large_waiter():
+    young = need("young", 1)._replace(holders=(Holder("young", (("n", 1),), 0),), asked_s=0)
+    for waiter, causes in (
+        (need("high", 1, gpus=2, **HIGH), [Cause.PRIORITY]),
+        (need("large", 1, gpus=2)._replace(asked_s=-100), [Cause.TURN]),
+        (need("large", 1, gpus=2)._replace(asked_s=1), []),
+    ):
+        grant = allocate([young, waiter], Inventory({"n": 2}), MIN_AGE_S - 1)[0]
+        assert [preemption.cause for preemption in grant.preemptions] == causes

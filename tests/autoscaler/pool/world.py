@@ -26,6 +26,7 @@ class Service:
     minimum: int = 0
     gpus: int = 1
     shape: dict = field(default_factory=dict)  # further fields of its ReplicaShape
+    starts: bool = True  # false if its pods are never placed
     replicas: list = field(default_factory=list)
 
     @property
@@ -114,7 +115,7 @@ class World:
             if replica.id in leaving and not replica.draining:
                 service.replicas[index] = replace(replica, status=DRAINING)
                 self._gone_at_s[replica.id] = self.now_s + DRAIN_S
-        for nomination in self.grant(service.key).nominations[: plan.start]:
+        for nomination in self.grant(service.key).nominations[: plan.start * service.starts]:
             gpus = tuple((n, pods * service.gpus) for n, pods in Counter(nomination.nodes).items())
             id = f"{service.key}-{next(self._ids)}"
             service.replicas.append(ReplicaInfo(id, "", "", READY, START_S, gpus=gpus))

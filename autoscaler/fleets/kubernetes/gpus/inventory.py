@@ -1,6 +1,7 @@
 """Watches the nodes and all pods, and counts the GPUs that are left for the services."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from autoscaler.pool.model import Inventory
 from headrace_core.kube.client import NODES, PODS, PRIORITY_CLASSES, KubeClient, Resource
 from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
-from headrace_core.kube.pods import condition, pod_problem
+from headrace_core.kube.pods import condition, pod_problem, stuck_from_s
 from headrace_core.kube.scheduling import (
     NODE_CONSTRAINTS,
     is_schedulable,
@@ -37,7 +38,7 @@ class NodeUsage(NamedTuple):
     """What the pods on one node request, by resource name."""
 
     total: Counter[str]
-    others: Counter[str]  # the part of the pods that are not our replicas
+    others: Counter[str]  # the part of the pods that are neither our replicas nor jobs
     other_gpu_pods: list[Object]
 
 
@@ -59,8 +60,8 @@ class ClusterInventory:
         self.rules_version = 0  # rises when a node, a quota or a PriorityClass changes
         self.version = 0  # rises with that, and when a pod on those nodes changes
         self._is_replica = is_replica
-        self._lowest_priority = 0
         self._changed_nodes: set[str] = set()  # whose pods have changed
+        self._recount_at_s = math.inf  # when the next terminating pod will count as stuck
         self._rules: list[object] = []
         self._rules_changed = True
         self._allowed: dict[str, list[str]] = {}  # by a pod's constraints
@@ -126,18 +127,17 @@ class ClusterInventory:
             and _is_in_scope(quota, spec)
         ]
 
-    def refresh(self, lowest_priority: int) -> None:
-        """Takes in what has changed. Any replica preempts the pods below `lowest_priority`."""
-        changed = self._refresh_rules() or lowest_priority != self._lowest_priority
-        self._lowest_priority = lowest_priority
+    def refresh(self, now_s: float) -> None:
+        """Takes in what has changed. `now_s` is the time since the epoch."""
+        changed = self._refresh_rules()
         watched = self.nodes.keys() | {_UNSCHEDULED}
         names = watched if changed else watched & self._changed_nodes
         self._changed_nodes.clear()
         if changed:
             self.usage = {}
-        if names:
+        if names or now_s >= self._recount_at_s:
             self.usage |= {name: self._read_usage(name) for name in names}
-            self.inventory = self._count()
+            self.inventory = self._count(now_s)
             self.version += 1
 
     def _refresh_rules(self) -> bool:
@@ -166,15 +166,17 @@ class ClusterInventory:
         for pod in self._pods.of(name):
             usage.total.update(pod["requests"])
             if not self._is_replica(pod):
-                if pod["spec"].get("priority", 0) >= self._lowest_priority:
+                if not _is_job(pod):
                     usage.others.update(pod["requests"])
                 if any(map(is_accelerator, pod["requests"])):
                     usage.other_gpu_pods.append(pod)
         return usage
 
-    def _count(self) -> Inventory:
+    def _count(self, now_s: float) -> Inventory:
         gpus: dict[str, int] = {}
         terminating, preemptible = Counter[str](), Counter[str]()
+        job_priorities: set[int] = set()
+        self._recount_at_s = math.inf
         for name, node in self.nodes.items():
             for resource in filter(is_accelerator, node["allocatable"]):
                 gpus[node_id(name, resource)] = int(node["allocatable"][resource])
@@ -192,11 +194,22 @@ class ClusterInventory:
                     if id not in gpus:
                         continue
                     gpus[id] -= count
-                    if pod["spec"].get("priority", 0) < self._lowest_priority:
+                    if now_s >= (stuck_s := stuck_from_s(pod)):
+                        continue
+                    self._recount_at_s = min(self._recount_at_s, stuck_s)
+                    if _is_job(pod):
                         preemptible[id] += count
+                        job_priorities.add(pod["spec"]["priority"])
                     elif "deletionTimestamp" in pod["metadata"]:
                         terminating[id] += count
-        return Inventory(gpus, dict(terminating), dict(preemptible))
+        return Inventory(
+            gpus, dict(terminating), dict(preemptible), max(job_priorities, default=-1)
+        )
+
+
+def _is_job(pod: Object) -> bool:
+    """Returns whether Kubernetes evicts another's pod for a replica that has no PriorityClass."""
+    return bool(pod["spec"].get("priority", 0) < 0)
 
 
 def _is_in_scope(quota: Object, spec: Object) -> bool:

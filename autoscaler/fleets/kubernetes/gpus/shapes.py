@@ -1,7 +1,8 @@
 """Works out what each revision's replicas ask of the scheduler, and on which nodes they can run."""
 
 import json
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory, Quota,
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.pool.model import Inventory, ReplicaShape
 from headrace_core.kube.objects import Object, dig
-from headrace_core.kube.pods import Problem, pod_problem
+from headrace_core.kube.pods import Problem, has_ended
 from headrace_core.kube.scheduling import REQUIRED, matches_selector, pod_requests
 from manifests.accelerators import is_accelerator
 from manifests.parse.priority import Priority, resolve_priority
@@ -40,6 +41,7 @@ class _Revision:
     misfit: Problem | None = None
     free_since_s: dict[str, float] = field(default_factory=dict)  # by node, while a pod waits
     passed_over_until_s: dict[str, float] = field(default_factory=dict)
+    crowded: set[str] = field(default_factory=set)  # those passed over for their CPU or memory
 
 
 class ClusterGpus:
@@ -53,7 +55,6 @@ class ClusterGpus:
     ) -> None:
         self._cluster, self._snapshot_of, self._clock = cluster, snapshot_of, clock
         self._revisions: dict[str, dict[str, _Revision]] = {}  # by service key, then by revision
-        self._lowest_priority: int | None = None
         self._node_sets: dict[frozenset[str], frozenset[str]] = {}
         self._ruled_out: dict[Hashable, tuple[frozenset[str], frozenset[str]]] = {}
         self._version = 0
@@ -74,11 +75,8 @@ class ClusterGpus:
 
     def refresh(self) -> bool:
         """Takes in the cluster's changes, and returns whether any shape may have changed."""
-        if self._lowest_priority is None:
-            shapes = (r.shape for service in self._revisions.values() for r in service.values())
-            self._lowest_priority = min([0, *(shape.priority for shape in shapes if shape)])
         rules_version = self._cluster.rules_version
-        self._cluster.refresh(self._lowest_priority)
+        self._cluster.refresh(time.time())
         if self._cluster.version != self._version:
             self._version, self._ruled_out = self._cluster.version, {}
         if self._cluster.rules_version != rules_version:
@@ -87,7 +85,6 @@ class ClusterGpus:
 
     def forget(self, service_key: str) -> None:
         self._revisions.pop(service_key, None)
-        self._lowest_priority = None
 
     def is_pooled(self, snapshot: ServiceSnapshot, revision_object: Object) -> bool:
         """Returns whether a revision's replicas need a grant."""
@@ -126,8 +123,12 @@ class ClusterGpus:
         if problem and problem.reason in ("PodRefused", "RefusedByPodSecurity"):
             return known.shape._replace(unusable=known.shape.nodes)
         unusable, contested = self._ruled_out_now(state.service.namespace, known, known.shape)
-        passed_over = self._passed_over(known, known.shape, pods)
-        return known.shape._replace(unusable=unusable | passed_over, contested=contested)
+        self._note_passed_over(known, known.shape, pods)
+        return known.shape._replace(
+            unusable=unusable | _node_ids(known.passed_over_until_s, known),
+            crowded=_node_ids(known.crowded, known) - unusable,
+            contested=contested,
+        )
 
     def _revision(self, snapshot: ServiceSnapshot, source: Object) -> _Revision:
         """Returns what is known of the revision of a revision object, or of a pod."""
@@ -143,12 +144,12 @@ class ClusterGpus:
         known = _Revision(version, template)
         if previous:
             known.passed_over_until_s = previous.passed_over_until_s
+            known.crowded = previous.crowded
         with suppress(*_MALFORMED):
             self._describe(known, metadata["namespace"], pods)
         present = {revision_label(item) for item in (*snapshot.revision_objects, *snapshot.pods)}
         self._revisions[snapshot.key] = {r: revisions[r] for r in revisions.keys() & present}
         self._revisions[snapshot.key][revision] = known
-        self._lowest_priority = None
         return known
 
     def _describe(self, known: _Revision, namespace: str, pods: int) -> None:
@@ -183,9 +184,13 @@ class ClusterGpus:
         cluster, affinity = self._cluster, known.template["spec"].get("affinity") or {}
         has_pod_affinity = any(dig(affinity, kind, REQUIRED) for kind in _POD_AFFINITIES)
         own = [namespace, known.template] if has_pod_affinity else []
-        key = shape, json.dumps([known.requests, *own])
+        key = shape._replace(quotas=()), json.dumps([known.requests, *own])
         if key not in self._ruled_out:
-            unusable = {name for name in known.nodes if not self._has_room(name, known)}
+            unusable = {
+                name
+                for name in known.nodes
+                if not self._has_room(name, known, cluster.usage[name].others)
+            }
             if has_pod_affinity:
                 with suppress(*_MALFORMED):
                     unusable |= _against_pod_affinity(cluster, namespace, known)
@@ -199,24 +204,19 @@ class ClusterGpus:
             self._ruled_out[key] = _node_ids(unusable, known), _node_ids(contested, known)
         return self._ruled_out[key]
 
-    def _has_room(self, name: str, known: _Revision) -> bool:
-        """Returns whether other people's pods leave a node the CPU and memory for a pod."""
-        allocatable, used = (
-            self._cluster.nodes[name]["allocatable"],
-            self._cluster.usage[name].others,
-        )
+    def _has_room(self, name: str, known: _Revision, used: Mapping[str, float]) -> bool:
+        """Returns whether what is `used` of a node leaves it the CPU and memory for a pod."""
+        allocatable = self._cluster.nodes[name]["allocatable"]
         return all(
             amount <= allocatable.get(resource, 0) - used[resource]
             for resource, amount in known.requests.items()
             if resource != known.resource
         )
 
-    def _passed_over(
-        self, known: _Revision, shape: ReplicaShape, pods: list[Object]
-    ) -> frozenset[str]:
-        """Returns the nodes that had the GPUs for a Pending pod, and that it did not get."""
+    def _note_passed_over(self, known: _Revision, shape: ReplicaShape, pods: list[Object]) -> None:
+        """Records the nodes that had the GPUs for a Pending pod, and that it did not get."""
         cluster, now_s, resource = self._cluster, self._clock(), known.resource
-        is_waiting = any((problem := pod_problem(pod)) and problem.waits_for_node for pod in pods)
+        is_waiting = any("nodeName" not in pod["spec"] and not has_ended(pod) for pod in pods)
         known.free_since_s = {
             name: known.free_since_s.get(name, now_s)
             for name in (known.nodes if is_waiting else ())
@@ -228,10 +228,18 @@ class ClusterGpus:
                 known.passed_over_until_s[name] = now_s + _PASSED_OVER_FOR_S
         until_s = known.passed_over_until_s
         known.passed_over_until_s = {name: s for name, s in until_s.items() if s > now_s}
-        return _node_ids(set(known.passed_over_until_s), known)
+        crowded = {
+            name
+            for name in known.passed_over_until_s.keys() & known.nodes
+            if not self._has_room(name, known, cluster.usage[name].total)
+        }
+        for name in known.crowded - crowded:  # it has room now, and gets another chance
+            known.passed_over_until_s.pop(name, None)
+            known.free_since_s.pop(name, None)
+        known.crowded = crowded
 
 
-def _node_ids(names: set[str], known: _Revision) -> frozenset[str]:
+def _node_ids(names: Iterable[str], known: _Revision) -> frozenset[str]:
     return frozenset(node_id(name, known.resource) for name in names)
 
 
