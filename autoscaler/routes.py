@@ -67,30 +67,30 @@ def assign_bare_names(routes: Iterable[Route]) -> tuple[Route, ...]:
 def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int = 0) -> Route:
     """Builds one service's route, as if no other service claimed its bare name."""
     service, split = state.service, state.traffic_split
-    endpoints = tuple(
-        Endpoint(
-            id=replica.id,
-            url=replica.url,
-            revision=replica.revision,
-            capacity=replica.status.capacity,
-            weights_digest=replica.status.weights_digest,
-        )
-        for replica in _routable_replicas(state)
-    )
+    served_name = _served_name(state)
+    endpoints = tuple(map(_endpoint, _routable_replicas(state)))
+    draining = [
+        replica
+        for replica in state.replicas
+        if replica.draining and replica.url and not replica.status.stalled
+        if replica.status.served_name == served_name
+    ]
     failure = state.problem if state.unavailable and not endpoints else ""
     if service.stopped:
         endpoints, failure = (), "it is stopped"
     return Route(
         namespace=service.namespace,
         name=service.name,
-        served_name=_served_name(state),
+        served_name=served_name,
         host=predictor_name(service.name),
         owns_bare_name=state.bare_name_allowed,
         token=replica_token(install_token, service.key),
         timeout_s=service.timeout_s,
         target=service.scaling.target,
         hard_limit=service.container_concurrency,
+        reserved_slots=service.reserved_slots,
         endpoints=endpoints,
+        draining=tuple(map(_endpoint, draining)),
         starting=len(state.starting),
         waiting_for_gpus=waiting_for_gpus,
         failure=failure,
@@ -114,6 +114,17 @@ def traffic_shares(state: ServiceState) -> dict[str, int]:
     if state.ready and split.history.rolled_out:
         return {split.history.rolled_out: 100}
     return {split.stable: 100} if split.stable else {}
+
+
+def _endpoint(replica: ReplicaInfo) -> Endpoint:
+    return Endpoint(
+        id=replica.id,
+        url=replica.url,
+        revision=replica.revision,
+        capacity=replica.status.capacity,
+        weights_digest=replica.status.weights_digest,
+        model_digest=replica.status.model_digest,
+    )
 
 
 def _served_name(state: ServiceState) -> str:

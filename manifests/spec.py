@@ -103,6 +103,7 @@ class ServiceSpec:
     key_sources: KeySources | None = None  # None if requests need no API key
     by_prefix: bool = True  # prefix routing; otherwise the least loaded replica is picked
     cache_per_key: bool = False  # API keys do not share a prefix cache
+    reserved_slots: int = 0  # of each replica, kept free for requests of high priority
     weights_path: str = MODELS_PATH  # where `storage_uri` is mounted
     subfolder: str = ""  # the model's folder, relative to `weights_path`
     mounts: tuple[Mount, ...] = ()  # what is pulled besides the model, such as LoRA adapters

@@ -9,13 +9,18 @@ import psutil
 
 def free_memory_bytes(limit_bytes: int | None = None) -> int:
     """Returns the least of the machine's available memory, the cgroup limits and `limit_bytes`."""
-    limits_bytes = [psutil.virtual_memory().available]
-    if limit_bytes:
-        limits_bytes.append(limit_bytes)
+    limits_bytes = psutil.virtual_memory().available, container_limit_bytes(), limit_bytes
+    return min(filter(None, limits_bytes))
+
+
+def container_limit_bytes() -> int | None:
+    """Returns the lowest memory limit of this process's cgroups, if one is under the machine's."""
+    limits_bytes = []
     for file in _cgroup_limit_files():
         with suppress(OSError, ValueError):  # the file is missing, or says "max"
             limits_bytes.append(int(file.read_text()))
-    return min(limits_bytes)
+    machine_bytes = psutil.virtual_memory().total
+    return min((limit for limit in limits_bytes if limit < machine_bytes), default=None)
 
 
 def _cgroup_limit_files() -> Iterator[Path]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
@@ -24,6 +24,9 @@ RESUMABLE_HEADER = "x-headrace-resumable"
 DELIVERED_FIELD = "headrace_delivered"
 # The seconds that a request has spent at the gateway, which its replica reports with its timing.
 QUEUED_HEADER = "x-headrace-queued-seconds"
+# How many of its slots a replica must leave free, for high priorities, if it takes this request.
+RESERVED_HEADER = "x-headrace-reserved-slots"
+ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
 MAX_TIMINGS = 200  # in one status; a busier replica reports its latest
 
 Priority = Literal["low", "normal", "high"]
@@ -76,6 +79,8 @@ class ReplicaStatus(ProtocolModel):
     pulled_bytes: int = 0
     total_bytes: int = 0
     weights_digest: str = ""
+    # Replicas with the same one can resume each other's streams, whatever their revisions.
+    model_digest: str = ""
     chat: bool = True  # false for a base model, which has no chat template
     capacity: int = 1  # the requests that its engine can run at once
     running: int = 0
@@ -94,18 +99,19 @@ class DeliveredOutput(ProtocolModel):
     """The part of an answer that the client had received when its replica failed."""
 
     text: str
-    token_ids: list[int]
-    prompt_token_ids: list[int]  # empty if the engine did not report them
+    token_ids: Annotated[list[int], FailFast()]
+    prompt_token_ids: Annotated[list[int], FailFast()]  # empty if the engine did not report them
 
 
 class Endpoint(ProtocolModel):
-    """A ready replica that gateways may send requests to."""
+    """A replica that gateways may send requests to."""
 
     id: str
     url: str
     revision: str
     capacity: int
     weights_digest: str = ""
+    model_digest: str = ""
 
 
 class ApiKey(ProtocolModel):
@@ -127,7 +133,9 @@ class Route(ProtocolModel):
     timeout_s: float = 300
     target: float = 16  # scaleTarget
     hard_limit: int | None = None  # containerConcurrency
-    endpoints: tuple[Endpoint, ...] = ()
+    reserved_slots: int = 0  # of each replica, which only requests of high priority may take
+    endpoints: tuple[Endpoint, ...] = ()  # the ready replicas
+    draining: tuple[Endpoint, ...] = ()  # they take no new request, but resume a sibling's streams
     starting: int = 0  # replicas that are not ready yet
     waiting_for_gpus: int = 0  # replicas that are needed and have no GPUs
     failure: str = ""  # why no replica will come soon; requests are failed with it

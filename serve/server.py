@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import uvicorn
@@ -75,7 +75,7 @@ async def serving(
     *,
     linger_s: int = 0,
     drain_s: int | None = None,
-    connection: type[asyncio.Protocol] = HttpToolsProtocol,
+    connection: Callable[..., asyncio.Protocol] = HttpToolsProtocol,
 ) -> AsyncIterator[None]:
     """Serves `app` while the block runs.
 
@@ -84,7 +84,7 @@ async def serving(
     """
     config = uvicorn.Config(
         app,
-        http=connection,
+        http=connection,  # type: ignore[arg-type]  # it is only ever called
         ws="none",
         lifespan="off",
         interface="asgi3",

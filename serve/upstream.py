@@ -3,6 +3,7 @@
 The gateway uses this to reach replicas, and a replica to reach vLLM or a custom container.
 """
 
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -15,16 +16,34 @@ from serve.protocol import REFUSED_HEADER
 # Shorter than the 5 s after which vLLM closes an idle connection, so we never reuse a closing one.
 _KEEP_ALIVE_S = 4
 _CONNECT_TIMEOUT_S = 3
+_HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=1)  # within the time for which a gateway waits
+_READ_BUFFER_BYTES = 32 << 10  # what a stream holds, twice over, while its client is behind
 _FORWARDED_REQUEST_HEADERS = (REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3")
 _FORWARDED_RESPONSE_HEADERS = (b"retry-after",)
+_REFUSALS = {
+    "full": "is full",
+    "draining": "is draining",
+    "token": "refused the gateway's token",
+    "down": "has an engine that does not answer",
+    "failed": "has failed",
+    "unreachable": "could not be reached",
+    "other": "is not ready",
+}
 
 
 class UpstreamRefused(Exception):
     """The server refused the request or never got it, so it is safe to send elsewhere."""
 
+    def __init__(self, reason: str, message: str = "") -> None:
+        self.reason = reason if reason in _REFUSALS else "other"  # a label, so one of a few
+        super().__init__(message or _REFUSALS[self.reason])
+
 
 class UpstreamUnreachable(UpstreamRefused):
     """No connection to the server could be made."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("unreachable", f"{_REFUSALS['unreachable']} ({cause})")
 
 
 class UpstreamDisconnected(Exception):
@@ -43,7 +62,19 @@ def upstream_session(unix_socket: str | None = None) -> aiohttp.ClientSession:
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("accept-encoding", "user-agent"),
+        read_bufsize=_READ_BUFFER_BYTES,
     )
+
+
+async def has_died(session: aiohttp.ClientSession, url: str) -> bool:
+    """Returns whether a server's health route cannot be reached, or gives a server error."""
+    try:
+        async with session.get(url, timeout=_HEALTH_TIMEOUT, allow_redirects=False) as response:
+            return response.status >= 500
+    except TimeoutError:
+        return False
+    except aiohttp.ClientError:
+        return True
 
 
 async def relay(
@@ -101,8 +132,13 @@ async def forward(
                 await response.read()  # so that the connection can be reused
                 raise UpstreamRefused(reason)
             yield response
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-        raise UpstreamUnreachable(str(error)) from None
+    except (
+        aiohttp.ClientConnectorError
+    ) as error:  # its text has the address, which is not for callers
+        cause = os.strerror(error.errno) if error.errno else "no connection"
+        raise UpstreamUnreachable(cause.lower()) from None
+    except aiohttp.ConnectionTimeoutError:
+        raise UpstreamUnreachable("the connection timed out") from None
     except (aiohttp.ClientError, ConnectionError) as error:
         raise UpstreamDisconnected(str(error)) from None
 

@@ -4,9 +4,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from headrace_core.units import parse_quantity
 
 MAX_GPUS = 100_000
+_MIN_GATEWAY_MEMORY_BYTES = 256 << 20
 
 
 class EngineChoice(StrEnum):
@@ -25,6 +28,16 @@ class GroupChoice(StrEnum):
     headrace = "headrace.dev"
 
 
+def _parse_memory(text: str) -> int:
+    try:
+        size_bytes = int(parse_quantity(text))
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
+    if size_bytes < _MIN_GATEWAY_MEMORY_BYTES:
+        raise BadParameter(f"{text} is under the least that a gateway needs, 256Mi")
+    return size_bytes
+
+
 _DEFAULT_URL = "Default: this machine's if `up` is running, and else the cluster's."
 
 AdminUrl = Annotated[str | None, Option(help=f"The admin port. {_DEFAULT_URL}")]
@@ -39,6 +52,14 @@ Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
 AdminPort = Annotated[int, Option(min=0, max=65535, help="The port for status and metrics.")]
 EngineOption = Annotated[
     EngineChoice, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")
+]
+MemoryLimit = Annotated[
+    int | None,
+    Option(
+        parser=_parse_memory,
+        metavar="SIZE",
+        help="What a gateway may use, such as 512Mi. Default: its container's limit, or else 2Gi.",
+    ),
 ]
 MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for each service.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]

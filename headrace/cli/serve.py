@@ -89,6 +89,7 @@ def serve(
             launched_s=launched_s,
             subfolder=subfolder,
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
+            engine_args=engine_settings.args,
         )
         replica: Replica
         if gang:

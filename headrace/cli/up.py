@@ -25,6 +25,7 @@ from headrace.cli.options import (
     EngineOption,
     Host,
     MaxQueue,
+    MemoryLimit,
     Port,
     examples,
 )
@@ -69,6 +70,7 @@ def up(
     admin_port: AdminPort = 8081,
     engine: EngineOption = EngineChoice.auto,
     max_queue: MaxQueue = 1000,
+    gateway_memory: MemoryLimit = None,
     spares: Annotated[
         int, Option(min=0, help="How many services may keep a replica's imports done in advance.")
     ] = 2,
@@ -104,6 +106,9 @@ def up(
     if gpus:
         _require_gpus(gpus, watcher.services, engine)
         autoscaler_flags.append(f"--gpus={gpus}")
+    gateway_flags = [f"--max-queue={max_queue}"]
+    if gateway_memory:
+        gateway_flags.append(f"--gateway-memory={gateway_memory}")
     if port != 0 and port == admin_port:
         raise BadInput(f"--port and --admin-port are both {port}; choose two ports")
     api_socket, admin_socket = listen(host, port), listen(host, admin_port, "--admin-port")
@@ -117,7 +122,7 @@ def up(
             run_dir,
             api_socket,
             admin_socket,
-            gateway_flags=[f"--max-queue={max_queue}"],
+            gateway_flags=gateway_flags,
             autoscaler_flags=autoscaler_flags,
         )
         try:

@@ -14,6 +14,7 @@ CACHE_PER_KEY_ANNOTATION = "headrace.dev/cache-per-key"
 FORECAST_ANNOTATION = "headrace.dev/forecast"
 NETWORK_TIER_ANNOTATION = "headrace.dev/network-tier"
 NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
+RESERVED_SLOTS_ANNOTATION = "headrace.dev/high-priority-slots"
 
 _ANNOTATION_CHOICES = {
     ENGINE_ANNOTATION: get_args(EngineName),
@@ -59,6 +60,8 @@ def validate_headrace_annotation(
         raise BadField(path, "unknown")
     if name == NODE_WAIT_ANNOTATION and not re.fullmatch("[0-9]{1,9}", value):
         raise BadField(path, f"must be a whole number of seconds, not {value!r}")
+    if name == RESERVED_SLOTS_ANNOTATION and not re.fullmatch("[0-9]{1,6}", value):
+        raise BadField(path, f"must be a whole number of requests for each replica, not {value!r}")
     choices = _ANNOTATION_CHOICES.get(name)
     if choices and value not in choices:
         raise BadField(path, f"must be one of {', '.join(choices)}, not {value!r}")

@@ -9,6 +9,14 @@ _ERROR_TYPES = {
     503: "service_unavailable_error",
     504: "timeout_error",
 }
+# An error event has no status, so one that has no code of its own gets its status's.
+_EVENT_CODES = {
+    429: "queue_full",
+    500: "server_error",
+    502: "replica_failed",
+    503: "model_unavailable",
+    504: "timeout",
+}
 
 
 class ApiError(Exception):
@@ -55,6 +63,12 @@ class ApiError(Exception):
             "code": self.code,
         }
         return orjson.dumps({"error": error})
+
+    def event_body(self) -> bytes:
+        """Returns the body for a stream's last event, which always has a code."""
+        default_code = "server_error" if self.status >= 500 else "invalid_request"
+        self.code = self.code or _EVENT_CODES.get(self.status, default_code)
+        return self.body()
 
 
 def model_not_found(model: str) -> ApiError:

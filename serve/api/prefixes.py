@@ -5,6 +5,7 @@ releases run side by side, so what is hashed must not change.
 """
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -17,7 +18,7 @@ _MIN_PREFIX_CHARACTERS = 1024
 _SYSTEM_ROLES = ("system", "developer")
 
 
-def prefix_hashes(fields: dict[str, Any]) -> tuple[int, ...]:
+def prefix_hashes(fields: Mapping[str, Any]) -> tuple[int, ...]:
     """Returns up to two hashes, in the order in which the balancer tries them.
 
     The first is of the preamble (tools, instructions and system messages), if that is long. The

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from pydantic import ValidationError
 
 from serve.api.errors import ApiError
+from serve.api.json_body import JsonBody
 from serve.api.request_context import RequestContext
 from serve.engines.timings import TimingLog
 from serve.protocol import DELIVERED_FIELD, RESUMABLE_HEADER, DeliveredOutput
@@ -66,17 +67,20 @@ class Engine(Protocol):
     async def stats(self) -> EngineStats:
         """Returns the current load, and raises if the engine has died."""
 
+    async def is_alive(self) -> bool:
+        """Returns false if the engine is known to have died. One that is only slow is alive."""
+
     async def metrics(self) -> bytes:
         """Returns token counts and latencies as Prometheus text."""
 
     async def stop(self) -> None: ...
 
 
-def pop_delivered(ctx: RequestContext, fields: dict[str, Any]) -> DeliveredOutput | None:
+def pop_delivered(ctx: RequestContext, body: JsonBody) -> DeliveredOutput | None:
     """Removes and returns the output so far, which a gateway adds when it resumes a stream."""
     if ctx.headers.get(RESUMABLE_HEADER) != "continue":
         return None
     try:
-        return DeliveredOutput.model_validate(fields.pop(DELIVERED_FIELD, None))
+        return DeliveredOutput.model_validate_json(bytes(body.raw.pop(DELIVERED_FIELD, b"")))
     except ValidationError:
         raise ApiError(400, f"{DELIVERED_FIELD} is missing or malformed.") from None

@@ -9,6 +9,7 @@ import aiohttp
 import orjson
 
 from serve.api.errors import ApiError
+from serve.api.json_body import JsonBody
 from serve.api.paths import KSERVE_PREFIX
 from serve.api.request_context import RequestContext
 from serve.engines.engine import EngineSettings, EngineStats
@@ -16,7 +17,7 @@ from serve.engines.relay_timer import RelayTimer
 from serve.engines.timings import TimingLog
 from serve.engines.vllm.metrics import VllmTotals, parse_kv_cache_tokens, parse_totals
 from serve.protocol import REFUSED_HEADER
-from serve.upstream import UpstreamDisconnected, UpstreamRefused, relay, upstream_session
+from serve.upstream import UpstreamDisconnected, UpstreamRefused, has_died, relay, upstream_session
 
 _DEFAULT_CAPACITY = 256  # as for vLLM, which the server most often is
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -64,12 +65,12 @@ class ExternalEngine:
             await asyncio.sleep(_STARTUP_POLL_S)
 
     async def respond(self, ctx: RequestContext) -> None:
-        fields = ctx.json()
+        body = await JsonBody.parse(ctx.body)
         # Such a server often names its model after the folder that it was loaded from.
-        if fields.get("model") == self._served_name and self._served_name not in self._models:
-            ctx.body = orjson.dumps(fields | {"model": self._models[0]})
+        if body.get("model") == self._served_name and self._served_name not in self._models:
+            ctx.body = body.edit({"model": self._models[0]})
         try:
-            with self._timer.time(ctx, fields) as on_output:
+            with self._timer.time(ctx, body) as on_output:
                 await relay(self._session, self._url, ctx, on_output=on_output)
         except UpstreamRefused:
             raise ApiError(503, "The server is down.", headers={REFUSED_HEADER: "down"}) from None
@@ -84,6 +85,9 @@ class ExternalEngine:
         totals = await self._read_vllm_metrics() if self._has_vllm_metrics else None
         self._timer.report(totals, read_at_s)
         return EngineStats(busy=True, progress=self._successful_probes)
+
+    async def is_alive(self) -> bool:
+        return not await has_died(self._session, f"{self._url}/health")
 
     async def metrics(self) -> bytes:
         return b""

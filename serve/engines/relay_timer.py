@@ -7,7 +7,7 @@ number of its events, and scaled to vLLM's counters where the server has those.
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -81,7 +81,7 @@ class RelayTimer:
 
     @contextmanager
     def time(
-        self, ctx: RequestContext, fields: dict[str, Any]
+        self, ctx: RequestContext, fields: Mapping[str, Any]
     ) -> Iterator[Callable[[bytes], None]]:
         """Times the block, and yields a function to call with each part of a good answer."""
         log, choices = self._log, fields.get("n")

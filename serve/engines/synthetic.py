@@ -69,7 +69,8 @@ class FillerModel:
 
     def encode(self, text: str) -> list[int]:
         size = self.vocabulary_size
-        return [_WORD_IDS.get(word, zlib.crc32(word.encode()) % size) for word in text.split()]
+        words = text.split(maxsplit=self.context_tokens)  # any more are refused anyway
+        return [_WORD_IDS.get(word, zlib.crc32(word.encode()) % size) for word in words]
 
     def encode_chat(self, request: ChatRequest) -> list[int]:
         parts = [f"{message.role}: {message.content}" for message in request.messages]

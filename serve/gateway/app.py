@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from serve.api.app import model_card, openai_app, with_inference
 from serve.gateway.admission import bearer_digest, find_key, require_key
-from serve.gateway.metrics import LoadCollector, RequestCollector
+from serve.gateway.metrics import LoadCollector, MemoryCollector, RequestCollector
 from serve.gateway.proxy import Proxy
 from serve.gateway.router import Router
 from serve.protocol import LoadReport
@@ -45,7 +45,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
     async def model(name: str, request: Request) -> dict[str, Any]:
-        route = router.find(request.headers.get("host", ""), name).route
+        route = router.find(request.headers.get("host", ""), name).queue.route
         require_key(route, request.headers)
         if name not in route.full_names() and name not in route.adapters:
             name = route.served_name  # the Host header selects a service under any name
@@ -78,7 +78,8 @@ def admin_app(router: Router) -> FastAPI:
     async def metrics(only: str = "") -> Response:
         text = generate_latest(LoadCollector(load_report()))
         if only != "load":  # which the autoscaler of release 0.1.0 asks for, in place of /load
-            text += generate_latest(RequestCollector(router.service_metrics))
+            text += generate_latest(RequestCollector(router.metrics()))
+            text += generate_latest(MemoryCollector(router.budget))
         return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/first-tokens")
@@ -86,7 +87,7 @@ def admin_app(router: Router) -> FastAPI:
         now_s = loop.time()
         recent = {
             key: ttfts_s
-            for key, service in router.service_metrics.items()
+            for key, service in router.metrics().items()
             if (ttfts_s := service.recent_ttfts_s(now_s))
         }
         return Response(orjson.dumps(recent), media_type="application/json")

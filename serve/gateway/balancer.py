@@ -12,12 +12,14 @@ saves their prefill, unless that replica is much busier than the others. This is
 rendezvous hashing. It keeps no state, so all gateways pick the same replica.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from headrace_core.backoff import Backoff
 from serve.api.prefixes import stable_hash
+from serve.gateway.poison import FailedAttempt
 from serve.protocol import Endpoint, Route
 
 # Slow start begins at this multiple of scaleTarget, and at no fewer than this many requests.
@@ -34,6 +36,7 @@ _PAUSE_AFTER_REFUSAL_S = 0.25
 
 FAILURES_TO_EJECT = 3
 EJECTION_BACKOFF = Backoff(first_s=2.0, max_s=30.0)
+_MAX_FAILED_ATTEMPTS = 1024  # more than a replica runs at once
 
 # The load bound of prefix routing. A cache hit is not worth a replica that runs more than
 # FACTOR * the mean of the others + SLACK requests,
@@ -53,7 +56,8 @@ class Backend:
     """A replica, with the load that this gateway has put on it and the failures that it saw."""
 
     endpoint: Endpoint
-    concurrency_limit: float
+    concurrency_limit: float  # without its reserved slots
+    reserved_slots: int = 0
     in_slow_start: bool = False
     in_flight: int = 0
     pending_prefill_bytes: int = 0  # of the streams that have not had their first token
@@ -61,6 +65,11 @@ class Backend:
     paused_until_s: float = 0.0  # after a refusal, and while it is ejected
     consecutive_failures: int = 0
     ejected_until_s: float = 0.0
+    isolating_until_s: float = 0.0  # it is trying a suspect of a crash, and takes no other
+    failed_attempts: deque[FailedAttempt] = field(
+        default_factory=lambda: deque(maxlen=_MAX_FAILED_ATTEMPTS)
+    )
+    logged_refusal: str = ""  # the reason last logged, so that a lasting fault is logged once
     id_hash: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -69,7 +78,7 @@ class Backend:
     @classmethod
     def at_full_limit(cls, endpoint: Endpoint, route: Route) -> "Backend":
         """Returns the backend of a replica that was ready before this gateway knew its service."""
-        return cls(endpoint, _full_limit(endpoint, route))
+        return cls(endpoint, _full_limit(endpoint, route), _reserved_slots(endpoint, route))
 
     @classmethod
     def with_slow_start(cls, endpoint: Endpoint, route: Route) -> "Backend":
@@ -77,22 +86,33 @@ class Backend:
         limit = route.hard_limit or max(
             _SLOW_START_MIN_LIMIT, _SLOW_START_TARGET_MULTIPLE * route.target
         )
-        return cls(endpoint, min(limit, _full_limit(endpoint, route)), in_slow_start=True)
+        limit = min(limit, _full_limit(endpoint, route))
+        return cls(endpoint, limit, _reserved_slots(endpoint, route), in_slow_start=True)
 
-    def has_capacity(self, now_s: float) -> bool:
-        return self.in_flight + 1 <= self.concurrency_limit and now_s >= self.paused_until_s
+    def update(self, endpoint: Endpoint, route: Route) -> None:
+        self.endpoint, self.reserved_slots = endpoint, _reserved_slots(endpoint, route)
+        self.concurrency_limit = min(self.concurrency_limit, _full_limit(endpoint, route))
+
+    def has_capacity(self, now_s: float, *, high_priority: bool = False) -> bool:
+        limit = self.concurrency_limit + (self.reserved_slots if high_priority else 0)
+        return self.in_flight + 1 <= limit and now_s >= self.paused_until_s
+
+    def pause(self, now_s: float) -> None:
+        self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_AFTER_REFUSAL_S)
 
     def record_refusal(self, now_s: float) -> None:
         """Lowers the limit and pauses the replica briefly, because it did not take a request."""
         self.concurrency_limit = min(self.concurrency_limit, self.in_flight + 1)
         self.in_slow_start = False
-        self.paused_until_s = max(self.paused_until_s, now_s + _PAUSE_AFTER_REFUSAL_S)
+        self.pause(now_s)
 
-    def record_failure(self, now_s: float) -> None:
-        """Counts a failed request, and ejects the replica if too many failed in a row."""
+    def record_failure(self, now_s: float, *, is_dead: bool = False) -> None:
+        """Counts a failed request, and ejects the replica if it is dead or too many failed."""
         if now_s < self.ejected_until_s:  # requests that were already on it do not lengthen this
             return
         self.consecutive_failures += 1
+        if is_dead:
+            self.consecutive_failures = max(self.consecutive_failures, FAILURES_TO_EJECT)
         if self.consecutive_failures >= FAILURES_TO_EJECT:
             ejections = self.consecutive_failures - FAILURES_TO_EJECT + 1
             self.ejected_until_s = now_s + EJECTION_BACKOFF.delay_s(ejections)
@@ -102,7 +122,7 @@ class Backend:
 
     def record_success(self) -> None:
         """Ends any pause or ejection, because the replica completed a request."""
-        self.consecutive_failures = 0
+        self.consecutive_failures, self.logged_refusal = 0, ""
         self.paused_until_s = self.ejected_until_s = 0.0
 
     def ramp_up(self, since_s: float, now_s: float, route: Route) -> bool:
@@ -121,25 +141,35 @@ class Backend:
         return limit < full_limit
 
 
-def _full_limit(endpoint: Endpoint, route: Route) -> int:
+def _slots(endpoint: Endpoint, route: Route) -> int:
     return min(route.hard_limit or endpoint.capacity, endpoint.capacity)
+
+
+def _reserved_slots(endpoint: Endpoint, route: Route) -> int:
+    return max(0, min(route.reserved_slots, _slots(endpoint, route) - 1))
+
+
+def _full_limit(endpoint: Endpoint, route: Route) -> int:
+    return _slots(endpoint, route) - _reserved_slots(endpoint, route)
 
 
 def pick_backend(
     backends: Sequence[Backend],
     now_s: float,
-    failed_on: Backend | None,
+    failed_on: Collection[Backend],
     prefix_hashes: Sequence[int],
     size_bytes: int,
+    *,
+    high_priority: bool,
 ) -> Backend | None:
     """Returns the replica for a request, or None if no replica has capacity.
 
     A request with prefix hashes is routed by them, and any other goes to the least loaded replica.
-    The replica that it has just `failed_on` is picked only if no other has capacity.
+    A replica that it has `failed_on` is picked only if no other has capacity.
     """
-    available = [backend for backend in backends if backend.has_capacity(now_s)]
-    if failed_on in available and len(available) > 1:
-        available.remove(failed_on)
+    available = [b for b in backends if b.has_capacity(now_s, high_priority=high_priority)]
+    if failed_on:
+        available = [backend for backend in available if backend not in failed_on] or available
     if len(available) < 2:
         return available[0] if available else None
     if not prefix_hashes:

@@ -5,49 +5,50 @@ What happens next depends on how an attempt ends:
 - The replica refused the request, or could not be reached. It did no work, so the request returns
   to its place in the queue and spends no retry.
 - It failed before the client had any of the answer. The request is retried from the start.
-- It failed in the middle of a stream. A replica with the same weights resumes the stream from the
-  last token that the client has. A stream that cannot be resumed ends with an error event.
+- It failed in the middle of a stream. A replica of the same model resumes the stream from the last
+  token that the client has. A stream that cannot be resumed ends with an error event.
+
+Before a retry, poison.py judges whether the request is what killed the replica.
 """
 
 import asyncio
 import logging
+from collections.abc import Hashable
 
 import aiohttp
 import orjson
 
 from serve.api.errors import ApiError
-from serve.api.request_context import EVENT_STREAM, RequestContext
+from serve.api.request_context import RequestContext
+from serve.gateway import poison
+from serve.gateway.admission import Admitted
+from serve.gateway.answer import Answer, ServerError, stream_cut
 from serve.gateway.balancer import Backend
-from serve.gateway.fair_queue import QueuedRequest, WeightsId
+from serve.gateway.fair_queue import PRIORITY_ORDER, ModelId
 from serve.gateway.health_check import HealthChecker
-from serve.gateway.metrics import ServiceMetrics
-from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.gateway.stream_state import PlainStream, ResumableStream
-from serve.protocol import DELIVERED_FIELD, QUEUED_HEADER, RESUMABLE_HEADER, TOKEN_HEADER
+from serve.gateway.memory_budget import Reservation
+from serve.gateway.poison import FailedAttempt, Fault
+from serve.gateway.queue import QueueFull
+from serve.gateway.router import Service
+from serve.protocol import (
+    DELIVERED_FIELD,
+    QUEUED_HEADER,
+    RESERVED_HEADER,
+    RESUMABLE_HEADER,
+    TOKEN_HEADER,
+)
 from serve.upstream import (
     UpstreamDisconnected,
     UpstreamRefused,
     UpstreamUnreachable,
-    client_headers,
-    complete_events,
     forward,
 )
 
 log = logging.getLogger(__name__)
 
-# A request that itself crashes replicas must not go on to crash them all. One that gets more of
-# its answer at each attempt is less likely to be the cause, and has one more retry.
-MAX_RETRIES = 2
-MAX_RETRIES_WITHOUT_PROGRESS = 1
-# Gives a replica time to notice that its engine is dead, before a retry is spent on it.
-SAME_REPLICA_RETRY_DELAY_S = 1.5
-
-
-class _ServerError(Exception):
-    """The replica is alive, and answered with a server error that another might not have."""
-
-    def __init__(self, error: ApiError) -> None:
-        self.error = error
+# Replicas that die together take a moment to close their sockets, and until then accept requests.
+RETRY_DELAY_S = 0.2
+_NO_CLIENT_RETRY = {"x-should-retry": "false"}  # OpenAI's and Anthropic's clients obey it
 
 
 class Failover:
@@ -56,71 +57,77 @@ class Failover:
     def __init__(
         self,
         ctx: RequestContext,
-        request: QueuedRequest,
-        queue: ServiceQueue,
-        *,
+        admitted: Admitted,
+        service: Service,
+        reservation: Reservation,
         session: aiohttp.ClientSession,
         health_checker: HealthChecker,
-        metrics: ServiceMetrics,
-        client_wants_ids: bool,
     ) -> None:
-        self._ctx = ctx
-        self._request = request
-        self._queue = queue
-        self._session = session
-        self._health_checker = health_checker
-        self._metrics = metrics
-        self._client_wants_ids = client_wants_ids
+        self._ctx, self._reservation = ctx, reservation
+        self._request = admitted.request
+        self._service, self._queue = service, service.queue
+        self._session, self._health_checker = session, health_checker
         self._now_s = asyncio.get_running_loop().time
         self._arrived_s = self._now_s()
+        self._fields_end = ctx.body.rindex(b"}")  # a resumption adds its field there
         self._dequeued = asyncio.Event()
-        request.wake = self._dequeued.set
-        self._resumable_stream: ResumableStream | None = None
-        self._made_progress = False  # the current attempt has produced some of a good answer
-        self._retries = 0
-        self._retries_without_progress = 0
+        self._answer = Answer(
+            ctx, reservation, self._on_progress, wants_token_ids=admitted.wants_token_ids
+        )
+        self._last_failure: FailedAttempt | None = None
         # A server error may be the request's own doing. It counts against these replicas only once
         # another has answered, or a bad request could get every replica ejected.
         self._backends_with_errors: list[Backend] = []
 
     async def run(self) -> None:
         """Queues the request and relays its answer. Raises `QueueFull` or `ApiError`."""
-        self._queue.enqueue(self._request, self._now_s())
+        queue, request, quarantine = self._queue, self._request, self._service.quarantine
+        if not quarantine.is_empty(self._now_s()) and self._fingerprint() in quarantine:
+            raise _poison_request()
+        request.wake = self._on_dequeued
+        self._reservation.on_evict = self._on_evicted
         try:
+            queue.enqueue(request, self._now_s())
             await self._attempt_until_answered()
         finally:
             # Clients hang up on reading [DONE], a moment before the stream ends, so a stream that
             # had begun counts as completed. Errors do not: they would make the model look fast.
-            self._queue.release(self._request, self._now_s(), completed=self._made_progress)
+            queue.release(request, self._now_s(), completed=self._answer.made_progress)
+            # Reference cycles would keep a stream's text until the next garbage collection.
+            request.wake = self._answer.on_progress = _do_nothing
+        if self._answer.made_progress and not quarantine.is_empty(self._now_s()):
+            quarantine.discard(self._fingerprint())  # its twin was taken for poison by mistake
+
+    def _on_dequeued(self) -> None:
+        if self._request.backend:
+            self._reservation.pin()
+        self._dequeued.set()
+
+    def _on_evicted(self) -> None:
+        if self._request.waiting:
+            self._queue.refuse(self._request, self._now_s())
 
     async def _attempt_until_answered(self) -> None:
-        queue, request = self._queue, self._request
         while True:
             backend = await self._wait_for_backend()
             # Read now, since a replica that restarts keeps its id and may load other weights.
-            weights = WeightsId.from_endpoint(backend.endpoint)
+            url, model = backend.endpoint.url, ModelId.from_endpoint(backend.endpoint)
             self._ctx.log_fields["replica"] = backend.endpoint.id
             try:
-                await self._attempt(backend.endpoint.url)
+                await self._attempt(url)
                 return
             except UpstreamRefused as refusal:
-                if isinstance(refusal, UpstreamUnreachable):
-                    queue.record_failure(backend, self._now_s())
-                queue.requeue(request, self._now_s())
+                self._requeue(backend, refusal)
                 continue
             except UpstreamDisconnected:
                 if self._ctx.finished:
                     return
-                queue.record_failure(backend, self._now_s())
-                error = ApiError(502, "The replica stopped before it had answered.")
-            except _ServerError as server_error:
-                self._backends_with_errors.append(backend)
-                error = server_error.error
-            self._prepare_retry(backend, weights, error)
-            queue.release_failed(request, self._now_s())
-            if not queue.has_other_backend(request, self._now_s()):
-                await asyncio.sleep(SAME_REPLICA_RETRY_DELAY_S)
-            queue.retry(request, self._now_s())
+                backend.pause(self._now_s())
+                self._queue.record_failure(backend, self._now_s())
+                server_error = None
+            except ServerError as failure:
+                server_error = failure.error
+            await self._retry(backend, url, model, server_error)
 
     async def _wait_for_backend(self) -> Backend:
         """Waits until the queue binds the request to a replica, and raises if it rejects it."""
@@ -129,112 +136,137 @@ class Failover:
         request = self._request
         if request.backend:
             return request.backend
-        if request.failure:
-            name = self._queue.route.served_name
-            raise ApiError(503, f"{name} is unavailable: {request.failure}")
-        raise QueueFull
+        if not request.failure:
+            raise QueueFull
+        message = f"{self._queue.route.served_name} is unavailable: {request.failure}"
+        if request.resume_on:
+            raise stream_cut(message)
+        raise ApiError(503, message, code="model_unavailable")
 
-    def _prepare_retry(self, backend: Backend, weights: WeightsId, error: ApiError) -> None:
-        """Spends a retry and decides whether it resumes the stream. Raises if there can be none."""
-        made_progress, self._made_progress = self._made_progress, False
-        if made_progress:
-            if not (self._resumable_stream and self._resumable_stream.can_resume):
-                raise _stream_cut(f"{error} An answer of this kind cannot be resumed.")
-            self._request.resume_on = weights
-        else:
-            self._retries_without_progress += 1
-        self._retries += 1
-        service, replica = self._queue.route.key, backend.endpoint.id
-        if (
-            self._retries > MAX_RETRIES
-            or self._retries_without_progress > MAX_RETRIES_WITHOUT_PROGRESS
-        ):
-            log.warning("%s: gave a request up after %d failures", service, self._retries)
-            raise error
-        if self._request.resume_on:
+    def _requeue(self, backend: Backend, refusal: UpstreamRefused) -> None:
+        """Returns the request to the queue, and tells the operator if its replica is at fault."""
+        now_s, reason = self._now_s(), refusal.reason
+        self._service.metrics.replica_refusals[reason] += 1
+        if reason not in ("full", "draining"):
+            self._service.record_fault(str(refusal), now_s)
+            if backend.logged_refusal != reason:
+                backend.logged_refusal = reason
+                key, endpoint = self._queue.route.key, backend.endpoint
+                log.warning("%s: %s at %s %s", key, endpoint.id, endpoint.url, refusal)
+        if isinstance(refusal, UpstreamUnreachable):
+            self._queue.record_failure(backend, now_s)
+        self._queue.requeue(self._request, now_s)
+
+    async def _retry(
+        self, backend: Backend, url: str, model: ModelId, server_error: ApiError | None
+    ) -> None:
+        """Has the request wait for another attempt, or raises the error that ends it."""
+        queue, request = self._queue, self._request
+        error = server_error or ApiError(502, "The replica stopped before it had answered.")
+        attempt = self._record_failed_attempt(backend)
+        queue.release_failed(request, self._now_s())
+        self._service.record_fault("failed on a request", self._now_s())
+        if attempt.had_output:
+            if not (self._answer.stream and self._answer.stream.can_resume):
+                raise stream_cut(f"{error} An answer of this kind cannot be resumed.")
+            request.resume_on = model
+        await asyncio.sleep(RETRY_DELAY_S)
+        attempt.fault = await self._health_checker.diagnose(url, answered=bool(server_error))
+        if attempt.fault is Fault.ERROR:
+            self._backends_with_errors.append(backend)
+        elif attempt.fault is not Fault.DISCONNECT:
+            queue.record_failure(backend, self._now_s(), is_dead=True)
+        self._require_retry(attempt, backend, error)
+        request.isolation_s = poison.isolation_s(attempt, backend.failed_attempts)
+        if attempt.is_sudden_exit:  # so that it is the newest on its next replica too
+            await asyncio.sleep(RETRY_DELAY_S)
+        service, replica = queue.route.key, backend.endpoint.id
+        if request.resume_on:
             log.info("%s: %s failed on a request; resuming its answer", service, replica)
-            self._metrics.retries["resume"] += 1
+            self._service.metrics.retries["resume"] += 1
         else:
             log.info("%s: %s failed on a request; trying again", service, replica)
-            self._metrics.retries["failover"] += 1
-            self._resumable_stream = None
+            self._service.metrics.retries["failover"] += 1
+            self._answer.stream = None
+        queue.retry(request, self._now_s())
+
+    def _record_failed_attempt(self, backend: Backend) -> FailedAttempt:
+        request, now_s = self._request, self._now_s()
+        self._last_failure = FailedAttempt(
+            at_s=now_s,
+            run_s=now_s - request.bound_s,
+            had_output=self._answer.made_progress,
+            was_newest=request.picked == backend.last_picked,
+            was_isolated=now_s < request.bound_s + request.isolation_s,
+            previous=self._last_failure,
+        )
+        self._answer.made_progress = False
+        backend.failed_attempts.append(self._last_failure)
+        return self._last_failure
+
+    def _require_retry(self, attempt: FailedAttempt, backend: Backend, error: ApiError) -> None:
+        """Raises if the request is poison, or has had all its attempts."""
+        route = self._queue.route
+        if poison.is_poison(attempt, backend.failed_attempts):
+            log.error("%s: gave a request up, since it kills the replicas that run it", route.key)
+            if attempt.fault is Fault.CRASH:  # an exit without a word is weaker evidence
+                self._service.quarantine.add(self._fingerprint(), self._now_s())
+            raise _poison_request()
+        if not poison.has_retries_left(attempt, len(route.endpoints)):
+            failures = len(attempt.history())
+            log.warning("%s: gave a request up after %d failures", route.key, failures)
+            if self._request.resume_on:
+                raise stream_cut(str(error))
+            if attempt.fault is not Fault.ERROR:
+                error.headers |= _NO_CLIENT_RETRY
+            error.code = error.code or "replica_failed"
+            raise error
+
+    def _fingerprint(self) -> Hashable:
+        """Identifies the request. It changes with the revisions, as a rollout may be the cure."""
+        return hash(self._own_fields()), self._queue.route.revisions
 
     async def _attempt(self, replica_url: str) -> None:
         """Sends the request to one replica, and relays what it answers."""
-        ctx, body = self._ctx, self._ctx.body
+        ctx, route = self._ctx, self._queue.route
         headers = {
-            TOKEN_HEADER: self._queue.route.token,
+            TOKEN_HEADER: route.token,
             RESUMABLE_HEADER: "begin",
             QUEUED_HEADER: f"{self._now_s() - self._arrived_s:.3f}",
         }
-        if self._resumable_stream:
-            delivered = self._resumable_stream.rewind_to_delivered()
-            body = orjson.dumps(ctx.json() | {DELIVERED_FIELD: delivered.model_dump()})
+        if route.reserved_slots and self._request.priority != PRIORITY_ORDER["high"]:
+            headers[RESERVED_HEADER] = str(route.reserved_slots)
+        if self._answer.stream:
+            # It takes the place of the body, so that a large one is not held twice.
+            delivered = self._answer.stream.rewind_to_delivered().model_dump()
+            field = orjson.dumps({DELIVERED_FIELD: delivered}).removeprefix(b"{")
+            ctx.body = b",".join([self._own_fields(), field])
             headers[RESUMABLE_HEADER] = "continue"
         async with (
             self._health_checker.watch(replica_url, ctx) as attempt,
-            forward(self._session, replica_url + ctx.path, ctx, body, headers) as response,
+            forward(self._session, replica_url + ctx.path, ctx, ctx.body, headers) as response,
         ):
             attempt.set_response(response)
-            if response.status == 200 and response.content_type == EVENT_STREAM.decode():
-                await self._relay_stream(response)
-            else:
-                await self._relay_body(response)
+            await self._answer.relay(response)
 
-    async def _relay_body(self, response: aiohttp.ClientResponse) -> None:
-        """Relays an answer that is not a stream, which includes every error status."""
-        status, body = response.status, await response.read()
-        if status >= 500 and status != 501:  # what one replica does not implement, none does
-            raise _ServerError(ApiError.from_body(status, body))
-        if self._ctx.status:  # the client's stream has begun, so this must become an error event
-            error = ApiError.from_body(status, body)
-            if self._resumable_stream:
-                raise _stream_cut(f"The answer cannot be resumed: {error}")
-            raise error
-        if status == 200:
-            self._record_progress()
-        await self._ctx.send_response(status, body, *client_headers(response))
+    def _own_fields(self) -> memoryview:
+        """Returns the body as it was admitted, without its closing brace."""
+        return memoryview(self._ctx.body)[: self._fields_end]
 
-    async def _relay_stream(self, response: aiohttp.ClientResponse) -> None:
-        ctx = self._ctx
-        if kept_tokens := response.headers.get(RESUMABLE_HEADER):
-            if not self._resumable_stream:
-                self._resumable_stream = ResumableStream(self._client_wants_ids)
-            self._resumable_stream.keep_tokens(int(kept_tokens))
-        stream = self._resumable_stream or PlainStream(ctx.path)
-        async for events in complete_events(response):
-            if ctx.finished:
-                continue  # reading to the end lets the connection be reused
-            if output := stream.feed(events):
-                if not self._made_progress:
-                    await self._begin_stream(response)
-                if stream.complete:
-                    await ctx.end(output)
-                else:
-                    await ctx.write(output)
-            if stream.server_error:
-                raise _ServerError(stream.server_error)
-        if not ctx.finished:
-            if not (self._made_progress and stream.may_end):
-                raise UpstreamDisconnected("the stream ended early")
-            await ctx.end()
-
-    async def _begin_stream(self, response: aiohttp.ClientResponse) -> None:
-        """Handles an attempt's first output. Until then, the client's status is still open."""
-        self._record_progress()
-        if not self._request.resume_on:
-            now_s = self._now_s()
-            self._metrics.record_ttft(now_s - self._arrived_s, now_s)
-        if not self._ctx.status:
-            await self._ctx.start_response(200, *client_headers(response))
-
-    def _record_progress(self) -> None:
+    def _on_progress(self) -> None:
         """Notes that this replica can answer, so earlier errors were their replicas' fault."""
-        self._made_progress = True
-        self._request.prefill_done()
+        request, now_s = self._request, self._now_s()
+        request.prefill_done()
+        if request.streams and not request.resume_on:
+            self._service.metrics.record_ttft(now_s - self._arrived_s, now_s)
         while self._backends_with_errors:
-            self._queue.record_failure(self._backends_with_errors.pop(), self._now_s())
+            self._queue.record_failure(self._backends_with_errors.pop(), now_s)
 
 
-def _stream_cut(message: str) -> ApiError:
-    return ApiError(502, message, code="stream_cut")
+def _do_nothing() -> None:
+    pass
+
+
+def _poison_request() -> ApiError:
+    message = "This request killed the replicas that ran it, so it is not tried again."
+    return ApiError(502, message, code="poison_request", headers=dict(_NO_CLIENT_RETRY))

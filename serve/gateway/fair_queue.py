@@ -16,15 +16,21 @@ from serve.protocol import Endpoint, Priority
 PRIORITY_ORDER: dict[Priority, int] = {"high": 0, "normal": 1, "low": 2}
 
 
-class WeightsId(NamedTuple):
-    """What two replicas must share for one to resume the other's stream."""
+class ModelId(NamedTuple):
+    """What began a stream, which decides the replicas that can resume it."""
 
     revision: str
-    digest: str
+    weights_digest: str
+    model_digest: str  # empty from a replica of the first release
 
     @classmethod
-    def from_endpoint(cls, endpoint: Endpoint) -> "WeightsId":
-        return cls(endpoint.revision, endpoint.weights_digest)
+    def from_endpoint(cls, endpoint: Endpoint) -> "ModelId":
+        return cls(endpoint.revision, endpoint.weights_digest, endpoint.model_digest)
+
+    def can_resume_on(self, endpoint: Endpoint) -> bool:
+        if self.model_digest and endpoint.model_digest:
+            return self.model_digest == endpoint.model_digest
+        return (self.revision, self.weights_digest) == (endpoint.revision, endpoint.weights_digest)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +43,8 @@ class QueuedRequest:
     priority: int = PRIORITY_ORDER["normal"]  # the lowest number goes first
     prefix_hashes: tuple[int, ...] = ()
     streams: bool = False
-    resume_on: WeightsId | None = None  # set when a replica fails in the middle of its stream
+    resume_on: ModelId | None = None  # set when a replica fails in the middle of its stream
+    isolation_s: float = 0.0  # set while it is suspected of a crash; see poison.py
 
     # The queue sets the rest.
     number: int = 0  # in the order of arrival
@@ -45,8 +52,9 @@ class QueuedRequest:
     waiting: bool = False
     backend: Backend | None = None
     bound_s: float = 0.0  # when it was given its backend
+    picked: int = 0  # its backend's `last_picked` then
     pending_prefill_bytes: int = 0  # its part of its backend's
-    failed_on: Backend | None = None
+    failed_on: tuple[Backend, ...] = ()
     failure: str = ""  # why it was rejected; empty if it was evicted from a full queue
 
     def prefill_done(self) -> None:
@@ -60,7 +68,7 @@ class EvictionCandidate(NamedTuple):
     """A caller's newest request. Of several candidates, the one that compares greatest goes."""
 
     priority: int
-    caller_backlog: int  # in requests or in bytes
+    caller_backlog: int
     number: int  # unique, so requests themselves are never compared
     request: QueuedRequest
 
@@ -71,6 +79,7 @@ class FairQueue:
     def __init__(self) -> None:
         self.length = 0
         self.backends: list[Backend] = []
+        self.draining: list[Backend] = []  # used only when none of the others has capacity
         self.unavailable_reason = ""  # set if no replica will come; requests are failed with it
         # For each priority, every caller's backlog, in the order in which callers will be served.
         self._priorities: list[OrderedDict[str, deque[QueuedRequest]]] = [
@@ -103,14 +112,15 @@ class FairQueue:
         next_backlog = next(iter(highest.values()))
         return next_backlog[0]
 
-    def eviction_candidate(self, *, by_bytes: bool) -> EvictionCandidate:
+    def eviction_candidate(self) -> EvictionCandidate:
         """Returns the newest request of the lowest priority's caller with the largest backlog."""
         lowest = next(filter(None, reversed(self._priorities)))
         candidates = []
         for backlog in lowest.values():
             newest = backlog[-1]
-            size = sum(request.size_bytes for request in backlog) if by_bytes else len(backlog)
-            candidates.append(EvictionCandidate(newest.priority, size, newest.number, newest))
+            candidates.append(
+                EvictionCandidate(newest.priority, len(backlog), newest.number, newest)
+            )
         return max(candidates)
 
     def remove(self, request: QueuedRequest, *, served: bool = False) -> None:

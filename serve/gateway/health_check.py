@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from serve.api.request_context import RequestContext
+from serve.gateway.poison import Fault
+from serve.protocol import ENGINE_HEALTH_PATH
 from serve.upstream import UpstreamDisconnected, UpstreamUnreachable
 
 HEALTH_CHECK_INTERVAL_S = 2.0  # also each check's timeout
@@ -20,6 +22,7 @@ MISSES_UNTIL_UNHEALTHY = 4
 # An unhealthy replica is checked on without requests, to see it recover, up to this many misses.
 _MISSES_UNTIL_FORGOTTEN = 150
 _UNHEALTHY_REASON = "it stopped answering"
+_TIMEOUT = aiohttp.ClientTimeout(total=HEALTH_CHECK_INTERVAL_S)
 
 
 @dataclass(slots=True, eq=False)
@@ -50,7 +53,7 @@ class Attempt:
 
 @dataclass(slots=True)
 class _ReplicaHealth:
-    attempts: set[Attempt] = field(default_factory=set)
+    attempts: dict[Attempt, None] = field(default_factory=dict)
     misses: int = 0  # checks in a row that got no answer
 
     @property
@@ -84,13 +87,26 @@ class HealthChecker:
         try:
             async with asyncio.timeout(None) as header_timeout:
                 attempt = Attempt(ctx, header_timeout)
-                replica.attempts.add(attempt)
+                replica.attempts[attempt] = None
                 try:
                     yield attempt
                 finally:
-                    replica.attempts.remove(attempt)
+                    del replica.attempts[attempt]
         except TimeoutError:
             raise UpstreamDisconnected(_UNHEALTHY_REASON) from None
+
+    async def diagnose(self, url: str, *, answered: bool) -> Fault:
+        """Finds out what became of a replica that has `answered` with an error, or has not."""
+        lives = Fault.ERROR if answered else Fault.DISCONNECT
+        if url in self._replicas and self._replicas[url].unhealthy:
+            return lives
+        try:
+            async with self._session.get(url + ENGINE_HEALTH_PATH, timeout=_TIMEOUT) as response:
+                return Fault.CRASH if response.status == 503 else lives
+        except TimeoutError:
+            return lives
+        except aiohttp.ClientError:  # a replica exits soon after it has reported a crash
+            return Fault.CRASH if answered else Fault.EXIT
 
     async def run(self) -> None:
         """Checks the replicas until it is cancelled."""
@@ -102,9 +118,8 @@ class HealthChecker:
             await asyncio.gather(asyncio.sleep(HEALTH_CHECK_INTERVAL_S), *checks)
 
     async def _check(self, url: str, replica: _ReplicaHealth) -> None:
-        timeout = aiohttp.ClientTimeout(total=HEALTH_CHECK_INTERVAL_S)
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with self._session.get(f"{url}/health", timeout=timeout) as response:
+            async with self._session.get(f"{url}/health", timeout=_TIMEOUT) as response:
                 await response.read()
             replica.misses = 0
             return

@@ -7,6 +7,7 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from serve.gateway.memory_budget import MemoryBudget
 from serve.protocol import LoadCounters, LoadReport
 
 _PREFIX = "headrace_gateway_"
@@ -40,6 +41,7 @@ class ServiceMetrics:
     def __init__(self) -> None:
         self.responses = Counter[int]()  # by status code
         self.retries = Counter[str](failover=0, resume=0)
+        self.replica_refusals = Counter[str]()  # by reason
         self.ttft = Histogram(_TTFT_METRIC, _TTFT_HELP, buckets=_TTFT_BUCKETS_S, registry=None)
         self._recent_ttfts: deque[tuple[float, float]] = deque(maxlen=_MAX_RECENT_SAMPLES)
 
@@ -67,6 +69,11 @@ class RequestCollector(Collector):
         retries = CounterMetricFamily(
             _PREFIX + "retries", "Requests moved off a failed replica.", labels=[*_LABELS, "kind"]
         )
+        refusals = CounterMetricFamily(
+            _PREFIX + "replica_refusals",
+            "Attempts that a replica refused or never got.",
+            labels=[*_LABELS, "reason"],
+        )
         ttft = Metric(_TTFT_METRIC, _TTFT_HELP, "histogram")
         for key, service in self._services.items():
             labels = dict(zip(_LABELS, key.split("/"), strict=True))
@@ -74,11 +81,33 @@ class RequestCollector(Collector):
                 responses.add_metric([*labels.values(), str(code)], count)
             for kind, count in service.retries.items():
                 retries.add_metric([*labels.values(), kind], count)
+            for reason, count in service.replica_refusals.items():
+                refusals.add_metric([*labels.values(), reason], count)
             (histogram,) = service.ttft.collect()
             for sample in histogram.samples:
                 if not sample.name.endswith("_created"):
                     ttft.add_sample(sample.name, labels | sample.labels, sample.value)
-        yield from (responses, retries, ttft)
+        yield from (responses, retries, refusals, ttft)
+
+
+class MemoryCollector(Collector):
+    """Exports how much of the memory budget is in use."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+
+    def collect(self) -> Iterator[Metric]:
+        budget = self._budget
+        used = GaugeMetricFamily(_PREFIX + "memory_bytes", "Reserved now.", labels=["holder"])
+        used.add_metric(["connections"], budget.connection_bytes)
+        used.add_metric(["keyless"], budget.keyless_bytes)
+        used.add_metric(["keyed"], budget.request_bytes - budget.keyless_bytes)
+        yield used
+        total_bytes = budget.max_connection_bytes + budget.max_request_bytes
+        yield GaugeMetricFamily(_PREFIX + "memory_budget_bytes", "For all holders.", total_bytes)
+        yield CounterMetricFamily(
+            _PREFIX + "memory_evictions", "Turned away for lack of memory.", budget.evictions
+        )
 
 
 class LoadCollector(Collector):

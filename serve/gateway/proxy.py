@@ -1,25 +1,29 @@
 """Handles an inference request: routes it, admits it, and runs it within its service's timeout."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import aiohttp
 
 from serve.api.errors import ApiError
+from serve.api.json_body import model_of
 from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.api.sse import encode_comment
-from serve.gateway.admission import admit
+from serve.gateway.admission import admit, bearer_digest, invalid_key, require_key
 from serve.gateway.failover import Failover
 from serve.gateway.health_check import HealthChecker
-from serve.gateway.queue import QueueFull, ServiceQueue
-from serve.gateway.router import Router
+from serve.gateway.memory_budget import RESERVATION, Account, Reservation, out_of_memory
+from serve.gateway.queue import QueueFull
+from serve.gateway.router import Router, Service
 
 # Proxies commonly close a connection that is idle for 60 s. The first heartbeat must send a
 # status, 200, so it comes as late as is safe: an error before then still gets its own status.
 FIRST_HEARTBEAT_S = 50.0
 HEARTBEAT_INTERVAL_S = 15.0
 _FIRST_TABLE_TIMEOUT_S = 15.0
+_SMALL_BODY_BYTES = 64 << 10
+_MAX_PROMPT_IDS_BYTES = 1 << 20  # a stream keeps its prompt's token ids, to be resumed
 
 
 class Proxy:
@@ -38,52 +42,66 @@ class Proxy:
         if not self._router.has_table.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._router.has_table.wait(), _FIRST_TABLE_TIMEOUT_S)
-        fields = ctx.json()
-        queue = self._router.find(ctx.headers.get("host", ""), fields.get("model"))
-        ctx.log_fields["service"] = queue.route.key
-        metrics = self._router.service_metrics[queue.route.key]
+        self._refuse_large_body_without_key(ctx)
+        await ctx.read_body()
+        model = model_of(ctx.body)
+        service = self._router.find(ctx.headers.get("host", ""), model)
+        ctx.log_fields["service"] = service.queue.route.key
         error_status = 0
         try:
-            request = admit(ctx, fields, queue.route)
-            failover = Failover(
-                ctx,
-                request,
-                queue,
-                session=self._session,
-                health_checker=self._health_checker,
-                metrics=metrics,
-                client_wants_ids=bool(fields.get("return_token_ids")),
-            )
-            del fields  # several times the size of the body, and the wait may be long
-            async with _service_limits(queue):
-                with _heartbeats(ctx, enabled=request.streams):
-                    await failover.run()
+            await self._serve(ctx, service, model)
         except Exception as error:
             error_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
-            metrics.responses[error_status or ctx.final_status] += 1
+            service.metrics.responses[error_status or ctx.final_status] += 1
+
+    def _refuse_large_body_without_key(self, ctx: RequestContext) -> None:
+        """Raises a 401 before a large body is read, if the headers show that no model will have it.
+
+        A small one is read first, so that its 401 can be counted for its service.
+        """
+        if int(ctx.headers.get("content-length", _SMALL_BODY_BYTES + 1)) <= _SMALL_BODY_BYTES:
+            return
+        if service := self._router.find_by_host(ctx.headers.get("host", "")):
+            require_key(service.queue.route, ctx.headers)
+        elif not self._router.may_admit(digest := bearer_digest(ctx.headers)):
+            raise invalid_key(digest)
+
+    async def _serve(self, ctx: RequestContext, service: Service, model: str | None) -> None:
+        route = service.queue.route
+        admitted = await admit(ctx, model, route)
+        reservation: Reservation = ctx.state[RESERVATION]
+        streams = admitted.request.streams
+        more_bytes = min(len(ctx.body), _MAX_PROMPT_IDS_BYTES) if streams else 0
+        if not reservation.grow(more_bytes, Account(admitted.request.caller, route.key)):
+            raise out_of_memory()
+        failover = Failover(
+            ctx, admitted, service, reservation, self._session, self._health_checker
+        )
+        began_s = asyncio.get_running_loop().time()
+        try:
+            async with asyncio.timeout(route.timeout_s):
+                with _heartbeats(ctx, enabled=streams):
+                    await failover.run()
+        except QueueFull:
+            message = f"Too many requests are waiting for {route.served_name}."
+            raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
+        except TimeoutError:
+            raise _timed_out(service, route.timeout_s, began_s) from None
 
 
-@asynccontextmanager
-async def _service_limits(queue: ServiceQueue) -> AsyncIterator[None]:
-    """Ends the block with a 504 at the service's timeout, and turns `QueueFull` into a 429."""
-    name, timeout_s = queue.route.served_name, queue.route.timeout_s
-    try:
-        async with asyncio.timeout(timeout_s):
-            yield
-    except QueueFull:
-        message = f"Too many requests are waiting for {name}."
-        raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"}) from None
-    except TimeoutError:
-        message = f"{name} did not finish within its timeout, {timeout_s:g} s."
-        if waiting := queue.route.waiting_for_gpus:
-            # Who holds them is not for a caller, who may be of another team.
-            message += (
-                f" It lacks GPUs: {waiting} of the replicas that it needs are waiting for them."
-            )
-            raise ApiError(504, message, code="no_free_gpus") from None
-        raise ApiError(504, message) from None
+def _timed_out(service: Service, timeout_s: float, began_s: float) -> ApiError:
+    """Returns the 504 for a request, with whatever is known to have held it up."""
+    route = service.queue.route
+    message = f"{route.served_name} did not finish within its timeout, {timeout_s:g} s."
+    if service.last_fault_s >= began_s:
+        message += f" The last cause: a replica {service.last_fault}."
+    if waiting := route.waiting_for_gpus:
+        # Who holds them is not for a caller, who may be of another team.
+        message += f" It lacks GPUs: {waiting} of the replicas that it needs are waiting for them."
+        return ApiError(504, message, code="no_free_gpus")
+    return ApiError(504, message, code="timeout")
 
 
 @contextmanager

@@ -7,17 +7,32 @@ shares the backlog. The queue is given the time and does no I/O, so the simulato
 import itertools
 from dataclasses import dataclass, field
 from operator import add
+from typing import NamedTuple
 
 from serve.gateway.balancer import Backend, pick_backend
-from serve.gateway.fair_queue import FairQueue, QueuedRequest, WeightsId
-from serve.protocol import LoadCounters, Route
+from serve.gateway.fair_queue import PRIORITY_ORDER, FairQueue, ModelId, QueuedRequest
+from serve.protocol import Endpoint, LoadCounters, Route
 
 DEFAULT_MAX_WAITING = 1000
-DEFAULT_MAX_WAITING_BYTES = 256 << 20
+_HIGH_PRIORITY = PRIORITY_ORDER["high"]
 
 
 class QueueFull(Exception):
     """The request did not fit in the queue, or was evicted from it."""
+
+
+class _RetryNeed(NamedTuple):
+    """What a retried request needs of a replica, beyond a free slot."""
+
+    resume_on: ModelId | None
+    isolated: bool
+    canary: bool
+
+    @classmethod
+    def of(cls, request: QueuedRequest) -> "_RetryNeed | None":
+        if not request.resume_on and not request.isolation_s:
+            return None
+        return cls(request.resume_on, bool(request.isolation_s), request.canary)
 
 
 @dataclass(slots=True)
@@ -68,27 +83,22 @@ class ServiceQueue:
     `requeue` if its replica refused it, or by `release_failed` and `retry` if it failed there.
     """
 
-    def __init__(
-        self,
-        route: Route,
-        now_s: float,
-        max_waiting: int = DEFAULT_MAX_WAITING,
-        max_waiting_bytes: int = DEFAULT_MAX_WAITING_BYTES,
-    ) -> None:
+    def __init__(self, route: Route, now_s: float, max_waiting: int = DEFAULT_MAX_WAITING) -> None:
         self.route = route
         self.waiting = 0
         self.running = 0
-        self._waiting_bytes = 0
         self._max_waiting = max_waiting
-        self._max_waiting_bytes = max_waiting_bytes
         self._stable = _TrafficShare(now_s)
         self._canary = _TrafficShare(now_s)
         self._canary_credit = 0  # in percent of a request
-        # Streams to resume wait apart, by the weights that they need, so they hold up no others.
-        self._resume_queues: dict[WeightsId, FairQueue] = {}
+        # Retries that not every replica can take wait apart, so that they hold up no others.
+        self._retry_queues: dict[_RetryNeed, FairQueue] = {}
         self._sequence = itertools.count(1)
         self._backends = {
             endpoint.id: Backend.at_full_limit(endpoint, route) for endpoint in route.endpoints
+        }
+        self._draining = {
+            endpoint.id: Backend.at_full_limit(endpoint, route) for endpoint in route.draining
         }
         self._ramping: list[Backend] = []  # those whose concurrency limit may still rise
         self._ramped_s = now_s
@@ -98,12 +108,16 @@ class ServiceQueue:
         """Applies a changed route. Replicas that are new in it begin their slow start."""
         self._ramp_up(now_s)
         self.route = route
-        previous, self._backends = self._backends, {}
-        for endpoint in route.endpoints:
+        previous = self._backends | self._draining
+
+        def backend_of(endpoint: Endpoint) -> Backend:
             backend = previous.get(endpoint.id) or Backend.with_slow_start(endpoint, route)
-            backend.endpoint = endpoint
-            self._backends[endpoint.id] = backend
-        self._ramping = list(self._backends.values())
+            backend.update(endpoint, route)
+            return backend
+
+        self._backends = {endpoint.id: backend_of(endpoint) for endpoint in route.endpoints}
+        self._draining = {endpoint.id: backend_of(endpoint) for endpoint in route.draining}
+        self._ramping = [*self._backends.values(), *self._draining.values()]
         self._assign_backends()
         if not route.canary_percent:  # requests that waited for a canary move to the stable queue
             for request in list(self._canary.queue):
@@ -126,16 +140,17 @@ class ServiceQueue:
             self._bind(request, backend, now_s)
             request.wake()
             return
-        # Retried requests may already hold the queue over its bounds; it must only not grow.
+        # Retried requests may already hold the queue over its bound; it must only not grow.
         max_waiting = max(self._max_waiting, self.waiting)
-        max_bytes = max(self._max_waiting_bytes, self._waiting_bytes)
         self._start_waiting(request, now_s)
         self.dispatch(now_s)
-        while request.waiting and (self.waiting > max_waiting or self._waiting_bytes > max_bytes):
-            evicted = self._evict(now_s, by_bytes=self._waiting_bytes > max_bytes)
+        if request.waiting and self.waiting > max_waiting:
+            # The request that would be served last goes, so a flood cannot shut others out.
+            queues = [queue for queue in (self._stable.queue, self._canary.queue) if queue.length]
+            evicted = max(queue.eviction_candidate() for queue in queues).request
+            self.refuse(evicted, now_s)
             if evicted is request:
                 raise QueueFull
-            evicted.wake()
 
     def dispatch(self, now_s: float) -> None:
         """Binds waiting requests to replicas, and rejects those for which none will come.
@@ -144,7 +159,7 @@ class ServiceQueue:
         """
         if not self.waiting:
             return
-        for queue in (*self._resume_queues.values(), self._stable.queue, self._canary.queue):
+        for queue in (*self._retry_queues.values(), self._stable.queue, self._canary.queue):
             while queue.length:
                 request = queue.peek()
                 backend = self._pick(request, queue, now_s)
@@ -181,29 +196,26 @@ class ServiceQueue:
 
     def release_failed(self, request: QueuedRequest, now_s: float) -> None:
         """Takes a request off the replica on which it failed. `retry` may follow."""
-        request.failed_on = request.backend
+        assert request.backend
+        request.failed_on += (request.backend,)
         self._unbind(request, now_s)
         self.dispatch(now_s)
 
-    def has_other_backend(self, request: QueuedRequest, now_s: float) -> bool:
-        """Returns whether a replica other than the one it failed on could run the request now."""
-        if request.resume_on:
-            backends = self._backends_with(request.resume_on)
-        else:
-            backends = self._share_of(request).queue.backends
-        return any(
-            backend is not request.failed_on and backend.has_capacity(now_s) for backend in backends
-        )
+    def refuse(self, request: QueuedRequest, now_s: float) -> None:
+        """Evicts a waiting request, as from a full queue."""
+        self._share_of(request).refusals += 1
+        self._stop_waiting(request, now_s)
+        request.wake()
 
     def retry(self, request: QueuedRequest, now_s: float) -> None:
         """Has a request wait again, ahead of the other callers of its priority."""
         self._start_waiting(request, now_s).move_caller_to_front(request)
         self.dispatch(now_s)
 
-    def record_failure(self, backend: Backend, now_s: float) -> None:
+    def record_failure(self, backend: Backend, now_s: float, *, is_dead: bool = False) -> None:
         """Counts a failure that was the replica's fault towards its outlier ejection."""
         self._start_ramping(backend, now_s)
-        backend.record_failure(now_s)
+        backend.record_failure(now_s, is_dead=is_dead)
 
     def load(self, now_s: float) -> LoadCounters:
         """Returns the service's load, the canary's share included."""
@@ -217,19 +229,11 @@ class ServiceQueue:
     def _share_of(self, request: QueuedRequest) -> _TrafficShare:
         return self._canary if request.canary else self._stable
 
-    def _evict(self, now_s: float, *, by_bytes: bool) -> QueuedRequest:
-        """Evicts the request that would be served last, so a flood cannot shut others out."""
-        queues = [queue for queue in (self._stable.queue, self._canary.queue) if queue.length]
-        request = max(queue.eviction_candidate(by_bytes=by_bytes) for queue in queues).request
-        self._share_of(request).refusals += 1
-        self._stop_waiting(request, now_s)
-        return request
-
     def _start_waiting(self, request: QueuedRequest, now_s: float) -> FairQueue:
         """Adds a request to the queue in which it belongs now, and returns that queue."""
-        if request.resume_on:
-            queue = self._resume_queues.setdefault(request.resume_on, FairQueue())
-            self._assign_resume_backends(queue, request.resume_on)
+        if need := _RetryNeed.of(request):
+            queue = self._retry_queues.setdefault(need, FairQueue())
+            self._assign_retry_backends(queue, need)
         else:
             if not self.route.canary_percent:
                 request.canary = False
@@ -237,33 +241,34 @@ class ServiceQueue:
         queue.add(request)
         request.waiting = True
         self.waiting += 1
-        self._waiting_bytes += request.size_bytes
         self._share_of(request).count(now_s, waiting=1)
         return queue
 
     def _stop_waiting(self, request: QueuedRequest, now_s: float, *, served: bool = False) -> None:
-        share = self._share_of(request)
-        queue = self._resume_queues[request.resume_on] if request.resume_on else share.queue
+        share, need = self._share_of(request), _RetryNeed.of(request)
+        queue = self._retry_queues[need] if need else share.queue
         queue.remove(request, served=served)
-        if request.resume_on and not queue.length:
-            del self._resume_queues[request.resume_on]
+        if need and not queue.length:
+            del self._retry_queues[need]
         request.waiting = False
         self.waiting -= 1
-        self._waiting_bytes -= request.size_bytes
         share.count(now_s, waiting=-1)
 
     def _pick(self, request: QueuedRequest, queue: FairQueue, now_s: float) -> Backend | None:
         if self._ramping and now_s > self._ramped_s:
             self._ramp_up(now_s)
-        return pick_backend(
-            queue.backends, now_s, request.failed_on, request.prefix_hashes, request.size_bytes
-        )
+        backend = _pick_among(queue.backends, request, now_s)
+        if not backend and queue.draining:
+            return _pick_among(queue.draining, request, now_s)
+        return backend
 
     def _bind(self, request: QueuedRequest, backend: Backend, now_s: float) -> None:
         request.backend = backend
         request.bound_s = now_s
         backend.in_flight += 1
-        backend.last_picked = next(self._sequence)
+        backend.last_picked = request.picked = next(self._sequence)
+        if request.isolation_s:
+            backend.isolating_until_s = now_s + request.isolation_s
         if request.streams:  # only a stream shows when its prefill ends
             request.pending_prefill_bytes = request.size_bytes
             backend.pending_prefill_bytes += request.size_bytes
@@ -273,6 +278,8 @@ class ServiceQueue:
     def _unbind(self, request: QueuedRequest, now_s: float) -> None:
         assert request.backend
         request.prefill_done()
+        if now_s < request.bound_s + request.isolation_s:
+            request.backend.isolating_until_s = 0
         request.backend.in_flight -= 1
         request.backend = None
         self.running -= 1
@@ -290,30 +297,27 @@ class ServiceQueue:
                 stable.backends.append(backend)
         for queue in (stable, canary):
             queue.unavailable_reason = "" if queue.backends else self.route.failure
-        for weights, queue in self._resume_queues.items():
-            self._assign_resume_backends(queue, weights)
+        for need, queue in self._retry_queues.items():
+            self._assign_retry_backends(queue, need)
 
-    def _assign_resume_backends(self, queue: FairQueue, weights: WeightsId) -> None:
-        """Tells a queue of streams which replicas can resume them, or why none ever will."""
-        queue.backends = self._backends_with(weights)
-        if queue.backends:
-            queue.unavailable_reason = ""
+    def _assign_retry_backends(self, queue: FairQueue, need: _RetryNeed) -> None:
+        """Tells a queue of retries which replicas may serve it, or why none ever will."""
+        model = need.resume_on
+        if not model:
+            share = self._canary if need.canary and self.route.canary_percent else self._stable
+            queue.backends = share.queue.backends
+            queue.unavailable_reason = share.queue.unavailable_reason
             return
-        weights_changed = any(
-            backend.endpoint.revision == weights.revision for backend in self._backends.values()
-        )
-        if weights_changed or weights.revision not in self.route.revisions:
-            queue.unavailable_reason = (
-                "no other replica has the revision and weights that began this answer"
-            )
-        else:
+        queue.backends = [b for b in self._backends.values() if model.can_resume_on(b.endpoint)]
+        queue.draining = [b for b in self._draining.values() if model.can_resume_on(b.endpoint)]
+        if queue.backends or queue.draining:
+            queue.unavailable_reason = ""
+        elif _may_yet_resume(model, self.route):
             queue.unavailable_reason = self.route.failure
-
-    def _backends_with(self, weights: WeightsId) -> list[Backend]:
-        backends = self._backends.values()
-        return [
-            backend for backend in backends if WeightsId.from_endpoint(backend.endpoint) == weights
-        ]
+        else:
+            queue.unavailable_reason = (
+                "no other replica has the weights, tokenizer and template that began this answer"
+            )
 
     def _start_ramping(self, backend: Backend, now_s: float) -> None:
         """Lets a replica's limit, which is about to be lowered, rise again from now on."""
@@ -327,3 +331,27 @@ class ServiceQueue:
         self._ramping = [
             backend for backend in self._ramping if backend.ramp_up(since_s, now_s, self.route)
         ]
+
+
+def _pick_among(backends: list[Backend], request: QueuedRequest, now_s: float) -> Backend | None:
+    if request.isolation_s:
+        backends = [backend for backend in backends if now_s >= backend.isolating_until_s]
+    return pick_backend(
+        backends,
+        now_s,
+        request.failed_on,
+        request.prefix_hashes,
+        request.size_bytes,
+        high_priority=request.priority == _HIGH_PRIORITY,
+    )
+
+
+def _may_yet_resume(model: ModelId, route: Route) -> bool:
+    """Returns whether a replica that can resume a stream may come, though none is there now.
+
+    What a revision loads is known only once one of its replicas is ready.
+    """
+    unknown = set(route.revisions) - {endpoint.revision for endpoint in route.endpoints}
+    if model.revision in unknown:
+        return True
+    return bool(unknown and model.model_digest and (route.starting or not route.endpoints))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from functools import partial
 
 import aiohttp
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from serve.gateway.app import admin_app, public_app
 from serve.gateway.connection import ClientConnection
 from serve.gateway.health_check import HealthChecker
+from serve.gateway.memory_budget import MemoryBudget
 from serve.gateway.proxy import Proxy
 from serve.gateway.router import Router
 from serve.protocol import RouteTable
@@ -32,10 +34,11 @@ async def run_gateway(
     autoscaler_url: str,
     token: str,
     max_waiting: int,
+    memory_limit_bytes: int,
     linger_s: int = 0,
 ) -> None:
     """Serves until `stop` is set, accepts connections for `linger_s` more, and then drains."""
-    router = Router(max_waiting)
+    router = Router(max_waiting, MemoryBudget(memory_limit_bytes))
     async with upstream_session() as session, asyncio.TaskGroup() as tasks:
         health_checker = HealthChecker(session)
         app = public_app(router, Proxy(router, session, health_checker))
@@ -47,7 +50,7 @@ async def run_gateway(
         # The admin port closes last, so the autoscaler sees the load of a draining gateway.
         async with (
             serving(admin_app(router), admin),
-            serving(app, public, linger_s=linger_s, connection=ClientConnection),
+            serving(app, public, linger_s=linger_s, connection=partial(ClientConnection, router)),
         ):
             await stop.wait()
         for task in background_tasks:
@@ -82,10 +85,7 @@ async def _poll_routes(
 
 
 async def _dispatch_regularly(router: Router) -> None:
-    """Gives waiting requests the capacity that time frees: by slow start, or as ejections end."""
     loop = asyncio.get_running_loop()
     while True:
         await asyncio.sleep(_DISPATCH_INTERVAL_S)
-        for queue in router.queues.values():
-            if queue.waiting:
-                queue.dispatch(loop.time())
+        router.dispatch(loop.time())

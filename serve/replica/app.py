@@ -16,7 +16,14 @@ from starlette.types import ASGIApp
 from serve.api.app import model_card, openai_app, with_inference
 from serve.api.errors import ApiError, model_not_found
 from serve.api.request_context import RequestContext
-from serve.protocol import REFUSED_HEADER, TOKEN_HEADER, Phase, ReplicaStatus, token_digest
+from serve.protocol import (
+    ENGINE_HEALTH_PATH,
+    REFUSED_HEADER,
+    TOKEN_HEADER,
+    Phase,
+    ReplicaStatus,
+    token_digest,
+)
 from serve.replica.gang import GangReplica, RankState
 from serve.replica.replica import Replica
 from serve.server import serving
@@ -67,6 +74,13 @@ def _replica_app(replica: Replica) -> ASGIApp:
         if replica.phase != "ready":
             raise ApiError(503, f"The replica is {replica.phase}.")
         return {"ready": True}
+
+    @app.get(ENGINE_HEALTH_PATH)
+    async def engine_health() -> dict[str, bool]:
+        """Asks the engine itself. By this a gateway tells a crash from one request's error."""
+        if await replica.has_crashed():
+            raise ApiError(503, "The engine is dead.")
+        return {"live": True}
 
     @app.get("/pulled")
     async def pulled() -> dict[str, bool]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +11,17 @@ from pathlib import Path
 from headrace_core.errors import HeadraceError
 from manifests.spec import Mount
 from serve.api.errors import ApiError
-from serve.api.request_context import RequestContext
+from serve.api.request_context import MAX_BODY_BYTES, RequestContext
 from serve.engines.engine import Engine, EngineStats
-from serve.protocol import MAX_REPORTED, REFUSED_HEADER, Phase, ReplicaStatus
+from serve.protocol import (
+    MAX_REPORTED,
+    REFUSED_HEADER,
+    RESERVED_HEADER,
+    RESUMABLE_HEADER,
+    Phase,
+    ReplicaStatus,
+)
+from serve.replica.model_digest import model_digest
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
@@ -41,6 +49,7 @@ class ReplicaSettings:
     launched_s: float = field(default_factory=time.monotonic)  # when its start began
     subfolder: str = ""  # the folder inside the weights that holds the model
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
+    engine_args: tuple[str, ...] = ()
 
 
 class Watchdog:
@@ -78,12 +87,12 @@ class Replica:
         self.phase_seconds: dict[Phase, float] = {}  # how long each phase of the start took
         self.waiting = 0
         self.refused = 0
-        self._requests: set[asyncio.Timeout] = set()  # expiring one aborts its request
+        self._requests: dict[asyncio.Timeout, None] = {}  # expiring one aborts its request
         self._phase_start_s = time.monotonic()
         self._launched_s = settings.launched_s  # moved on by the waits that are no part of a start
         self._start_s: float | None = None
         self._pulled_bytes = self._total_bytes = 0
-        self._weights_digest = ""
+        self._weights_digest = self._model_digest = ""
         self._failure_cause = ""
         self._saturated = False
         self._idle = asyncio.Event()
@@ -109,6 +118,7 @@ class Replica:
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
             weights_digest=self._weights_digest,
+            model_digest=self._model_digest,
             chat=self.engine.chat,
             capacity=self.capacity,
             running=self.running,
@@ -123,11 +133,24 @@ class Replica:
         """Admits one inference request, and has the engine answer it."""
         try:
             async with asyncio.timeout(None) as abort:
-                with self._admit(abort):
+                with self._admit(abort, ctx.headers):
+                    # A gateway adds to a body, most of all when it resumes a stream.
+                    is_from_gateway = RESUMABLE_HEADER in ctx.headers
+                    await ctx.read_body(2 * MAX_BODY_BYTES if is_from_gateway else MAX_BODY_BYTES)
                     await self.engine.respond(ctx)
         except TimeoutError:
             cause = self._failure_cause or "its drain timed out"
             raise ApiError(503, f"The replica stopped before it had answered: {cause}") from None
+
+    async def has_crashed(self) -> bool:
+        """Returns whether the replica has failed, or its engine has died and it is about to."""
+        if self.phase == "failed":
+            return True
+        return (
+            self.phase in ("ready", "draining")
+            and self._start_s is not None
+            and not await self.engine.is_alive()
+        )
 
     async def run(self, stop: asyncio.Event) -> None:
         """Starts the engine, and serves until `stop` is set and requests have drained.
@@ -164,6 +187,9 @@ class Replica:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         await self._load(folder)
+        settings = self.settings
+        weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}"
+        self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
         if self.phase == "loading":  # a drain may have begun meanwhile
             self._start_s = round(time.monotonic() - self._launched_s, 3)
             self._set_phase("ready")
@@ -243,18 +269,24 @@ class Replica:
             log.info("%s %s", phase, detail)
 
     @contextmanager
-    def _admit(self, abort: asyncio.Timeout) -> Iterator[None]:
+    def _admit(self, abort: asyncio.Timeout, headers: Mapping[str, str]) -> Iterator[None]:
         """Counts a request as running, or refuses it so that the gateway tries another replica."""
-        if self.phase != "ready":
+        # While it has requests of its own to finish, it may be the last that can resume a stream.
+        may_resume = self.phase == "draining" and self.running and not self._stopped.is_set()
+        if self.phase != "ready" and not (
+            may_resume and headers.get(RESUMABLE_HEADER) == "continue"
+        ):
             raise self._refuse(503, self.phase, self._failure_cause)
-        if self.running >= self.capacity or (self._saturated and self.running):
+        reserved = headers.get(RESERVED_HEADER, "")
+        slots = max(1, self.capacity - int(reserved[:9])) if reserved.isdecimal() else self.capacity
+        if self.running >= slots or (self._saturated and self.running):
             raise self._refuse(429, "full")
-        self._requests.add(abort)
+        self._requests[abort] = None
         self._idle.clear()
         try:
             yield
         finally:
-            self._requests.remove(abort)
+            del self._requests[abort]
             if not self.running:
                 self._idle.set()
 

@@ -7,7 +7,6 @@ from operator import itemgetter
 
 import pytest
 
-from serve.gateway.failover import SAME_REPLICA_RETRY_DELAY_S
 from serve.server import url_of
 from tests.testbed import vllm
 from tests.testbed.product import events, manifest, replica, up, write
@@ -74,7 +73,7 @@ class CuttingProxy:
         """Returns the events of an answer whose attempts are cut after these numbers of events."""
         self.cuts_left = list(cut_after)
         path, prompt = KINDS[kind]
-        with self._rig.clock.skipping(SAME_REPLICA_RETRY_DELAY_S):
+        with self._rig.clock.ticking():  # a replica that has dropped a connection is paused
             response = await self._rig.http.post(path, json=GREEDY | prompt | fields)
         return list(events(response))
 

@@ -90,6 +90,16 @@ class VirtualClock:
 
         return _in_background(skip_all())
 
+    def ticking(self):
+        """Returns a context in which time passes about as it really does."""
+
+        async def keep_advancing():
+            while True:
+                await real_pause()
+                self.advance(0.001)
+
+        return _in_background(keep_advancing())
+
     def fast_forward(self):
         """Returns a context in which time passes very fast: for teardown, as I/O may time out."""
 

@@ -14,8 +14,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from autoscaler.routes import RoutePublisher
+from serve.gateway.failover import RETRY_DELAY_S
 from serve.gateway.run import POLL_RETRY_DELAY_S, run_gateway
-from serve.protocol import Endpoint, LoadReport, Route
+from serve.protocol import ENGINE_HEALTH_PATH, Endpoint, LoadReport, Route
 from serve.server import listen, url_of
 from tests.testbed.clock import (
     DEADLINE_S,
@@ -26,6 +27,7 @@ from tests.testbed.clock import (
 )
 
 COMPLETION = {"model": "demo", "prompt": "hello"}
+MEMORY_LIMIT_BYTES = 256 << 20
 
 
 class _Client(httpx.AsyncClient):
@@ -46,9 +48,12 @@ class Rig:
         self._publisher = RoutePublisher()
         self._version_in_use = ""
         self._autoscaler_is_down = False
+        self._servers = {}  # by port
+        self._crashed = set()  # their ports
 
     async def start(self):
         self.clock = self._outer_stack.enter_context(VirtualClock())
+        self._outer_stack.enter_context(self.clock.skipping(RETRY_DELAY_S))
         self._outer_stack.push_async_callback(self._close)
         autoscaler_url = await self._serve(self._answer_poll)
         public, admin = listen("127.0.0.1", 0), listen("127.0.0.1", 0)
@@ -57,7 +62,13 @@ class Rig:
         self.url, self.admin_url = url_of(public), url_of(admin)
         gateway = asyncio.create_task(
             run_gateway(
-                public, admin, self.stop, autoscaler_url=autoscaler_url, token="t", max_waiting=2
+                public,
+                admin,
+                self.stop,
+                autoscaler_url=autoscaler_url,
+                token="t",
+                max_waiting=2,
+                memory_limit_bytes=MEMORY_LIMIT_BYTES,
             )
         )
 
@@ -101,6 +112,21 @@ class Rig:
         self._autoscaler_is_down = True
         self._publisher.wake_waiters()
         await self.clock.wait_for_timer(POLL_RETRY_DELAY_S)
+
+    async def kill(self, request):
+        """A replica's handler that ends it as a signal would: it drops its connections silently."""
+        server = self._servers[request.url.port]
+        for site in list(server.runner.sites):
+            await site.stop()
+        for connection in server.runner.server.connections:
+            if connection.transport:
+                connection.transport.abort()
+        return web.Response()
+
+    async def crash(self, request):
+        """A replica's handler that kills its engine, which the replica then reports."""
+        self._crashed.add(request.url.port)
+        return web.json_response({"error": {"message": "vLLM stopped"}}, status=502)
 
     def ask(self, headers=None, path="/v1/completions", **fields):
         """Sends a completion request, and returns the task that gives its response."""
@@ -149,11 +175,16 @@ class Rig:
         return web.Response(text=table.model_dump_json()) if table else web.Response(status=204)
 
     async def _serve(self, handler, health=None):
-        app = web.Application()
+        app = web.Application(client_max_size=64 << 20)
         app.router.add_get("/health", health or _healthy)
+        app.router.add_get(ENGINE_HEALTH_PATH, self._engine_health)
         app.router.add_route("*", "/{path:.*}", handler)
         server = await self.stack.enter_async_context(Server(app))
+        self._servers[server.port] = server
         return str(server.make_url(""))
+
+    async def _engine_health(self, request):
+        return web.Response(status=503 if request.url.port in self._crashed else 200)
 
     async def _close(self):
         async with deadline("the gateway and its replicas to stop"):

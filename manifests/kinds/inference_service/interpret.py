@@ -42,6 +42,7 @@ from manifests.parse.metadata import (
     ENGINE_ANNOTATION,
     NETWORK_TIER_ANNOTATION,
     NODE_WAIT_ANNOTATION,
+    RESERVED_SLOTS_ANNOTATION,
     ROUTING_ANNOTATION,
     validate_names,
 )
@@ -159,6 +160,7 @@ def parse_inference_service(
         node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, ServiceSpec.node_wait_s)),
         by_prefix=annotations.get(ROUTING_ANNOTATION) != "least-loaded",
         cache_per_key=annotations.get(CACHE_PER_KEY_ANNOTATION) == "true",
+        reserved_slots=int(annotations.get(RESERVED_SLOTS_ANNOTATION, 0)),
         key_sources=api_keys.sources,
         weights_path=layout.mount_path,
         subfolder=layout.subfolder,

@@ -14,7 +14,7 @@ from headrace_core.kube.objects import Object, dig
 from headrace_core.units import parse_duration, parse_quantity
 from manifests.kinds.inference_service.objective import read_objective
 from manifests.kinds.inference_service.schema import MAX_REPLICAS, PREDICTOR_PATH, Predictor
-from manifests.parse.metadata import FORECAST_ANNOTATION
+from manifests.parse.metadata import FORECAST_ANNOTATION, RESERVED_SLOTS_ANNOTATION
 from manifests.parse.schema import Metadata
 from manifests.spec import Scaling
 
@@ -64,10 +64,10 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
         )
 
     target = stated_target or Scaling.target
-    limit = predictor.container_concurrency
+    limit, limit_name = _read_concurrency_limit(metadata, predictor)
     if metric == "concurrency" and limit and target > limit:
         if stated_target:
-            warnings.append(f"scaleTarget {target:g} is lowered to containerConcurrency, {limit}")
+            warnings.append(f"scaleTarget {target:g} is lowered to {limit_name}, {limit}")
         target = limit
     if percent := knative.pop_number("target-utilization-percentage", maximum=100):
         target = target * percent / 100
@@ -90,6 +90,19 @@ def read_scaling(metadata: Metadata, predictor: Predictor, warnings: list[str]) 
         for name in knative.unread_names()
     ]
     return scaling
+
+
+def _read_concurrency_limit(metadata: Metadata, predictor: Predictor) -> tuple[int | None, str]:
+    """Returns how many requests of any priority a replica takes, and what to call that."""
+    limit, name = predictor.container_concurrency, RESERVED_SLOTS_ANNOTATION
+    reserved = int((metadata.annotations | predictor.annotations).get(name, 0))
+    if not limit or not reserved:
+        return limit, "containerConcurrency"
+    if reserved >= limit:
+        parent = PREDICTOR_PATH if name in predictor.annotations else ("metadata",)
+        problem = f"must be less than containerConcurrency, {limit}, or only high priorities run"
+        raise BadField((*parent, "annotations", name), problem)
+    return limit - reserved, f"containerConcurrency less {name}"
 
 
 class _KnativeAnnotations:

@@ -16,6 +16,7 @@ from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.adapters import ADAPTERS_FLAG, adapter_paths
 from manifests.parse.command_line import flag_value, split_flags
 from serve.api.errors import ApiError, context_exceeded, model_not_found, no_chat_template
+from serve.api.json_body import JsonBody
 from serve.api.paths import CHAT, COMPLETIONS
 from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.engines.engine import EngineSettings, EngineStats, pop_delivered
@@ -86,9 +87,11 @@ class NativeEngine(ABC):
     async def respond(self, ctx: RequestContext) -> None:
         if ctx.path not in (CHAT, COMPLETIONS):
             raise needs_vllm(ctx.path)
-        fields = ctx.json()
-        delivered = pop_delivered(ctx, fields)
-        request = parse_request(fields, chat=ctx.path == CHAT)
+        body = await JsonBody.parse(ctx.body)
+        delivered = pop_delivered(ctx, body)
+        request = await parse_request(body, chat=ctx.path == CHAT)
+        del body
+        ctx.body = b""  # it is not needed again, and the request may run for minutes
         served_name = request.model or self.settings.served_name
         if served_name not in (self.settings.served_name, *self.adapters):
             raise model_not_found(served_name)
@@ -155,6 +158,9 @@ class NativeEngine(ABC):
             saturated=self._batcher.num_waiting > 0,
         )
 
+    async def is_alive(self) -> bool:
+        return bool(self._batcher_task and not self._batcher_task.done())
+
     async def metrics(self) -> bytes:
         return generate_latest(self._metrics.registry)
 
@@ -216,7 +222,9 @@ def _tokenize_prompts(
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param=param)
         if len(prompt) >= model.context_tokens:
-            raise context_exceeded(model.context_tokens, f"the prompt has {len(prompt)}", param)
+            raise context_exceeded(
+                model.context_tokens, f"the prompt has at least {len(prompt)}", param
+            )
         _require_in_vocabulary(prompt, param, model)
     return prompts
 

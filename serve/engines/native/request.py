@@ -1,14 +1,20 @@
 """Validates an OpenAI request, and rejects by name each parameter that is not supported."""
 
+import asyncio
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+import orjson
+from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, ValidationError
 
 from headrace_core.errors import dotted
 from serve.api.errors import ApiError
+from serve.api.json_body import MAX_DECODED_BYTES, JsonBody, measure
 
 MAX_CHOICES = 32
 MAX_STOP_STRINGS = 16
+MAX_MESSAGES = 10_000
+MAX_PROMPT_VALUES = 300_000  # token ids, or the fields of all messages
+_MAX_OTHER_BYTES = 2 * MAX_DECODED_BYTES  # of all other fields together
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -77,8 +83,8 @@ class GenerationRequest(_RequestModel):
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
-    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
-    stop_token_ids: frozenset[int] = frozenset()
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: Annotated[frozenset[int], FailFast()] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
 
@@ -92,7 +98,7 @@ class ChatMessage(BaseModel):
 class ChatRequest(GenerationRequest):
     """The body of POST /v1/chat/completions."""
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
@@ -103,14 +109,45 @@ class ChatRequest(GenerationRequest):
 class CompletionRequest(GenerationRequest):
     """The body of POST /v1/completions, with its prompts always in a list."""
 
-    prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_CHOICES)
+    prompt: list[str | Annotated[list[StrictInt], FailFast()]] = Field(
+        min_length=1, max_length=MAX_CHOICES, fail_fast=True
+    )
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
 
-def parse_request(fields: dict[str, Any], *, chat: bool) -> ChatRequest | CompletionRequest:
+async def parse_request(body: JsonBody, *, chat: bool) -> ChatRequest | CompletionRequest:
     """Validates a request's JSON. Raises an `ApiError` that names the parameter at fault."""
-    schema = ChatRequest if chat else CompletionRequest
+    schema, param = (ChatRequest, "messages") if chat else (CompletionRequest, "prompt")
+    others = {
+        name: raw for name, raw in body.raw.items() if name != param and name not in _IGNORED_FIELDS
+    }
+    if sum(map(len, others.values())) > _MAX_OTHER_BYTES:
+        largest = max(others, key=lambda name: len(others[name]))
+        if largest not in schema.model_fields:
+            raise needs_vllm(largest[:100])
+        message = f"The fields other than {param} are over {_MAX_OTHER_BYTES >> 10} KiB."
+        raise ApiError(400, message, param=largest)
+    prompt = body.raw.get(param)
+    if prompt is None or len(prompt) <= MAX_DECODED_BYTES:
+        return _validate(body, schema)
+    if (await measure(prompt)).values > MAX_PROMPT_VALUES:
+        message = f"{param} has over {MAX_PROMPT_VALUES:,} values, which is this engine's limit."
+        raise ApiError(400, message, param=param)
+    return await asyncio.to_thread(_validate, body, schema)
+
+
+def _validate(
+    body: JsonBody, schema: type[ChatRequest | CompletionRequest]
+) -> ChatRequest | CompletionRequest:
+    try:
+        fields = {
+            name: orjson.loads(memoryview(raw))
+            for name, raw in body.raw.items()
+            if name not in _IGNORED_FIELDS
+        }
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
     try:
         request = schema.model_validate(_normalize(fields))
     except ValidationError as error:
@@ -124,9 +161,7 @@ def _normalize(fields: dict[str, Any]) -> dict[str, Any]:
     fields = {
         name: value
         for name, value in fields.items()
-        if value is not None
-        and name not in _IGNORED_FIELDS
-        and value not in _NO_OP_VALUES.get(name, ())
+        if value is not None and value not in _NO_OP_VALUES.get(name, ())
     }
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]] if fields["stop"] else []
@@ -144,7 +179,7 @@ def _normalize(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _to_api_error(error: ValidationError) -> ApiError:
     """Reports the first invalid value or, if there is none, the first unknown field."""
-    details = error.errors()
+    details = error.errors(include_url=False, include_context=False, include_input=False)
     invalid_values = [detail for detail in details if detail["type"] != "extra_forbidden"]
     detail = invalid_values[0] if invalid_values else details[0]
     location = detail["loc"]

@@ -4,13 +4,14 @@ vLLM lowers max_tokens instead, so the caller would get a shorter answer without
 """
 
 from contextlib import suppress
-from typing import Any
 
 import aiohttp
+import msgspec
 
 from serve.api.errors import context_exceeded
+from serve.api.json_body import JsonBody, measure
 from serve.api.paths import CHAT, COMPLETIONS
-from serve.api.prompts import prompts_of
+from serve.api.prompts import split_prompts
 from serve.api.request_context import RequestContext
 
 _MAX_CHAT_TEMPLATE_TOKENS = 2048
@@ -25,40 +26,45 @@ _TOKENIZE_FIELDS = (
 )
 
 
+class _Tokenized(msgspec.Struct):
+    count: int  # the answer also has every token, which is not decoded
+
+
 async def require_fits_context(
     session: aiohttp.ClientSession,
     url: str,
     ctx: RequestContext,
-    fields: dict[str, Any],
+    body: JsonBody,
     context_tokens: int,
 ) -> None:
     """Raises `context_exceeded` if the request is too long. Other faults are left to vLLM."""
     if ctx.path not in (CHAT, COMPLETIONS):
         return
-    param = "max_completion_tokens" if fields.get("max_completion_tokens") else "max_tokens"
-    max_tokens = fields.get(param)
-    if not isinstance(max_tokens, int) or fields.get("truncate_prompt_tokens"):
+    param = "max_completion_tokens" if body.get("max_completion_tokens") else "max_tokens"
+    max_tokens = body.get(param)
+    if not isinstance(max_tokens, int) or body.get("truncate_prompt_tokens"):
         return
     # A prompt has fewer tokens than its request has bytes, apart from what a chat template adds.
     # So most requests need no tokenizing.
     if len(ctx.body) + _MAX_CHAT_TEMPLATE_TOKENS + max_tokens <= context_tokens:
         return
-    tokenize_fields = {name: fields[name] for name in _TOKENIZE_FIELDS if name in fields}
-    prompts = [None] if ctx.path == CHAT else prompts_of(fields)  # a chat's is in `messages`
+    request = {name: body.raw[name] for name in _TOKENIZE_FIELDS if name in body}
+    prompts = [None] if ctx.path == CHAT else await split_prompts(body)  # a chat's is in `messages`
     for prompt in prompts:
-        if isinstance(prompt, list):
-            prompt_tokens = len(prompt)
+        if prompt is not None and memoryview(prompt)[:1] == b"[":
+            prompt_tokens = (await measure(prompt)).items
         else:
-            request = tokenize_fields | {"prompt": prompt} if prompt else tokenize_fields
-            prompt_tokens = await _count_tokens(session, url, request)
+            with_prompt = request if prompt is None else request | {"prompt": prompt}
+            prompt_tokens = await _count_tokens(session, url, msgspec.json.encode(with_prompt))
         if prompt_tokens and prompt_tokens + max_tokens > context_tokens:
             detail = f"the prompt has {prompt_tokens} and {param} asks for {max_tokens} more"
             raise context_exceeded(context_tokens, detail, param)
 
 
-async def _count_tokens(session: aiohttp.ClientSession, url: str, request: dict[str, Any]) -> int:
+async def _count_tokens(session: aiohttp.ClientSession, url: str, request: bytes) -> int:
     """Asks vLLM for the length of a prompt. Returns 0 if it cannot say."""
-    with suppress(aiohttp.ClientError):
-        async with session.post(f"{url}/tokenize", json=request, raise_for_status=True) as response:
-            return int((await response.json())["count"])
+    headers = {"content-type": "application/json"}
+    with suppress(aiohttp.ClientError, msgspec.DecodeError):
+        async with session.post(f"{url}/tokenize", data=request, headers=headers) as response:
+            return msgspec.json.decode(await response.read(), type=_Tokenized).count
     return 0

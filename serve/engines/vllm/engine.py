@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
-import orjson
 
 from headrace_core.errors import BadInput
 from headrace_core.gpus import visible_gpus
@@ -17,6 +16,7 @@ from manifests.parse.adapters import adapter_paths
 from manifests.parse.command_line import flag_value
 from manifests.parse.kserve_to_vllm import to_vllm_args
 from serve.api.errors import ApiError, no_chat_template
+from serve.api.json_body import JsonBody
 from serve.api.paths import CHAT
 from serve.api.request_context import RequestContext
 from serve.engines.engine import EngineSettings, EngineStats, pop_delivered
@@ -33,7 +33,7 @@ from serve.engines.vllm.metrics import (
 from serve.engines.vllm.process import VllmProcess
 from serve.engines.vllm.resume import can_resume, resume
 from serve.protocol import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
-from serve.upstream import UpstreamDisconnected, UpstreamRefused, relay, upstream_session
+from serve.upstream import UpstreamDisconnected, UpstreamRefused, has_died, relay, upstream_session
 
 _URL = "http://vllm"  # the host is never resolved, since the session uses a Unix socket
 _DEFAULT_CAPACITY = 256  # vLLM's own default on all but the largest GPUs
@@ -98,19 +98,22 @@ class VllmEngine:
     async def respond(self, ctx: RequestContext) -> None:
         if not self._healthy:
             raise _vllm_down()
-        fields = ctx.json()
-        if ctx.path == CHAT and not self.chat and "chat_template" not in fields:
+        body = await JsonBody.parse(ctx.body)
+        if ctx.path == CHAT and not self.chat and "chat_template" not in body:
             raise no_chat_template()
         try:
-            if delivered := pop_delivered(ctx, fields):
-                await resume(self._session, _URL, ctx, fields, delivered)
+            if delivered := pop_delivered(ctx, body):
+                await resume(self._session, _URL, ctx, body, delivered)
                 return
-            await require_fits_context(self._session, _URL, ctx, fields, self._context_tokens)
+            await require_fits_context(self._session, _URL, ctx, body, self._context_tokens)
             response_headers = []
-            if RESUMABLE_HEADER in ctx.headers and can_resume(ctx.path, fields):
-                ctx.body = orjson.dumps(fields | {"return_token_ids": True})
+            if RESUMABLE_HEADER in ctx.headers and await can_resume(ctx.path, body):
+                ctx.body = body.edit({"return_token_ids": True})
                 response_headers.append(resumable_after(0))
-            with self._timer.time(ctx, fields) as on_output:
+            with self._timer.time(
+                ctx, {name: body.get(name) for name in ("n", "stream")}
+            ) as on_output:
+                del body  # it refers to the body as it came, which would then be held twice
                 await relay(self._session, _URL, ctx, *response_headers, on_output=on_output)
         except UpstreamRefused:
             raise _vllm_down() from None
@@ -135,6 +138,9 @@ class VllmEngine:
             saturated=load.waiting > 0 and self._last_stats.waiting > 0,
         )
         return self._last_stats
+
+    async def is_alive(self) -> bool:
+        return not await has_died(self._session, f"{_URL}/health")
 
     async def metrics(self) -> bytes:
         return exported_metrics(await self._get("/metrics") or "")

@@ -5,14 +5,16 @@ text, and it could tokenize differently. The chunks that come back are rewritten
 as the continuation of the original stream.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
+import msgspec
 import orjson
 
 from serve.api.errors import ApiError
+from serve.api.json_body import JsonBody
 from serve.api.paths import CHAT, COMPLETIONS
-from serve.api.prompts import prompts_of
+from serve.api.prompts import count_prompts
 from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.api.sse import DONE, encode_event, event_data
 from serve.engines.native.detokenizer import INCOMPLETE_CHARACTER, StopStringFilter
@@ -63,37 +65,45 @@ _COMPLETION_DEFAULT_MAX_TOKENS = 16  # OpenAI's
 _CONTEXT_TOKENS = 8  # of the prompt's end, which decide the space before the output
 
 
-def can_resume(path: str, fields: Json) -> bool:
+class _TextPart(msgspec.Struct, gc=False):
+    type: Literal["text"]
+
+
+class _TextMessage(msgspec.Struct, gc=False):
+    content: str | list[_TextPart] | None = None
+
+
+async def can_resume(path: str, body: JsonBody) -> bool:
     """Returns whether a request streams one choice of plain text, which token ids can continue."""
-    if path not in (CHAT, COMPLETIONS) or fields.get("stream") is not True:
+    if path not in (CHAT, COMPLETIONS) or body.get("stream") is not True:
         return False
-    logprobs = fields.get("logprobs")
+    logprobs = body.get("logprobs")
     return not (
-        any(fields.get(name) for name in _NON_RESUMABLE_FIELDS)
-        or any(name.startswith("guided_") for name in fields)
-        or fields.get("n") not in (None, 1)
-        or len(prompts_of(fields)) > 1
-        or (fields.get("tools") and fields.get("tool_choice") != "none")
-        or fields.get("response_format") not in (None, {"type": "text"})
-        or fields.get("include_reasoning") is False
+        any(body.get(name) for name in _NON_RESUMABLE_FIELDS)
+        or any(name.startswith("guided_") for name in body)
+        or body.get("n") not in (None, 1)
+        or await count_prompts(body) > 1
+        or (body.get("tools") and body.get("tool_choice") != "none")
+        or body.get("response_format") not in (None, {"type": "text"})
+        or body.get("include_reasoning") is False
         or (logprobs is not None and logprobs is not False)  # 0 asks for the sampled token's
-        or _has_media(fields.get("messages"))
+        or _has_media(body)
     )
 
 
-def _has_media(messages: Any) -> bool:
-    if not isinstance(messages, list):
-        return False
-    contents = (message.get("content") for message in messages if isinstance(message, dict))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
+def _has_media(body: JsonBody) -> bool:
+    try:
+        msgspec.json.decode(body.raw.get("messages", b"[]"), type=list[_TextMessage] | None)
+    except msgspec.ValidationError:
+        return True
+    return False
 
 
 async def resume(
     session: aiohttp.ClientSession,
     url: str,
     ctx: RequestContext,
-    fields: Json,
+    fields: JsonBody,
     delivered: DeliveredOutput,
 ) -> None:
     """Streams the part of an answer that follows `delivered`, from the vLLM at `url`."""
@@ -127,7 +137,7 @@ async def resume(
         unsent_text=unsent_text,
     )
     request = _continuation_request(ctx.path, fields, delivered.prompt_token_ids, output_ids)
-    async with forward(session, url + COMPLETIONS, ctx, orjson.dumps(request)) as response:
+    async with forward(session, url + COMPLETIONS, ctx, msgspec.json.encode(request)) as response:
         if not response.ok:
             raise ApiError.from_body(response.status, await response.read())
         await ctx.start_response(200, EVENT_STREAM, [resumable_after(len(output_ids))])
@@ -138,13 +148,13 @@ async def resume(
     await ctx.end()
 
 
-def _stop_strings(fields: Json) -> list[str]:
+def _stop_strings(fields: JsonBody) -> list[str]:
     stop = fields.get("stop") or []
     return [stop] if isinstance(stop, str) else stop
 
 
 def _continuation_request(
-    path: str, fields: Json, prompt_ids: list[int], output_ids: list[int]
+    path: str, fields: JsonBody, prompt_ids: list[int], output_ids: list[int]
 ) -> Json:
     """Returns the completion request that generates what follows `output_ids`."""
     if path == CHAT:
@@ -153,7 +163,10 @@ def _continuation_request(
         max_tokens = fields.get("max_tokens", _COMPLETION_DEFAULT_MAX_TOKENS)
     if max_tokens:  # null runs to the end of the context
         max_tokens = int(max_tokens) - len(output_ids)
-    return {name: fields[name] for name in _COPIED_FIELDS if fields.get(name) is not None} | {
+    copied: Json = {
+        name: fields.raw[name] for name in _COPIED_FIELDS if fields.get(name) is not None
+    }
+    return copied | {
         "prompt": prompt_ids + output_ids,
         "max_tokens": max_tokens,
         "min_tokens": max(0, int(fields.get("min_tokens") or 0) - len(output_ids)),
@@ -172,7 +185,7 @@ class _ChunkRewriter:
 
     def __init__(
         self,
-        fields: Json,
+        fields: JsonBody,
         *,
         is_chat: bool,
         prompt_tokens: int,

@@ -1,9 +1,11 @@
+import json
 from itertools import cycle
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from serve.api.json_body import JsonBody
 from serve.api.prefixes import prefix_hashes
 
 LONG_TEXT = "You are the keeper of the mill. " * 40
@@ -28,6 +30,19 @@ def test_a_prompt_that_grows_hashes_alike_and_a_short_one_has_no_hash():
     assert hashes
     assert prefix_hashes({"prompt": LONG_TEXT * 4 + "more"}) == hashes
     assert prefix_hashes({"prompt": "Hello"}) == ()
+
+
+@pytest.mark.parametrize(
+    "short, long",
+    [
+        (chat(LONG_TEXT, "Hello"), chat(LONG_TEXT, "Hello", "é" * 200_000)),
+        ({"prompt": "水" * 5000}, {"prompt": "水" * 200_000}),
+        ({"prompt": [7] * 5000}, {"prompt": [7] * 200_000}),
+    ],
+    ids=["chat", "text", "tokens"],
+)
+async def test_a_prompt_hashes_alike_once_it_is_too_large_to_be_decoded(short, long):
+    assert prefix_hashes(await JsonBody.parse(json.dumps(long).encode())) == prefix_hashes(short)
 
 
 NAMES = st.sampled_from(["messages", "input", "prompt", "tools", "role", "content", "model"])

@@ -6,9 +6,11 @@ import sys
 import threading
 from pathlib import Path
 
+import orjson
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from serve.api.json_body import JsonBody
 from serve.engines.engine import EngineSettings
 from serve.engines.vllm.engine import serve_arguments
 from serve.engines.vllm.metrics import VllmLoad, exported_metrics, parse_load
@@ -53,8 +55,9 @@ def test_tensor_parallelism_follows_the_gpus_unless_given(gpus, flags, expected_
         ({"messages": [{"content": [{"type": "image_url"}]}]}, False),
     ],
 )
-def test_only_plain_text_answers_are_resumed(fields, resumable):
-    assert can_resume("/v1/chat/completions", {"stream": True} | fields) == resumable
+async def test_only_plain_text_answers_are_resumed(fields, resumable):
+    body = await JsonBody.parse(orjson.dumps({"stream": True} | fields))
+    assert await can_resume("/v1/chat/completions", body) == resumable
 
 
 @pytest.fixture

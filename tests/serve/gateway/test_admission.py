@@ -5,8 +5,9 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from serve.protocol import ApiKey, token_digest
-from tests.testbed.rig import echo
+from serve.protocol import DELIVERED_FIELD, ApiKey, token_digest
+from tests.testbed.clock import wait_for
+from tests.testbed.rig import COMPLETION, echo
 
 KEYS = [ApiKey(digest=token_digest("plain")), ApiKey(digest=token_digest("vip"), priority="high")]
 
@@ -95,6 +96,45 @@ async def test_each_key_s_prefix_cache_can_be_kept_apart_whatever_salt_a_client_
     assert len({first, *others}) == 4
 
 
+@pytest.mark.parametrize("host", ["gateway", "demo-predictor.default"])
+@pytest.mark.parametrize("length", [b"content-length: 9000000", b"transfer-encoding: chunked"])
+async def test_a_large_body_without_a_key_is_refused_before_it_is_sent(rig, host, length):
+    await rig.route_to(keys=KEYS, host="demo-predictor")
+    reader, writer = await rig.connect()
+    writer.write(
+        b"POST /v1/completions HTTP/1.1\r\nhost: %b\r\n%b\r\n\r\n" % (host.encode(), length)
+    )
+    assert (await wait_for(reader.readline(), "a status")).startswith(b"HTTP/1.1 401 ")
+
+
+async def test_the_key_is_checked_before_the_body_s_limits_where_other_services_are_open(rig):
+    await rig.publish(await rig.route(keys=KEYS), await rig.route(name="open"))
+    assert (await rig.ask(prompt=[[]] * 300_000)).status_code == 401
+
+
+async def test_what_only_an_operator_may_ask_never_reaches_an_engine(rig):
+    await rig.route_to(echo, keys=KEYS)
+    remote = {"remote_host": "elsewhere"}
+    fields = {"kv_transfer_params": remote, "ec_transfer_params": remote, "watermarking": False}
+    fields |= {DELIVERED_FIELD: {}, "vllm_xargs": {"kv_transfer_params": "x", "mine": 1}}
+    for key, priority, kept in [
+        ("plain", -1, 0),
+        ("plain", "-1", 0),
+        ("plain", 1, 1),
+        ("vip", -1, 1),
+    ]:
+        received = (await rig.ask(bearer(key), priority=priority, **fields)).json()["body"]
+        assert received == COMPLETION | {"vllm_xargs": {"mine": 1}} | (
+            {"priority": priority} if kept else {}
+        )
+
+
+async def test_brackets_inside_a_string_are_text(rig):
+    await rig.route_to(echo)
+    prompt = '{"log": [[{"a": "\\"}]], ' * 100_000
+    assert (await rig.ask(prompt=prompt)).json()["body"]["prompt"] == prompt
+
+
 BAD_BODIES = [
     b"{",
     b"[]",
@@ -107,6 +147,9 @@ BAD_BODIES = [
     b'{"model": "demo", "n": "1000000"}',
     b'{"model": "demo", "n": 128, "prompt": [%b""]}' % (b'"",' * 8),
     b'{"model": "demo", "a": [%b0]}' % (b"{}," * 200_000),
+    b'{"model": "demo", "prompt": "\xff"}',
+    b'{"model": "demo", "prompt": [%b""]}' % (b'"%b",' % (b"x" * 1000) * 1024),
+    b'{"model": "demo"%b}' % b"".join(b', "%d": 0' % number for number in range(1000)),
 ]
 
 

@@ -1,12 +1,19 @@
 """Tests the guards against clients that are slow, stall or send too much, and the shutdown."""
 
 import asyncio
+import json
 
 import pytest
 
-from serve.api.request_context import MAX_BODY_BYTES, MAX_UPLOADING_BYTES, UPLOAD_TIMEOUT_S
-from serve.gateway.connection import HEADER_TIMEOUT_S, MAX_HEADER_BYTES, STALLED_READER_TIMEOUT_S
-from tests.testbed.clock import deadline, wait_for
+from serve.api.request_context import MAX_BODY_BYTES, UPLOAD_TIMEOUT_S
+from serve.gateway.connection import (
+    HEADER_TIMEOUT_S,
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    STALLED_READER_TIMEOUT_S,
+)
+from tests.serve.gateway.replicas import resumable_replica
+from tests.testbed.clock import wait_for
 from tests.testbed.rig import COMPLETION, begin_stream, echo
 
 
@@ -76,23 +83,54 @@ async def test_a_body_past_the_size_limit_is_refused_before_it_is_sent(rig):
     assert await read_status(reader) == 413
 
 
-async def test_large_uploads_are_bounded_together_and_small_requests_pass(rig):
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_client_that_closes_its_sending_side_gets_its_answer(rig, streams):
+    await rig.route_to()
+    reader, writer = await rig.connect()
+    body = json.dumps(COMPLETION | {"stream": streams}).encode()
+    writer.write(head(len(body)) + body)
+    writer.write_eof()
+    await rig.until(waiting=1)
+    await rig.route_to(resumable_replica() if streams else echo)
+    answer = await read_to_close(reader)
+    assert answer.startswith(b"HTTP/1.1 200 OK\r\n")
+    assert answer.endswith(b"[DONE]\n\n\r\n0\r\n\r\n" if streams else b"}}")
+
+
+async def test_a_stream_goes_on_when_its_client_closes_its_sending_side_later(rig):
+    closed = asyncio.Event()
+
+    async def two_events(request):
+        response = await begin_stream(request, b"data: 1\n\n")
+        await closed.wait()
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    await rig.route_to(two_events)
+    reader, writer = await rig.connect()
+    writer.write(REQUEST)
+    await wait_for(reader.readuntil(b"data: 1"), "the first event")
+    writer.write_eof()
+    await wait_for(reader.readuntil(b":\n\n"), "the comment that probes the client")
+    closed.set()
+    assert b"data: [DONE]" in await read_to_close(reader)
+
+
+async def test_very_many_headers_get_400(rig):
     await rig.route_to(echo)
-    unfinished = head(MAX_BODY_BYTES) + bytes(MAX_BODY_BYTES - 1)
-    statuses = []
-    async with deadline("an upload to be refused"):
-        for _ in range(MAX_UPLOADING_BYTES // MAX_BODY_BYTES + 1):
-            assert not any(status.done() for status in statuses)
-            reader, writer = await rig.connect()
-            statuses.append(asyncio.create_task(read_status(reader)))
-            for start in range(0, len(unfinished), 1 << 20):
-                writer.write(unfinished[start : start + (1 << 20)])
-                await writer.drain()
-        refused, unanswered = await asyncio.wait(statuses, return_when=asyncio.FIRST_COMPLETED)
-    for status in unanswered:
-        status.cancel()
-    assert {status.result() for status in refused} == {429}
-    assert (await rig.ask()).status_code == 200
+    reader, writer = await rig.connect()
+    writer.write(REQUEST.replace(b"host: x\r\n", b"a: b\r\n" * MAX_HEADERS))
+    assert await read_status(reader) == 400
+    assert (await rig.load()).arrivals == 0
+
+
+async def test_pipelined_requests_are_answered_in_turn(rig):
+    await rig.route_to(echo)
+    reader, writer = await rig.connect()
+    writer.write(REQUEST * 3)
+    for _ in range(3):
+        assert await read_status(reader) == 200
+        await wait_for(reader.readuntil(b"}}"), "an answer")
 
 
 async def test_a_reader_that_stalls_slows_its_replica_and_is_then_dropped(rig):

@@ -9,11 +9,11 @@ import pytest
 from aiohttp import web
 
 from serve.gateway.balancer import EJECTION_BACKOFF, FAILURES_TO_EJECT
-from serve.gateway.failover import SAME_REPLICA_RETRY_DELAY_S
 from serve.protocol import DELIVERED_FIELD, REFUSED_HEADER, RESUMABLE_HEADER
 from serve.server import url_of
 from tests.serve.gateway.replicas import parse_event, resumable_replica, text_and_last_event
-from tests.testbed.clock import wait_until_true
+from tests.serve.gateway.test_metrics import samples_of_demo
+from tests.testbed.clock import deadline, real_pause, wait_until_true
 from tests.testbed.product import events
 from tests.testbed.rig import COMPLETION, begin_stream, die, echo
 
@@ -40,16 +40,33 @@ async def test_a_replica_that_dies_before_answering_costs_one_retry(rig):
     assert (await rig.ask()).status_code == 200
 
 
-async def test_a_request_that_kills_replicas_is_not_sent_to_all(rig):
-    killed = []
+@pytest.mark.parametrize(
+    ("reason", "cause"), [("token", "refused the gateway's token"), ("", "could not be reached")]
+)
+async def test_a_replica_that_takes_nothing_is_logged_counted_and_named_in_the_504(
+    rig, caplog, reason, cause
+):
+    async def refuse(request):
+        return web.Response(status=401, headers={REFUSED_HEADER: reason})
 
-    async def fragile(request):
-        killed.append(request)
-        return await die(request)
+    async def refusals():
+        samples = samples_of_demo((await rig.admin_get("/metrics")).text)
+        return samples.get(f"replica_refusals_total {reason or 'unreachable'}", 0)
 
-    await rig.route_to(*[fragile] * 5)
-    assert (await rig.ask()).status_code == 502
-    assert len(killed) == 2
+    not_listening = rig.stack.enter_context(socket.socket())
+    not_listening.bind(("127.0.0.1", 0))
+    await rig.route_to(refuse if reason else url_of(not_listening), timeout_s=7)
+    pending = rig.ask()
+    for count in (1, 2):
+        async with deadline("a refusal"):
+            while await refusals() < count:
+                await real_pause()
+        rig.clock.advance(0.5)
+    await rig.clock.skip(7)
+    error = (await pending).json()["error"]
+    assert error["code"] == "timeout"
+    assert cause in error["message"] and "127.0.0.1" not in error["message"]
+    assert caplog.text.count(cause) == 1
 
 
 async def error_status(request):
@@ -94,14 +111,9 @@ async def test_a_request_that_fails_everywhere_gets_no_replica_ejected(rig):
     assert len({answer.json()["headers"]["Host"] for answer in answers}) == 2
 
 
-async def test_a_request_that_waits_to_retry_its_only_replica_holds_up_no_other(rig):
-    await rig.route_to(fails_on_bad_requests)
-    bad = rig.ask(bad=True)
-    await rig.until(arrivals=1, running=0)
+async def test_a_request_goes_on_past_several_replicas_that_fail_it(rig):
+    await rig.route_to(error_status, die, error_status, die, error_status, echo)
     assert (await rig.ask()).status_code == 200
-    assert not bad.done()
-    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
-    assert (await bad).status_code == 500
 
 
 async def close_connection(request, response):
@@ -164,21 +176,47 @@ async def test_a_stream_that_cannot_be_resumed_never_stops_silently(rig, ending)
     await rig.until(running=0, completions=0)
 
 
-async def test_a_stream_that_kills_replicas_is_given_up(rig):
-    await rig.route_to(*[resumable_replica(stop_after=1, then=close_connection)] * 5)
-    text, last = text_and_last_event(events(await rig.ask(stream=True)))
-    assert (text, last["error"]["type"]) == ("abc", "server_error")
+async def test_a_stream_outlives_many_lost_connections(rig):
+    await rig.route_to(
+        *[resumable_replica(stop_after=1, then=close_connection)] * 4, resumable_replica()
+    )
+    assert text_and_last_event(events(await rig.ask(stream=True))) == ("abcde", "[DONE]")
 
 
-async def lose_replica_in_mid_stream(rig, *, other, remaining):
+async def lose_replica_in_mid_stream(rig, *, other, remaining, **fields):
     """Cuts a stream whose service has one `other` replica, and leaves it waiting in the queue."""
-    await rig.route_to(resumable_replica(stop_after=2, then=close_connection), other)
+    cut = asyncio.Event()
+
+    async def wait_and_close(request, response):
+        await cut.wait()
+        request.transport.close()
+
+    first = await rig.endpoint(resumable_replica(stop_after=2, then=wait_and_close), **fields)
+    await rig.route_to(first, other)
     pending = rig.ask(stream=True)
-    await rig.clock.wait_for_timer(SAME_REPLICA_RETRY_DELAY_S)  # so `other` did not qualify
+    await rig.until(running=1)
     await rig.route_to(*remaining)
-    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
+    cut.set()
     await rig.until(waiting=1)
     return pending
+
+
+async def test_a_cut_stream_is_resumed_by_a_draining_sibling(rig):
+    newer = await rig.endpoint(echo, revision="new")
+    pending = await lose_replica_in_mid_stream(rig, other=newer, remaining=[newer])
+    await rig.route_to(newer, draining=[await rig.endpoint(resumable_replica())], revisions=["new"])
+    assert text_and_last_event(events(await pending)) == ("abcde", "[DONE]")
+    assert (await rig.ask()).json()["body"] == COMPLETION
+
+
+async def test_a_cut_stream_is_resumed_by_the_next_revision_of_the_same_model(rig):
+    other = await rig.endpoint(echo, revision="other", model_digest="other")
+    pending = await lose_replica_in_mid_stream(rig, other=other, remaining=[], model_digest="m")
+    await rig.route_to(other, revisions=["other", "new"], starting=1)
+    assert (await rig.load()).waiting == 1
+    newer = await rig.endpoint(resumable_replica(), revision="new", model_digest="m")
+    await rig.route_to(other, newer, revisions=["other", "new"])
+    assert text_and_last_event(events(await pending)) == ("abcde", "[DONE]")
 
 
 async def test_a_cut_stream_waits_for_its_own_revision_and_holds_up_no_other(rig):
@@ -196,7 +234,8 @@ async def test_an_answer_is_never_resumed_by_other_weights(rig, difference):
     await rig.route_to(other, revisions=[other.revision])
     text, last = text_and_last_event(events(await pending))
     assert text == "ab"
-    assert "revision and weights" in last["error"]["message"]
+    assert last["error"]["code"] == "stream_cut"
+    assert "weights, tokenizer and template" in last["error"]["message"]
 
 
 WORDS = [f"w{number} " for number in range(20)]
@@ -218,6 +257,9 @@ class SplittingReplica:
     async def __call__(self, reader, writer):
         while await reader.readline():
             head = await reader.readuntil(b"\r\n\r\n")
+            if b"content-length" not in head.lower():  # a health check
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+                continue
             size = int(head.lower().partition(b"content-length: ")[2].split()[0])
             body = json.loads(await reader.readexactly(size))
             self.delivered.append(body.get(DELIVERED_FIELD, {}).get("token_ids", []))
@@ -257,9 +299,8 @@ async def test_a_stream_that_is_split_and_cut_at_any_byte_gives_one_answer(rig, 
     await rig.route_to(url_of(server.sockets[0]))
     expected = ("".join(WORDS), "[DONE]")
 
-    pending = rig.ask(stream=True)
-    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
-    assert text_and_last_event(events(await pending)) == expected
+    with rig.clock.ticking():  # past the replica's pause
+        assert text_and_last_event(events(await rig.ask(stream=True))) == expected
     await rig.until(running=0)
     assert text_and_last_event(events(await rig.ask(stream=True))) == expected
     assert replica.delivered == [[], list(range(15)), []]

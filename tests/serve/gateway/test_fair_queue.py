@@ -4,7 +4,7 @@ import pytest
 
 from serve.gateway.fair_queue import PRIORITY_ORDER
 from serve.gateway.queue import QueueFull, ServiceQueue
-from tests.serve.gateway.queues import enqueue, route
+from tests.serve.gateway.queues import enqueue, replicas_of, route
 
 HIGH, LOW = PRIORITY_ORDER["high"], PRIORITY_ORDER["low"]
 
@@ -42,9 +42,15 @@ def test_a_full_queue_evicts_from_the_lowest_priority_and_then_from_the_largest_
     assert callers_in_order_served(queue, requests) == "abab"
 
 
-def test_at_the_bound_in_bytes_the_caller_with_the_most_bytes_is_refused():
-    queue = ServiceQueue(route(), 0, max_waiting_bytes=1000)
-    requests = enqueue(queue, 50, caller="b") + enqueue(queue, 2, size_bytes=400, caller="a")
-    with pytest.raises(QueueFull):
-        enqueue(queue, 1, size_bytes=400, caller="a")
-    assert all(request.waiting for request in requests)
+def test_slots_that_are_kept_back_go_only_to_high_priorities():
+    queue = ServiceQueue(route("a", hard_limit=4, reserved_slots=1), 0)
+    low, high = enqueue(queue, 5, priority=LOW), enqueue(queue, 2, priority=HIGH)
+    assert (replicas_of(low), replicas_of(high)) == ("aaa--", "a-")
+    for request in (low[0], high[0]):
+        queue.release(request, 1, completed=True)
+    assert (replicas_of(low[1:]), replicas_of(high[1:])) == ("aa--", "a")
+
+
+def test_a_replica_keeps_one_slot_for_everybody_whatever_is_kept_back():
+    queue = ServiceQueue(route("a", hard_limit=2, reserved_slots=9), 0)
+    assert replicas_of(enqueue(queue, 2)) == "a-"

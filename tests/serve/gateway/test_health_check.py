@@ -3,7 +3,6 @@
 import asyncio
 
 from serve.gateway.connection import STALLED_READER_TIMEOUT_S
-from serve.gateway.failover import SAME_REPLICA_RETRY_DELAY_S
 from serve.gateway.health_check import HEALTH_CHECK_INTERVAL_S, MISSES_UNTIL_UNHEALTHY
 from tests.serve.gateway.replicas import parse_event, resumable_replica, text_and_last_event
 from tests.testbed.clock import wait_for
@@ -57,7 +56,6 @@ async def test_a_request_on_a_hung_only_replica_waits_for_the_next(rig):
     pending = rig.ask()
     await wait_for(arrived.wait(), "the request to reach the replica")
     await health.next_checks(MISSES_UNTIL_UNHEALTHY + 1)
-    await rig.clock.skip(SAME_REPLICA_RETRY_DELAY_S)
     await rig.until(waiting=1)
     await rig.route_to(echo)
     assert (await pending).status_code == 200

@@ -1,7 +1,9 @@
 """Tests what the admin port reports."""
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from serve.gateway.failover import RETRY_DELAY_S
 from serve.protocol import LoadCounters
 from tests.serve.gateway.replicas import resumable_replica
 from tests.testbed.rig import die
@@ -58,11 +60,11 @@ async def test_a_stream_counts_its_status_its_retry_and_its_time_to_first_token(
         "time_to_first_token_seconds_bucket 2.5": 1,
         "time_to_first_token_seconds_bucket +Inf": 1,
         "time_to_first_token_seconds_count": 1,
-        "time_to_first_token_seconds_sum": 2,
+        "time_to_first_token_seconds_sum": pytest.approx(2 + RETRY_DELAY_S),
     }
     assert expected.items() <= samples.items()
     assert not any("_created" in name for name in samples)
-    assert (await rig.admin_get("/first-tokens")).json() == {"default/demo": [2]}
+    assert (await rig.admin_get("/first-tokens")).json() == {"default/demo": [2 + RETRY_DELAY_S]}
     rig.clock.advance(6)
     assert (await rig.admin_get("/first-tokens")).json() == {}
 

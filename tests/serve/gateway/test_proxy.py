@@ -74,7 +74,7 @@ async def test_a_stream_past_its_timeout_ends_with_an_error_event(rig):
         assert await anext(lines) == "data: {}"
         await rig.clock.skip(7)
         (last,) = [line async for line in lines]
-    assert parse_event(last)["error"]["type"] == "timeout_error"
+    assert parse_event(last)["error"]["code"] == "timeout"
 
 
 async def test_a_client_that_disconnects_leaves_the_queue(rig):

@@ -26,14 +26,12 @@ def test_a_refused_request_keeps_its_position():
     assert replicas_of(requests) == "a-"
 
 
-def test_the_queue_is_bounded_by_count_and_bytes_and_refusals_count_as_arrivals():
-    queue = ServiceQueue(route(), 0, max_waiting=2, max_waiting_bytes=100)
+def test_the_queue_is_bounded_and_refusals_count_as_arrivals():
+    queue = ServiceQueue(route(), 0, max_waiting=2)
     enqueue(queue, 1)
     with pytest.raises(QueueFull):
-        enqueue(queue, 1, size_bytes=100)
-    with pytest.raises(QueueFull):
         enqueue(queue, 2)
-    assert queue.load(10) == LoadCounters(arrivals=4, refusals=2, waiting_seconds=20, waiting=2)
+    assert queue.load(10) == LoadCounters(arrivals=3, refusals=1, waiting_seconds=20, waiting=2)
 
 
 @pytest.mark.parametrize("percent", [0, 1, 30, 100])

@@ -1,0 +1,109 @@
+"""Tests who gives way when a gateway's memory is short."""
+
+import asyncio
+
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve.gateway.memory_budget import CONNECTIONS, Account, MemoryBudget, Reservation
+from tests.serve.gateway.test_admission import KEYS, bearer
+from tests.serve.gateway.test_connection import head, read_status
+from tests.testbed.clock import deadline
+from tests.testbed.rig import MEMORY_LIMIT_BYTES, echo
+
+LIMIT_BYTES = 1600  # 100 for connections, and 700 for requests
+
+
+class Holders:
+    def __init__(self):
+        self.budget, self.evicted = MemoryBudget(LIMIT_BYTES), []
+        self.budget.protects_keys = True
+
+    def take(self, name, size_bytes, account):
+        reservation = Reservation(self.budget, lambda: self.evicted.append(name))
+        return reservation if reservation.grow(size_bytes, account) else None
+
+
+def test_running_requests_without_a_key_leave_half_for_those_with_one():
+    holders = Holders()
+    while running := holders.take("keyless", 50, Account("", "open")):
+        running.pin()
+    assert holders.budget.keyless_bytes == 350
+    assert holders.take("keyed", 350, Account("key"))
+
+
+def test_the_largest_queue_loses_its_newest_and_cannot_take_the_room_back():
+    holders = Holders()
+    for number in range(7):
+        holders.take(f"a{number}", 100, Account("key", "a"))
+    assert holders.take("b", 150, Account("key", "b"))
+    assert holders.evicted == ["a6", "a5"]
+    assert not holders.take("a", 100, Account("key", "a"))
+
+
+def test_of_uploads_and_connections_the_longest_silent_goes():
+    for account, size_bytes in ((Account("key"), 300), (CONNECTIONS, 45)):
+        holders = Holders()
+        slow = holders.take("slow", size_bytes, account)
+        holders.take("stalled", size_bytes, account)
+        slow.grow(1)
+        assert holders.take("new", size_bytes, account)
+        assert holders.evicted == ["stalled"]
+
+
+ACCOUNTS = [CONNECTIONS, Account(""), Account("", "s"), Account("k"), Account("k", "s")]
+STEPS = st.tuples(
+    st.integers(0, 7),
+    st.sampled_from(["grow", "grow", "grow", "pin", "reset", "close"]),
+    st.integers(0, 300),
+    st.sampled_from(ACCOUNTS),
+)
+
+
+@given(st.lists(STEPS, max_size=60))
+def test_no_limit_is_passed_nothing_pinned_is_evicted_and_nothing_leaks(steps):
+    budget = MemoryBudget(LIMIT_BYTES)
+    budget.protects_keys = True
+    reservations = [Reservation(budget, lambda: None) for _ in range(8)]
+    for index, action, size_bytes, account in steps:
+        chosen = reservations[index]
+        pinned = {r: r.size_bytes for r in reservations if r.pinned and r is not chosen}
+        getattr(chosen, action)(*((size_bytes, account) if action == "grow" else ()))
+        assert all(r.size_bytes == before for r, before in pinned.items())
+        assert budget.connection_bytes + budget.request_bytes == sum(
+            r.size_bytes for r in reservations
+        )
+        assert budget.connection_bytes <= 100
+        assert budget.request_bytes <= 700
+        assert budget.keyless_bytes <= 350
+    for reservation in reservations:
+        reservation.close()
+    assert (budget.connection_bytes, budget.request_bytes, budget.keyless_bytes) == (0, 0, 0)
+
+
+async def test_uploads_that_stall_get_429_and_a_large_keyed_request_is_served(rig):
+    await rig.publish(await rig.route(echo, keys=KEYS), await rig.route(name="open"))
+    upload_bytes, statuses = 2 << 20, []
+    async with deadline("an upload to be refused"):
+        for _ in range(MEMORY_LIMIT_BYTES // 4 // upload_bytes):
+            reader, writer = await rig.connect()
+            statuses.append(asyncio.create_task(read_status(reader)))
+            writer.write(head(upload_bytes + 1) + bytes(upload_bytes))
+            await writer.drain()
+        refused, unanswered = await asyncio.wait(statuses, return_when=asyncio.FIRST_COMPLETED)
+    for status in unanswered:
+        status.cancel()
+    assert {status.result() for status in refused} == {429}
+    assert (await rig.ask(bearer("plain"), prompt="x" * (8 << 20))).status_code == 200
+
+
+async def test_an_answer_that_is_larger_than_the_budget_is_relayed_whole(rig):
+    size_bytes = MEMORY_LIMIT_BYTES // 4
+
+    async def large(request):
+        return web.Response(body=bytes(size_bytes))
+
+    await rig.route_to(large)
+    assert len((await rig.ask()).content) == size_bytes
+    assert "headrace_gateway_memory_evictions_total 1.0" in (await rig.admin_get("/metrics")).text
