@@ -1,1 +1,1 @@
-"""Injects faults into a system that is streaming answers, and checks every answer."""
+"""Injects faults that overlap into a system that is answering requests, and checks every answer."""

@@ -1,6 +1,6 @@
 """Runs the chaos test, and exits with 1 if an answer was wrong or a process's memory grew.
 
-python -m benchmarks.chaos [--streams N] [--seed N]
+python -m benchmarks.chaos [--requests N] [--seed N]
 """
 
 import argparse
@@ -16,13 +16,15 @@ MAX_MEMORY_GROWTH = 1.05
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Checks every answer while faults are injected.")
-    parser.add_argument("--streams", type=int, default=10_000, help="at least this many")
+    parser.add_argument("--requests", type=int, default=100_000, help="at least this many")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     isolate()
     with tempfile.TemporaryDirectory() as scratch:
-        result = run_chaos(Path(scratch), options.seed, options.streams)
-    print(f"{result.streams} streams, {result.resumed} resumed, {len(result.failures)} wrong")
+        result = run_chaos(Path(scratch), options.seed, options.requests)
+    print(f"{result.requests} requests, {len(result.failures)} lost or wrong")
+    print(f"{result.resumed} resumed, {result.retried} started again")
+    print(f"{result.faults.total()} faults, {result.overlapping} before the last was made good")
     print(", ".join(f"{name} {count}" for name, count in sorted(result.faults.items())))
     for process, sizes in result.resident_mib.items():
         print(

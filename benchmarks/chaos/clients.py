@@ -1,4 +1,4 @@
-"""Runs closed-loop users, who check each streamed answer against the expected ones."""
+"""Runs closed-loop users, who check each answer, streamed or plain, against the expected ones."""
 
 import asyncio
 import json
@@ -12,31 +12,29 @@ import aiohttp
 
 from serve.api import sse
 
-MAX_USERS = 24
+MAX_USERS = 48
 
 
 class Question(NamedTuple):
     path: str
     body: str
+    streams: bool
 
 
-def make_questions(seed: int, count: int = 16) -> list[Question]:
-    """Returns deterministic requests, alternately chats and plain completions."""
+def make_questions(seed: int, model: str = "demo", count: int = 32) -> list[Question]:
+    """Returns deterministic requests: half of them chats, and half of each kind streamed."""
     rng, result = random.Random(seed), []
     for index in range(count):
         text = f"Question {rng.random()}: où est 水?"
+        fields: dict[str, Any] = {"model": model, "temperature": 0, "ignore_eos": True}
+        fields["max_tokens"] = rng.randint(4, 24)
         if index % 2 == 0:
-            path, prompt = "/v1/chat/completions", {"messages": [{"role": "user", "content": text}]}
+            path, fields["messages"] = "/v1/chat/completions", [{"role": "user", "content": text}]
         else:
-            path, prompt = "/v1/completions", {"prompt": text}
-        fields = {
-            "model": "demo",
-            "temperature": 0,
-            "ignore_eos": True,
-            "max_tokens": rng.randint(20, 80),
-        }
-        stream = {"stream": True, "stream_options": {"include_usage": True}}
-        result.append(Question(path, json.dumps(prompt | fields | stream)))
+            path, fields["prompt"] = "/v1/completions", text
+        if streams := index % 4 < 2:
+            fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        result.append(Question(path, json.dumps(fields), streams))
     return result
 
 
@@ -44,23 +42,28 @@ async def ask(session: aiohttp.ClientSession, url: str, question: Question) -> t
     """Returns an answer's text, finish reasons and usage. Raises unless it was complete."""
     async with session.post(url + question.path, data=question.body) as response:
         body = await response.read()
-    data = list(sse.event_data(body))
-    if data[-1:] != [sse.DONE]:
+    data = list(sse.event_data(body)) if question.streams else [body, sse.DONE]
+    if response.status != 200 or data[-1:] != [sse.DONE]:
         raise ValueError(f"status {response.status}, ending in {body[-300:]!r}")
     chunks = [json.loads(item) for item in data[:-1]]
     if len({chunk["id"] for chunk in chunks}) != 1:
         raise ValueError("the stream has several ids")
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
-    answer = "".join(c["text"] if "text" in c else c["delta"]["content"] for c in choices)
+    answer = "".join(map(_text, choices))
     return answer, [c["finish_reason"] for c in choices if c["finish_reason"]], chunks[-1]["usage"]
 
 
+def _text(choice: dict[str, Any]) -> str:
+    message = choice.get("delta") or choice.get("message")
+    return str(message["content"] if message else choice["text"])
+
+
 def answers_of(url: str, questions: list[Question]) -> list[tuple[Any, ...]]:
-    async def one_by_one() -> list[tuple[Any, ...]]:
+    async def ask_all() -> list[tuple[Any, ...]]:
         async with aiohttp.ClientSession() as session:
             return [await ask(session, url, question) for question in questions]
 
-    return asyncio.run(one_by_one())
+    return asyncio.run(ask_all())
 
 
 class Users:
@@ -69,9 +72,9 @@ class Users:
     def __init__(
         self, url: str, expected: dict[Question, list[tuple[Any, ...]]], seed: int
     ) -> None:
-        """`expected` has each question's answer from each revision."""
+        """`expected` has each question's answer from each version of the weights."""
         self.active = MAX_USERS // 2
-        self.streams = 0
+        self.requests = 0
         self.failures: list[str] = []
         self._url, self._expected, self._seed = url, expected, seed
         self._stopping = False
@@ -104,4 +107,4 @@ class Users:
             except Exception as error:
                 self.failures.append(f"{type(error).__name__}: {error}")
                 await asyncio.sleep(0.5)
-            self.streams += 1
+            self.requests += 1

@@ -1,9 +1,9 @@
-"""Injects faults into a running system. Each one returns once the system has recovered."""
+"""Injects faults into a running `headrace up`. None of them waits for the system to recover."""
 
 import random
 import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,13 @@ import psutil
 from benchmarks.chaos.clients import MAX_USERS, Users
 from tests.testbed.product import Up, manifest, write
 
+MIN_REPLICAS = 3
 
-def write_manifest(file: Path, uri: str, max_replicas: int = 3) -> Path:
-    return write(file, manifest(uri=uri, minReplicas=2, maxReplicas=max_replicas, scaleTarget=8))
+
+def write_manifest(file: Path, uri: str, edit: int = 0, max_replicas: int = 4) -> Path:
+    model = {"env": [{"name": "EDIT", "value": str(edit)}]}
+    scaling = {"minReplicas": MIN_REPLICAS, "maxReplicas": max_replicas, "scaleTarget": 10}
+    return write(file, manifest(uri=uri, model=model, **scaling))
 
 
 class Faults:
@@ -24,54 +28,67 @@ class Faults:
         users: Users,
         file: Path,
         uris: list[str],
-        s3: ExitStack,
         open_s3: Callable[[], AbstractContextManager[Any]],
-        seed: int,
+        s3: ExitStack,
+        rng: random.Random,
     ) -> None:
         self._system, self._users, self._file, self._uris = system, users, file, list(uris)
-        self._s3, self._open_s3, self._rng = s3, open_s3, random.Random(seed)
+        self._s3, self._open_s3, self._rng = s3, open_s3, rng
+        self._edit, self._max_replicas = 0, MIN_REPLICAS + 1
+        self._outgoing_revisions: set[str] = set()
+        self._victims: set[str] = set()  # the replicas that were killed or frozen
 
     def kill_replica(self) -> None:
-        self._wait_until_replaced(self._signal_busy_replica(signal.SIGKILL))
+        self._signal_busy_replicas(signal.SIGKILL, 1)
+
+    def kill_two_replicas(self) -> None:
+        self._signal_busy_replicas(signal.SIGKILL, 2)
 
     def freeze_replica(self) -> None:
-        self._wait_until_replaced(self._signal_busy_replica(signal.SIGSTOP))
+        self._signal_busy_replicas(signal.SIGSTOP, 1)
 
     def scale(self) -> None:
-        """Scales up by load, and down by the manifest, which drains a replica that has streams."""
-        self._users.active = MAX_USERS
-        self._system.wait_for(ready=3)
-        write_manifest(self._file, self._uris[0], max_replicas=2)
-        self._system.wait_for(ready=2, draining=0)
-        self._users.active = MAX_USERS // 2
-        write_manifest(self._file, self._uris[0])
+        """Scales up by load, or down by the manifest, which drains a replica that has requests."""
+        scales_up = self._users.active < MAX_USERS
+        self._users.active = MAX_USERS if scales_up else MAX_USERS // 2
+        self._max_replicas = MIN_REPLICAS + scales_up
+        self._write_manifest()
 
-    def roll_out(self) -> None:
-        old = {replica["revision"] for replica in self._replicas()}
+    def roll_out_variable(self) -> None:
+        self._edit += 1
+        self._roll_out()
+
+    def roll_out_weights(self) -> None:
         self._uris.reverse()
-        write_manifest(self._file, self._uris[0])
-        self._system.wait_until(
-            lambda: not old & {r["revision"] for r in self._replicas()}, "the rollout"
-        )
+        self._roll_out()
 
     def restart_gateway(self) -> None:
-        old = self.process("gateway")
-        old.terminate()
-        self._system.wait_until(
-            lambda: old not in self._system.processes("headrace gateway"), "its exit"
-        )
+        self.process("gateway").terminate()
 
     def kill_autoscaler(self) -> None:
-        """Kills the autoscaler and a replica together, so the gateway must fail over by itself."""
-        replica = self._busy_replica()
         self.process("autoscaler").kill()
-        self._system.replica_process(replica).kill()
-        self._wait_until_replaced(replica)
 
     def cut_off_s3(self) -> None:
-        """Cuts off S3 and kills a replica, whose replacement must start from the weight cache."""
+        """Cuts off S3 until `recover`, so replicas must start from the weight cache."""
         self._s3.close()
-        self.kill_replica()
+
+    def has_recovered(self) -> bool:
+        """Returns whether every fault so far has been made good."""
+        status = self._status()
+        return status["ready"] >= MIN_REPLICAS and not any(
+            replica["id"] in self._victims
+            or replica["revision"] in self._outgoing_revisions
+            or replica["phase"] != "ready"
+            for replica in status["replicas"]
+        )
+
+    def recover(self) -> None:
+        """Waits until the system has recovered and answers again, and then gives S3 back."""
+        self._system.wait_until(self.has_recovered, "the system to recover")
+        self._outgoing_revisions.clear()
+        requests = self._users.requests
+        self._system.wait_until(lambda: self._users.requests > requests + MAX_USERS, "answers")
+        self._s3.close()
         self._s3.enter_context(self._open_s3())
 
     def process(self, command: str) -> psutil.Process:
@@ -81,30 +98,29 @@ class Faults:
         )
         return max(processes, key=psutil.Process.create_time)
 
-    def settle(self) -> None:
-        """Waits until streams are flowing again and two replicas are ready."""
-        streams = self._users.streams
-        self._system.wait_until(lambda: self._users.streams > streams + 2 * MAX_USERS, "streams")
-        self._system.wait_until(lambda: self._system.status()["ready"] >= 2, "two replicas")
+    def _status(self) -> dict[str, Any]:
+        return dict(self._system.wait_until(self._system.status, "the autoscaler"))
 
-    def _replicas(self) -> list[dict[str, Any]]:
-        return list(self._system.status()["replicas"])
+    def _roll_out(self) -> None:
+        self._outgoing_revisions |= {replica["revision"] for replica in self._status()["replicas"]}
+        self._write_manifest()
 
-    def _busy_replica(self) -> dict[str, Any]:
-        def busy() -> list[dict[str, Any]]:
-            return [r for r in self._replicas() if r["phase"] == "ready" and r["running"]]
+    def _write_manifest(self) -> None:
+        write_manifest(self._file, self._uris[0], self._edit, self._max_replicas)
 
-        return dict(self._rng.choice(self._system.wait_until(busy, "a busy replica")))
+    def _signal_busy_replicas(self, number: signal.Signals, count: int) -> None:
+        """Signals up to `count` replicas that have requests, all within a millisecond."""
 
-    def _signal_busy_replica(self, number: signal.Signals) -> dict[str, Any]:
-        replica = self._busy_replica()
-        self._system.replica_process(replica).send_signal(number)
-        return replica
+        def busy() -> dict[str, psutil.Process]:
+            return {
+                replica["id"]: process
+                for replica in self._status()["replicas"]
+                if replica["running"] and replica["id"] not in self._victims
+                for process in self._system.processes(f"{replica['id']}.cause")
+            }
 
-    def _wait_until_replaced(self, replica: dict[str, Any]) -> None:
-        def replaced() -> bool:
-            status = self._system.status()
-            ids = [other["id"] for other in status["replicas"]]
-            return status["ready"] >= 2 and replica["id"] not in ids
-
-        self._system.wait_until(replaced, f"a replacement for {replica['id']}")
+        processes = self._system.wait_until(busy, "a busy replica")
+        for id in self._rng.sample(sorted(processes), min(count, len(processes))):
+            self._victims.add(id)
+            with suppress(psutil.NoSuchProcess):  # it was draining, and has finished
+                processes[id].send_signal(number)
