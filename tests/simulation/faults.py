@@ -13,16 +13,16 @@ class Faults:
 
     def start(self):
         mean_gaps_s = {
-            self.kill: 40,
-            self.kill_several: 90,
-            self.crash_engine: 120,
-            self.poison: 120,
-            self.freeze: 90,
-            self.lose_connections: 20,
-            self.slow_network: 60,
-            self.stale_routes: 60,
-            self.roll_out: 70,
-            self.change_leader: 120,
+            self.kill: 25,
+            self.kill_several: 50,
+            self.crash_engine: 80,
+            self.poison: 80,
+            self.freeze: 50,
+            self.lose_connections: 15,
+            self.slow_network: 40,
+            self.stale_routes: 40,
+            self.roll_out: 40,
+            self.change_leader: 80,
         }
         return [self._world.spawn(self._repeat(*entry)) for entry in mean_gaps_s.items()]
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from contextlib import suppress
 
 import aiohttp
 import orjson
@@ -24,6 +23,11 @@ def word(weights, question, index):
     return f"{weights}.{question}.{index} "
 
 
+def _finish(step):
+    if not step.done():
+        step.set_result(None)
+
+
 class Engine:
     """Implements `Engine`. A request says how long its answer is, and whether it is poison."""
 
@@ -33,14 +37,13 @@ class Engine:
     def __init__(self, process, start_s):
         self._process, self._start_s = process, start_s
         self._is_dead = False
-        self._steps = {}  # the timeouts of the steps under way
+        self._steps = {}  # a future for each step under way
 
     def crash(self):
         self._is_dead = True
         self._process.mark_death()
         for step in self._steps:
-            if not step.expired():
-                step.reschedule(0)
+            _finish(step)
 
     async def prepare(self):
         pass
@@ -86,13 +89,13 @@ class Engine:
 
     async def _step(self, seconds):
         if not self._is_dead:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds) as step:
-                    self._steps[step] = None
-                    try:
-                        await asyncio.Future()
-                    finally:
-                        del self._steps[step]
+            loop = asyncio.get_running_loop()
+            step = loop.create_future()
+            self._steps[step] = loop.call_later(seconds, _finish, step)
+            try:
+                await step
+            finally:
+                self._steps.pop(step).cancel()
         if self._is_dead:
             raise ApiError(502, "The engine stopped before it had answered.")
 

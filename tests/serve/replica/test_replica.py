@@ -3,9 +3,9 @@
 import pytest
 
 from serve.engines.engine import EngineStats
-from serve.protocol import DIGEST_VARIABLE, token_digest
+from serve.protocol import DELIVERED_FIELD, DIGEST_VARIABLE, RESUMABLE_HEADER, token_digest
 from serve.replica.replica import Watchdog
-from tests.testbed.product import QUICK, metric, replica
+from tests.testbed.product import QUICK, events, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
 
@@ -48,6 +48,26 @@ def test_sigterm_finishes_streams_and_refuses_new_requests():
             assert server.http.post("/v1/completions", json=REQUEST).status_code == 503
             assert_finished(stream)
         assert server.process.wait(timeout=300) == 0
+
+
+def test_a_draining_replica_resumes_another_s_stream():
+    delivered = {"text": " water", "token_ids": [0], "prompt_token_ids": []}
+    resumed = REQUEST | {"stream": True, DELIVERED_FIELD: delivered}
+    with synthetic() as server, open_stream(server.http):
+        server.process.terminate()
+        server.wait_until(lambda: server.http.get("/ready").status_code == 503, "the drain")
+        response = server.http.post(
+            "/v1/completions", json=resumed, headers={RESUMABLE_HEADER: "continue"}
+        )
+        assert (response.status_code, list(events(response))[-1]) == (200, "[DONE]")
+
+
+def test_a_prompt_of_very_many_wrong_values_gets_one_short_error():
+    with synthetic() as server:
+        for count in (200_000, 2_000_000):
+            response = server.http.post("/v1/completions", json={"prompt": [0.5] * count})
+            assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt")
+            assert len(response.content) < 300
 
 
 def test_a_drain_that_times_out_ends_streams_with_an_error():
