@@ -23,6 +23,7 @@ _FORWARDED_RESPONSE_HEADERS = (b"retry-after",)
 _REFUSALS = {
     "full": "is full",
     "draining": "is draining",
+    "isolating": "is trying another suspect of a crash",
     "token": "refused the gateway's token",
     "down": "has an engine that does not answer",
     "failed": "has failed",

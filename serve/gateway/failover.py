@@ -32,6 +32,7 @@ from serve.gateway.queue import QueueFull
 from serve.gateway.router import Service
 from serve.protocol import (
     DELIVERED_FIELD,
+    ISOLATE_HEADER,
     QUEUED_HEADER,
     RESERVED_HEADER,
     RESUMABLE_HEADER,
@@ -147,6 +148,9 @@ class Failover:
         """Returns the request to the queue, and tells the operator if its replica is at fault."""
         now_s, reason = self._now_s(), refusal.reason
         self._service.metrics.replica_refusals[reason] += 1
+        if reason == "isolating":
+            self._queue.requeue_suspect(self._request, now_s)
+            return
         if reason not in ("full", "draining"):
             self._service.record_fault(str(refusal), now_s)
             if backend.logged_refusal != reason:
@@ -236,6 +240,8 @@ class Failover:
         }
         if route.reserved_slots and self._request.priority != PRIORITY_ORDER["high"]:
             headers[RESERVED_HEADER] = str(route.reserved_slots)
+        if self._request.isolation_s:
+            headers[ISOLATE_HEADER] = f"{1000 * self._request.isolation_s:.0f}"
         if self._answer.stream:
             # It takes the place of the body, so that a large one is not held twice.
             delivered = self._answer.stream.rewind_to_delivered().model_dump()

@@ -15,6 +15,7 @@ from serve.protocol import Endpoint, LoadCounters, Route
 
 DEFAULT_MAX_WAITING = 1000
 _HIGH_PRIORITY = PRIORITY_ORDER["high"]
+_OTHER_ISOLATION_RETRY_S = 0.25
 
 
 class QueueFull(Exception):
@@ -192,6 +193,14 @@ class ServiceQueue:
         self._start_ramping(backend, now_s)
         self._unbind(request, now_s)
         backend.record_refusal(now_s)
+        self.retry(request, now_s)
+
+    def requeue_suspect(self, request: QueuedRequest, now_s: float) -> None:
+        """Does the same for a suspect whose replica is isolating another gateway's."""
+        backend = request.backend
+        assert backend
+        self._unbind(request, now_s)
+        backend.isolating_until_s = now_s + _OTHER_ISOLATION_RETRY_S
         self.retry(request, now_s)
 
     def release_failed(self, request: QueuedRequest, now_s: float) -> None:

@@ -14,6 +14,7 @@ from serve.api.errors import ApiError
 from serve.api.request_context import MAX_BODY_BYTES, RequestContext
 from serve.engines.engine import Engine, EngineStats
 from serve.protocol import (
+    ISOLATE_HEADER,
     MAX_REPORTED,
     REFUSED_HEADER,
     RESERVED_HEADER,
@@ -95,6 +96,7 @@ class Replica:
         self._weights_digest = self._model_digest = ""
         self._failure_cause = ""
         self._saturated = False
+        self._isolating_until_s = 0.0
         self._idle = asyncio.Event()
         self._drain_started = asyncio.Event()
         self._stopped = asyncio.Event()
@@ -133,7 +135,10 @@ class Replica:
         """Admits one inference request, and has the engine answer it."""
         try:
             async with asyncio.timeout(None) as abort:
-                with self._admit(abort, ctx.headers):
+                with self._admit(abort, ctx.headers), self._isolate(ctx.headers) as is_suspect:
+                    # It would otherwise be blamed for a crash that came before it.
+                    if is_suspect and await self.has_crashed():
+                        raise self._refuse(503, "down")
                     # A gateway adds to a body, most of all when it resumes a stream.
                     is_from_gateway = RESUMABLE_HEADER in ctx.headers
                     await ctx.read_body(2 * MAX_BODY_BYTES if is_from_gateway else MAX_BODY_BYTES)
@@ -277,8 +282,7 @@ class Replica:
             may_resume and headers.get(RESUMABLE_HEADER) == "continue"
         ):
             raise self._refuse(503, self.phase, self._failure_cause)
-        reserved = headers.get(RESERVED_HEADER, "")
-        slots = max(1, self.capacity - int(reserved[:9])) if reserved.isdecimal() else self.capacity
+        slots = max(1, self.capacity - _number(headers, RESERVED_HEADER))
         if self.running >= slots or (self._saturated and self.running):
             raise self._refuse(429, "full")
         self._requests[abort] = None
@@ -290,8 +294,31 @@ class Replica:
             if not self.running:
                 self._idle.set()
 
+    @contextmanager
+    def _isolate(self, headers: Mapping[str, str]) -> Iterator[bool]:
+        """Yields whether a request is a suspect of a crash, and refuses it if another is here."""
+        isolation_s = _number(headers, ISOLATE_HEADER) / 1000
+        if not isolation_s:
+            yield False
+            return
+        now_s = asyncio.get_running_loop().time()
+        if now_s < self._isolating_until_s:
+            raise self._refuse(429, "isolating")
+        self._isolating_until_s = until_s = now_s + isolation_s
+        try:
+            yield True
+        finally:
+            if self._isolating_until_s == until_s:  # or else another has come since its time ended
+                self._isolating_until_s = 0.0
+
     def _refuse(self, status: int, reason: str, cause: str = "") -> ApiError:
         """Counts a refusal, and returns its error."""
         self.refused += 1
         message = f"The replica has failed: {cause}" if cause else f"The replica is {reason}."
         return ApiError(status, message, headers={REFUSED_HEADER: reason, "retry-after": "1"})
+
+
+def _number(headers: Mapping[str, str], name: str) -> int:
+    """Returns a header's value as a whole number, or 0 if it is none."""
+    value = headers.get(name, "")
+    return int(value[:9]) if value.isdecimal() else 0

@@ -72,10 +72,12 @@ class Client:
     def _judge_error(self, error, weights):
         world, fields, code = self._world, self._fields, error["code"]
         ran_on = world.ran_on.get(fields["prompt"], [])
-        deaths = sum(process.died_s <= world.now_s() for process in ran_on)
+        deaths = sum(process.died_s <= world.now_s() for process, _ in ran_on)
         if "kills_after_s" in fields and code in ("poison_request", "replica_failed"):
             return f"poison, killed {world.kills[fields['prompt']]}"
         if code == "poison_request" and deaths >= 2:
+            process, arrived_s = ran_on[-1]
+            assert arrived_s <= process.died_s, "it was blamed for a crash that came before it"
             return "taken for poison"
         if code == "stream_cut" and fields.get("n"):
             return "cut, of a kind that is not resumed"

@@ -133,9 +133,8 @@ class Process:
         await self._running.wait()
 
     def witness(self, question):
-        """Notes that a request has reached the engine while that was alive."""
-        if self.died_s == math.inf:
-            self.world.ran_on.setdefault(question, []).append(self)
+        """Notes that a request has reached the engine, and when."""
+        self.world.ran_on.setdefault(question, []).append((self, self.world.now_s()))
 
     def mark_death(self):
         self.died_s = min(self.died_s, self.world.now_s())

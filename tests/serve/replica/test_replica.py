@@ -3,7 +3,13 @@
 import pytest
 
 from serve.engines.engine import EngineStats
-from serve.protocol import DELIVERED_FIELD, DIGEST_VARIABLE, RESUMABLE_HEADER, token_digest
+from serve.protocol import (
+    DELIVERED_FIELD,
+    DIGEST_VARIABLE,
+    ISOLATE_HEADER,
+    RESUMABLE_HEADER,
+    token_digest,
+)
 from serve.replica.replica import Watchdog
 from tests.testbed.product import QUICK, events, metric, replica
 from tests.testbed.proxy import proxy_to
@@ -60,6 +66,19 @@ def test_a_draining_replica_resumes_another_s_stream():
             "/v1/completions", json=resumed, headers={RESUMABLE_HEADER: "continue"}
         )
         assert (response.status_code, list(events(response))[-1]) == (200, "[DONE]")
+
+
+def test_a_replica_tries_one_suspect_at_a_time_beside_other_requests():
+    suspect = {ISOLATE_HEADER: "600000"}
+    with synthetic() as server:
+
+        def status_of(headers):
+            return server.http.post("/v1/completions", json=REQUEST, headers=headers).status_code
+
+        endless = REQUEST | {"stream": True, "max_tokens": 2000}
+        with server.http.stream("POST", "/v1/completions", json=endless, headers=suspect):
+            assert (status_of(suspect), status_of({})) == (429, 200)
+        server.wait_until(lambda: status_of(suspect) == 200, "the isolation to end")
 
 
 def test_a_prompt_of_very_many_wrong_values_gets_one_short_error():
