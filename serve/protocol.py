@@ -26,7 +26,7 @@ DELIVERED_FIELD = "headrace_delivered"
 QUEUED_HEADER = "x-headrace-queued-seconds"
 # How many of its slots a replica must leave free, for high priorities, if it takes this request.
 RESERVED_HEADER = "x-headrace-reserved-slots"
-# Marks a suspect of a crash. For so many milliseconds, the replica takes no other, from any gateway.
+# Marks a suspect of a crash. For so long, the replica takes no other suspect, from any gateway.
 ISOLATE_HEADER = "x-headrace-isolate-ms"
 ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
 MAX_TIMINGS = 200  # in one status; a busier replica reports its latest

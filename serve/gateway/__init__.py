@@ -9,12 +9,14 @@ The path of a request. `Proxy.handle` (proxy.py) runs steps 2 and 3, and `Failov
    from zero. fair_queue.py decides who goes next (fair queueing).
 5. balancer.py picks the replica: by prefix routing (bounded-load rendezvous hashing), or else the
    least loaded. It also has slow start for new replicas and outlier ejection for failing ones.
-6. failover.py sends it there and relays the answer. If the replica fails, the request goes back to
-   step 4. stream_state.py records what the client has received, so that another replica can resume
-   a stream, and health_check.py finds replicas that hang without closing their connections.
+6. failover.py sends it there, and answer.py relays the answer. If the replica fails, the request
+   goes back to step 4, unless poison.py finds that it kills replicas. stream_state.py records what
+   the client has received, so that another replica can resume a stream, and health_check.py finds
+   replicas that hang without closing their connections.
 
-Around that, run.py starts the process and long-polls the autoscaler for the route table, app.py
-has the routes of the two ports, and metrics.py the Prometheus metrics.
+Around that, memory_budget.py bounds what all requests hold, run.py starts the process and
+long-polls the autoscaler for the route table, app.py has the routes of the two ports, and
+metrics.py the Prometheus metrics.
 
 Gateways share no state. They read the time only from the event loop, and the queue and the
 balancer are given it, so tests and the simulator run them on a virtual clock.
