@@ -1,7 +1,6 @@
 """Puts an autoscaler process together from a fleet, the control loop and the admin server."""
 
 import asyncio
-import os
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -21,6 +20,7 @@ from autoscaler.loop import ControlLoop
 from autoscaler.observability.admin import admin_app
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.probe import Prober
+from headrace_core.cpus import available_cpus
 from headrace_core.gpus import visible_gpus
 from manifests.names import Group
 from manifests.spec import EngineName
@@ -40,7 +40,7 @@ async def local_fleet(
         engine=engine,
         gpu_ids=tuple(gpu.id for gpu in visible_gpus()),
         has_vllm=bool(find_vllm()),
-        cpus=os.cpu_count() or 1,
+        cpus=available_cpus(),
         max_spares=spares,
         pool_size=gpus,
     )

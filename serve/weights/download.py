@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from headrace_core.backoff import Backoff
+from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
 from headrace_core.units import format_bytes
 from serve.memory import free_memory_bytes
@@ -66,14 +67,26 @@ def download(source: Source, files: Sequence[File], folder: Path, progress: Prog
     with ThreadPoolExecutor(MAX_THREADS, "download") as pool:
         try:
             workers = [pool.submit(downloader.run_worker) for _ in range(_INITIAL_THREADS)]
-            psutil.cpu_percent()  # each call measures from the one before
+            cpu = _CpuMeter()
             while len(workers) < MAX_THREADS and not wait(workers, _GROWTH_INTERVAL_S).done:
-                if psutil.cpu_percent() < _MAX_CPU_PERCENT:
+                if cpu.busy_percent() < _MAX_CPU_PERCENT:
                     workers += [pool.submit(downloader.run_worker) for _ in workers]
             for worker in workers:
                 worker.result()
         finally:
             downloader.stop.set()
+
+
+class _CpuMeter:
+    """Measures how busy the CPUs are that this process may use."""
+
+    def __init__(self) -> None:
+        self._process, self._cpus = psutil.Process(), available_cpus()
+        self.busy_percent()
+
+    def busy_percent(self) -> float:
+        """Returns the use since the last call. A container can be at its limit on an idle host."""
+        return max(psutil.cpu_percent(), self._process.cpu_percent() / self._cpus)
 
 
 class _Downloader:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.training.job import Job, Rank
+from headrace_core.cpus import available_cpus
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object, dig
 from manifests.parse.command_line import expand_variables, paths_pattern
@@ -64,7 +65,7 @@ def plan_launch(
         folder = None
     if rank.template["spec"].get("initContainers") or rank.template["spec"]["containers"][1:]:
         warnings.append("init containers and sidecars are not run outside a cluster")
-    threads = max(1, (os.cpu_count() or 1) // len(job.ranks))
+    threads = max(1, available_cpus() // len(job.ranks))
     env = _DEFAULTS | {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
     env["PATH"] = _path(os.environ)
     env["PWD"] = str(Path(folder or ".").absolute())
