@@ -38,6 +38,11 @@ def closed_by_rejected_edit(rejection: str) -> Access:
     return _closed(f"an edit that asks for keys is refused: {rejection}")
 
 
+def closed_by_unread_source(cause: str) -> Access:
+    """Closes a service that may have a key in a source of its `envFrom` that cannot be read."""
+    return _closed(f"envFrom may set a key, and {cause}")
+
+
 def read_access(
     sources: KeySources | None, get_secret: Callable[[str], Object], file: bytes | BadKeys = b""
 ) -> Access:
@@ -58,6 +63,9 @@ def read_access(
             keys += _require_keys(parse_keys(file, sources.file), sources.file)
     except BadKeys as error:
         return _closed(str(error))
+    if not keys:  # see `keep_protected`
+        lost = " and ".join(sources.env_from)
+        return _closed(f"{lost} no longer sets its key; to open it, remove that from envFrom")
     by_digest = {key.digest: key for key in keys}
     if len(by_digest) > MAX_KEYS:
         return _closed(f"it has more than the limit of {MAX_KEYS:,} keys")

@@ -4,7 +4,8 @@ They are a stored format: an upgraded autoscaler finds the objects of an older o
 """
 
 import hashlib
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 # The API group of the CRD. Headrace's own is for a cluster that also runs KServe.
 Group = Literal["serving.kserve.io", "headrace.dev"]
@@ -24,6 +25,7 @@ JOB_PRIORITY = "headrace-training"
 MANAGED_BY = "app.kubernetes.io/managed-by"
 PART_OF = "app.kubernetes.io/part-of"
 COMPONENT = "app.kubernetes.io/name"
+KSERVE_SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 SERVICE_LABEL = "headrace.dev/service"
 REVISION_LABEL = "headrace.dev/revision"
 GANG_LABEL = "headrace.dev/gang"
@@ -51,6 +53,15 @@ def shorten(name: str, suffix: str = "", limit: int = 63) -> str:
 def predictor_name(name: str) -> str:
     """Returns the name of the Kubernetes Service that KServe's clients expect for a predictor."""
     return shorten(name, "-predictor")
+
+
+def known_pod_fields(name: str, namespace: str, pod: Mapping[str, Any]) -> dict[str, str]:
+    """Returns what `fieldRef` finds alike in every pod of a service, by its `fieldPath`."""
+    labels = {**pod.get("labels", {}), **selector(name), KSERVE_SERVICE_LABEL: shorten(name)}
+    fields = {"metadata.namespace": namespace}
+    for section, values in (("labels", labels), ("annotations", pod.get("annotations", {}))):
+        fields |= {f"metadata.{section}['{key}']": value for key, value in values.items()}
+    return fields
 
 
 def selector(name: str) -> dict[str, str]:

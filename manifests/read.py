@@ -10,8 +10,10 @@ from manifests.accelerators import allocatable
 from manifests.kinds.inference_service.api_key_sources import refuse_key_file
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
+from manifests.kinds.inference_service.server_inputs import UnknownSetting
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
+from manifests.parse.environment import ObjectLookup, lookup_in
 from manifests.parse.priority import resolve_priority
 from manifests.spec import ServiceSpec
 
@@ -66,12 +68,16 @@ def service_specs_in(
     for document in filter(is_inference_service, documents):
         try:
             service = parse_inference_service(
-                document.body, find_runtime(documents, document), local
+                document.body,
+                find_runtime(documents, document),
+                local,
+                lookup_for(documents, document),
             )
             if for_cluster:
                 refuse_key_file(service)
         except BadField as error:
-            raise BadInput(f"{document.locate(error.path)}: {error}") from None
+            located = UnknownSetting if isinstance(error, UnknownSetting) else BadField
+            raise located((), f"{document.locate(error.path)}: {error}") from None
         location = document.locate(("metadata", "name"))
         if service.key in location_by_key:
             raise BadInput(
@@ -108,6 +114,11 @@ def find_runtime(documents: Sequence[Document], manifest: Document) -> Object | 
         if body.get("kind") == cluster_kind and dig(body, "metadata", "name") == name:
             return body
     return None
+
+
+def lookup_for(documents: Sequence[Document], manifest: Document) -> ObjectLookup:
+    """Returns the lookup of the Secrets and ConfigMaps that a manifest can refer to."""
+    return lookup_in(documents, dig(manifest.body, "metadata", "namespace") or "default")
 
 
 def nodes_in(documents: Iterable[Document]) -> list[Object]:

@@ -74,6 +74,7 @@ class KeySources:
     digests: tuple[str, ...] = ()  # SHA-256 of each key that is written in the manifest itself
     secrets: tuple[tuple[str, str], ...] = ()  # a Secret's name, and one entry or "" for all
     file: str = ""
+    env_from: tuple[str, ...] = ()  # those sources of `envFrom` that have set a key
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ class ServiceSpec:
     canary_percent: int | None = None  # None sends all traffic to a new revision
     node_wait_s: int = 300  # how long a rollout waits for a node before it drains an old replica
     key_sources: KeySources | None = None  # None if requests need no API key
+    key_variables: tuple[str, ...] = ()  # those that hold keys, and so must not reach a replica
+    unread_key_source: str = ""  # why it cannot be known whether a service without keys has one
+    # The settings that came from variables or files, by the text that refers to them.
+    resolved_settings: dict[str, str] = field(default_factory=dict)
     by_prefix: bool = True  # prefix routing; otherwise the least loaded replica is picked
     cache_per_key: bool = False  # API keys do not share a prefix cache
     reserved_slots: int = 0  # of each replica, kept free for requests of high priority

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -9,7 +10,7 @@ from typer import Typer
 
 from headrace.cli.options import Context, Files, examples
 from headrace.cli.terminal import out, print_warning
-from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.errors import BadField, BadInput, HeadraceError
 from headrace_core.kube.objects import Object, dig
 from headrace_core.text import strip_controls
 
@@ -26,10 +27,13 @@ def apply(files: Files, context: Context = None) -> None:
     """Check manifests and apply them to a cluster, in whichever API group Headrace has there."""
     from headrace_core.kube.apply import apply_all
     from headrace_core.kube.client import connect
+    from manifests.kinds.inference_service.server_inputs import UnknownSetting
     from manifests.read import read_manifests, service_specs_in
 
     documents = read_manifests(files)
-    service_specs_in(documents, for_cluster=True)  # a bad manifest is reported without a cluster
+    # A bad manifest is reported without a cluster, unless that may have the value that it lacks.
+    with suppress(UnknownSetting):
+        service_specs_in(documents, for_cluster=True)
     for document in documents:
         require_identity(document)
 
@@ -78,19 +82,23 @@ async def _prepare(
     ]
     objects.sort(key=lambda item: item["kind"] != "Namespace")
 
-    cluster_runtimes = []
+    from_cluster = []
     for document in filter(is_inference_service, documents):
-        manifest = validate_inference_service(document.body).to_object()
+        try:
+            manifest = validate_inference_service(document.body).to_object()
+        except BadField as error:
+            raise BadInput(f"{document.locate(error.path)}: {error}") from None
         service: Object = spec_of(manifest) | {"apiVersion": inference_services(group).api_version}
         service["metadata"]["labels"] = manifest["metadata"].get("labels", {})
         runtime = find_runtime(documents, document)
         if not runtime:
             if cluster_runtime := await _read_cluster_runtime(api, document):
-                cluster_runtimes.append(cluster_runtime)
+                from_cluster.append(cluster_runtime)
         elif runtime["kind"] in missing_kinds:
             service["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(runtime)
         objects.append(service)
-    specs = service_specs_in([*documents, *cluster_runtimes], for_cluster=True)
+        from_cluster += await _read_cluster_sources(api, document, [*documents, *from_cluster])
+    specs = service_specs_in([*documents, *from_cluster], for_cluster=True)
     return objects, [f"{spec.name}: {warning}" for spec in specs for warning in spec.warnings]
 
 
@@ -112,6 +120,41 @@ async def _read_cluster_runtime(api: "KubeClient", service: "Document") -> "Docu
                 runtime["metadata"]["namespace"] = namespace
                 return Document(runtime, api.context, {(): 1})
     return None
+
+
+async def _read_cluster_sources(
+    api: "KubeClient", service: "Document", known: Sequence["Document"]
+) -> list["Document"]:
+    """Returns the Secrets and ConfigMaps that a service's settings need, and the files lack.
+
+    It leaves out those that the user may not read.
+    """
+    from headrace_core.kube.client import CONFIG_MAPS, SECRETS, ignore_status
+    from manifests.kinds.inference_service.interpret import parse_inference_service
+    from manifests.parse.documents import Document, find_object
+    from manifests.read import find_runtime
+
+    namespace = service.body["metadata"].get("namespace")
+    missing: set[tuple[str, str]] = set()
+
+    def note_missing(kind: str, name: str) -> Object | None:
+        found = find_object(known, kind, namespace or "default", name)
+        if not found:
+            missing.add((kind, name))
+        return found
+
+    with suppress(BadInput):  # it is reported with its line once the objects have been read
+        parse_inference_service(service.body, find_runtime(known, service), lookup=note_missing)
+    sources = []
+    for kind, name in sorted(missing):
+        resource = SECRETS if kind == "Secret" else CONFIG_MAPS
+        with ignore_status(403):
+            if found := await api.get(
+                resource.path(namespace or api.namespace, quote(name, safe=""))
+            ):
+                identity = {"kind": kind, "metadata": {"name": name, "namespace": namespace}}
+                sources.append(Document(found | identity, api.context, {(): 1}))
+    return sources
 
 
 def _without_server_fields(body: Object) -> Object:

@@ -54,9 +54,11 @@ def serve(
         from serve.protocol import DIGEST_VARIABLE
         from serve.replica.app import run_replica
         from serve.replica.gang import GangReplica
+        from serve.replica.key_guard import refuse_api_key
         from serve.replica.replica import Replica, ReplicaSettings
         from serve.server import listen
 
+        refuse_api_key(os.environ, engine_flags or ())
         if engine != EngineChoice.synthetic and not upstream:
             parse_uri(uri)  # a bad URI fails before anything starts
         listener = listen(host, port)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import signal
 import tempfile
@@ -93,9 +94,11 @@ def up(
     from manifests.read import EXAMPLE
     from manifests.spec import EngineName
     from serve.engines.choose import resolve_engine
+    from serve.replica.key_guard import refuse_api_key
     from serve.server import listen, url_of
 
     start_logging()
+    refuse_api_key(os.environ)
     watcher = ManifestWatcher(files or [EXAMPLE])
     engines: set[EngineName] = {engine.value}
     if engine == EngineChoice.auto:

@@ -12,11 +12,17 @@ from autoscaler.fleets.local.run_dir import LocalService
 from headrace.local.key_files import KeyFileWatcher
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
-from manifests.kinds.inference_service.api_key_sources import may_change_api_keys
+from manifests.kinds.inference_service.api_key_sources import (
+    gives_server_a_key,
+    keep_protected,
+    may_change_api_keys,
+)
 from manifests.parse.documents import Document, find_object, is_named, manifest_files
 from manifests.parse.uri import FolderUri, parse_uri
 from manifests.read import (
+    find_runtime,
     is_inference_service,
+    lookup_for,
     read_manifests,
     read_service_specs,
     service_specs_in,
@@ -73,15 +79,12 @@ class ManifestWatcher:
 
     def _read_access(self, service: ServiceSpec) -> Access:
         """Returns a service's API keys. A rejected edit that asks for other keys closes it."""
-        for file, error in self._rejected.items():
-            for edit in filter(is_inference_service, self._last_parsed.get(file, [])):
-                same_service = is_named(edit, service.namespace, service.name)
-                if same_service and may_change_api_keys(edit.body, service.key_sources):
-                    return closed_by_rejected_edit(str(error))
+        # A key is revoked or asked for even by an edit that is rejected for another reason.
+        documents = _flatten(self._last_parsed)
+        if rejection := self._rejection_with_keys(service, documents):
+            return closed_by_rejected_edit(str(rejection))
 
         def find_secret(name: str) -> Object:
-            # A key is revoked even by an edit that is rejected for another reason.
-            documents = _flatten(self._last_parsed)
             if secret := find_object(documents, "Secret", service.namespace, name):
                 return secret
             raise BadKeys(f"the Secret {name} of {service.namespace} is not among the manifests")
@@ -90,6 +93,29 @@ class ManifestWatcher:
         file_content = self._key_files.content(path) if path else b""
         return read_access(service.key_sources, find_secret, file_content)
 
+    def _rejection_with_keys(
+        self, service: ServiceSpec, documents: Sequence[Document]
+    ) -> BadInput | None:
+        """Returns the error of a rejected edit that asks for other keys than a service has."""
+        if not self._rejected:
+            return None
+        errors = {
+            id(document): error
+            for file, error in self._rejected.items()
+            for document in self._last_parsed.get(file, [])
+        }
+        for manifest in filter(is_inference_service, documents):
+            if not is_named(manifest, service.namespace, service.name):
+                continue
+            lookup, runtime = lookup_for(documents, manifest), find_runtime(documents, manifest)
+            if error := errors.get(id(manifest)):
+                if may_change_api_keys(manifest.body, service.key_sources, lookup, runtime):
+                    return error
+            # The edit may be of a Secret, a ConfigMap or a runtime in another file.
+            elif not service.key_sources and gives_server_a_key(manifest.body, lookup, runtime):
+                return next(iter(self._rejected.values()))
+        return None
+
     def _poll_manifests(self) -> bool:
         """Reloads edited files once a whole poll has seen no change, and returns whether it did."""
         versions = self._file_versions()
@@ -97,30 +123,38 @@ class ManifestWatcher:
         self._polled_versions = versions
         if still_changing or versions == self._loaded_versions:
             return False
-        self._accepted = {f: docs for f, docs in self._accepted.items() if f in versions}
         self._last_parsed = {f: docs for f, docs in self._last_parsed.items() if f in versions}
         edited = [f for f in versions if (f, versions[f]) not in self._loaded_versions.items()]
         # A file that was rejected as a duplicate may be valid now that another has changed.
         retried = [f for f in versions if f in self._rejected and f not in edited]
-        self._rejected = {}
-        for file in (*edited, *retried):
-            try:
-                self._load(file)
-            except BadInput as error:
-                self._rejected[file] = error
-                if file in edited:
-                    log.error("%s\n  The edit is not applied; what was running runs on.", error)
+        removed = [f for f in self._accepted if f not in versions]
+        edited = [*(f for f in removed if f in self._loaded_versions), *edited]
+        pending = list(dict.fromkeys([*removed, *edited, *retried]))
+        for _ in range(2):  # a file may need a ConfigMap from another that was edited with it
+            self._rejected = {}
+            for file in pending:
+                try:
+                    self._load(file, exists=file in versions)
+                except BadInput as error:
+                    self._rejected[file] = error
+            pending = list(self._rejected)
+        for file in filter(edited.__contains__, pending):
+            log.error(
+                "%s\n  The edit is not applied; what was running runs on.", self._rejected[file]
+            )
         self._loaded_versions = versions
         self._update_services()
         return True
 
-    def _load(self, file: Path) -> None:
-        """Accepts a file's content, or raises `BadInput` if it is invalid beside the others."""
-        version = _file_version(file)
-        if not version or version.size_bytes == 0:
-            self._last_parsed[file] = []  # reading it will fail, but its Secrets are gone
-        self._last_parsed[file] = read_manifests([file])
-        candidate = self._accepted | {file: self._last_parsed[file]}
+    def _load(self, file: Path, exists: bool) -> None:
+        """Accepts a file's content or its removal. Raises `BadInput` if that breaks a service."""
+        candidate = {path: documents for path, documents in self._accepted.items() if path != file}
+        if exists:
+            version = _file_version(file)
+            if not version or version.size_bytes == 0:
+                self._last_parsed[file] = []  # reading it will fail, but its Secrets are gone
+            self._last_parsed[file] = read_manifests([file])
+            candidate = self._accepted | {file: self._last_parsed[file]}
         if candidate != self._accepted:
             _services_with_folders(candidate)  # validates them
         self._accepted = candidate
@@ -131,8 +165,10 @@ class ManifestWatcher:
         documents = _flatten(self._accepted)
         # Services keep their order, since the oldest owns a model name that several claim.
         positions = {service.key: index for index, service in enumerate(self.services)}
+        keys_before = {service.key: service.key_sources for service in self.services}
+        services = [keep_protected(s, keys_before.get(s.key)) for s, _ in services_with_folders]
         self.services = sorted(
-            (with_secrets(service, documents) for service, _ in services_with_folders),
+            (with_secrets(service, documents) for service in services),
             key=lambda service: positions.get(service.key, len(positions)),
         )
         self._key_file_paths = {

@@ -39,9 +39,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch, delete]
-  # Read by name and never listed, for API keys and for the S3 settings that KServe keeps on them.
+  # Read by name and never listed: for API keys, for the variables that a model's flags refer to,
+  # and for the S3 settings that KServe keeps on Secrets and ServiceAccounts.
   - apiGroups: [""]
-    resources: [secrets, serviceaccounts]
+    resources: [secrets, serviceaccounts, configmaps]
     verbs: [get]
   # Events are listed because only an event says why a StatefulSet has no pods.
   - apiGroups: [""]

@@ -1,11 +1,27 @@
 """Splits a container's command line into flags, and finds the variables and paths in it.
 
-It knows no flag by name. A flag may have dashes or underscores, and be `--a=b` or `--a b`.
+As in vLLM, a flag may have dashes or underscores, be `--a=b` or `--a b`, and be abbreviated.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+API_KEY_FLAG = "api-key"
+API_KEY_VARIABLE = "VLLM_API_KEY"
+# The flags that Headrace reads, each with the shortest start that no other flag of vLLM's has.
+SHORTEST_ABBREVIATIONS = {
+    API_KEY_FLAG: "api-k",
+    "served-model-name": "ser",
+    "lora-modules": "lora-m",
+    "revision": "rev",
+    "tensor-parallel-size": "ten",
+    "pipeline-parallel-size": "pi",
+    "max-num-seqs": "max-num-se",
+    "host": "ho",
+    "port": "por",
+    "uds": "ud",
+}
 
 
 @dataclass(frozen=True)
@@ -20,17 +36,27 @@ class Flag:
 
 def split_flags(args: Sequence[str]) -> list[Flag]:
     """Splits `args` into flags. Every item ends up in the `raw_args` of exactly one."""
-    starts = [index for index, item in enumerate(args) if index == 0 or _is_flag(item)]
+    starts = [index for index, item in enumerate(args) if index == 0 or is_flag(item)]
     flags = []
     for start, end in zip(starts, [*starts[1:], len(args)], strict=False):
         raw_args = tuple(args[start:end])
-        if _is_flag(raw_args[0]):
-            name, equals, value = raw_args[0].lstrip("-").partition("=")
+        if is_flag(raw_args[0]):
+            name = flag_name(raw_args[0])
+            _, equals, value = raw_args[0].partition("=")
             values = (value, *raw_args[1:]) if equals else raw_args[1:]
         else:
             name, values = "", raw_args
-        flags.append(Flag(name.replace("_", "-"), values, raw_args, start))
+        flags.append(Flag(name, values, raw_args, start))
     return flags
+
+
+def flag_name(item: str) -> str:
+    """Returns the full name of the flag in an item, such as `api-key` for `--api_k=x`."""
+    name = item.lstrip("-").partition("=")[0].replace("_", "-")
+    for full_name, shortest in SHORTEST_ABBREVIATIONS.items():
+        if name.startswith(shortest) and full_name.startswith(name):
+            return full_name
+    return name
 
 
 def flag_value(args: Sequence[str], *names: str) -> str | None:
@@ -48,13 +74,19 @@ def without_flags(args: Sequence[str], *names: str) -> list[str]:
 
 def expand_variables(text: str, variables: Mapping[str, str]) -> str:
     """Expands `$(NAME)` as Kubernetes does: an unknown name stays, and `$$` becomes one `$`."""
+    return replace_references(text, variables.get)
+
+
+def replace_references(text: str, value_of: Callable[[str], str | None]) -> str:
+    """Is `expand_variables` for a function, which returns None for an unknown name."""
 
     def replacement(match: re.Match[str]) -> str:
-        if match[0] == "$$":
-            return "$"
-        return variables.get(match[1], match[0])
+        value = "$" if match[0] == "$$" else value_of(match[1])
+        return match[0] if value is None else value
 
-    return re.sub(r"\$\$|\$\(([^()]*)\)", replacement, text)
+    # No reference starts after the last `)`, and a search for its end there would be quadratic.
+    head, closer, tail = text.rpartition(")")
+    return re.sub(r"\$\$|\$\(([^)]*)\)", replacement, head + closer) + tail.replace("$$", "$")
 
 
 def escape_variables(text: str) -> str:
@@ -67,6 +99,6 @@ def paths_pattern(*paths: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![\w./-])(?:{'|'.join(map(re.escape, paths))})(?![\w.-])")
 
 
-def _is_flag(item: str) -> bool:
+def is_flag(item: str) -> bool:
     """Tells a flag from a value, which may be a negative number."""
     return item.startswith("-") and item.lstrip("-")[:1].isalpha()

@@ -13,7 +13,8 @@ from manifests.parse.schema import SchemaModel
 # Finds any sign that API keys are being set, even a misspelt or misplaced one, since it is also
 # used on manifests that are refused. No message may quote text that it matches.
 API_KEY_MENTION = re.compile(
-    r"--api[-_]key|VLLM_API_KEY|headrace\.dev/api.?key|enable-auth\W+true", re.IGNORECASE
+    r"--api[-_]k|--ap(i[-_]?)?(?![\w-])|VLLM_API_KEY|headrace\.dev/api.?key|enable-auth\W+true",
+    re.IGNORECASE,
 )
 _FIELDS_WITH_SECRETS = {"env", "parameters"}
 # By the first word of pydantic's error type, such as `int_parsing`.

@@ -7,7 +7,9 @@ NetworkPolicy.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
+from types import MappingProxyType
 from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
@@ -36,14 +38,16 @@ class RevisionRecord(NamedTuple):
     template: Object
     key_sources: KeySources | None = None
     pods: int = 1  # of each replica
+    resolved_settings: Mapping[str, str] = MappingProxyType({})  # as in `ServiceSpec`
 
     @classmethod
     def new(cls, manifest: Object, service: ServiceSpec, template: Object) -> "RevisionRecord":
         return cls(
-            manifest=without_api_keys(spec_of(manifest)),
+            manifest=without_api_keys(spec_of(manifest), service),
             template=template,
             key_sources=service.key_sources,
             pods=service.pods,
+            resolved_settings=service.resolved_settings,
         )
 
     @classmethod
@@ -54,12 +58,17 @@ class RevisionRecord(NamedTuple):
             key_sources = None
             if keys := dig(stored, "keys"):
                 secrets = tuple((name, entry) for name, entry in keys["secrets"])
-                key_sources = KeySources(digests=tuple(keys["digests"]), secrets=secrets)
+                key_sources = KeySources(
+                    digests=tuple(keys["digests"]),
+                    secrets=secrets,
+                    env_from=tuple(keys.get("env_from", ())),
+                )
             return cls(
                 manifest=dict(stored["manifest"]),
                 template=dict(stored["template"]),
                 key_sources=key_sources,
                 pods=int(stored.get("pods", 1)),
+                resolved_settings=dict(stored.get("resolved", {})),
             )
         except (TypeError, ValueError, KeyError):
             return None
@@ -68,7 +77,11 @@ class RevisionRecord(NamedTuple):
         """Returns the value of the annotation, which is a stored format."""
         stored = {"version": 1, "manifest": self.manifest, "template": self.template}
         if self.key_sources:
-            stored["keys"] = asdict(self.key_sources)
+            keys = stored["keys"] = asdict(self.key_sources)
+            if not keys["env_from"]:
+                del keys["env_from"]
+        if self.resolved_settings:
+            stored["resolved"] = self.resolved_settings
         if self.pods > 1:
             stored["pods"] = self.pods
         return json.dumps(stored, sort_keys=True, separators=(",", ":"))
@@ -113,7 +126,7 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
     labels = _revision_labels(service.name, revision_of(service, context))
     # In Headrace's own group a real KServe may be installed, whose webhook acts on this label.
     if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
-        labels["serving.kserve.io/inferenceservice"] = shorten(service.name)
+        labels[names.KSERVE_SERVICE_LABEL] = shorten(service.name)
     annotations = {names.DEFAULT_CONTAINER_ANNOTATION: names.MODEL_CONTAINER}
     spec = pod_spec(service, context)
     fabric = find_fabric(context.nodes, spec) if service.wants_fabric else None

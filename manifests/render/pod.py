@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from headrace_core.kube.objects import Object
 from manifests.accelerators import TPU, requested_accelerators
 from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
-from manifests.parse.command_line import escape_variables
+from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
@@ -193,7 +193,7 @@ def _sidecar_container(
 def _custom_container(service: ServiceSpec, weights: WeightVolumes) -> Object:
     """Returns the user's own server, which gets the weights and stops only after the drain."""
     container = service.container
-    env = []
+    env = _blank_key_variables(service)
     for variable in container.get("env", []):
         if variable["name"] == "STORAGE_URI" and weights.volumes:
             env.append({"name": "STORAGE_URI", "value": MODELS_PATH})  # as KServe rewrites it
@@ -206,6 +206,16 @@ def _custom_container(service: ServiceSpec, weights: WeightVolumes) -> Object:
         "volumeMounts": _volume_mounts([*weights.volumes, SHARED_MEMORY], container),
         "lifecycle": container.get("lifecycle", {}) | wait_for_drain,
     }
+
+
+def _blank_key_variables(service: ServiceSpec) -> list[Object]:
+    """Returns empty variables that hide the API keys which `envFrom` brings, now or later.
+
+    So a key can be added to such a Secret without a new revision. To vLLM, an empty key is none.
+    """
+    if not service.container.get("envFrom"):
+        return []
+    return env_items(dict.fromkeys((API_KEY_VARIABLE, *service.key_variables), ""))
 
 
 def _server_port(service: ServiceSpec) -> int:
@@ -251,7 +261,7 @@ def _serve_container(
         "command": ["headrace"],
         # Kubernetes expands $(NAME). The engine's flags may rely on that, and names must not.
         "args": [*map(escape_variables, args), *service.engine_args],
-        "env": deduplicate([*env, *user_fields.get("env", [])]),
+        "env": deduplicate([*_blank_key_variables(service), *env, *user_fields.get("env", [])]),
         "ports": [{"name": REPLICA_PORT_NAME, "containerPort": port}],
         "volumeMounts": _volume_mounts([*weights.volumes, *other_volumes], user_fields),
         "securityContext": _security_context(service, user_fields.get("securityContext", {})),

@@ -21,6 +21,7 @@ from serve.protocol import (
     Phase,
     ReplicaStatus,
 )
+from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
@@ -186,6 +187,7 @@ class Replica:
         for note in self.engine.notes:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
+        refuse_key_in_config(self.settings.engine_args)  # only now: it may be among the weights
         await self._load(folder)
         settings = self.settings
         weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}"

@@ -1,6 +1,7 @@
 """Holds the informers of everything that the operator watches, and indexes them by service."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,16 +15,33 @@ from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, diagnose, has_ended
 from manifests import names
-from manifests.kinds.inference_service.api_key_sources import may_change_api_keys, refuse_key_file
+from manifests.kinds.inference_service.api_key_sources import (
+    keep_protected,
+    may_change_api_keys,
+    refuse_key_file,
+)
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import runtime_name
-from manifests.parse.validation import API_KEY_MENTION
+from manifests.parse.environment import ObjectLookup, UnresolvedReference
 from manifests.render.children import RevisionRecord, spec_of
 from manifests.render.settings import Settings, read_settings
-from manifests.spec import ServiceSpec
+from manifests.spec import KeySources, ServiceSpec
 
 log = logging.getLogger(__name__)
+_MAX_REFERENCES = 64  # each is polled
 _Version = tuple[str, str]  # an object's uid and resourceVersion
+
+
+class ObjectName(NamedTuple):
+    """Names a Secret or a ConfigMap."""
+
+    kind: str
+    namespace: str
+    name: str
+
+
+# What is known of such an object: its content, None if it does not exist, or why it is unread.
+Reading = Object | str | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,7 @@ class ServiceSnapshot:
     revision_objects: list[Object]  # the latest last
     gangs: list[Object]  # StatefulSets
     pods: list[Object]
+    references: frozenset[ObjectName] = frozenset()  # what the parse of its manifest asked for
 
     @property
     def key(self) -> str:
@@ -94,6 +113,14 @@ class _ParsedManifest(NamedTuple):
     rejected_edit_changes_keys: bool = False
 
 
+class _CachedParse(NamedTuple):
+    """A parsed manifest, with all that it was parsed from."""
+
+    versions: list[_Version]  # of the manifest and its runtime
+    readings: dict[ObjectName, Reading]
+    result: _ParsedManifest
+
+
 class ClusterCache:
     """Owns the informers. An event only adds the `owner_key` of its service to `dirty`."""
 
@@ -134,8 +161,7 @@ class ClusterCache:
         ]
         self._settings = Settings()
         self._settings_version: _Version | None = None
-        # By service, with the versions of the manifest and the runtime that each was parsed from.
-        self._parsed: dict[str, tuple[list[_Version], _ParsedManifest]] = {}
+        self._parsed: dict[str, _CachedParse] = {}  # by service
 
     @property
     def has_synced(self) -> bool:
@@ -165,8 +191,11 @@ class ClusterCache:
     def mark_all_dirty(self) -> None:
         self.dirty.update(self.services.groups)
 
-    def snapshot(self, key: str) -> ServiceSnapshot | None:
-        """Returns the service with this `owner_key`, or None if it is gone or being deleted."""
+    def snapshot(self, key: str, read: Callable[[ObjectName], Reading]) -> ServiceSnapshot | None:
+        """Returns the service with this `owner_key`, or None if it is gone or being deleted.
+
+        `read` gives the Secrets and ConfigMaps that its manifest refers to.
+        """
         live = [m for m in self.services.of(key) if "deletionTimestamp" not in m["metadata"]]
         if not live:
             self._parsed.pop(key, None)
@@ -185,7 +214,7 @@ class ClusterCache:
             children("Deployment") + headless,
             key=lambda o: (o["metadata"]["name"] == latest, o["metadata"]["creationTimestamp"]),
         )
-        parsed = self._parse(key, manifest, revision_objects)
+        _, readings, parsed = self._parse(key, manifest, revision_objects, read)
         return ServiceSnapshot(
             manifest=manifest,
             service=parsed.service,
@@ -194,6 +223,7 @@ class ClusterCache:
             revision_objects=revision_objects,
             gangs=children("StatefulSet"),
             pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
+            references=frozenset(readings),
         )
 
     def _is_replica(self, pod: Object) -> bool:
@@ -203,13 +233,43 @@ class ClusterCache:
             "deletionTimestamp" not in manifest["metadata"] for manifest in manifests
         )
 
-    def _parse(self, key: str, manifest: Object, revision_objects: list[Object]) -> _ParsedManifest:
-        """Parses a manifest, unless neither it nor its runtime has changed since the last time."""
-        runtime = self._runtime_of(manifest)
+    def _parse(
+        self,
+        key: str,
+        manifest: Object,
+        revision_objects: list[Object],
+        read: Callable[[ObjectName], Reading],
+    ) -> _CachedParse:
+        """Parses a manifest, unless nothing that it depends on has changed since the last time."""
+        runtime, cached = self._runtime_of(manifest), self._parsed.get(key)
         versions = [_version(item) for item in (manifest, runtime) if item]
-        if key not in self._parsed or self._parsed[key][0] != versions:
-            self._parsed[key] = versions, _parse_manifest(manifest, runtime, revision_objects)
-        return self._parsed[key][1]
+        if (
+            cached
+            and cached.versions == versions
+            and all(read(name) == known for name, known in cached.readings.items())
+        ):
+            return cached
+        readings: dict[ObjectName, Reading] = {}
+
+        def lookup(kind: str, name: str) -> Object | None:
+            object_name = ObjectName(kind, manifest["metadata"]["namespace"], name)
+            if object_name not in readings and len(readings) >= _MAX_REFERENCES:
+                raise UnresolvedReference(
+                    f"a service may refer to {_MAX_REFERENCES} objects at most"
+                )
+            reading = readings[object_name] = read(object_name)
+            if isinstance(reading, str):
+                raise UnresolvedReference(f"the {kind} {name} {reading}")
+            return reading
+
+        records = list(filter(None, map(RevisionRecord.from_object, reversed(revision_objects))))
+        # A record lags behind the last parse, and is all that a new autoscaler has.
+        before = cached.result.service if cached else next(iter(records), None)
+        result = _parse_manifest(
+            manifest, runtime, records, lookup, before.key_sources if before else None
+        )
+        self._parsed[key] = _CachedParse(versions, readings, result)
+        return self._parsed[key]
 
     def _runtime_of(self, manifest: Object) -> Object | None:
         """Returns the ServingRuntime that a manifest names, or else the ClusterServingRuntime."""
@@ -244,37 +304,40 @@ def _of_revision(items: list[Object], revision_object: Object | None) -> list[Ob
 
 
 def _parse_manifest(
-    manifest: Object, runtime: Object | None, revision_objects: list[Object]
+    manifest: Object,
+    runtime: Object | None,
+    records: list[RevisionRecord],
+    lookup: ObjectLookup,
+    keys_before: KeySources | None,
 ) -> _ParsedManifest:
-    """Parses a manifest. For an invalid one, it falls back to the newest revision's record."""
+    """Parses a manifest. For an invalid one, it falls back to the first record that is valid."""
     try:
-        service = parse_inference_service(spec_of(manifest), runtime)
+        service = parse_inference_service(spec_of(manifest), runtime, lookup=lookup)
         refuse_key_file(service)
-        return _ParsedManifest(service)
+        return _ParsedManifest(keep_protected(service, keys_before))
     except Exception as error:  # whatever one object holds, the others must go on
         rejection = Problem("InvalidPredictorSpec", str(error))
-    for record in filter(None, map(RevisionRecord.from_object, reversed(revision_objects))):
+    for record in records:
         with suppress(Exception):
-            service = replace(_parse_record(record, runtime), key_sources=record.key_sources)
+            service = replace(
+                _parse_record(record, runtime, lookup), key_sources=record.key_sources
+            )
             if service.key == _namespaced_name(manifest):
-                changes_keys = _changes_keys(manifest, runtime, record)
+                changes_keys = may_change_api_keys(
+                    spec_of(manifest), record.key_sources, lookup, runtime
+                )
                 return _ParsedManifest(service, rejection, changes_keys)
     return _ParsedManifest(None, rejection)
 
 
-def _parse_record(record: RevisionRecord, runtime: Object | None) -> ServiceSpec:
+def _parse_record(
+    record: RevisionRecord, runtime: Object | None, lookup: ObjectLookup
+) -> ServiceSpec:
     """Parses a revision's manifest. Its pods exist already, so it can do without a bad runtime."""
+    recorded = record.resolved_settings
     with suppress(BadInput):
-        return parse_inference_service(record.manifest, runtime)
-    return parse_inference_service(record.manifest)
-
-
-def _changes_keys(manifest: Object, runtime: Object | None, record: RevisionRecord) -> bool:
-    """Returns whether a rejected manifest asks for other API keys than the serving revision has."""
-    if may_change_api_keys(spec_of(manifest), record.key_sources):
-        return True
-    # A runtime is rejected for holding a key, and its owner may be relying on that key.
-    return not record.key_sources and bool(API_KEY_MENTION.search(repr(dig(runtime, "spec"))))
+        return parse_inference_service(record.manifest, runtime, lookup=lookup, recorded=recorded)
+    return parse_inference_service(record.manifest, lookup=lookup, recorded=recorded)
 
 
 def _version(item: Object) -> _Version:

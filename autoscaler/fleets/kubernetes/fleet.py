@@ -232,7 +232,8 @@ class KubeFleet:
 
     def _track(self, key: str) -> _TrackedService | None:
         """Takes a new snapshot of a service, and polls its pods and its Secrets from now on."""
-        snapshot, tracked = self._cache.snapshot(key), self._services.get(key)
+        snapshot = self._cache.snapshot(key, self._key_secrets.read)
+        tracked = self._services.get(key)
         if tracked and (not snapshot or snapshot.uid != tracked.snapshot.uid):
             self._untrack(key)
         if not snapshot:

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from headrace_core.kube.objects import Object
+from manifests.names import known_pod_fields
+from manifests.parse.command_line import API_KEY_VARIABLE
 from manifests.parse.documents import Document, find_object
-from manifests.parse.environment import container_variables
+from manifests.parse.environment import container_variables, lookup_in
 from manifests.render.credentials import Credentials, MissingSecret, resolve_credentials
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
+from serve.protocol import TOKEN_VARIABLE
 
 # If the manifests set one of these keys, the shell's values of its list would conflict with it.
 _CONFLICTING_VARIABLES = {
@@ -30,18 +33,27 @@ def with_secrets(service: ServiceSpec, documents: Sequence[Document]) -> Service
         *service.container.get("env", []),
     ]
     container = service.container | {"env": env}
-    values = container_variables(container, service.namespace, documents, warnings, {})
+    fields = known_pod_fields(service.name, service.namespace, service.pod)
+    values = container_variables(
+        container, lookup_in(documents, service.namespace), fields, warnings
+    )
+    values = {name: text for name, text in values.items() if name not in service.key_variables}
     return replace(service, resolved_env=values, warnings=(*service.warnings, *warnings))
 
 
 def replica_environment(service: ServiceSpec, shell: Mapping[str, str]) -> dict[str, str]:
-    """Returns the shell's variables, overridden by those of the manifests."""
+    """Returns the shell's variables, overridden by those of the manifests.
+
+    A replica gets no API key, and not the token from which every service's own is derived.
+    """
     from_manifests = service.env | service.resolved_env
     conflicting = {
         other for name in from_manifests for other in _CONFLICTING_VARIABLES.get(name, ())
     }
     inherited = {name: value for name, value in shell.items() if name not in conflicting}
-    return inherited | from_manifests
+    withheld = {TOKEN_VARIABLE, API_KEY_VARIABLE, *service.key_variables}
+    variables = inherited | from_manifests
+    return {name: value for name, value in variables.items() if name not in withheld}
 
 
 def _storage_credentials(

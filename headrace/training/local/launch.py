@@ -13,7 +13,13 @@ from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object, dig
 from manifests.parse.command_line import expand_variables, paths_pattern
 from manifests.parse.documents import Document
-from manifests.parse.environment import UnresolvedReference, container_variables, object_entries
+from manifests.parse.environment import (
+    UnresolvedReference,
+    as_variables,
+    container_variables,
+    lookup_in,
+    object_data,
+)
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _DEFAULTS = {
@@ -54,7 +60,7 @@ def plan_launch(
 
     fields = {"metadata.name": rank.hostname, "metadata.namespace": job.namespace}
     fields["status.podIP"] = "127.0.0.1"
-    variables = container_variables(main, job.namespace, documents, warnings, fields)
+    variables = container_variables(main, lookup_in(documents, job.namespace), fields, warnings)
     command = [
         localize(expand_variables(word, variables))
         for word in [*main["command"], *main.get("args", [])]
@@ -118,7 +124,7 @@ def _files(job: Job, volume: Object, documents: Sequence[Document]) -> dict[str,
         raise UnresolvedReference(
             "only ConfigMaps, Secrets and emptyDirs are mounted outside a cluster"
         )
-    files = object_entries(documents, kind, job.namespace, name)
+    files = as_variables(object_data(lookup_in(documents, job.namespace), kind, name), kind, name)
     if not all(re.fullmatch(r"(?!\.\.?$)[\w.-]{1,253}", key) for key in files):
         raise BadInput(f"the {kind} {name} has a key that cannot be a file's name")
     return files

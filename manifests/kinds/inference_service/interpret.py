@@ -1,5 +1,6 @@
 """Decides what an InferenceService means: what runs, what is ignored and what is refused."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 from headrace_core.errors import BadField, FieldPath
@@ -10,7 +11,11 @@ from manifests.kinds.inference_service.annotations import (
     pod_annotations,
     validate_annotations,
 )
-from manifests.kinds.inference_service.api_key_sources import API_KEY_FLAG, read_api_keys
+from manifests.kinds.inference_service.api_key_sources import (
+    USE_A_SECRET_HINT,
+    ApiKeyConfig,
+    read_api_keys,
+)
 from manifests.kinds.inference_service.model import (
     ONLY_LLMS_HINT,
     OTHER_FRAMEWORKS,
@@ -32,10 +37,24 @@ from manifests.kinds.inference_service.schema import (
     Predictor,
     validate_inference_service,
 )
+from manifests.kinds.inference_service.server_inputs import ServerInputs, no_objects
 from manifests.kinds.inference_service.storage import read_storage_layout
-from manifests.kinds.inference_service.worker_spec import read_parallelism, without_parallel_sizes
+from manifests.kinds.inference_service.stray_keys import lookalike_variables, refuse_stray_key
+from manifests.kinds.inference_service.worker_spec import (
+    as_each_rank_runs,
+    read_parallelism,
+    without_parallel_sizes,
+)
+from manifests.names import known_pod_fields
 from manifests.parse.adapters import adapter_paths, mount_adapters
-from manifests.parse.command_line import flag_value, split_flags, without_flags
+from manifests.parse.command_line import (
+    API_KEY_FLAG,
+    API_KEY_VARIABLE,
+    flag_value,
+    split_flags,
+    without_flags,
+)
+from manifests.parse.environment import ObjectLookup
 from manifests.parse.kserve_to_vllm import VLLM_FLAGS_BY_TASK
 from manifests.parse.metadata import (
     CACHE_PER_KEY_ANNOTATION,
@@ -69,12 +88,18 @@ IGNORED_FIELDS = {
 
 
 def parse_inference_service(
-    body: Object, runtime: Object | None = None, local: bool = False
+    body: Object,
+    runtime: Object | None = None,
+    local: bool = False,
+    lookup: ObjectLookup = no_objects,
+    recorded: Mapping[str, str] | None = None,
 ) -> ServiceSpec:
     """Turns an InferenceService into a `ServiceSpec`. Raises `BadField`.
 
     `runtime` is the ServingRuntime that it names, if that was found. With `local` no image can be
-    run, as under `headrace up`, so Headrace's own engine replaces a custom container.
+    run, as under `headrace up`, so Headrace's own engine replaces a custom container. `lookup`
+    finds the Secrets and ConfigMaps that it refers to. `recorded` is for the manifest of a revision
+    that runs already: it has that revision's `resolved_settings`, and no keys are read.
     """
     manifest = validate_inference_service(body)
     metadata, predictor = manifest.metadata, manifest.spec.predictor
@@ -85,20 +110,42 @@ def parse_inference_service(
     validate_annotations(metadata, predictor, warnings)
     annotations = metadata.annotations | predictor.annotations
 
-    # API keys and adapters are read from the manifest's own container, before a runtime is merged.
+    def inputs_of(predictor: Predictor, model: ModelSpec) -> ServerInputs:
+        pod = predictor.to_object()
+        pod_fields = known_pod_fields(metadata.name, metadata.namespace or "default", pod)
+        return ServerInputs(model.to_object(Container), pod, pod_fields, lookup, recorded)
+
+    # API keys and adapters are read from the manifest's own container, and never from a runtime.
     model, model_path, custom = find_model(predictor)
     args_path = (*model_path, "args")
     # Only the predictor's name is warned of. A container's is replaced, to no effect.
     _check_unsupported_fields(model.to_object() | {"name": ""}, model_path, warnings)
-    api_keys = read_api_keys(annotations, model, model_path, custom)
-    args, adapter_mounts = mount_adapters(model.args, args_path)
-    model = model.model_copy(update={"args": args})
+    api_keys = ApiKeyConfig(None, frozenset())
+    if recorded is None:
+        own_inputs = None if custom else inputs_of(predictor, model)
+        api_keys = read_api_keys(annotations, own_inputs, model_path)
+    own_args, runtime_args = model.args, []
+    keyless_args = own_args if custom else without_flags(own_args, API_KEY_FLAG)
+    env = [variable for variable in model.env if variable.name not in api_keys.variable_names]
+    model = model.model_copy(update={"env": env})
+
+    if runtime := _usable_runtime(runtime, metadata, predictor, model, warnings):
+        predictor, model = merge_runtime(
+            runtime, metadata, predictor, _with_args(model, []), model_path
+        )
+        own_args, runtime_args = keyless_args, model.args
+    inputs = inputs_of(
+        *as_each_rank_runs(predictor, _with_args(model, runtime_args + keyless_args))
+    )
+    if recorded is None:
+        refuse_stray_key(inputs, api_keys.variable_names, model_path, USE_A_SECRET_HINT)
+    own_args = inputs.resolve_structure(own_args, args_path)
+    own_args, adapter_mounts = mount_adapters(own_args, args_path)
+    model = _with_args(model, runtime_args + own_args)
 
     # Decide what serves the model: a runtime's image, the manifest's, or Headrace's own engine.
     use_headrace_engine = local
-    if runtime := _usable_runtime(runtime, metadata, predictor, model, warnings):
-        model = model.model_copy(update={"args": without_flags(args, API_KEY_FLAG)})
-        predictor, model = merge_runtime(runtime, metadata, predictor, model, model_path)
+    if runtime:
         custom = True
         if annotations.get(ENGINE_ANNOTATION, "auto") != "auto":
             use_headrace_engine = True
@@ -107,13 +154,19 @@ def parse_inference_service(
                 f"the runtime {model.runtime} must serve OpenAI's API, or no replica will be ready"
             )
     needs_weights = not custom  # a custom image may hold the weights, or fetch them itself
+    custom_flags = server_flags(model, inputs, args_path, warnings) if custom else []
     if custom and use_headrace_engine and model.image:
-        model, custom = _replace_custom_server(model, warnings), False
+        model, custom = _replace_custom_server(model, custom_flags, warnings), False
     validate_model(model, model_path, custom, warnings)
 
-    predictor, model, parallelism = read_parallelism(predictor, model, model_path, warnings)
-    model_args = read_custom_args(model) if custom else read_model_args(model, args_path, warnings)
-    layout = read_storage_layout(model, predictor.storage_uris, model_args, model_path, warnings)
+    predictor, model, parallelism = read_parallelism(predictor, model, inputs, model_path, warnings)
+    if custom:
+        model_args = read_custom_args(custom_flags, inputs, args_path)
+    else:
+        model_args = read_model_args(model, inputs, args_path, warnings)
+    layout = read_storage_layout(
+        model, predictor.storage_uris, model_args, inputs, model_path, warnings
+    )
     if needs_weights and not layout.uri:
         problem = "is missing; add one such as s3://BUCKET/PATH or hf://OWNER/MODEL"
         raise BadField((*model_path, "storageUri"), problem)
@@ -121,7 +174,7 @@ def parse_inference_service(
     served_name = model_args.served_name or metadata.name
     engine = cast(EngineName, annotations.get(ENGINE_ANNOTATION, model_args.engine))
     engine_args = model_args.engine_args
-    adapters = adapter_paths(server_flags(model) if custom else engine_args)
+    adapters = adapter_paths(custom_flags if custom else engine_args)
     if served_name in adapters:
         raise BadField(args_path, f"an adapter has the model's own name, {served_name}; rename it")
     if parallelism:
@@ -137,6 +190,12 @@ def parse_inference_service(
             "adapters and embeddings need the vllm engine, and this asks for transformers"
         )
 
+    warnings += inputs.warnings(engine_args)
+    unread_key_source = ""
+    if not api_keys.sources:
+        unread_key_source = inputs.environment.unread_source_of(API_KEY_VARIABLE)
+        warnings += _open_service_warnings(inputs, unread_key_source, custom, local)
+
     scaling = read_scaling(metadata, predictor, warnings)
     canary_percent = predictor.canary_traffic_percent
     return ServiceSpec(
@@ -149,7 +208,7 @@ def parse_inference_service(
         timeout_s=predictor.timeout or ServiceSpec.timeout_s,
         engine=engine,
         engine_args=tuple(engine_args),
-        container=_container_fields(model, custom, api_keys.variable_names),
+        container=_container_fields(model, custom),
         custom=custom,
         pod=_pod_fields(predictor, model_path, custom),
         storage=model.storage.to_object() if model.storage else None,
@@ -162,6 +221,9 @@ def parse_inference_service(
         cache_per_key=annotations.get(CACHE_PER_KEY_ANNOTATION) == "true",
         reserved_slots=int(annotations.get(RESERVED_SLOTS_ANNOTATION, 0)),
         key_sources=api_keys.sources,
+        key_variables=tuple(sorted(api_keys.variable_names)),
+        unread_key_source=unread_key_source,
+        resolved_settings=inputs.resolved,
         weights_path=layout.mount_path,
         subfolder=layout.subfolder,
         mounts=(*layout.other_mounts, *adapter_mounts),
@@ -207,9 +269,27 @@ def _usable_runtime(
     return runtime
 
 
-def _replace_custom_server(model: ModelSpec, warnings: list[str]) -> ModelSpec:
+def _with_args(model: ModelSpec, args: list[str]) -> ModelSpec:
+    return model.model_copy(update={"args": args})
+
+
+def _open_service_warnings(
+    inputs: ServerInputs, unread_source: str, custom: bool, local: bool
+) -> list[str]:
+    """Warns of whatever may make the owner of a service without keys think that it has one."""
+    warnings = [
+        f"{name} sets no API key, so the service is open; {USE_A_SECRET_HINT}"
+        for name in ([] if custom else lookalike_variables(inputs))
+    ]
+    if unread_source:
+        warning = f"it cannot be known whether envFrom sets an API key: {unread_source}"
+        warnings.append(f"{warning}; here the service is open" if local else warning)
+    return warnings
+
+
+def _replace_custom_server(model: ModelSpec, flags: list[str], warnings: list[str]) -> ModelSpec:
     """Returns the model for Headrace's own engine, and warns which of its flags are kept."""
-    replacement = without_custom_server(model)
+    replacement = without_custom_server(model, flags)
     kept_flags = ", ".join(f"--{flag.name}" for flag in split_flags(replacement.args)) or "nothing"
     warnings.append(
         f"Headrace's own engine stands in for {model.image}, and of its command takes {kept_flags}"
@@ -222,13 +302,12 @@ def _is_pooling_task(model: ModelSpec) -> bool:
     return bool(VLLM_FLAGS_BY_TASK.get(flag_value(model.args, "task") or ""))
 
 
-def _container_fields(model: ModelSpec, custom: bool, key_variables: frozenset[str]) -> Object:
-    """Returns `ServiceSpec.container`, without the variables that hold API keys."""
+def _container_fields(model: ModelSpec, custom: bool) -> Object:
+    """Returns `ServiceSpec.container`: the fields of the model that a container has."""
     fields = model.to_object(Container)
     fields.pop("name", None)
     if not custom:
         fields.pop("args", None)  # they have become `engine_args` and other fields of the spec
-    fields["env"] = [item for item in fields.get("env", []) if item["name"] not in key_variables]
     return {name: value for name, value in fields.items() if value}
 
 

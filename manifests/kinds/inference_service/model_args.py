@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.kinds.inference_service.api_key_sources import API_KEY_FLAG
 from manifests.kinds.inference_service.schema import ModelSpec
-from manifests.parse.command_line import Flag, expand_variables, flag_value, split_flags
+from manifests.kinds.inference_service.server_inputs import KNOWN_SERVER, ServerInputs
+from manifests.parse.command_line import API_KEY_FLAG, Flag, flag_value, split_flags
 from manifests.parse.kserve_to_vllm import KSERVE_ONLY_FLAGS, VLLM_FLAGS_BY_TASK
 from manifests.parse.schema import Container
 from manifests.spec import EngineName
@@ -37,10 +37,11 @@ _IGNORED_FLAGS = {
     "disable-log-requests": "requests are not logged",
 }
 
-# The servers that have OpenAI's API, and whose flags Headrace's engines understand.
-_KNOWN_SERVER = re.compile("vllm|huggingfaceserver", re.IGNORECASE)
-# Of any other server only these are kept, which say what is served. The rest would stop an engine.
+# Of an unknown server only these are kept, which say what is served. Others would stop an engine.
 _MODEL_NAMING_FLAGS = ("model", "model-id", "model-name", "served-model-name", "lora-modules")
+_SHELL_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^{}$]*))?\})")
+# A variable, or a command's output. `$(NAME)` is among these unless the container sets NAME.
+_SHELL_EXPANSION = re.compile(r"\$[{\w]|`|\$\(([^)]*)")
 # The fields of a custom container that make sense only with its image.
 _IMAGE_FIELDS = {
     "image",
@@ -65,9 +66,10 @@ class ModelArgs:
     engine_args: list[str] = field(default_factory=list)
 
 
-def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str]) -> ModelArgs:
+def read_model_args(
+    model: ModelSpec, inputs: ServerInputs, args_path: FieldPath, warnings: list[str]
+) -> ModelArgs:
     """Reads the `args` of a model that runs on Headrace's own engine. Raises `BadField`."""
-    variables = _literal_variables(model)
     values: dict[str, str] = {}
     engine_args: list[str] = []
     for flag in split_flags(model.args):
@@ -80,8 +82,7 @@ def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str])
         if flag.name == API_KEY_FLAG:
             continue  # the gateway checks API keys, and the engine never sees one
         if flag.name in _HEADRACE_FLAGS:
-            _validate_headrace_flag(flag, path, warnings)
-            values[flag.name] = expand_variables(flag.values[0], variables)
+            values[flag.name] = _read_headrace_flag(flag, inputs, path, warnings)
         elif flag.name in _IGNORED_FLAGS:
             warnings.append(f"--{flag.name} is ignored: {_IGNORED_FLAGS[flag.name]}")
         elif flag.name == "max-length":
@@ -91,7 +92,9 @@ def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str])
             engine_args += flag.raw_args
 
     model_args = ModelArgs(
-        served_name=values.get("served-model-name") or values.get("model-name"),
+        served_name=values.get("served-model-name")
+        or values.get("model-name")
+        or inputs.config_value("served-model-name"),
         model=values.get("model") or values.get("model-dir", ""),
         engine=_ENGINE_BY_BACKEND[values.get("backend", "auto")],
         engine_args=engine_args,
@@ -106,16 +109,14 @@ def read_model_args(model: ModelSpec, args_path: FieldPath, warnings: list[str])
     return model_args
 
 
-def read_custom_args(model: ModelSpec) -> ModelArgs:
+def read_custom_args(flags: list[str], inputs: ServerInputs, args_path: FieldPath) -> ModelArgs:
     """Reads the served name from a custom container's flags, since requests are routed by it.
 
     The server reads all its other flags itself.
     """
-    flags = server_flags(model) if model.runtime else model.args
-    name = flag_value(flags, "served-model-name", "model-name")
-    return ModelArgs(
-        served_name=expand_variables(name, _literal_variables(model)) if name else None
-    )
+    if name := flag_value(flags, "served-model-name", "model-name"):
+        return ModelArgs(served_name=inputs.resolve(name, args_path))
+    return ModelArgs(served_name=inputs.config_value("served-model-name"))
 
 
 def hub_uri(repository: str, revision: str | None) -> str:
@@ -124,51 +125,82 @@ def hub_uri(repository: str, revision: str | None) -> str:
 
 def is_known_openai_server(server: Container) -> bool:
     """Returns whether a container's image or command shows that it serves OpenAI's API."""
-    return bool(_KNOWN_SERVER.search(" ".join([server.image or "", *server.command, *server.args])))
+    return bool(KNOWN_SERVER.search(" ".join([server.image or "", *server.command, *server.args])))
 
 
-def without_custom_server(model: ModelSpec) -> ModelSpec:
-    """Returns a custom container's model, flags, variables and resources for Headrace's engine."""
+def without_custom_server(model: ModelSpec, flags: list[str]) -> ModelSpec:
+    """Returns a custom container's model, variables and resources for Headrace's engine."""
     fields = model.model_dump(by_alias=True, exclude_unset=True, exclude=_IMAGE_FIELDS)
-    return ModelSpec.model_validate(fields | {"args": server_flags(model)})
+    return ModelSpec.model_validate(fields | {"args": flags})
 
 
-def server_flags(server: Container) -> list[str]:
+def server_flags(
+    server: Container, inputs: ServerInputs, args_path: FieldPath, warnings: list[str]
+) -> list[str]:
     """Returns those flags of a custom container that Headrace's own engine could take."""
-    words = [*server.command, *server.args]
-    if _is_shell_command(words):
-        script, script_args = words[2], words[4:]  # the word after a script is its $0
+    words, script = [*server.command, *server.args], ""
+    if index := _script_index(words):
+        script, script_args = words[index], words[index + 2 :]  # the word after a script is its $0
         words = [*_server_command_in(script), *script_args]
-    words = [word for word in words if word != "--"]
+    words = inputs.resolve_structure([word for word in words if word != "--"], args_path)
     # The program and its positional arguments. -m and -u are Python's own flags.
     program = list(takewhile(lambda word: not word.startswith("-") or word in ("-m", "-u"), words))
     is_known_server = is_known_openai_server(server)
 
-    flags = []
     model_follows_serve = program[-2:-1] == ["serve"]
     # vLLM's image has `vllm serve` as its entry point, so its first argument may be the model.
     model_is_first_arg = is_known_server and not server.command and len(program) == 1
-    if model_follows_serve or model_is_first_arg:
-        flags.append(f"--model={program[-1]}")
-    for flag in split_flags(words[len(program) :]):
-        # What a shell would have filled in or split cannot be known here.
-        needs_shell = re.search(r"\$[{\w]", " ".join(flag.values)) or " " in flag.name
-        if not needs_shell and (is_known_server or flag.name in _MODEL_NAMING_FLAGS):
-            flags += flag.raw_args
+    model = [f"--model={program[-1]}"] if model_follows_serve or model_is_first_arg else []
+    flags: list[str] = []
+    for flag in split_flags([*model, *words[len(program) :]]):
+        names_model, items = flag.name in _MODEL_NAMING_FLAGS, list(flag.raw_args)
+        if names_model and script:
+            items = [_with_shell_variables(item, script, inputs) for item in items]
+        if " " in flag.name or any(_needs_shell(item, script, inputs) for item in items):
+            if names_model:
+                warnings.append(f"--{flag.name} is ignored: only a shell could tell its value")
+        elif is_known_server or names_model:
+            flags += items
     return flags
 
 
-def _literal_variables(model: ModelSpec) -> dict[str, str]:
-    return {variable.name: variable.value for variable in model.env if variable.value}
+def _with_shell_variables(word: str, script: str, inputs: ServerInputs) -> str:
+    """Rewrites `$NAME` and `${NAME:-DEFAULT}` for the kubelet, unless the script assigns NAME."""
+
+    def rewrite(match: re.Match[str]) -> str:
+        name, default = match[1] or match[2], match[3]
+        if f"{name}=" in script:
+            return match[0]
+        variable = inputs.environment.variables.get(name)
+        if (variable and variable.text != "") or inputs.may_set(name):
+            return f"$({name})"
+        return match[0] if default is None else default
+
+    return _SHELL_VARIABLE.sub(rewrite, word)
 
 
-def _validate_headrace_flag(flag: Flag, path: FieldPath, warnings: list[str]) -> None:
-    if not flag.values or not flag.values[0]:
+def _needs_shell(word: str, script: str, inputs: ServerInputs) -> bool:
+    """Returns whether a shell would fill in a part of a word, which cannot be known here."""
+    for match in _SHELL_EXPANSION.finditer(word):
+        if match[1] is None:
+            return True
+        is_set = match[1] in inputs.environment.variables or inputs.may_set(match[1])
+        if script and not is_set:
+            return True
+    return False
+
+
+def _read_headrace_flag(
+    flag: Flag, inputs: ServerInputs, path: FieldPath, warnings: list[str]
+) -> str:
+    value = inputs.resolve(flag.values[0], path) if flag.values else ""
+    if not value:
         raise BadField(path, f"--{flag.name} needs a value")
-    if flag.name == "backend" and flag.values[0] not in _ENGINE_BY_BACKEND:
+    if flag.name == "backend" and value not in _ENGINE_BY_BACKEND:
         raise BadField(path, f"--backend must be one of {', '.join(_ENGINE_BY_BACKEND)}")
     if len(flag.values) > 1:
         warnings.append(f"only the first value of --{flag.name} is used")
+    return value
 
 
 def _validate_engine_flag(flag: Flag, path: FieldPath, warnings: list[str]) -> None:
@@ -180,18 +212,21 @@ def _validate_engine_flag(flag: Flag, path: FieldPath, warnings: list[str]) -> N
         raise BadField(path, f"the task {value!r} has no route in OpenAI's API; {fix}")
 
 
-def _is_shell_command(words: list[str]) -> bool:
-    """Returns whether a command has the form `sh -c SCRIPT`."""
-    if len(words) < 3:
-        return False
-    return bool(re.fullmatch(r"(.*/)?(ba)?sh", words[0])) and words[1].endswith("c")
+def _script_index(words: list[str]) -> int | None:
+    """Finds the script in a command such as `sh -c SCRIPT` or `env bash -e -c SCRIPT`."""
+    is_shell = False
+    for index, word in enumerate(words[:-1]):
+        if is_shell and re.fullmatch("-[a-z]*c[a-z]*", word):
+            return index + 1
+        is_shell = is_shell or word.rpartition("/")[2] in ("sh", "bash", "dash", "ash", "zsh")
+    return None
 
 
 def _server_command_in(script: str) -> list[str]:
     """Returns the words of the last command in a shell script that starts a known server."""
     for line in reversed(script.replace("\\\n", " ").splitlines()):
         if start := re.search(r"vllm\s+serve|vllm\.entrypoints|-m\s+huggingfaceserver", line):
-            words = shlex.shlex(line[start.start() :], posix=True, punctuation_chars=True)
+            words = shlex.shlex(line[start.start() :], posix=True, punctuation_chars=";&|<>")
             words.whitespace_split = True
             try:  # The command ends at the first operator, such as `|` or `&&`.
                 command = list(takewhile(lambda word: word.strip(";&|<>"), words))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from headrace_core.errors import BadField, FieldPath
 from manifests.kinds.inference_service.model_args import ModelArgs, hub_uri
 from manifests.kinds.inference_service.schema import PREDICTOR_PATH, ModelSpec, StorageUri
+from manifests.kinds.inference_service.server_inputs import ServerInputs
 from manifests.names import MODELS_PATH
 from manifests.parse.command_line import flag_value, paths_pattern
 from manifests.parse.uri import validate_uri
@@ -31,6 +32,7 @@ def read_storage_layout(
     model: ModelSpec,
     storage_uris: list[StorageUri],
     model_args: ModelArgs,
+    inputs: ServerInputs,
     model_path: FieldPath,
     warnings: list[str],
 ) -> StorageLayout:
@@ -41,7 +43,7 @@ def read_storage_layout(
     """
     args_path = (*model_path, "args")
     listed_mounts = _read_storage_uris(storage_uris)
-    single_uri = _read_single_uri(model, model_path, warnings)
+    single_uri = _read_single_uri(model, inputs, model_path, warnings)
     if single_uri and listed_mounts:
         problem = "cannot be combined with storageUri or storage; list all of them here"
         raise BadField(_STORAGE_URIS_PATH, problem)
@@ -65,7 +67,9 @@ def read_storage_layout(
     elif flag_names_model:
         if folder.is_relative_to(MODELS_PATH) and not model.volume_mounts:
             return StorageLayout()  # nothing would put any file there
-        return _layout_from_flag(_uri_of_model_flag(model_args), mounts, args_path)
+        return _layout_from_flag(
+            _uri_of_model_flag(model_args, inputs, args_path), mounts, args_path
+        )
     elif mounts:
         model_mount = _likeliest_model(mounts, model)
         if model_args.model:
@@ -94,10 +98,11 @@ def read_storage_layout(
     )
 
 
-def _uri_of_model_flag(model_args: ModelArgs) -> str:
+def _uri_of_model_flag(model_args: ModelArgs, inputs: ServerInputs, args_path: FieldPath) -> str:
     """Returns `--model` as a URI: one on the Hub if it looks like a name there, or else itself."""
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model_args.model):
-        return hub_uri(model_args.model, flag_value(model_args.engine_args, "revision"))
+        revision = flag_value(model_args.engine_args, "revision") or ""
+        return hub_uri(model_args.model, inputs.resolve(revision, args_path))
     return model_args.model
 
 
@@ -129,7 +134,9 @@ def _is_referenced(mount: Mount, model: ModelSpec) -> bool:
     return any(map(paths_pattern(mount.path).search, texts))
 
 
-def _read_single_uri(model: ModelSpec, model_path: FieldPath, warnings: list[str]) -> str | None:
+def _read_single_uri(
+    model: ModelSpec, inputs: ServerInputs, model_path: FieldPath, warnings: list[str]
+) -> str | None:
     """Returns the URI from `storageUri`, or else `storage`, or else the variable STORAGE_URI."""
     uri, path = model.storage_uri, (*model_path, "storageUri")
     if storage := model.storage:
@@ -144,8 +151,10 @@ def _read_single_uri(model: ModelSpec, model_path: FieldPath, warnings: list[str
         if not uri:
             uri = f"s3://{parameters.get('bucket', '')}/{storage.path.lstrip('/')}"
     if not uri:
-        uri = next((item.value for item in model.env if item.name == "STORAGE_URI"), None)
+        # As in KServe, only a value that is written under `env` counts.
+        written = {item.name: item.value for item in model.env}.get("STORAGE_URI")
         path = (*model_path, "env")
+        uri = inputs.resolve(written or "", path)
     if not uri:
         return None
     return validate_uri(uri, path, bucket_is_optional=bool(model.storage))

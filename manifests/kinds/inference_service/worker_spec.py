@@ -17,6 +17,7 @@ from manifests.kinds.inference_service.schema import (
     Predictor,
     WorkerSpec,
 )
+from manifests.kinds.inference_service.server_inputs import ServerInputs
 from manifests.parse.command_line import flag_value, split_flags, without_flags
 from manifests.parse.merge import merge
 from manifests.parse.schema import MAX_RANKS, Container, PodFields
@@ -34,25 +35,25 @@ _PER_RANK_FLAGS = ("nnodes", "n", "node-rank", "r", "master-addr", "headless")
 
 
 def read_parallelism(
-    predictor: Predictor, model: ModelSpec, model_path: FieldPath, warnings: list[str]
+    predictor: Predictor,
+    model: ModelSpec,
+    inputs: ServerInputs,
+    model_path: FieldPath,
+    warnings: list[str],
 ) -> tuple[Predictor, ModelSpec, Parallelism | None]:
     """Returns the predictor and the model as every rank runs them, and the gang's sizes.
 
     The sizes are None without `workerSpec` or a TPU slice of several hosts. Raises `BadField`.
     """
-    workers = WorkerSpec()
+    workers = _read_workers(predictor)
     if predictor.worker_spec is not None:
-        if API_KEY_MENTION.search(repr(predictor.worker_spec)):
-            problem = f"must hold no API key; remove it, {USE_A_SECRET_HINT}"
-            raise BadField(_WORKER_SPEC_PATH, problem)
-        workers = validate_as(WorkerSpec, predictor.worker_spec, _WORKER_SPEC_PATH)
         predictor, model = _merge_worker_pod(predictor, model, workers, warnings)
     hosts = tpu_hosts(model.to_object(), predictor.node_selector, (*PREDICTOR_PATH, "nodeSelector"))
     if predictor.worker_spec is None and hosts in (None, 1):
         return predictor, model, None
 
-    tensor = _read_size("tensorParallelSize", workers, model, model_path)
-    pipeline = _read_size("pipelineParallelSize", workers, model, model_path)
+    tensor = _read_size("tensorParallelSize", workers, model, inputs, model_path)
+    pipeline = _read_size("pipelineParallelSize", workers, model, inputs, model_path)
     gpus_per_pod = count_accelerators(model.to_object())
     if hosts:
         tensor, pipeline = _sizes_for_tpu_slice(tensor, pipeline, chips=hosts * gpus_per_pod)
@@ -87,7 +88,22 @@ def without_parallel_sizes(args: list[str]) -> list[str]:
     return without_flags(args, *(name for names in _SIZE_FLAGS.values() for name in names))
 
 
-def _read_size(field: str, workers: WorkerSpec, model: ModelSpec, path: FieldPath) -> int | None:
+def as_each_rank_runs(predictor: Predictor, model: ModelSpec) -> tuple[Predictor, ModelSpec]:
+    """Returns the predictor and the model with what `workerSpec` adds. Raises `BadField`."""
+    if predictor.worker_spec is None:
+        return predictor, model
+    return _merge_worker_pod(predictor, model, _read_workers(predictor), warnings=[])
+
+
+def _read_workers(predictor: Predictor) -> WorkerSpec:
+    if API_KEY_MENTION.search(repr(predictor.worker_spec)):
+        raise BadField(_WORKER_SPEC_PATH, f"must hold no API key; remove it, {USE_A_SECRET_HINT}")
+    return validate_as(WorkerSpec, predictor.worker_spec or {}, _WORKER_SPEC_PATH)
+
+
+def _read_size(
+    field: str, workers: WorkerSpec, model: ModelSpec, inputs: ServerInputs, path: FieldPath
+) -> int | None:
     """Returns one parallel size, from `workerSpec` or from vLLM's flag. The two must agree."""
     field_size: int | None = workers.to_object().get(field)
     flag, short_flag = _SIZE_FLAGS[field]
@@ -95,6 +111,7 @@ def _read_size(field: str, workers: WorkerSpec, model: ModelSpec, path: FieldPat
     variable = flag.upper().replace("-", "_")  # KServe sets this one from `workerSpec`
     if flag_size is None or flag_size == f"$({variable})":
         return field_size
+    flag_size = inputs.resolve(flag_size, (*path, "args"))
     if not re.fullmatch("[1-9][0-9]{0,8}", flag_size) or field_size not in (None, int(flag_size)):
         problem = f"--{flag} is {flag_size}; remove it, and set workerSpec.{field}"
         raise BadField((*path, "args"), problem)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import tempfile
 import time
 from contextlib import suppress
@@ -53,11 +52,6 @@ class VllmEngine:
     needs_hf_model = True
 
     def __init__(self, settings: EngineSettings, executable: str) -> None:
-        if os.environ.get("VLLM_API_KEY"):  # whoever set it believes that this replica is protected
-            raise BadInput(
-                "VLLM_API_KEY is set, but keys are checked by the gateway, not by replicas; "
-                "unset it, and name a Secret in the annotation headrace.dev/api-keys-secret"
-            )
         self.notes: list[str] = []
         self.chat = True
         self.adapters = tuple(adapter_paths(settings.args))

@@ -13,6 +13,7 @@ from manifests.kinds.inference_service.api_key_sources import (
     may_change_api_keys,
 )
 from manifests.kinds.inference_service.interpret import parse_inference_service
+from manifests.kinds.inference_service.server_inputs import no_objects
 from manifests.read import read_service_specs
 from manifests.render.children import RevisionRecord
 from manifests.spec import KeySources
@@ -92,14 +93,14 @@ def test_an_error_quotes_no_key_and_leaves_no_service_open(body, message):
     with pytest.raises(BadField, match=message) as refusal:
         parse_inference_service(body)
     assert KEY not in str(refusal.value)
-    assert may_change_api_keys(body, in_force=None)
+    assert may_change_api_keys(body, None, no_objects)
 
 
 def test_a_refused_edit_that_keeps_the_keys_is_no_change_of_keys():
     typo = manifest(model={"args": [f"--api-key={KEY}"]}, minReplica=2)
-    assert not may_change_api_keys(typo, INLINE_SOURCES)
-    assert may_change_api_keys(typo, SECRET_SOURCES)
-    assert not may_change_api_keys(manifest(minReplica=2), None)
+    assert not may_change_api_keys(typo, INLINE_SOURCES, no_objects)
+    assert may_change_api_keys(typo, SECRET_SOURCES, no_objects)
+    assert not may_change_api_keys(manifest(minReplica=2), None, no_objects)
 
 
 @given(

@@ -5,8 +5,13 @@ import pytest
 from headrace.cli.check import check
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.model_args import server_flags
+from manifests.kinds.inference_service.server_inputs import ServerInputs, no_objects
 from manifests.parse.schema import Container
 from tests.testbed.product import manifest, write
+
+
+def flags_of(server):
+    return server_flags(server, ServerInputs(server.to_object(), {}, {}, no_objects), (), [])
 
 
 def test_the_flags_that_headrace_reads_may_refer_to_variables():
@@ -28,12 +33,12 @@ def test_the_flags_that_headrace_reads_may_refer_to_variables():
     ],
 )
 def test_the_flags_of_a_custom_container_are_found_in_its_command(command, args, flags):
-    assert server_flags(Container(image="vllm", command=command, args=args)) == flags
+    assert flags_of(Container(image="vllm", command=command, args=args)) == flags
 
 
 def test_of_an_unknown_server_only_the_flags_that_name_the_model_are_kept():
     server = Container(image="other", args=["--model-id=org/m", "--max-batch=4"])
-    assert server_flags(server) == ["--model-id=org/m"]
+    assert flags_of(server) == ["--model-id=org/m"]
 
 
 def test_check_hides_a_token_in_a_flag(tmp_path, capsys):
