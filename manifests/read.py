@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from headrace_core.errors import BadField, BadInput, closest
+from headrace_core.errors import BadField, BadInput, bounded_warnings, closest
 from headrace_core.kube.objects import Object, dig
 from manifests.accelerators import allocatable
 from manifests.kinds.inference_service.api_key_sources import refuse_key_file
@@ -85,7 +85,7 @@ def service_specs_in(
                 f"{location_by_key[service.key]}; rename one"
             )
         location_by_key[service.key] = location
-        warnings = (*service.warnings, *_scaler_warnings(scalers, service))
+        warnings = (*service.warnings, *bounded_warnings(_scaler_warnings(scalers, service)))
         value, preempts = resolve_priority(service.pod, classes) or (None, True)
         services.append(replace(service, warnings=warnings, priority=value, preempts=preempts))
     return services

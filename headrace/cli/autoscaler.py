@@ -8,6 +8,7 @@ from typer import Option, Typer
 
 from headrace.cli.daemon import require_token, run_until_stopped
 from headrace.cli.options import Context, EngineChoice, GroupChoice, Host, Port, examples
+from headrace.local.notices import start_heartbeat
 
 app = Typer()
 
@@ -32,6 +33,7 @@ def autoscaler(
         from headrace.autoscaler_process import kube_fleet, local_fleet, run_autoscaler
         from serve.server import listen
 
+        start_heartbeat()
         if run_dir:
             fleet = local_fleet(run_dir, engine.value, spares, gpus, require_token())
         else:

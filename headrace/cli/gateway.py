@@ -6,8 +6,16 @@ from typing import Annotated
 from typer import Option, Typer
 
 from headrace.cli.daemon import require_token, run_until_stopped
-from headrace.cli.options import AdminPort, Host, MaxQueue, MemoryLimit, Port, examples
-from headrace.local.drain_notice import notify_draining
+from headrace.cli.options import (
+    ADMIN_HOST_HELP,
+    AdminPort,
+    Host,
+    MaxQueue,
+    MemoryLimit,
+    Port,
+    examples,
+)
+from headrace.local.notices import notify_draining, start_heartbeat
 
 app = Typer()
 _DEFAULT_MEMORY_BYTES = 2 << 30  # as in the pod that `install` makes
@@ -23,6 +31,7 @@ def gateway(
     ] = "http://127.0.0.1:8081",
     host: Host = "127.0.0.1",
     port: Port = 8080,
+    admin_host: Annotated[str | None, Option(help=f"{ADMIN_HOST_HELP} Default: --host.")] = None,
     admin_port: AdminPort = 8082,
     max_queue: MaxQueue = 1000,
     gateway_memory: MemoryLimit = None,
@@ -35,12 +44,13 @@ def gateway(
         from serve.memory import container_limit_bytes
         from serve.server import listen
 
+        start_heartbeat()
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: notify_draining())
         await run_gateway(
             token=require_token(),
             public=listen(host, port),
-            admin=listen(host, admin_port, "--admin-port"),
+            admin=listen(admin_host or host, admin_port, "--admin-port"),
             stop=stop,
             autoscaler_url=autoscaler_url.rstrip("/"),
             max_waiting=max_queue,

@@ -1,6 +1,7 @@
 """Defines `headrace logs`, which prints replicas' output from `up`'s files or a cluster's pods."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -93,14 +94,21 @@ async def _print_local_logs(admin: "httpx.Client", query: _LogQuery) -> None:
 
 async def _tail_file(file: Path, query: _LogQuery) -> _Lines:
     """Yields a file's last lines and, with `--follow`, new ones until the file is deleted."""
+    from autoscaler.fleets.local.log_files import rotated_file
+
+    earlier = b""
+    with suppress(FileNotFoundError):
+        earlier = rotated_file(file).read_bytes()
     with suppress(FileNotFoundError), file.open("rb") as stream:
-        *lines, partial_line = stream.read().split(b"\n")
+        *lines, partial_line = (earlier + stream.read()).split(b"\n")
         for line in lines[max(0, len(lines) - query.tail) :]:
             yield line
         following = query.follow
         while following:
             await asyncio.sleep(_POLL_S)
             following = file.exists()  # checked before the read, so that no last line is lost
+            if os.fstat(stream.fileno()).st_size < stream.tell():  # it was full, and truncated
+                stream.seek(0)
             *lines, partial_line = (partial_line + stream.read()).split(b"\n")
             for line in lines:
                 yield line

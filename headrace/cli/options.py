@@ -49,6 +49,7 @@ Files = Annotated[
 ]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="The port to listen on.")]
+ADMIN_HOST_HELP = "The address of the admin port, which asks for no key."
 AdminPort = Annotated[int, Option(min=0, max=65535, help="The port for status and metrics.")]
 EngineOption = Annotated[
     EngineChoice, Option(help="auto takes vLLM if it and a GPU are present, and else transformers.")

@@ -20,6 +20,7 @@ from rich.text import Text
 from typer import Argument, Option, Typer
 
 from headrace.cli.options import (
+    ADMIN_HOST_HELP,
     MAX_GPUS,
     AdminPort,
     EngineChoice,
@@ -68,6 +69,7 @@ def up(
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
+    admin_host: Annotated[str, Option(help=ADMIN_HOST_HELP)] = "127.0.0.1",
     admin_port: AdminPort = 8081,
     engine: EngineOption = EngineChoice.auto,
     max_queue: MaxQueue = 1000,
@@ -114,7 +116,7 @@ def up(
         gateway_flags.append(f"--gateway-memory={gateway_memory}")
     if port != 0 and port == admin_port:
         raise BadInput(f"--port and --admin-port are both {port}; choose two ports")
-    api_socket, admin_socket = listen(host, port), listen(host, admin_port, "--admin-port")
+    api_socket, admin_socket = listen(host, port), listen(admin_host, admin_port, "--admin-port")
     url, admin_url = url_of(api_socket), url_of(admin_socket)
 
     signals = _StopSignals()

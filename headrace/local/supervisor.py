@@ -22,7 +22,7 @@ import psutil
 
 from autoscaler.fleets.local.process import HEADRACE_COMMAND, is_alive
 from autoscaler.fleets.local.run_dir import RunDir
-from headrace.local.drain_notice import DRAIN_FD_VARIABLE
+from headrace.local.notices import DRAINING, NOTICE_FD_VARIABLE
 from headrace_core.errors import HeadraceError
 from headrace_core.parent_death import tie_to_parent
 from serve.protocol import SOCKETS_VARIABLE, TOKEN_VARIABLE
@@ -32,6 +32,11 @@ log = logging.getLogger(__name__)
 _EARLY_EXIT_S = 5  # a process that exits sooner than this may be in a crash loop
 _MAX_EARLY_EXITS = 5  # in a row
 _KILL_TIMEOUT_S = 2
+_MAX_SILENCE_S = 10  # a process that sends no heartbeat for this long is frozen
+_MAX_START_S = 120  # its imports come before its first heartbeat
+# After a longer gap between two checks, `up` or the whole machine was suspended, not the child.
+_MAX_CHECK_GAP_S = 3
+_EXIT_POLL_S = 0.05
 
 
 class _SupervisedProcess:
@@ -47,20 +52,24 @@ class _SupervisedProcess:
     ) -> None:
         self.name, self.started_s = args[0], time.monotonic()
         listener_fds = [listener.fileno() for listener in listeners]
-        self._drain_reader, drain_writer = socket.socketpair()
+        self.draining = False
+        self._checked_s, self._silence_left_s = self.started_s, float(_MAX_START_S)
+        self._notices, notice_writer = socket.socketpair()
+        self._notices.setblocking(False)
+        notice_writer.setblocking(False)
         variables = {
-            DRAIN_FD_VARIABLE: str(drain_writer.fileno()),
+            NOTICE_FD_VARIABLE: str(notice_writer.fileno()),
             TOKEN_VARIABLE: token,
             SOCKETS_VARIABLE: " ".join(map(str, listener_fds)),
         }
-        with drain_writer:
+        with notice_writer:
             self.process = subprocess.Popen(
                 tie_to_parent([*HEADRACE_COMMAND, *args], keep_stdin=keep_stdin),
                 env=os.environ | variables,
                 stdin=stdin.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[*listener_fds, drain_writer.fileno()],
+                pass_fds=[*listener_fds, notice_writer.fileno()],
                 start_new_session=True,  # also keeps Ctrl-C for `up`, which stops them in order
                 errors="replace",
             )
@@ -75,10 +84,19 @@ class _SupervisedProcess:
     def running(self) -> bool:
         return self.process.poll() is None
 
-    def began_draining(self) -> bool:
-        """Returns True, once, after the process has called `notify_draining`."""
-        readable, _, _ = select.select([self._drain_reader], [], [], 0)
-        return bool(readable) and self._drain_reader.recv(1) != b""
+    def check(self) -> None:
+        """Reads the notices that the process has sent, and kills it if it is frozen."""
+        now_s = time.monotonic()
+        self._silence_left_s -= min(now_s - self._checked_s, _MAX_CHECK_GAP_S)
+        self._checked_s = now_s
+        with suppress(BlockingIOError):
+            while notices := self._notices.recv(4096):
+                self._silence_left_s = _MAX_SILENCE_S
+                self.draining = self.draining or DRAINING in notices
+        if self._silence_left_s < 0 and self.running:
+            log.warning("the %s is frozen; killing it", self.name)
+            self.process.kill()
+            self._silence_left_s = _MAX_SILENCE_S
 
 
 class Supervisor:
@@ -109,11 +127,13 @@ class Supervisor:
         self._autoscaler = self._start_autoscaler()
 
     def restart_stopped(self) -> None:
-        """Replaces a process that has exited, and a gateway that is draining.
+        """Replaces a process that has exited or is frozen, and a gateway that is draining.
 
         Raises `HeadraceError` for a process that is in a crash loop.
         """
-        if self._gateway.began_draining():
+        for child in (*self._gateway_admin_urls, self._autoscaler):
+            child.check()
+        if self._gateway.draining:
             log.info("the gateway is finishing its requests; starting it again beside that one")
             self._gateway = self._start_gateway()
         elif not self._gateway.running:
@@ -204,11 +224,13 @@ class Supervisor:
 
 
 def _terminate(children: Sequence[_SupervisedProcess]) -> None:
-    """Sends SIGTERM to all of them, and waits until they have exited."""
+    """Sends SIGTERM to all of them, and waits until each has exited or is found frozen."""
     for child in children:
         child.process.terminate()
-    for child in children:
-        child.process.wait()
+    while any(child.running for child in children):
+        for child in children:
+            child.check()
+        time.sleep(_EXIT_POLL_S)
 
 
 def _port(listener: socket.socket) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from headrace.training.job import Job, JobPolicy, RunTarget
-from headrace_core.errors import BadField, BadInput, closest
+from headrace_core.errors import BadField, BadInput, bounded_warnings, closest
 from headrace_core.kube.objects import Object
 from manifests.parse.documents import Document
 from manifests.parse.metadata import (
@@ -99,5 +99,5 @@ def parse_job(body: Object, target: RunTarget) -> Job:
             waits_for_nodes=NODE_WAIT_ANNOTATION in metadata.annotations,
         ),
         wants_fabric=metadata.annotations.get(NETWORK_TIER_ANNOTATION) == "best",
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=bounded_warnings(warnings),
     )

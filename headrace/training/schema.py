@@ -9,7 +9,9 @@ from manifests.parse.schema import (
     MAX_RANKS,
     Container,
     Count,
+    Entries,
     EnvVar,
+    Items,
     Metadata,
     Opaque,
     PodFields,
@@ -23,15 +25,15 @@ Ranks = Annotated[Count, Field(le=MAX_RANKS)]
 
 
 class PodMetadata(SchemaModel):
-    labels: dict[str, Text] = {}
-    annotations: dict[str, Text] = {}
+    labels: Entries[Text] = {}
+    annotations: Entries[Text] = {}
     name: Any = None
     namespace: Any = None
     creation_timestamp: Any = None
 
 
 class PodSpec(PodFields):
-    containers: list[Container] = []
+    containers: Items[Container] = []
 
 
 class PodTemplate(SchemaModel):
@@ -67,11 +69,11 @@ class ElasticPolicy(SchemaModel):
     rdzv_host: Text | None = None
     rdzv_port: Positive | None = None
     rdzv_id: Text | None = None
-    rdzv_conf: list[dict[str, Text]] = []
+    rdzv_conf: Items[dict[str, Text]] = []
     standalone: bool = False
     n_proc_per_node: Positive | None = None
     max_restarts: Count | None = None
-    metrics: list[Opaque] = []
+    metrics: Items[Opaque] = []
 
 
 class TorchRoles(SchemaModel):
@@ -123,9 +125,9 @@ class RuntimeRef(SchemaModel):
 
 class Trainer(SchemaModel):
     image: Text | None = None
-    command: list[Text] = []
-    args: list[Text] = []
-    env: list[EnvVar] = []
+    command: Items[Text] = []
+    args: Items[Text] = []
+    env: Items[EnvVar] = []
     num_nodes: Annotated[Positive, Field(le=MAX_RANKS)] | None = None
     num_proc_per_node: Text | None = None
     resources_per_node: Resources = Field(default_factory=Resources)
@@ -136,11 +138,11 @@ class TargetJob(SchemaModel):
 
 
 class TemplateOverride(PodTemplate):
-    target_jobs: list[TargetJob]
+    target_jobs: Items[TargetJob]
 
 
 class SpecOverride(PodSpec):
-    target_jobs: list[TargetJob]
+    target_jobs: Items[TargetJob]
 
 
 class JobSpecPatch(SchemaModel):
@@ -157,7 +159,7 @@ class ReplicatedJobPatch(TargetJob):
 
 
 class JobSetSpecPatch(SchemaModel):
-    replicated_jobs: list[ReplicatedJobPatch] = []
+    replicated_jobs: Items[ReplicatedJobPatch] = []
 
 
 class JobSetPatch(SchemaModel):
@@ -178,11 +180,11 @@ class RuntimePatch(SchemaModel):
 class TrainSpec(SchemaModel):
     runtime_ref: RuntimeRef
     trainer: Trainer
-    runtime_patches: list[RuntimePatch] = []
-    pod_template_overrides: list[TemplateOverride] = []  # Trainer 2.1's form
-    pod_spec_overrides: list[SpecOverride] = []  # and 2.0's
-    labels: dict[str, Text] = {}
-    annotations: dict[str, Text] = {}
+    runtime_patches: Items[RuntimePatch] = []
+    pod_template_overrides: Items[TemplateOverride] = []  # Trainer 2.1's form
+    pod_spec_overrides: Items[SpecOverride] = []  # and 2.0's
+    labels: Entries[Text] = {}
+    annotations: Entries[Text] = {}
     suspend: bool = False
     active_deadline_seconds: Positive | None = None
     managed_by: Text | None = None

@@ -14,7 +14,9 @@ from headrace_core.errors import BadInput, FieldPath, dotted
 from headrace_core.kube.objects import Object, dig
 
 MAX_FILE_BYTES = 1 << 20
-_MAX_VALUES = 100_000  # counted with aliases expanded, which is what stops an alias bomb
+# These two are counted with aliases expanded, which is what stops an alias bomb.
+_MAX_VALUES = 100_000
+_MAX_CHARACTERS = 4 << 20
 _MAX_DEPTH = 40
 _STANDARD_INPUT = Path("-")
 _MANIFEST_SUFFIXES = {".yaml", ".yml", ".json"}
@@ -142,30 +144,36 @@ class _DocumentBuilder:
 
     def __init__(self, file: str) -> None:
         self._file = file
-        self._values_left = _MAX_VALUES
+        self._values_left, self._characters_left = _MAX_VALUES, _MAX_CHARACTERS
         self._lines: dict[FieldPath, int] = {}
 
-    def documents(self, root: yaml.Node) -> Iterator[Document]:
+    def documents(self, root: yaml.Node) -> list[Document]:
         self._lines = {}
-        yield from self._flatten(self._value(root, (), 0), ())
+        objects = dict(self._flatten(self._value(root, (), 0), ()))
+        lines: dict[FieldPath, dict[FieldPath, int]] = {path: {} for path in objects}
+        depths = {len(path) for path in objects}
+        for field, line in self._lines.items():
+            for depth in depths:
+                if field[:depth] in lines and depth <= len(field):
+                    lines[field[:depth]][field[depth:]] = line
+        # An object that `<<` merged into a list has no lines under its own path.
+        return [
+            Document(body, self._file, lines[path] or {(): self._lines[()]})
+            for path, body in objects.items()
+        ]
 
-    def _flatten(self, value: Any, path: FieldPath) -> Iterator[Document]:
-        """Yields the object itself, or each object in an array or a Kubernetes `List`."""
+    def _flatten(self, value: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Object]]:
+        """Yields the object itself, or each object in an array or a `List`, with its path."""
         if isinstance(value, list):
             for index, item in enumerate(value):
                 yield from self._flatten(item, (*path, index))
         elif isinstance(value, dict) and str(value.get("kind")).endswith("List"):
             yield from self._flatten(value.get("items"), (*path, "items"))
         elif isinstance(value, dict):
-            lines = {
-                field[len(path) :]: line
-                for field, line in self._lines.items()
-                if field[: len(path)] == path
-            }
-            yield Document(value, self._file, lines)
+            yield path, value
         elif value is not None:
             raise BadInput(
-                f"{self._file}:{self._lines[path]}: not a manifest: "
+                f"{self._file}:{self._lines.get(path, self._lines[()])}: not a manifest: "
                 "expected fields such as apiVersion and kind"
             )
 
@@ -183,7 +191,13 @@ class _DocumentBuilder:
             ]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, depth + 1)
+        self._count_text(node)
         return self._scalar(node)
+
+    def _count_text(self, node: yaml.Node) -> None:
+        self._characters_left -= len(node.value)
+        if self._characters_left < 0:
+            raise self._error(node, "its aliases expand to more than the limit of 4 MiB of text")
 
     def _mapping(self, node: yaml.Node, path: FieldPath, depth: int) -> dict[str, Any]:
         """Builds a mapping, with its `<<` merges applied and without its null fields."""
@@ -197,12 +211,13 @@ class _DocumentBuilder:
                 for base in bases:
                     if not isinstance(base, dict):
                         raise self._error(key, "only a mapping can be merged with <<")
-                    inherited = base | inherited
+                    inherited.update({n: v for n, v in base.items() if n not in inherited})
             elif not isinstance(key, yaml.ScalarNode):
                 raise self._error(key, "a field name must be text; is this an unrendered template?")
             elif key.value in fields:
                 raise self._error(key, f"{dotted((*path, key.value))}: given twice; remove one")
             else:
+                self._count_text(key)
                 self._lines[(*path, key.value)] = key.start_mark.line + 1
                 fields[key.value] = self._value(child, (*path, key.value), depth)
         if path[-1:] == ("annotations",):

@@ -1,14 +1,23 @@
 """Defines the schema that services and training jobs share: values, containers, pods, metadata."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    FailFast,
+    Field,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 from headrace_core.units import parse_quantity
 
 # Every rank gets the addresses of all ranks in one environment variable, which holds 128 KiB.
 MAX_RANKS = 512
+_MAX_FIELDS = 100  # more than any part of a manifest has
 _INT32_MAX = 2**31 - 1
 
 
@@ -41,6 +50,10 @@ Quantity = Annotated[
     AfterValidator(_validate_quantity),
     Field(json_schema_extra={"x-kubernetes-int-or-string": True}),
 ]
+_Item = TypeVar("_Item")
+# Validation stops at the first wrong item, or it would build an error for each of thousands.
+Items = Annotated[list[_Item], FailFast()]
+Entries = Annotated[dict[str, _Item], FailFast()]
 Opaque = dict[str, Any]  # not validated here; most are passed on to Kubernetes, which does
 
 
@@ -50,6 +63,14 @@ class SchemaModel(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, alias_generator=to_camel, defer_build=True
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_fields(cls, fields: Any) -> Any:
+        """Refuses too many fields with one error, where each unknown one would get its own."""
+        if isinstance(fields, dict) and len(fields) > _MAX_FIELDS:
+            raise ValueError(f"has {len(fields):,} fields, of which most are unknown")
+        return fields
 
     def to_object(self, only: "type[SchemaModel] | None" = None) -> Opaque:
         """Returns the fields that the manifest sets, under their Kubernetes names.
@@ -67,9 +88,9 @@ class EnvVar(SchemaModel):
 
 
 class Resources(SchemaModel):
-    limits: dict[str, Quantity] = {}
-    requests: dict[str, Quantity] = {}
-    claims: list[Opaque] = []
+    limits: Entries[Quantity] = {}
+    requests: Entries[Quantity] = {}
+    claims: Items[Opaque] = []
 
 
 class Container(SchemaModel):
@@ -78,17 +99,17 @@ class Container(SchemaModel):
     name: Text = ""
     image: Text | None = None
     image_pull_policy: Text | None = None
-    command: list[Text] = []
-    args: list[Text] = []
+    command: Items[Text] = []
+    args: Items[Text] = []
     working_dir: Text | None = None
-    env: list[EnvVar] = []
-    env_from: list[Opaque] = []
-    ports: list[Opaque] = []
+    env: Items[EnvVar] = []
+    env_from: Items[Opaque] = []
+    ports: Items[Opaque] = []
     resources: Resources = Field(default_factory=Resources)
-    resize_policy: list[Opaque] = []
+    resize_policy: Items[Opaque] = []
     restart_policy: Text | None = None
-    volume_mounts: list[Opaque] = []
-    volume_devices: list[Opaque] = []
+    volume_mounts: Items[Opaque] = []
+    volume_devices: Items[Opaque] = []
     startup_probe: Opaque | None = None
     readiness_probe: Opaque | None = None
     liveness_probe: Opaque | None = None
@@ -110,36 +131,36 @@ class PodFields(SchemaModel):
     dns_config: Opaque | None = None
     dns_policy: Text | None = None
     enable_service_links: bool | None = None
-    host_aliases: list[Opaque] = []
+    host_aliases: Items[Opaque] = []
     host_ipc: bool | None = Field(None, alias="hostIPC")
     host_network: bool | None = None
     host_pid: bool | None = Field(None, alias="hostPID")
     host_users: bool | None = None
     hostname: Text | None = None
-    image_pull_secrets: list[Opaque] = []
-    init_containers: list[Container] = []
+    image_pull_secrets: Items[Opaque] = []
+    init_containers: Items[Container] = []
     node_name: Text | None = None
-    node_selector: dict[str, Text] = {}
+    node_selector: Entries[Text] = {}
     os: Opaque | None = None
     overhead: Opaque | None = None
     preemption_policy: Text | None = None
     priority: int | None = None
     priority_class_name: Text | None = None
-    readiness_gates: list[Opaque] = []
-    resource_claims: list[Opaque] = []
+    readiness_gates: Items[Opaque] = []
+    resource_claims: Items[Opaque] = []
     restart_policy: Text | None = None
     runtime_class_name: Text | None = None
     scheduler_name: Text | None = None
-    scheduling_gates: list[Opaque] = []
+    scheduling_gates: Items[Opaque] = []
     security_context: Opaque | None = None
     service_account: Text | None = None
     service_account_name: Text | None = None
     share_process_namespace: bool | None = None
     subdomain: Text | None = None
     termination_grace_period_seconds: Count | None = None
-    tolerations: list[Opaque] = []
-    topology_spread_constraints: list[Opaque] = []
-    volumes: list[Opaque] = []
+    tolerations: Items[Opaque] = []
+    topology_spread_constraints: Items[Opaque] = []
+    volumes: Items[Opaque] = []
 
 
 class Metadata(SchemaModel):
@@ -147,8 +168,8 @@ class Metadata(SchemaModel):
 
     name: Text
     namespace: Text = "default"
-    labels: dict[str, Text] = {}
-    annotations: dict[str, Text] = {}
+    labels: Entries[Text] = {}
+    annotations: Entries[Text] = {}
 
     # Written by the API server, and so found in exported objects.
     creation_timestamp: Any = None

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from headrace_core.errors import bounded_warnings
 from headrace_core.kube.objects import Object
 from manifests.names import known_pod_fields
 from manifests.parse.command_line import API_KEY_VARIABLE
@@ -38,7 +39,9 @@ def with_secrets(service: ServiceSpec, documents: Sequence[Document]) -> Service
         container, lookup_in(documents, service.namespace), fields, warnings
     )
     values = {name: text for name, text in values.items() if name not in service.key_variables}
-    return replace(service, resolved_env=values, warnings=(*service.warnings, *warnings))
+    return replace(
+        service, resolved_env=values, warnings=(*service.warnings, *bounded_warnings(warnings))
+    )
 
 
 def replica_environment(service: ServiceSpec, shell: Mapping[str, str]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from autoscaler.fleets.local.environment import replica_environment
+from autoscaler.fleets.local.log_files import read_tail, remove_log, rotate_if_full
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.run_dir import ReplicaProcess, RunDir
 from autoscaler.routes import replica_token
@@ -26,6 +27,7 @@ from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE, token_digest
 # -P keeps a `serve.py` or `manifests/` in the working directory from shadowing ours.
 HEADRACE_COMMAND = (sys.executable, "-P", "-m", "headrace")
 _LOG_TAIL_LINES = 5
+_MAX_CAUSE_BYTES = 4096  # as in a pod's termination message
 _CREATE_TIME_SLACK_S = 2  # setting the clock shifts a process's creation time a little
 
 
@@ -96,26 +98,32 @@ class Launcher:
         )
 
     def reap(self, process: ReplicaProcess) -> str | None:
-        """Returns why a replica has exited, and removes its files. Returns None while it runs."""
+        """Returns why a replica has exited, and removes its files.
+
+        While it runs, this keeps its log within the limit, and returns None.
+        """
+        log_file = self._run_dir.log_file(process.id)
         child = self._children.get(process.id)
         running = child.poll() is None if child else is_alive(process)
         if running:
+            rotate_if_full(log_file)
             return None
         self._children.pop(process.id, None)
         code = child.returncode if child else 0  # that of an adopted replica cannot be had
         cause_file = self._run_dir.cause_file(process.id)
-        log_file = self._run_dir.log_file(process.id)
-        cause, log = _read_if_present(cause_file), _read_if_present(log_file)
-        if log and not process.draining:
-            log_file.replace(self._run_dir.failed_log_file(process.service_key))
+        cause, log = _read_if_present(cause_file), read_tail(log_file)
         cause_file.unlink(missing_ok=True)
-        log_file.unlink(missing_ok=True)
+        remove_log(log_file)
+        if log and not process.draining:
+            with suppress(OSError):  # a full disk must not keep the replica from being replaced
+                self._run_dir.failed_log_file(process.service_key).write_bytes(log)
         shutil.rmtree(self._run_dir.mounts_folder(process.id), ignore_errors=True)
         if cause:
             return cause
         if code == -signal.SIGKILL:
             return "it was killed, perhaps for lack of memory"
-        return "\n".join([f"it exited with {code}:", *log.splitlines()[-_LOG_TAIL_LINES:]])
+        lines = log[-_MAX_CAUSE_BYTES:].decode(errors="replace").splitlines()
+        return "\n".join([f"it exited with {code}:", *lines[-_LOG_TAIL_LINES:]])
 
     def _environment(self, service: ServiceSpec, gpus: list[str]) -> dict[str, str]:
         env = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, cast
 
-from headrace_core.errors import BadField, FieldPath
+from headrace_core.errors import BadField, FieldPath, bounded_warnings
 from headrace_core.kube.objects import Object
 from manifests.kinds.inference_service.annotations import (
     STOP_ANNOTATION,
@@ -194,7 +194,8 @@ def parse_inference_service(
     unread_key_source = ""
     if not api_keys.sources:
         unread_key_source = inputs.environment.unread_source_of(API_KEY_VARIABLE)
-        warnings += _open_service_warnings(inputs, unread_key_source, custom, local)
+        # These go first, since a long list of warnings is cut short.
+        warnings[:0] = _open_service_warnings(inputs, unread_key_source, custom, local)
 
     scaling = read_scaling(metadata, predictor, warnings)
     canary_percent = predictor.canary_traffic_percent
@@ -230,7 +231,7 @@ def parse_inference_service(
         adapters=tuple(adapters),
         parallelism=parallelism,
         wants_fabric=annotations.get(NETWORK_TIER_ANNOTATION) == "best",
-        warnings=tuple(warnings),
+        warnings=bounded_warnings(warnings),
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
@@ -15,6 +16,7 @@ from manifests.kinds.inference_service.schema import (
     raw_predictor,
 )
 from manifests.names import MODEL_CONTAINER
+from manifests.parse.documents import MAX_FILE_BYTES
 from manifests.parse.merge import merge
 from manifests.parse.schema import Metadata, PodFields
 from manifests.parse.validation import API_KEY_MENTION, validate_as
@@ -97,7 +99,7 @@ def _parse_runtime(runtime: Object, metadata: Metadata) -> RuntimeSpec:
     values = {".Name": metadata.name, ".Namespace": metadata.namespace or "default"}
     for name, value in metadata.annotations.items():
         values |= {f".Annotations.{name}": value, f'index .Annotations "{name}"': value}
-    spec = validate_as(RuntimeSpec, _fill_placeholders(runtime.get("spec") or {}, values, ()))
+    spec = validate_as(RuntimeSpec, _fill_placeholders(runtime.get("spec") or {}, values))
     for name, problem in _REFUSED_FIELDS.items():
         if spec.to_object().get(name):
             raise BadField((name,), problem)
@@ -106,20 +108,28 @@ def _parse_runtime(runtime: Object, metadata: Metadata) -> RuntimeSpec:
     return spec
 
 
-def _fill_placeholders(value: Any, values: dict[str, str], path: FieldPath) -> Any:
-    """Replaces the placeholders in every string of `value`, at any depth."""
+def _fill_placeholders(spec: Any, values: dict[str, str]) -> Any:
+    """Replaces the placeholders in every string of `spec`, at any depth."""
+    characters_left = MAX_FILE_BYTES
 
-    def fill(placeholder: re.Match[str]) -> str:
+    def fill(path: FieldPath, placeholder: re.Match[str]) -> str:
+        nonlocal characters_left
         name = placeholder[1].removesuffix("-").strip()
         if name not in values:
             raise BadField(path, f"{placeholder[0]} cannot be filled in; write its value")
+        characters_left -= len(values[name])
+        if characters_left < 0:
+            raise BadField(path, "the placeholders expand to more than the limit of 1 MiB")
         return values[name]
 
-    if isinstance(value, dict):
-        return {key: _fill_placeholders(item, values, (*path, key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_fill_placeholders(item, values, (*path, i)) for i, item in enumerate(value)]
-    return _PLACEHOLDER.sub(fill, value) if isinstance(value, str) else value
+    def filled(value: Any, path: FieldPath) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [filled(item, (*path, index)) for index, item in enumerate(value)]
+        return _PLACEHOLDER.sub(partial(fill, path), value) if isinstance(value, str) else value
+
+    return filled(spec, ())
 
 
 def _with_tag(image: str, tag: str) -> str:

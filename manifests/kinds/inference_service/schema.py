@@ -13,6 +13,8 @@ from headrace_core.kube.objects import Object, dig
 from manifests.parse.schema import (
     Container,
     Count,
+    Entries,
+    Items,
     Metadata,
     Opaque,
     PodFields,
@@ -43,7 +45,7 @@ class Storage(SchemaModel):
     key: Text | None = None
     path: Text = ""
     schema_path: Text | None = None
-    parameters: dict[str, Text] = {}
+    parameters: Entries[Text] = {}
 
 
 class ModelSpec(Container):
@@ -70,7 +72,7 @@ class WorkerSpec(PodFields):
 
     pipeline_parallel_size: Positive | None = None
     tensor_parallel_size: Positive | None = None
-    containers: list[Container] = []
+    containers: Items[Container] = []
 
 
 class Predictor(PodFields):
@@ -91,11 +93,11 @@ class Predictor(PodFields):
     model: ModelSpec | None = None
     huggingface: ModelSpec | None = None
     pytorch: ModelSpec | None = None
-    containers: list[Container] = []
-    storage_uris: list[StorageUri] = []
+    containers: Items[Container] = []
+    storage_uris: Items[StorageUri] = []
     auto_scaling: Opaque | None = None
-    labels: dict[str, Text] = {}
-    annotations: dict[str, Text] = {}
+    labels: Entries[Text] = {}
+    annotations: Entries[Text] = {}
 
     # `interpret` ignores or refuses these, except `workerSpec`, which is validated when it is read.
     name: Text | None = None
@@ -119,7 +121,7 @@ class InferenceServiceSpec(SchemaModel):
     predictor: Predictor
     transformer: Opaque | None = None
     explainer: Opaque | None = None
-    canary: list[Opaque] = []
+    canary: Items[Opaque] = []
 
 
 class InferenceService(SchemaModel):
@@ -133,9 +135,9 @@ class InferenceService(SchemaModel):
 class RuntimeSpec(PodFields):
     """The `spec` of a ServingRuntime or a ClusterServingRuntime."""
 
-    containers: list[Container]
-    labels: dict[str, Text] = {}
-    annotations: dict[str, Text] = {}
+    containers: Items[Container]
+    labels: Entries[Text] = {}
+    annotations: Entries[Text] = {}
     disabled: bool = False
     multi_model: bool = False
     worker_spec: Opaque | None = None

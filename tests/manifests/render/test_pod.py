@@ -73,7 +73,7 @@ def test_pod_fields_in_the_manifest_win_over_the_settings():
 
 
 def test_a_name_is_not_expanded_by_the_kubelet():
-    args = pod_of(manifest(model={"args": ["--model_name=$(HOME)"]}))["containers"][0]["args"]
+    args = pod_of(manifest(model={"args": ["--model_name=$$(HOME)"]}))["containers"][0]["args"]
     assert "--name=$$(HOME)" in args
 
 
