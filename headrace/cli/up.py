@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import signal
 import tempfile
@@ -19,6 +20,7 @@ from rich.text import Text
 from typer import Argument, Option, Typer
 
 from headrace.cli.options import (
+    ADMIN_HOST_HELP,
     MAX_GPUS,
     AdminPort,
     EngineChoice,
@@ -67,6 +69,7 @@ def up(
     ] = None,
     host: Host = "127.0.0.1",
     port: Port = 8080,
+    admin_host: Annotated[str, Option(help=ADMIN_HOST_HELP)] = "127.0.0.1",
     admin_port: AdminPort = 8081,
     engine: EngineOption = EngineChoice.auto,
     max_queue: MaxQueue = 1000,
@@ -93,9 +96,11 @@ def up(
     from manifests.read import EXAMPLE
     from manifests.spec import EngineName
     from serve.engines.choose import resolve_engine
+    from serve.replica.key_guard import refuse_api_key
     from serve.server import listen, url_of
 
     start_logging()
+    refuse_api_key(os.environ)
     watcher = ManifestWatcher(files or [EXAMPLE])
     engines: set[EngineName] = {engine.value}
     if engine == EngineChoice.auto:
@@ -111,7 +116,7 @@ def up(
         gateway_flags.append(f"--gateway-memory={gateway_memory}")
     if port != 0 and port == admin_port:
         raise BadInput(f"--port and --admin-port are both {port}; choose two ports")
-    api_socket, admin_socket = listen(host, port), listen(host, admin_port, "--admin-port")
+    api_socket, admin_socket = listen(host, port), listen(admin_host, admin_port, "--admin-port")
     url, admin_url = url_of(api_socket), url_of(admin_socket)
 
     signals = _StopSignals()
