@@ -91,5 +91,5 @@ async def wait_until(
 
 async def _system_pods(api: KubeClient, selector: str) -> list[Object]:
     """Lists the matching pods of Headrace's own namespace, except those that are terminating."""
-    listing = await api.request("GET", PODS.path(SYSTEM_NAMESPACE), labelSelector=selector)
-    return [pod for pod in listing["items"] if "deletionTimestamp" not in pod["metadata"]]
+    listing = await api.list_all(PODS.path(SYSTEM_NAMESPACE), labelSelector=selector)
+    return [pod for pod in listing.items if "deletionTimestamp" not in pod["metadata"]]

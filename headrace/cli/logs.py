@@ -120,10 +120,10 @@ async def _print_cluster_logs(context: str | None, query: _LogQuery) -> None:
 
     async def list_logs() -> dict[str, _Lines]:
         namespace = query.service.rpartition("/")[0] or api.namespace
-        listing = await api.request("GET", PODS.path(namespace), labelSelector=SERVICE_LABEL)
+        listing = await api.list_all(PODS.path(namespace), labelSelector=SERVICE_LABEL)
         return {
             pod["metadata"]["name"]: api.lines(f"{PODS.path_of(pod)}/log", **parameters)
-            for pod in listing["items"]
+            for pod in listing.items
             if query.matches(namespace, pod["metadata"]["labels"][SERVICE_LABEL])
             and _has_log(pod, query.previous)
         }

@@ -53,8 +53,7 @@ def uninstall(
 async def _list_services(api: "KubeClient", group: names.Group) -> list[Object]:
     from autoscaler.fleets.kubernetes.resources import inference_services
 
-    listing = await api.request("GET", inference_services(group).path())
-    return list(listing["items"])
+    return (await api.list_all(inference_services(group).path())).items
 
 
 def _print_plan(context: str, group: names.Group | None, services: Sequence[Object]) -> None:
@@ -86,7 +85,7 @@ async def _delete_installation(
 
         async def all_gone() -> bool:
             for path in child_lists:
-                if (await api.request("GET", path, labelSelector=selector))["items"]:
+                if (await api.list_all(path, labelSelector=selector)).items:
                     return False
             return not any([await api.get(path) for path in paths])
 

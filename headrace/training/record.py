@@ -24,6 +24,10 @@ def record_name(job: str) -> str:
     return f"{job}-record"
 
 
+class UnreadableRecord(HeadraceError):
+    """A ConfigMap is labelled as a job's record, and does not hold one that can be read."""
+
+
 class JobRecord(NamedTuple):
     """What a cluster keeps of a job.
 
@@ -37,7 +41,7 @@ class JobRecord(NamedTuple):
 
     @classmethod
     def from_object(cls, config_map: Object) -> "JobRecord":
-        """Reads the record in a ConfigMap. Raises `HeadraceError`."""
+        """Reads the record in a ConfigMap. Raises `UnreadableRecord`."""
         try:
             stored = json.loads(config_map["data"][_KEY])
             if stored.pop("version") != _VERSION:
@@ -50,7 +54,8 @@ class JobRecord(NamedTuple):
             return record
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             name, cause = config_map["metadata"]["name"], str(error).splitlines()[0]
-            raise HeadraceError(f"the ConfigMap {name} cannot be read as a job: {cause}") from None
+            message = f"the ConfigMap {name} cannot be read as a job: {cause}"
+            raise UnreadableRecord(message) from None
 
     def data(self) -> dict[str, str]:
         """Returns the ConfigMap's `data`."""

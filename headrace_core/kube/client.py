@@ -6,6 +6,7 @@ This is the only module that imports the `kubernetes` library, for its credentia
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -21,6 +22,8 @@ from headrace_core.kube.objects import Object
 FIELD_MANAGER = "headrace"
 _POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT = aiohttp.ClientTimeout(total=30, sock_connect=3)
+_PAGE_SIZE = 500  # as in client-go; each page has the whole timeout, and is parsed on its own
+_LIST_ATTEMPTS = 3
 _WATCH_S = 240
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_S + 15, sock_connect=3)
 
@@ -72,6 +75,13 @@ PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 DEPLOYMENTS = Resource("apps/v1", "deployments")
 
 
+class Listing(NamedTuple):
+    """All objects of a list, as they were at one resourceVersion."""
+
+    items: list[Object]
+    resource_version: str
+
+
 _RefreshCredentials = Callable[[], Awaitable[None]]
 
 
@@ -100,6 +110,32 @@ class KubeClient:
         with ignore_status(404):
             return await self.request("GET", path)
         return None
+
+    async def list_all(
+        self, path: str, keep: Callable[[Object], Object | None] = lambda o: o, /, **selectors: str
+    ) -> Listing:
+        """Lists objects page by page. `keep` returns what to hold of each, or None for nothing.
+
+        A continue token expires within minutes, and the list then starts again, since pages of two
+        resourceVersions could miss a deletion. None is asked for: with 0, the limit is ignored.
+        """
+        items: list[Object] = []
+        position: dict[str, str] = {}
+        attempts = 1
+        while True:
+            query = selectors | position | {"limit": str(_PAGE_SIZE)}
+            try:
+                page = await self.request("GET", path, None, "json", **query)
+            except KubeError as error:
+                if error.status != HTTPStatus.GONE or not position or attempts == _LIST_ATTEMPTS:
+                    raise
+                items, position, attempts = [], {}, attempts + 1
+                continue
+            items += filter(None, map(keep, page["items"] or ()))
+            # With a selector, a page may be short or empty and yet not be the last.
+            if not (token := page["metadata"].get("continue")):
+                return Listing(items, page["metadata"].get("resourceVersion", ""))
+            position = {"continue": token}
 
     async def delete(self, path: str) -> None:
         with ignore_status(404):

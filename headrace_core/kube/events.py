@@ -32,5 +32,5 @@ async def pod_setup_problem(api: KubeClient, pod: Object, now_s: float) -> Probl
 async def _warning_events(api: KubeClient, item: Object) -> list[Object]:
     metadata = item["metadata"]
     selector = f"involvedObject.uid={metadata['uid']},type=Warning"
-    events = await api.request("GET", EVENTS.path(metadata["namespace"]), fieldSelector=selector)
-    return [event for event in events["items"] if event.keys() >= {"reason", "message"}]
+    events = await api.list_all(EVENTS.path(metadata["namespace"]), fieldSelector=selector)
+    return [event for event in events.items if event.keys() >= {"reason", "message"}]

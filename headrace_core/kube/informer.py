@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
+from headrace_core.backoff import Backoff
 from headrace_core.kube.client import KubeClient, KubeError, Resource
 from headrace_core.kube.objects import Object
 
 log = logging.getLogger(__name__)
-_RETRY_S = 1
+_RETRY = Backoff(first_s=1, max_s=8)
+_MIN_WATCH_S = 1  # between the starts of two watches; a proxy may end each at once
 _ABSENT_RETRY_S = 10
 
 
@@ -21,6 +24,9 @@ class Informer:
     with the key of every object that is added, changed or removed. After an error it lists again.
     While the API server is down, the cache keeps what it had. `transform` cuts each object down to
     what is to be kept of it.
+
+    Its owner's writes go in through `upsert` and `remove`. Their responses and the watch's events
+    may come in any order, and neither brings back an object that has been deleted.
     """
 
     def __init__(
@@ -42,6 +48,11 @@ class Informer:
         self._api, self._key_of, self._on_change = api, key_of, on_change
         self._path, self._selectors = resource.path(namespace), selectors
         self._keys: dict[str, str] = {}  # by uid
+        self._version = 0  # the resourceVersion up to which the list and the watch have told all
+        # The last known version of what the owner has deleted, by uid, until the watch says so too.
+        self._tombstones: dict[str, int] = {}
+        self._written: set[str] = set()  # the uids of responses since the list in progress began
+        self._is_listing = False
 
     @property
     def is_forbidden(self) -> bool:
@@ -56,54 +67,59 @@ class Informer:
         return list(self.groups.get(key, {}).values())
 
     def upsert(self, item: Object) -> None:
-        """Caches an object, unless a version of it that is at least as new is cached.
+        """Caches the response of a write, so that nothing acts on the state before that write.
 
-        Call it with the result of a write too, so as never to act on the state before that write.
+        It is ignored if the watch has got as far, since the object may have been deleted since.
         """
-        uid = item["metadata"]["uid"]
-        if uid in self._keys:
-            cached = self.groups[self._keys[uid]][uid]
-            if _resource_version(cached) >= _resource_version(item):
-                return
-        item["metadata"].pop("managedFields", None)  # half of most objects, and never read here
-        item = self._transform(item)
-        self.remove(item)  # its key may have changed
-        key = self._keys[uid] = self._key_of(item)
-        self.groups.setdefault(key, {})[uid] = item
-        self._on_change(key)
+        if _resource_version(item) <= self._version or not self._is_selected(item):
+            return
+        if self._is_listing:
+            self._written.add(_uid(item))
+        if trimmed := self._trim(item):
+            self._store(trimmed)
 
     def remove(self, item: Object) -> None:
-        uid = item["metadata"]["uid"]
-        if uid in self._keys:
-            key = self._keys.pop(uid)
-            del self.groups[key][uid]
-            if not self.groups[key]:
-                del self.groups[key]
-            self._on_change(key)
+        """Forgets an object that the owner has just deleted."""
+        uid = _uid(item)
+        if uid in self._keys or _resource_version(item) > self._version:
+            self._tombstones[uid] = _resource_version(item)
+        self._drop(uid)
 
     async def run(self) -> None:
         """Lists and watches until it is cancelled."""
-        logged = False
+        clock = asyncio.get_running_loop()
+        logged, failures = False, 0
         while True:
+            listed_s = math.inf
             try:
-                version = await self._list()
-                logged = logged and self.is_forbidden
+                await self._list()
+                logged, listed_s = logged and self.is_forbidden, clock.time()
                 while True:
+                    began_s = clock.time()
                     with self._checking_right("watch"):
-                        version = await self._watch(version)
-            except KubeError as error:
+                        await self._watch()
+                    await asyncio.sleep(began_s + _MIN_WATCH_S - clock.time())
+            except Exception as error:  # such as an answer that is not the API server's
+                is_known = isinstance(error, KubeError)
                 # 410 Gone is routine: the version is too old to watch from, so list again.
-                if error.status != HTTPStatus.GONE and not logged:
-                    log.warning("cannot watch %s: %s", self.resource.plural, error)
+                if getattr(error, "status", None) != HTTPStatus.GONE and not logged:
+                    plural = self.resource.plural
+                    log.warning("cannot watch %s: %s", plural, error, exc_info=not is_known)
                     logged = True
-                await asyncio.sleep(_ABSENT_RETRY_S if self.is_forbidden else _RETRY_S)
+                failures = 1 if clock.time() - listed_s > _RETRY.max_s else failures + 1
+                retry_s = _ABSENT_RETRY_S if self.is_forbidden else _RETRY.delay_s(failures)
+                await asyncio.sleep(retry_s)
 
-    async def _list(self) -> str:
-        """Replaces the cache with a new list, and returns the resourceVersion to watch from."""
-        with self._checking_right("list"):
-            listing = await self._api.request("GET", self._path, None, "json", **self._selectors)
-        self._replace(listing["items"])
-        return str(listing["metadata"]["resourceVersion"])
+    async def _list(self) -> None:
+        """Replaces the cache with a new list."""
+        self._is_listing = True
+        try:
+            with self._checking_right("list"):
+                listing = await self._api.list_all(self._path, self._trim, **self._selectors)
+            self._replace(listing.items, int(listing.resource_version))
+        finally:
+            self._is_listing = False
+            self._written.clear()
 
     @contextmanager
     def _checking_right(self, verb: str) -> Iterator[None]:
@@ -116,30 +132,83 @@ class Informer:
         if self._forbidden_verb == verb:
             self._forbidden_verb = ""
 
-    def _replace(self, items: list[Object]) -> None:
-        old_keys, self.groups, self._keys = list(self.groups), {}, {}
-        for item in items:
-            self.upsert(item)
+    def _replace(self, items: list[Object], version: int) -> None:
+        """Caches a list of this resourceVersion, and keeps the writes that are newer than it."""
+        # Only those made meanwhile count: a cluster that is restored goes back to lower versions.
+        newer = [
+            item
+            for item in self.items()
+            if _uid(item) in self._written and _resource_version(item) > version
+        ]
+        listed = set(map(_uid, items))
+        self._tombstones = {
+            uid: last for uid, last in self._tombstones.items() if uid in listed or last > version
+        }
+        old_keys, self.groups, self._keys, self._version = list(self.groups), {}, {}, version
+        for item in (*items, *newer):
+            self._store(item)
         for key in old_keys:
             self._on_change(key)
         self.has_synced = True
 
-    async def _watch(self, version: str) -> str:
-        """Applies events until the server ends the watch, and returns where to resume it."""
-        async for event in self._api.watch(self._path, resourceVersion=version, **self._selectors):
+    async def _watch(self) -> None:
+        """Applies events until the server ends the watch."""
+        query = self._selectors | {"resourceVersion": str(self._version)}
+        async for event in self._api.watch(self._path, **query):
             item, self._forbidden_verb = event["object"], ""
-            version = item["metadata"]["resourceVersion"]
+            self._version = _resource_version(item)
             if event["type"] == "DELETED":
-                self.remove(item)
-            elif event["type"] != "BOOKMARK":
-                self.upsert(item)
-        return version
+                self._tombstones.pop(_uid(item), None)
+                self._drop(_uid(item))
+            elif event["type"] != "BOOKMARK" and (trimmed := self._trim(item)):
+                self._store(trimmed)
+
+    def _trim(self, item: Object) -> Object | None:
+        """Returns what is to be kept of an object, or None if it cannot be read."""
+        item["metadata"].pop("managedFields", None)  # half of most objects, and never read here
+        try:
+            return self._transform(item)
+        except Exception:  # whatever one object holds, the others must go on
+            log.exception("%s cannot be read", self.resource.path_of(item))
+            return None
+
+    def _store(self, item: Object) -> None:
+        """Caches an object, unless it is deleted or a version at least as new is cached."""
+        uid = _uid(item)
+        # One that a finalizer holds is still there, and has its name.
+        if uid in self._tombstones and "deletionTimestamp" not in item["metadata"]:
+            return
+        if uid in self._keys:
+            cached = self.groups[self._keys[uid]][uid]
+            if _resource_version(cached) >= _resource_version(item):
+                return
+        self._drop(uid)  # its key may have changed
+        key = self._keys[uid] = self._key_of(item)
+        self.groups.setdefault(key, {})[uid] = item
+        self._on_change(key)
+
+    def _drop(self, uid: str) -> None:
+        if uid in self._keys:
+            key = self._keys.pop(uid)
+            del self.groups[key][uid]
+            if not self.groups[key]:
+                del self.groups[key]
+            self._on_change(key)
+
+    def _is_selected(self, item: Object) -> bool:
+        """Returns whether an object has the label `KEY` or `KEY=VALUE` that the watch selects by.
+
+        No event would ever remove one that lacks it.
+        """
+        key, _, value = self._selectors.get("labelSelector", "").partition("=")
+        labels = item["metadata"].get("labels") or {}
+        return not key or (key in labels and value in ("", labels[key]))
 
 
 class OptionalInformer(Informer):
     """Watches a resource that the cluster may lack, gain or lose. An absent one is empty."""
 
-    async def _list(self) -> str:
+    async def _list(self) -> None:
         while True:
             try:
                 return await super()._list()
@@ -148,8 +217,12 @@ class OptionalInformer(Informer):
                 never_allowed = error.status == HTTPStatus.FORBIDDEN and not self.groups
                 if error.status != HTTPStatus.NOT_FOUND and not never_allowed:
                     raise
-            self._replace([])
+            self._replace([], self._version)
             await asyncio.sleep(_ABSENT_RETRY_S)
+
+
+def _uid(item: Object) -> str:
+    return str(item["metadata"]["uid"])
 
 
 def _resource_version(item: Object) -> int:

@@ -5,7 +5,7 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from headrace_core.kube.client import KubeError, connect
+from headrace_core.kube.client import KubeClient, KubeError, connect
 
 # A cloud's plugin, which gives the token that is valid now.
 PLUGIN = """
@@ -45,3 +45,35 @@ async def test_a_token_that_has_expired_is_asked_for_again(tmp_path, monkeypatch
             valid_token = "withheld"
             with pytest.raises(KubeError):
                 await api.get("/version")
+
+
+class PagingApi(KubeClient):
+    """Has the pages `a`, an empty one and `b`. The token of the last expires `expiries` times."""
+
+    def __init__(self, expiries):
+        self.expiries, self.queries = expiries, []
+
+    async def request(self, method, path, body=None, media="json", **query):
+        self.queries.append(query)
+        number = int(query.get("continue", 0))
+        if number == 2 and self.expiries:
+            self.expiries -= 1
+            raise KubeError(410, "the continue parameter is too old")
+        metadata = {"resourceVersion": f"v{self.expiries}", "continue": ["1", "2", ""][number]}
+        return {"metadata": metadata, "items": [{name: 1} for name in ["a", "", "b"][number]]}
+
+
+@pytest.mark.parametrize("expiries", [0, 2])
+async def test_a_list_is_read_in_pages_and_starts_again_when_its_token_expires(expiries):
+    api = PagingApi(expiries)
+    assert await api.list_all("/pods", labelSelector="a") == ([{"a": 1}, {"b": 1}], "v0")
+    assert len(api.queries) == 3 * (expiries + 1)
+    for query in api.queries:
+        assert query.keys() - {"continue"} == {"labelSelector", "limit"}
+
+
+async def test_a_list_that_always_expires_fails():
+    api = PagingApi(expiries=100)
+    with pytest.raises(KubeError, match="too old"):
+        await api.list_all("/pods")
+    assert len(api.queries) == 9

@@ -1,17 +1,19 @@
 """Estimates whether a gang would fit. It counts devices; the scheduler places."""
 
 import asyncio
+import logging
 import math
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from headrace_core.kube.client import NODES, PODS, KubeClient
 from headrace_core.kube.objects import Object
-from headrace_core.kube.scheduling import is_schedulable, node_allows
+from headrace_core.kube.scheduling import NODE_CONSTRAINTS, is_schedulable, node_allows
 from manifests.accelerators import allocatable, is_accelerator, requested_resources
 
+log = logging.getLogger(__name__)
 _MAX_AGE_S = 4  # less than a preempted gang waits, so no listing is from before the preemption
+_AGE_PER_LISTING_TIME = 5  # so that a large cluster is being listed for a fifth of the time at most
 
 
 class CapacityCache:
@@ -19,20 +21,41 @@ class CapacityCache:
 
     def __init__(self, api: KubeClient) -> None:
         self._api, self._lock = api, asyncio.Lock()
-        self._listed_s = -math.inf
+        self._began_s = self._expires_s = -math.inf
         self._listed: tuple[list[Object], list[Object]] = [], []
 
-    async def read(self) -> tuple[list[Object], list[Object]]:
+    async def read(self, waited_s: float = math.inf) -> tuple[list[Object], list[Object]]:
+        """Returns the nodes, and the pods that ask for devices.
+
+        `waited_s` is how long the caller's job has been free to start. The listing is not much
+        older than that, so it shows whatever stopped the job.
+        """
+        clock = asyncio.get_running_loop()
+        oldest_s = clock.time() - waited_s - _MAX_AGE_S
         async with self._lock:
-            if time.monotonic() - self._listed_s > _MAX_AGE_S:
+            began_s = clock.time()
+            if began_s > self._expires_s or self._began_s < oldest_s:
                 live = "status.phase!=Succeeded,status.phase!=Failed"
-                cached = {"resourceVersion": "0"}
-                nodes = await self._api.request("GET", NODES.path(), None, "json", **cached)
-                pods = await self._api.request(
-                    "GET", PODS.path(), None, "json", fieldSelector=live, **cached
-                )
-                self._listed_s, self._listed = time.monotonic(), (nodes["items"], pods["items"])
+                nodes = await self._api.list_all(NODES.path())
+                pods = await self._api.list_all(PODS.path(), _trim_pod, fieldSelector=live)
+                max_age_s = max(_MAX_AGE_S, _AGE_PER_LISTING_TIME * (clock.time() - began_s))
+                self._began_s, self._expires_s = began_s, began_s + max_age_s
+                self._listed = nodes.items, pods.items
             return self._listed
+
+
+def _trim_pod(pod: Object) -> Object | None:
+    """Returns what `should_start` reads of a pod, or None if the pod takes no device."""
+    spec = pod["spec"]
+    try:
+        if not _devices(spec):
+            return None
+    except ValueError as error:  # anybody's pod is listed, and must not stop every job
+        log.warning("%s is not counted: %s", PODS.path_of(pod), error)
+        return None
+    containers = [{"resources": container.get("resources", {})} for container in spec["containers"]]
+    constraints = {field: spec[field] for field in NODE_CONSTRAINTS if field in spec}
+    return {"spec": constraints | {"containers": containers}}
 
 
 def could_hold_some_gpus(specs: Sequence[Object]) -> bool:

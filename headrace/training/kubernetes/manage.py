@@ -1,8 +1,8 @@
 """Submits, suspends and deletes jobs, with the user's own credentials."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
 
 from headrace.training.job import Job
 from headrace.training.kubernetes.capacity import CapacityCache, could_hold_some_gpus, should_start
@@ -15,7 +15,7 @@ from headrace.training.kubernetes.observe import (
 )
 from headrace.training.kubernetes.reconcile import observed_state, reconcile_job, save_state
 from headrace.training.lifecycle import with_user_suspension
-from headrace.training.record import JOB_LABEL, RECORD_LABEL, record_name
+from headrace.training.record import JOB_LABEL, RECORD_LABEL, UnreadableRecord, record_name
 from headrace.training.render import render_job
 from headrace.training.status import JobStatus
 from headrace_core.errors import BadInput, HeadraceError
@@ -38,6 +38,7 @@ from manifests.parse.merge import merge
 from manifests.parse.metadata import NODE_WAIT_ANNOTATION
 from manifests.render.installation import priority_class
 
+log = logging.getLogger(__name__)
 _KINDS = {"ConfigMap": CONFIG_MAPS, "Job": JOBS, "Service": SERVICES, "Secret": SECRETS}
 _POLL_S = 0.5
 _STOP_TIMEOUT_S = 300
@@ -111,7 +112,7 @@ async def _create(api: KubeClient, item: Object) -> Object:
 
 async def _nodes(api: KubeClient, warnings: list[str]) -> list[Object]:
     with ignore_status(403):
-        return list((await api.request("GET", NODES.path()))["items"])
+        return (await api.list_all(NODES.path())).items
     warnings.append("you may not list the nodes, which is how a fabric is found")
     return []
 
@@ -141,11 +142,15 @@ async def status_of(api: KubeClient, namespace: str, name: str) -> JobStatus:
 async def statuses_in(api: KubeClient, namespace: str) -> list[JobStatus]:
     """Returns the status of every job in a namespace."""
     check_job_name(namespace, "any")
-    listing = await api.request("GET", CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
+    listing = await api.list_all(CONFIG_MAPS.path(namespace), labelSelector=RECORD_LABEL)
     statuses = []
-    for name in (dig(item, "metadata", "labels", JOB_LABEL) for item in listing["items"]):
-        with suppress(NoSuchJob):
+    for name in (dig(item, "metadata", "labels", JOB_LABEL) for item in listing.items):
+        try:
             statuses.append(await status_of(api, namespace, name))
+        except NoSuchJob:
+            continue
+        except UnreadableRecord as error:  # one job must not hide the others
+            log.warning("%s", error)
     return statuses
 
 
@@ -154,6 +159,7 @@ async def set_suspended(api: KubeClient, namespace: str, name: str, suspended: b
 
     Returns once the gang has been told to stop or, if it fits, to start.
     """
+    capacity = CapacityCache(api)
     while True:
         snapshot = await read_job(api, namespace, name)
         if (state := snapshot.record.state).finished:
@@ -161,8 +167,10 @@ async def set_suspended(api: KubeClient, namespace: str, name: str, suspended: b
         if state.suspended_by_user != suspended:
             with ignore_status(409):
                 await save_state(api, snapshot, with_user_suspension(state, suspended))
-        elif (await reconcile_job(api, snapshot, CapacityCache(api)))[0].stopped or not suspended:
+        elif (await reconcile_job(api, snapshot, capacity))[0].stopped or not suspended:
             return
+        # Another may be writing the record, or the master has ended and its peers have yet to.
+        await asyncio.sleep(_POLL_S)
 
 
 async def delete(api: KubeClient, namespace: str, name: str) -> None:

@@ -66,8 +66,8 @@ async def list_job_objects(
     api: KubeClient, namespace: str, name: str, kind: Resource
 ) -> list[Object]:
     """Lists the objects of one resource that carry a job's label."""
-    listing = await api.request("GET", kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
-    return list(listing["items"])
+    listing = await api.list_all(kind.path(namespace), labelSelector=f"{JOB_LABEL}={name}")
+    return listing.items
 
 
 async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:

@@ -104,7 +104,8 @@ async def _can_start(snapshot: JobSnapshot, capacity: CapacityCache) -> bool:
     if for_nodes and now_s - state.resume_s > _TRY_ANYWAY_S:
         return True
     with ignore_status(403):  # then only trying can tell
-        return should_start(specs, *await capacity.read(), for_nodes=for_nodes)
+        nodes, pods = await capacity.read(waited_s=now_s - state.resume_s)
+        return should_start(specs, nodes, pods, for_nodes=for_nodes)
     return True
 
 

@@ -44,7 +44,9 @@ class FakeApi(KubeClient):
         return deepcopy(item)
 
     def remove(self, path):
-        self._notify(path, "DELETED", self.objects.pop(path))
+        item = self.objects.pop(path)
+        item["metadata"]["resourceVersion"] = str(next(self._versions))
+        self._notify(path, "DELETED", item)
 
     async def watch(self, path, **query):
         events = asyncio.Queue()
