@@ -158,8 +158,10 @@ class Reconciler:
         record = RevisionRecord.new(manifest, service, template)
         child = children.revision_object(manifest, revision, record)
         # A new Deployment has one replica, which must not start unless it is wanted and granted.
+        # One that is still paused was left by a reconcile that failed or was cancelled.
         needs_grant = service.gpus and not self._gpus.warning
-        if not live and (needs_grant or not wanted) and not has_gangs(child):
+        is_new = not live or (live["spec"].get("paused") and not snapshot.pods_of(live))
+        if is_new and (needs_grant or not wanted) and not has_gangs(child):
             paused = child | {"spec": child["spec"] | {"paused": True}}
             await self._writer.scale(await self._writer.ensure(paused, manifest), 0)
         return await self._writer.ensure(child, manifest)
