@@ -7,6 +7,9 @@
 
 Recommend runs once a second in a task of its own, so that a gateway that is slow to answer does not
 keep a new replica out of the routes.
+
+An exception in a step for one service leaves that service as it is, shows as its problem, and has
+the step tried again. The other services go on.
 """
 
 import asyncio
@@ -24,13 +27,19 @@ from autoscaler.pool.pool import GpuPool
 from autoscaler.pool.reasons import explain_preemption
 from autoscaler.routes import RoutePublisher, assign_bare_names, build_route
 from autoscaler.scaler import ServiceScaler
+from autoscaler.service_errors import ServiceErrors
 from serve.protocol import Route
 
 log = logging.getLogger(__name__)
 _RECOMMEND_EVERY_S = 1.0
+_MIN_PAUSE_S = 0.1  # after a round that took its whole second
 _OBSERVE_EVERY_S = 0.2
 _OBSERVATIONS_PER_START = 100
 _NO_TRAFFIC = Traffic()
+# The steps that can fail for one service.
+_ROUTE, _RECOMMEND = "build its route", "decide its replica count"
+_STORE = "store its capacity"
+_ALLOCATE, _RECONCILE = "give it GPUs", "start or drain its replicas"
 
 
 @dataclass
@@ -50,7 +59,8 @@ class ControlLoop:
         self.publisher = RoutePublisher()
         self.states: Mapping[str, ServiceState] = {}  # the oldest service first
         self.scalers: dict[str, ServiceScaler] = {}
-        self.pool = GpuPool()
+        self.errors = ServiceErrors()
+        self.pool = GpuPool(on_error=lambda key, error: self.errors.record(key, _ALLOCATE, error))
         self.preemptions: dict[str, PreemptionLog] = {}
         self._load_reader = load_reader
         self._routes: dict[str, Route] = {}
@@ -67,7 +77,7 @@ class ControlLoop:
         while True:
             changed = await self._observe()
             if changed is not None:
-                self._publish_routes(changed | self._allocate())
+                self._publish_routes(changed | self._allocate() | self.errors.failing(_ROUTE))
                 self._reconcile()
             await self._sleep_until_next_observation()
 
@@ -77,7 +87,7 @@ class ControlLoop:
             began_s = clock.time()
             reading = await self._load_reader.read(self.fleet.gateway_urls())
             self._recommend(reading, began_s)
-            await asyncio.sleep(began_s + _RECOMMEND_EVERY_S - clock.time())
+            await asyncio.sleep(max(_MIN_PAUSE_S, began_s + _RECOMMEND_EVERY_S - clock.time()))
 
     async def _observe(self) -> Set[str] | None:
         """Takes the fleet's states, and returns the keys of those that changed, once it has all."""
@@ -85,20 +95,31 @@ class ControlLoop:
         if observed is None:
             return None
         self.states = observed.states
+        self.errors.retain(self.states)
         self._dirty |= observed.changed
         return observed.changed
 
     def _publish_routes(self, changed: Set[str]) -> None:
         for key in changed:
             if key in self.states:
-                grant = self.pool.grants.get(key)
-                lacks_gpus = grant.waiting if grant else 0
-                self._routes[key] = build_route(self.states[key], self.fleet.token, lacks_gpus)
+                with self.errors.catch(key, _ROUTE):
+                    self._update_route(key, self.states[key])
             else:
                 self._routes.pop(key, None)
         # Gateways wait for a first table, even that of a fleet without services.
         if changed or not self.publisher.table:
-            self.publisher.publish(assign_bare_names(self._routes[key] for key in self.states))
+            routes = (self._routes[key] for key in self.states if key in self._routes)
+            self.publisher.publish(assign_bare_names(routes))
+
+    def _update_route(self, key: str, state: ServiceState) -> None:
+        """Builds a service's route. If that fails, the last one stays, with the present keys."""
+        previous, grant = self._routes.get(key), self.pool.grants.get(key)
+        if previous and previous.keys != state.access.keys:
+            self._routes[key] = previous.model_copy(update={"keys": state.access.keys})
+        route = build_route(state, self.fleet.token, grant.waiting if grant else 0)
+        if route != previous:
+            route.model_dump_json()  # text that is not Unicode must fail here, and not in the table
+        self._routes[key] = route
 
     def _recommend(self, reading: LoadReading, now_s: float) -> None:
         """Decides every service's replica count, and marks those whose decision changed."""
@@ -107,26 +128,40 @@ class ControlLoop:
             for key in self.states
         }
         for key, state in self.states.items():
-            scaler = self.scalers[key]
-            previous = scaler.decision
-            decision = scaler.decide(
-                state,
-                reading.traffic.get(key, _NO_TRAFFIC),
-                reading.canary_traffic.get(key, _NO_TRAFFIC),
-                reading.metrics_complete,
-                now_s,
-            )
-            target = scaler.learnt_target
-            if target and target.stored and target.stored != state.learnt and state.is_leader:
-                self.fleet.store_learnt(state, target.stored)
-            if decision != previous:
-                self._dirty.add(key)
-            old_count = previous.total.replicas if previous else state.size
-            new_count, reason = decision.total.replicas, decision.total.reason
-            if new_count != old_count and state.is_leader:
-                log.info("%s: %d -> %d replicas: %s", key, old_count, new_count, reason)
-                self._resized.set()
+            with self.errors.catch(key, _RECOMMEND):
+                self._recommend_for(key, state, reading, now_s)
+        for key in self.errors.failing(_RECOMMEND) & self.scalers.keys():
+            # What the scaler remembers may be the cause, so only its last decision stays.
+            decision = self.scalers[key].decision
+            self.scalers[key] = ServiceScaler(self.fleet.first_start_s)
+            self.scalers[key].decision = decision
         self._idle = self.states.keys() - reading.traffic.keys()
+
+    def _recommend_for(
+        self, key: str, state: ServiceState, reading: LoadReading, now_s: float
+    ) -> None:
+        scaler = self.scalers[key]
+        previous = scaler.decision
+        decision = scaler.decide(
+            state,
+            reading.traffic.get(key, _NO_TRAFFIC),
+            reading.canary_traffic.get(key, _NO_TRAFFIC),
+            reading.metrics_complete,
+            now_s,
+        )
+        if decision != previous:
+            self._dirty.add(key)
+        old_count = previous.total.replicas if previous else state.size
+        new_count, reason = decision.total.replicas, decision.total.reason
+        if new_count != old_count and state.is_leader:
+            log.info("%s: %d -> %d replicas: %s", key, old_count, new_count, reason)
+            self._resized.set()
+        target = scaler.learnt_target
+        if target and target.stored and target.stored != state.learnt and state.is_leader:
+            with self.errors.catch(key, _STORE):
+                self.fleet.store_learnt(state, target.stored)
+        else:
+            self.errors.clear(key, _STORE)
 
     def _allocate(self) -> Set[str]:
         """Shares the GPUs, and returns the keys of the services whose grant changed."""
@@ -142,6 +177,9 @@ class ControlLoop:
                 self.pool.update(state, None, self.fleet.first_start_s)
         changed = self.pool.allocate(self.fleet.gpus, now_s)
         self._dirty |= changed
+        for key in self.errors.failing(_ALLOCATE):
+            if not self.pool.is_excluded(key):
+                self.errors.clear(key, _ALLOCATE)
         for key, preemption in self.pool.new_preemptions:
             log.info("%s: %s", key, explain_preemption(preemption))
             entry = self.preemptions.setdefault(key, PreemptionLog(preemption, now_s))
@@ -151,7 +189,7 @@ class ControlLoop:
 
     def _reconcile(self) -> None:
         """Hands each dirty service to the fleet. A new one waits for its first decision."""
-        dirty, self._dirty = self._dirty, set()
+        dirty, self._dirty = self._dirty | self.errors.failing(_RECONCILE), set()
         for key in dirty:
             state, scaler, grant = (
                 self.states.get(key),
@@ -159,8 +197,9 @@ class ControlLoop:
                 self.pool.grants.get(key),
             )
             if state and scaler and scaler.decision:
-                decision = grant.limit(scaler.decision) if grant else scaler.decision
-                self.fleet.reconcile(state, decision, grant)
+                with self.errors.catch(key, _RECONCILE):
+                    decision = grant.limit(scaler.decision) if grant else scaler.decision
+                    self.fleet.reconcile(state, decision, grant)
 
     async def _sleep_until_next_observation(self) -> None:
         """Sleeps for one period, or until a replica count changes.

@@ -2,7 +2,7 @@
 
 import hmac
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import orjson
 from fastapi import FastAPI, Header, HTTPException, Response
@@ -14,7 +14,7 @@ from autoscaler.loop import ControlLoop
 from autoscaler.observability.history import RETENTION_S
 from autoscaler.observability.metrics import AutoscalerMetrics
 from autoscaler.observability.recorder import HistoryRecorder
-from autoscaler.observability.status import describe_gpus, describe_service
+from autoscaler.observability.status import status_json
 
 _LONG_POLL_S = 5
 _DASHBOARD = Path(__file__).parent / "dashboard"
@@ -43,12 +43,9 @@ def admin_app(loop: ControlLoop, recorder: HistoryRecorder, log_folder: Path | N
         return Response(status_code=204)
 
     @app.get("/status")
-    async def status() -> list[dict[str, Any]]:
+    async def status() -> Response:
         await ready()
-        return [
-            describe_service(state, loop.scalers.get(key)) | describe_gpus(loop, state)
-            for key, state in loop.states.items()
-        ]
+        return Response(status_json(loop), media_type="application/json")
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -59,8 +59,8 @@ class ServiceHistory:
         self._fixed_replica_seconds += max_replicas * elapsed_s
         if self._times_s and now_s <= self._times_s[-1]:
             return  # the clock was set back, and the times must stay sorted
+        self._values.extend(array("f", sample))  # all of it or none, or the columns would shift
         self._times_s.append(now_s)
-        self._values.extend(sample)
         if self._times_s[0] < now_s - _TRIM_AFTER_S:
             expired = bisect_left(self._times_s, now_s - RETENTION_S)
             del self._times_s[:expired]

@@ -62,11 +62,14 @@ class AutoscalerMetrics(Collector):
         states = self._loop.states if is_leader else {}
         for key, state in states.items():
             labels = [state.service.namespace, state.service.name]
-            for name, value in self._gauge_values(state).items():
-                gauges[name].add_metric(labels, value)
-            replicas.add_metric([*labels, "ready"], len(state.ready))
-            replicas.add_metric([*labels, "starting"], len(state.starting))
-            replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
+            with self._loop.errors.catch(key, "compute its metrics"):
+                for name, value in self._gauge_values(state).items():
+                    gauges[name].add_metric(labels, float(value))
+                replicas.add_metric([*labels, "ready"], len(state.ready))
+                replicas.add_metric([*labels, "starting"], len(state.starting))
+                replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
+            problems = state.problem, state.access.problem, self._loop.errors.problem(key)
+            gauges["problem"].add_metric(labels, any(problems))
             if history := self._recorder.histories.get(key):
                 replica_seconds.add_metric(labels, history.replica_seconds)
                 gpu_seconds.add_metric(labels, history.gpu_seconds)
@@ -88,7 +91,6 @@ class AutoscalerMetrics(Collector):
             "gpus": gpus["gpus"],
             "waiting_for_gpus": gpus["waiting_for_gpus"],
             "gpu_wait_seconds": gpus["gpu_wait"]["seconds"] if gpus["gpu_wait"] else 0,
-            "problem": bool(state.problem or state.access.problem),
         }
         if objective := describe_objective(state, scaler):
             values |= {

@@ -38,8 +38,9 @@ class HistoryRecorder:
             for batch in range(batch_count):
                 for state in states[batch::batch_count]:
                     key = state.service.key
-                    first_token_times_s = [t for report in reports for t in report.get(key, ())]
-                    self._record(state, first_token_times_s, now_s)
+                    with self._loop.errors.catch(key, "record its history"):
+                        first_token_times_s = [t for report in reports for t in report.get(key, ())]
+                        self._record(state, first_token_times_s, now_s)
                 await asyncio.sleep(SAMPLE_EVERY_S / batch_count)
 
     def _record(self, state: ServiceState, first_token_times_s: list[float], now_s: float) -> None:
@@ -67,7 +68,7 @@ class HistoryRecorder:
 
     async def _fetch_first_token_times(self, gateway_url: str) -> dict[str, list[float]]:
         """Returns a gateway's recent times to first token, in seconds, by service key."""
-        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+        with suppress(aiohttp.ClientError, TimeoutError, TypeError, ValueError):
             async with self._session.get(
                 f"{gateway_url}/first-tokens", timeout=_TIMEOUT, raise_for_status=True
             ) as response:

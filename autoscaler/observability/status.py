@@ -1,7 +1,11 @@
 """Describes a service for /status, which `headrace status` and the dashboard read."""
 
 import asyncio
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+import orjson
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.loop import ControlLoop
@@ -13,6 +17,30 @@ from autoscaler.pool.service_grant import NO_LIMIT
 from autoscaler.routes import traffic_shares
 from autoscaler.scaler import ServiceScaler
 from manifests.spec import Scaling
+
+_DESCRIBE = "describe it"
+_NO_GPUS = {"gpus": 0, "waiting_for_gpus": 0, "gpu_wait": None, "gave_way": None}
+
+
+def status_json(loop: ControlLoop) -> bytes:
+    """Returns the body of /status. A service that cannot be described shows only why."""
+    entries = filter(None, (_status_entry(loop, state) for state in loop.states.values()))
+    return b"[%b]" % b",".join(entries)
+
+
+def _status_entry(loop: ControlLoop, state: ServiceState) -> bytes:
+    key = state.service.key
+    with loop.errors.catch(key, _DESCRIBE):
+        shown = state
+        if errors := loop.errors.problem(key, but=_DESCRIBE):
+            shown = replace(state, problem="; ".join(filter(None, (state.problem, errors))))
+        entry = describe_service(shown, loop.scalers.get(key)) | describe_gpus(loop, state)
+        return orjson.dumps(entry)
+    with suppress(Exception):  # the log has the first error
+        problem = loop.errors.problem(key)
+        bare = ServiceState(state.service, (), state.size, problem=problem, access=state.access)
+        return orjson.dumps(describe_service(bare, None) | _NO_GPUS)
+    return b""
 
 
 def current_decision(state: ServiceState, scaler: ServiceScaler | None) -> Decision:

@@ -18,6 +18,7 @@ from http import HTTPStatus
 
 import aiohttp
 
+from autoscaler.api_keys import Access
 from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
@@ -32,6 +33,7 @@ from autoscaler.policy.objective.learnt import Learnt
 from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.probe import Prober
 from autoscaler.revisions import ServiceDecision
+from autoscaler.service_errors import ServiceErrors
 from headrace_core.backoff import Backoff
 from headrace_core.kube.client import SECRETS, KubeClient, ignore_status
 from headrace_core.kube.leader_election import LeaderElection
@@ -42,11 +44,13 @@ from manifests.names import AUTOSCALER, SYSTEM_NAMESPACE, TOKEN_SECRET
 log = logging.getLogger(__name__)
 # No event says that a start has grown longer, or that a wait for a node or a retry has run out.
 _UNSETTLED_RESYNC_S = 1
-# A worker makes one request at a time. A new leader's thousands of requests must leave some of the
-# client's 100 connections free, or the renewal of its Lease would wait behind them.
+# A worker makes one request at a time, as do 8 more for slow services. A new leader's thousands of
+# requests must leave some of the client's 100 connections free for the renewal of its Lease.
 _WORKERS = 32
 _RETRY = Backoff(first_s=1, max_s=2)  # short, since a scale-up waits for it too
 _REJECTED = ServiceDecision(Decision(0, "its manifest is refused"))
+_READ, _COUNT_GPUS = "read its objects", "count the GPUs"
+_CLUSTER = "the cluster"  # in the place of a service's key, for an error that is no service's
 
 
 @dataclass
@@ -57,6 +61,7 @@ class _TrackedService:
     prober: Prober
     writer: Writer  # outlives a term as leader, so that the next need not apply everything again
     state: ServiceState | None = None  # None until one of its manifests has been accepted
+    access: Access | None = None  # None if the last attempt to read the service did not get so far
     resync_at_s: float = 0
     # These are set only on the leader.
     decision: ServiceDecision | None = None
@@ -89,6 +94,7 @@ class KubeFleet:
         self._api, self._cache, self._election, self._session = api, cache, election, session
         self._key_secrets = KeySecretPoller(api, on_change=cache.dirty.add)
         self._services: dict[str, _TrackedService] = {}
+        self._errors = ServiceErrors()
         clock = asyncio.get_running_loop().time
         self._gpus = ClusterGpus(cache.inventory, lambda s: self._tracked(s).snapshot, clock)
         self._gpus_warning = ""
@@ -117,14 +123,18 @@ class KubeFleet:
             return None
         # Nothing below awaits, so a worker never finds a service half updated.
         self._follow_leadership()
-        self._follow_gpus()
+        with self._errors.catch(_CLUSTER, _COUNT_GPUS):  # the last count stays in use
+            self._follow_gpus()
         now_s = asyncio.get_running_loop().time()
         dirty = self._cache.dirty
         dirty.update(key for key, tracked in self._services.items() if tracked.resync_at_s <= now_s)
         keys = dirty | self._stale
         self._stale.clear()
         for key in keys:
-            self._refresh(key, now_s)
+            with self._errors.catch(key, _READ):
+                self._refresh(key, now_s)
+        for key in self._errors.failing(_READ):
+            self._keep_last_state(key)
         self._slow_idle_probes(idle, refreshed=keys)
         changed, self._changed = self._changed, set()
         if changed:
@@ -171,7 +181,8 @@ class KubeFleet:
         if not self._cache.has_synced:
             return False
         for key in self._cache.dirty:
-            self._track(key)
+            with self._errors.catch(key, _READ):
+                self._track(key)
         for tracked in self._services.values():
             await tracked.prober.wait_for_first_attempts()
         return self._key_secrets.has_synced
@@ -210,6 +221,8 @@ class KubeFleet:
 
     def _refresh(self, key: str, now_s: float) -> None:
         """Reads one service's state again, and queues it if that may call for a write."""
+        if key in self._services:
+            self._services[key].access = None
         tracked = self._track(key)
         if tracked and self._key_secrets.is_loading(key):
             self._cache.dirty.add(key)  # try again at the next observation
@@ -230,6 +243,20 @@ class KubeFleet:
             if self._queue:
                 self._queue.add(key)
 
+    def _keep_last_state(self, key: str) -> None:
+        """Has a service that cannot be read serve on as it was, and hold its GPUs and its name.
+
+        It stays dirty, so it is read again and is not reconciled. Unknown keys close it.
+        """
+        self._cache.dirty.add(key)
+        tracked, problem = self._services.get(key), self._errors.problem(key)
+        if tracked and tracked.state:
+            access, is_leader = tracked.access or Access((), problem), self._queue is not None
+            state = replace(tracked.state, problem=problem, access=access, is_leader=is_leader)
+            if state != tracked.state:
+                tracked.state = state
+                self._changed.add(tracked.snapshot.key)
+
     def _track(self, key: str) -> _TrackedService | None:
         """Takes a new snapshot of a service, and polls its pods and its Secrets from now on."""
         snapshot, tracked = self._cache.snapshot(key), self._services.get(key)
@@ -243,29 +270,26 @@ class KubeFleet:
             self._services[key] = _TrackedService(snapshot, prober, writer)
         tracked = self._services[key]
         tracked.snapshot = snapshot
+        self._key_secrets.track(key, snapshot)
         urls = {pod["metadata"]["uid"]: url for pod in snapshot.pods if (url := pod_url(pod))}
         tracked.prober.wants_timings = bool(snapshot.service and snapshot.service.scaling.objective)
         tracked.prober.set_targets(urls)
-        self._key_secrets.track(key, snapshot)
         return tracked
 
     def _untrack(self, key: str) -> None:
         tracked = self._services.pop(key)
-        tracked.prober.close()
-        self._key_secrets.untrack(key)
-        self._gpus.forget(tracked.snapshot.key)
         self._changed.add(tracked.snapshot.key)
+        tracked.prober.close()
+        self._gpus.forget(tracked.snapshot.key)
+        self._key_secrets.untrack(key)
 
     def _read_state(self, key: str, tracked: _TrackedService) -> ServiceState | None:
         snapshot, probes = tracked.snapshot, tracked.prober.probes
         if not snapshot.service:
             return None
         access, settings = self._key_secrets.access(key, snapshot), self._cache.settings
-        try:
-            state = read_state(snapshot, snapshot.service, probes, access, settings, time.time())
-        except Exception:  # whatever one service's objects hold, the others must go on
-            log.exception("%s: its pods cannot be read", snapshot.key)
-            return None
+        tracked.access = access
+        state = read_state(snapshot, snapshot.service, probes, access, settings, time.time())
         # The leader goes by its own last decision, so that a hand edit of the count is undone.
         size = tracked.decision.unsplit.replicas if tracked.decision else state.size
         misfit, warnings = self._gpus.diagnose(snapshot, snapshot.latest)

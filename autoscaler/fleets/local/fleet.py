@@ -5,7 +5,7 @@ import logging
 import signal
 import time
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.local.learnt_store import LearntStore
@@ -19,6 +19,7 @@ from autoscaler.pool.service_grant import NO_LIMIT, ServiceGrant
 from autoscaler.probe import Prober
 from autoscaler.replica_plan import ReplicaInfo, running_size
 from autoscaler.revisions import ServiceDecision, TrafficSplit, resolve_split
+from autoscaler.service_errors import ServiceErrors
 from headrace_core.backoff import Backoff
 from manifests.spec import ServiceSpec
 from serve.protocol import ReplicaStatus
@@ -29,6 +30,7 @@ _BACKOFF_RESET_S = 60  # a replica that served this long wipes out the failures 
 _MAX_UNRESPONSIVE_S = 20
 _MAX_UNRESPONSIVE_LOADING_S = 120  # imports and loading can keep a healthy replica from answering
 _EXIT_GRACE_S = 20
+_SPARES = "the spares"  # in the place of a service's key
 _RevisionKey = tuple[str, str]  # a service's key, and one of its revisions
 
 
@@ -72,6 +74,8 @@ class LocalFleet:
         self._sizes: dict[str, int] = {}  # the count last asked for, by service key
         self._crash_loops: dict[_RevisionKey, _CrashLoop] = {}
         self._unschedulable: set[_RevisionKey] = set()  # revisions that find no free GPU
+        self._states: dict[str, ServiceState] = {}
+        self._errors = ServiceErrors()  # by service key, and by replica id
         self._has_synced = False
         self.gpus = MachineGpus(len(machine.pool_ids), self._gpus_of)
 
@@ -83,33 +87,40 @@ class LocalFleet:
         services = {served.service.key: served for served in self._run_dir.services()}
         for process in self._processes.values():
             if process.service_key not in services:
-                self._drain(process)
+                with self._errors.catch(process.id, "drain it"):
+                    self._drain(process)
         self._reap()
         self._prober.wants_timings = any(s.service.scaling.objective for s in services.values())
         self._prober.set_targets({p.id: p.url for p in self._processes.values()})
         if not self._has_synced:  # or the first route table would lack the adopted replicas
             await self._prober.wait_for_first_attempts()
             self._has_synced = True
-        replicas: dict[str, list[ReplicaInfo]] = {}
+        processes: dict[str, list[ReplicaProcess]] = {}
         for process in self._processes.values():
-            replicas.setdefault(process.service_key, []).append(self._observe_replica(process))
+            processes.setdefault(process.service_key, []).append(process)
         removed = self._sizes.keys() - services.keys()
         for key in removed:
             del self._sizes[key]
-        states = {
-            key: self._read_state(served, replicas.get(key, [])) for key, served in services.items()
+        self._errors.retain({*services, *self._processes, _SPARES})
+        states = self._states = {
+            key: state
+            for key, served in services.items()
+            if (state := self._observe_service(served, processes.get(key, [])))
         }
         self._update_rollouts(list(states.values()))
         # The replicas of a removed service hold their GPUs until they have drained.
-        orphans = (p for p in self._processes.values() if p.service_key not in services)
+        orphans = (p for p in self._processes.values() if p.service_key not in states)
         self.gpus.set_terminating(sum(len(process.gpus) for process in orphans))
-        self._spares.reconcile(list(states.values()), self._free_gpus())
+        with self._errors.catch(_SPARES, "start or stop one"):
+            self._spares.reconcile(list(states.values()), self._free_gpus())
         return FleetState(states, changed=states.keys() | removed)
 
     def reconcile(
         self, state: ServiceState, decision: ServiceDecision, grant: ServiceGrant | None
     ) -> None:
         key, split = state.service.key, state.traffic_split
+        if self._errors.problem(key):
+            return  # its state is out of date, and would have the same replicas started again
         self._sizes[key] = decision.unsplit.replicas
         specs, sizes = self._rollouts[key].versions, split.sizes(decision)
         grant = grant or NO_LIMIT
@@ -148,7 +159,7 @@ class LocalFleet:
             gpus = self._free_gpus()[: self._machine.fit(service).gpus]
             try:
                 process = self._spares.take(service, gpus) or self._launcher.start(service, gpus)
-            except OSError as error:
+            except Exception as error:  # whatever the cause, the next attempt must back off
                 cause = f"no process could be started: {error}"
                 crash_loop.record_failure(cause, time.monotonic(), failed_to_start=True)
                 return
@@ -165,6 +176,16 @@ class LocalFleet:
             return self._machine.fit(spec).gpus
         replicas = (replica for replica in state.replicas if replica.revision == revision)
         return max((gpus for replica in replicas for _, gpus in replica.gpus), default=0)
+
+    def _observe_service(
+        self, served: LocalService, processes: list[ReplicaProcess]
+    ) -> ServiceState | None:
+        """Returns a service's state. If that fails, it is the last one with the present keys."""
+        key = served.service.key
+        with self._errors.catch(key, "read its replicas"):
+            return self._read_state(served, list(map(self._observe_replica, processes)))
+        last = self._states.get(key)
+        return last and replace(last, problem=self._errors.problem(key), access=served.access)
 
     def _read_state(self, served: LocalService, replicas: list[ReplicaInfo]) -> ServiceState:
         service, key = served.service, served.service.key
@@ -251,14 +272,17 @@ class LocalFleet:
         """Kills replicas that hang or drain for too long, and forgets those that have exited."""
         now_s = time.monotonic()
         for process in list(self._processes.values()):
-            if process.kill_at_s is not None and now_s > process.kill_at_s:
-                send_signal(process, signal.SIGKILL)
-            elif self._is_unresponsive(process) and is_alive(process):
-                self._run_dir.cause_file(process.id).write_text("it stopped answering")
-                send_signal(process, signal.SIGKILL)
-            exit_cause = self._launcher.reap(process)
-            if exit_cause is None:
-                continue
+            with self._errors.catch(process.id, "check its process"):
+                self._reap_process(process, now_s)
+
+    def _reap_process(self, process: ReplicaProcess, now_s: float) -> None:
+        if process.kill_at_s is not None and now_s > process.kill_at_s:
+            send_signal(process, signal.SIGKILL)
+        elif self._is_unresponsive(process) and is_alive(process):
+            self._run_dir.cause_file(process.id).write_text("it stopped answering")
+            send_signal(process, signal.SIGKILL)
+        exit_cause = self._launcher.reap(process)
+        if exit_cause is not None:
             del self._processes[process.id]
             self._save_processes()
             if not process.draining:

@@ -46,7 +46,7 @@ class Spares:
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._waiting: dict[_SpareKey, ReplicaProcess] = {}
         self._killed: list[ReplicaProcess] = []  # until they have been reaped
-        self._retry_at_s = 0.0
+        self._retry_at_s: dict[str, float] = {}  # by service key
         for file in run_dir.hold_files():
             with suppress(ValidationError):  # its autoscaler died while writing it
                 key, process = _HOLD_FILE.validate_json(file.read_bytes())
@@ -75,8 +75,9 @@ class Spares:
         # A spare's imports would take the cores from a replica that somebody is waiting for.
         if any(state.starting for state in states):
             return
+        self._retry_at_s = {k: s for k, s in self._retry_at_s.items() if s > time.monotonic()}
         for key, service in wanted.items():
-            if key not in self._waiting and time.monotonic() >= self._retry_at_s:
+            if key not in self._waiting and key.service_key not in self._retry_at_s:
                 self._start(key, service)
 
     def _wanted(
@@ -100,7 +101,7 @@ class Spares:
         try:
             process = self._waiting[key] = self._launcher.start(service, list(key.gpus), spare=True)
             self._run_dir.hold_file(process.id).write_bytes(_HOLD_FILE.dump_json((key, process)))
-        except OSError as error:
+        except Exception as error:  # whatever the cause, the next attempt must wait
             self._record_failure(key, str(error))
 
     def _reap(self, process: ReplicaProcess) -> str | None:
@@ -110,7 +111,7 @@ class Spares:
 
     def _record_failure(self, key: _SpareKey, cause: str) -> None:
         log.warning("%s: its spare failed, so the next start is cold: %s", key.service_key, cause)
-        self._retry_at_s = time.monotonic() + _RETRY_AFTER_S
+        self._retry_at_s[key.service_key] = time.monotonic() + _RETRY_AFTER_S
 
     def _key(self, service: ServiceSpec, gpus: Sequence[str]) -> _SpareKey:
         return _SpareKey(

@@ -40,11 +40,11 @@ class Service:
 class World:
     """Plays the fleet, and checks at each step that no node or quota is overfull."""
 
-    def __init__(self, nodes, *services, quotas=None):
+    def __init__(self, nodes, *services, quotas=None, **pool_options):
         self.nodes = nodes if isinstance(nodes, dict) else {"n": nodes}
         self.inventory = Inventory(self.nodes | (quotas or {}))
         self.services = {service.key: service for service in services}
-        self.pool, self.now_s = GpuPool(), 0
+        self.pool, self.now_s = GpuPool(**pool_options), 0
         self.preemptions = []  # the time, the victim's key and the Preemption
         self.starts = 0
         self._ids, self._gone_at_s = itertools.count(), {}
