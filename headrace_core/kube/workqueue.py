@@ -97,6 +97,7 @@ class WorkQueue:
     async def _reconcile_or_give_way(self, reconcile: Reconcile, key: str) -> float | None:
         """Reconciles a key, but asks for it again instead if that is slow while others wait."""
         clock = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

@@ -1,5 +1,6 @@
 """Reads a job's record, Jobs and pods from the cluster."""
 
+import asyncio
 import re
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from manifests.names import DEFAULT_CONTAINER_ANNOTATION
 JOBS = Resource("batch/v1", "jobs")
 _NO_POD_AFTER_S = 2  # by which time a Job has made its pod, unless that was refused
 _NOT_SET_UP_AFTER_S = 5
+_REREAD_AFTER_S = 0.1
 
 
 class NoSuchJob(BadInput):
@@ -73,6 +75,13 @@ async def list_job_objects(
 async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
     """Reads a consistent snapshot of a job. Raises `NoSuchJob`."""
     check_job_name(namespace, name)
+    while not (snapshot := await _read_unless_changed(api, namespace, name)):
+        await asyncio.sleep(_REREAD_AFTER_S)
+    return snapshot
+
+
+async def _read_unless_changed(api: KubeClient, namespace: str, name: str) -> JobSnapshot | None:
+    """Reads a job, or returns None if a new attempt may have begun since its record was read."""
     config_map = await api.get(CONFIG_MAPS.path(namespace, record_name(name)))
     labels = dig(config_map, "metadata", "labels") or {}
     if not config_map or RECORD_LABEL not in labels or labels.get(JOB_LABEL) != name:
@@ -83,9 +92,7 @@ async def read_job(api: KubeClient, namespace: str, name: str) -> JobSnapshot:
     snapshot = JobSnapshot(config_map, JobRecord.from_object(config_map), jobs, pods)
     jobs_missing = len(snapshot.current(jobs)) < len(snapshot.record.roles)
     if jobs_missing and await api.get(CONFIG_MAPS.path_of(config_map)) != config_map:
-        return await read_job(
-            api, namespace, name
-        )  # a new attempt has begun since we read the record
+        return None
     return snapshot
 
 
