@@ -9,6 +9,7 @@ from typing import NamedTuple
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from autoscaler.policy.gateways import GatewayLoad
 from autoscaler.policy.observation import Traffic
 from serve.protocol import LoadCounters, LoadReport
 
@@ -29,6 +30,7 @@ class LoadReading(NamedTuple):
     traffic: dict[str, Traffic]  # by service key; idle services are left out
     canary_traffic: dict[str, Traffic]  # the part of `traffic` that was meant for a canary
     metrics_complete: bool  # there are gateways, and every one answered
+    gateways: dict[str, GatewayLoad]  # the own load of each that answered, by its URL
 
 
 class LoadReader:
@@ -40,13 +42,14 @@ class LoadReader:
 
     async def read(self, urls: Sequence[str]) -> LoadReading:
         reports = await asyncio.gather(*map(self._fetch, urls))
-        reading = LoadReading({}, {}, metrics_complete=bool(reports) and all(reports))
+        reading = LoadReading({}, {}, metrics_complete=bool(reports) and all(reports), gateways={})
         self._last_reports = {url: r for url, r in self._last_reports.items() if url in urls}
         for url, report in zip(urls, reports, strict=True):
             if not report:
                 continue
             before = self._last_reports.get(url)
             self._last_reports[url] = report
+            reading.gateways[url] = _gateway_load(before, report)
             _add_traffic(reading.traffic, _active_traffic(before, report))
             canaries_before = _canary_report(before) if before else None
             canary_traffic = _active_traffic(canaries_before, _canary_report(report))
@@ -93,6 +96,20 @@ def extrapolate_traffic(traffic: Traffic, running_on_replicas: int) -> Traffic:
     if traffic.running:
         return Traffic._make(value * running_on_replicas / traffic.running for value in traffic)
     return traffic._replace(mean_running=running_on_replicas, running=running_on_replicas)
+
+
+def _gateway_load(before: LoadReport | None, after: LoadReport) -> GatewayLoad:
+    cpu_share = None
+    if (
+        before
+        and before.boot_id == after.boot_id
+        and before.uptime_s < after.uptime_s
+        and before.cpu_seconds is not None
+        and after.cpu_seconds is not None
+    ):
+        cpu_share = (after.cpu_seconds - before.cpu_seconds) / (after.uptime_s - before.uptime_s)
+    requests = sum(load.running + load.waiting for load in after.services.values())
+    return GatewayLoad(cpu_share, after.memory_share, requests)
 
 
 def _gauges_only(load: LoadCounters) -> Traffic:

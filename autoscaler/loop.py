@@ -1,7 +1,7 @@
 """Runs the autoscaler's control loop: observe, recommend, allocate, reconcile.
 
 - Observe asks the fleet which services have changed, and publishes their routes to the gateways.
-- Recommend reads the gateways' load, and has each service's scaler decide its replica count.
+- Recommend reads the gateways' load, and decides each service's replica count and the gateways'.
 - Allocate shares the GPUs that exist among the services.
 - Reconcile hands the fleet each service whose state, decision or grant has changed.
 
@@ -63,6 +63,7 @@ class ControlLoop:
         self.pool = GpuPool(on_error=lambda key, error: self.errors.record(key, _ALLOCATE, error))
         self.preemptions: dict[str, PreemptionLog] = {}
         self._load_reader = load_reader
+        self._gateway_errors = ServiceErrors()
         self._routes: dict[str, Route] = {}
         self._dirty: set[str] = set()  # the state, decision or grant changed since its reconcile
         self._idle: Set[str] = frozenset()  # no gateway shows any traffic
@@ -87,6 +88,9 @@ class ControlLoop:
             began_s = clock.time()
             reading = await self._load_reader.read(self.fleet.gateway_urls())
             self._recommend(reading, began_s)
+            if gateways := self.fleet.gateways:
+                with self._gateway_errors.catch("the gateways", "decide their count"):
+                    gateways.follow(reading.gateways, began_s)
             await asyncio.sleep(max(_MIN_PAUSE_S, began_s + _RECOMMEND_EVERY_S - clock.time()))
 
     async def _observe(self) -> Set[str] | None:

@@ -183,6 +183,8 @@ class LoadReport(NamedTuple):
     uptime_s: float
     services: dict[str, LoadCounters]
     canaries: dict[str, LoadCounters] = {}  # the part of that load that was meant for a canary
+    cpu_seconds: float | None = None  # used so far, divided by the cores that it can use
+    memory_share: float = 0  # the part of its memory budget that requests hold
 
     def to_json(self) -> bytes:
         return orjson.dumps(self._asdict(), default=LoadCounters._asdict)
@@ -192,11 +194,14 @@ class LoadReport(NamedTuple):
         """Parses what `to_json` wrote. Raises `ValueError` for anything else."""
         try:
             report = orjson.loads(data)
+            cpu_seconds = report.get("cpu_seconds")  # older gateways report neither it nor memory
             return cls(
                 boot_id=str(report["boot_id"]),
                 uptime_s=float(report["uptime_s"]),
                 services=_parse_loads(report["services"]),
                 canaries=_parse_loads(report["canaries"]),
+                cpu_seconds=None if cpu_seconds is None else float(cpu_seconds),
+                memory_share=float(report.get("memory_share", 0)),
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"not a gateway's load report: {error!r}") from None

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from autoscaler.api_keys import Access
+from autoscaler.policy.gateways import GatewayDecision, GatewayLoad, GatewayScaling
 from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.objective.learnt import Learnt, objective_terms
 from autoscaler.pool.model import Inventory, Nomination, ReplicaShape
@@ -81,6 +82,25 @@ class Gpus(Protocol):
         """
 
 
+class GatewayStatus(NamedTuple):
+    """The last decision on the gateways' count, and the gateways that there are."""
+
+    decision: GatewayDecision
+    scaling: GatewayScaling
+    ready: int
+    starting: int
+    draining: int
+
+
+class Gateways(Protocol):
+    """Scales a fleet's gateways by their own load."""
+
+    status: GatewayStatus | None  # None while their count is not ours to decide
+
+    def follow(self, loads_by_url: Mapping[str, GatewayLoad], now_s: float) -> None:
+        """Takes the load of those that answered, and moves towards the count without waiting."""
+
+
 class Fleet(Protocol):
     """Observes services and their replicas, and starts and drains replicas."""
 
@@ -94,6 +114,10 @@ class Fleet(Protocol):
     @property
     def gpus(self) -> Gpus | None:
         """The GPUs that its services share, or None if those are not known."""
+
+    @property
+    def gateways(self) -> Gateways | None:
+        """What scales its gateways, or None if their count is fixed."""
 
     def gateway_urls(self) -> list[str]:
         """Returns the admin URL of every gateway, those that are shutting down included."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.interface import GatewayStatus, ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.observability.status import (
@@ -76,7 +76,10 @@ class AutoscalerMetrics(Collector):
             if log := self._loop.preemptions.get(key):
                 for cause, count in log.counts.items():
                     preemptions.add_metric([*labels, cause.name.lower()], count)
-        return iter([leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions])
+        yield from (leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions)
+        gateways = self._loop.fleet.gateways
+        if is_leader and gateways and gateways.status:
+            yield from _gateway_metrics(gateways.status)
 
     def _gauge_values(self, state: ServiceState) -> dict[str, float]:
         scaling, scaler = state.service.scaling, self._loop.scalers.get(state.service.key)
@@ -100,3 +103,21 @@ class AutoscalerMetrics(Collector):
                 "objective_unreachable": bool(objective["unreachable"]),
             }
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _gateway_metrics(status: GatewayStatus) -> Iterator[Metric]:
+    def by_label(name: str, help_text: str, label: str, values: dict[str, float]) -> Metric:
+        family = GaugeMetricFamily(_PREFIX + name, help_text, labels=[label])
+        for label_value, value in values.items():
+            family.add_metric([label_value], value)
+        return family
+
+    decision, scaling = status.decision, status.scaling
+    counts: dict[str, float] = {s: getattr(status, s) for s in ("ready", "starting", "draining")}
+    yield by_label("gateways", "Gateways.", "state", counts)
+    desired: dict[str, float] = {decision.cause: decision.replicas}
+    yield by_label("desired_gateways", "The count that the policy asks for.", "reason", desired)
+    loads = {"cpu": decision.cpu, "memory": decision.memory}
+    yield by_label("gateway_load", "The sum of the gateways' shares in use.", "resource", loads)
+    yield GaugeMetricFamily(_PREFIX + "min_gateways", "The setting minGateways.", scaling.minimum)
+    yield GaugeMetricFamily(_PREFIX + "max_gateways", "The setting maxGateways.", scaling.maximum)

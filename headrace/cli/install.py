@@ -56,6 +56,14 @@ def install(
     node_cache: Annotated[str | None, _setting("Keep weights on the nodes.", "PATH")] = None,
     bare_names: Annotated[list[str] | None, _setting("Limit bare names.", "NAMESPACE")] = None,
     cluster_domain: Annotated[str | None, _setting("Default: cluster.local.", "DOMAIN")] = None,
+    min_gateways: Annotated[str | None, _setting("Default: 2.", "COUNT")] = None,
+    max_gateways: Annotated[str | None, _setting("Default: 8.", "COUNT")] = None,
+    gateway_cpu_percent: Annotated[
+        str | None, _setting("Each gateway's target. Default: 60.", "PERCENT")
+    ] = None,
+    gateway_scale_down_seconds: Annotated[
+        str | None, _setting("Before a gateway leaves. Default: 300.", "SECONDS")
+    ] = None,
     job_controller: Annotated[
         bool | None, _setting("Reconcile jobs that nobody waits for.", "")
     ] = None,
@@ -64,7 +72,7 @@ def install(
     from headrace.cli.cluster import InstalledState, read_installed_state
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
     from manifests.render.installation import installation_objects
-    from manifests.render.settings import validate_settings
+    from manifests.render.settings import Settings, validate_settings
     from manifests.render.yaml_output import to_yaml
 
     options: dict[str, Any] = {
@@ -87,6 +95,14 @@ def install(
         overrides["pullSecrets"] = [name for name in pull_secret if name]
     if bare_names:
         overrides["bareNameNamespaces"] = [namespace for namespace in bare_names if namespace]
+    numbers = {
+        "minGateways": min_gateways,
+        "maxGateways": max_gateways,
+        "gatewayCpuPercent": gateway_cpu_percent,
+        "gatewayScaleDownSeconds": gateway_scale_down_seconds,
+    }
+    defaults = Settings().model_dump(by_alias=True)
+    overrides |= {name: n or defaults[name] for name, n in numbers.items() if n is not None}
     validate_settings(overrides)  # a bad option is reported without a cluster
 
     def objects_for(installed: InstalledState) -> list[Object]:
@@ -135,8 +151,11 @@ async def _apply_installation(
     from headrace_core.kube.apply import apply_all, object_path
     from headrace_core.kube.client import DEPLOYMENTS, SECRETS
     from manifests.render.installation import job_controller_objects
+    from manifests.render.settings import read_settings
 
     deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
+    settings = read_settings(next(item for item in objects if item["kind"] == "ConfigMap"))
+    min_gateways, max_gateways = settings.gateway_bounds
 
     async def token_exists() -> bool:
         return bool(await api.get(SECRETS.path(names.SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
@@ -146,18 +165,43 @@ async def _apply_installation(
             deployment = await api.request("GET", DEPLOYMENTS.path(names.SYSTEM_NAMESPACE, name))
             if not _is_rolled_out(deployment):
                 return False
+            count = deployment["spec"]["replicas"]
+            if name == names.GATEWAY and not min_gateways <= count <= max_gateways:
+                return False  # the autoscaler has yet to set it
         return True
 
     for item in objects:
-        # The autoscaler creates the token. A gateway that starts before that waits out a back-off.
-        if timeout_s and item["kind"] == "Deployment" and item["metadata"]["name"] == names.GATEWAY:
-            await wait_until(api, token_exists, timeout_s)
+        if item["kind"] == "Deployment" and item["metadata"]["name"] == names.GATEWAY:
+            # The autoscaler creates the token. A gateway that starts sooner waits out a back-off.
+            if timeout_s:
+                await wait_until(api, token_exists, timeout_s)
+            await _keep_gateway_count(api, item)
         await apply_all(api, [item])
     if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
         for item in reversed(job_controller_objects()):
             await api.delete(await object_path(api, item))
     if timeout_s:
         await wait_until(api, all_rolled_out, timeout_s)
+
+
+async def _keep_gateway_count(api: "KubeClient", deployment: Object) -> None:
+    """Gives the count that an earlier release applied a second field manager.
+
+    Kubernetes resets a field that its only manager no longer applies, here to one gateway.
+    """
+    from headrace_core.kube.client import DEPLOYMENTS, FIELD_MANAGER
+
+    path = DEPLOYMENTS.path_of(deployment)
+    live = await api.get(path)
+    if live and any(
+        (entry["manager"], entry["operation"]) == (FIELD_MANAGER, "Apply")
+        and dig(entry, "fieldsV1", "f:spec", "f:replicas") is not None
+        for entry in live["metadata"].get("managedFields", [])
+    ):
+        count = {field: deployment[field] for field in ("apiVersion", "kind")}
+        count["metadata"] = {"name": names.GATEWAY}
+        count["spec"] = {"replicas": live["spec"]["replicas"]}
+        await api.apply(path, count, manager=f"{FIELD_MANAGER}-gateway-count")
 
 
 def _is_rolled_out(deployment: Object) -> bool:

@@ -141,9 +141,9 @@ class KubeClient:
         with ignore_status(404):
             await self.request("DELETE", path, propagationPolicy="Background")
 
-    async def apply(self, path: str, body: Object) -> Object:
+    async def apply(self, path: str, body: Object, manager: str = FIELD_MANAGER) -> Object:
         """Does a server-side apply, which takes over the fields that others manage."""
-        options = {"fieldManager": FIELD_MANAGER, "force": "true"}
+        options = {"fieldManager": manager, "force": "true"}
         return await self.request("PATCH", path, body, "apply-patch+yaml", **options)
 
     async def patch(self, path: str, change: Object | list[Object]) -> Object:

@@ -3,9 +3,10 @@ kind: Deployment
 metadata:
   name: headrace-gateway
   namespace: headrace-system
-  labels: {app.kubernetes.io/part-of: headrace}
+  # The autoscaler sets the count of a Deployment with this managed-by label, between the settings
+  # minGateways and maxGateways. There is no `replicas` here, so that applying this undoes nothing.
+  labels: {app.kubernetes.io/part-of: headrace, app.kubernetes.io/managed-by: headrace}
 spec:
-  replicas: 2
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:

@@ -27,7 +27,7 @@ def installation_objects(
     for item in objects:
         kind, name = item["kind"], item["metadata"]["name"]
         if kind == "ConfigMap" and settings != Settings():
-            item["data"][SETTINGS_KEY] = to_yaml([settings.model_dump(by_alias=True)])
+            item["data"][SETTINGS_KEY] = to_yaml([settings.to_stored()])
         elif kind == "CustomResourceDefinition" and group == OWN_GROUP:
             item["spec"]["names"]["shortNames"] = ["hisvc"]  # `isvc` stays KServe's
         elif kind == "ClusterRole" and name == AUTOSCALER:

@@ -68,6 +68,7 @@ def admin_app(router: Router) -> FastAPI:
             uptime_s=now_s - booted_s,
             services=router.loads(now_s),
             canaries=router.canary_loads(now_s),
+            cpu_seconds=time.process_time(),
         )
 
     @app.get("/load")

@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from autoscaler.load import LoadReader, traffic_between
+from autoscaler.policy.gateways import GatewayLoad
 from autoscaler.policy.observation import Traffic
 from serve.protocol import LoadCounters, LoadReport
 
@@ -86,3 +87,21 @@ async def test_a_gateway_of_the_first_release_is_read_through_its_metrics():
         "n/b": Traffic(arrivals_per_s=9, running=1),
     }
     assert reading.canary_traffic == {"n/b": Traffic(arrivals_per_s=4, waiting=2)}
+
+
+@pytest.mark.looptime
+async def test_a_gateway_s_cpu_share_takes_two_reports_of_one_process():
+    reports = [
+        report(10)._replace(cpu_seconds=4),
+        report(14, running=2, waiting=3)._replace(cpu_seconds=7, memory_share=0.25),
+        report(20, "b")._replace(cpu_seconds=1),
+        report(21, "b"),
+    ]
+
+    async def load(request):
+        return web.Response(body=reports.pop(0).to_json())
+
+    async with gateway("/load", load) as (reader, url):
+        loads = [(await reader.read([url])).gateways[url] for _ in range(4)]
+    unknown = GatewayLoad(None)
+    assert loads == [unknown, GatewayLoad(0.75, 0.25, 5), unknown, unknown]

@@ -23,6 +23,7 @@ from manifests.render.settings import Settings, read_settings
 from manifests.spec import ServiceSpec
 
 log = logging.getLogger(__name__)
+_SYSTEM_KEY = f"{names.SYSTEM_NAMESPACE}/"  # of our own objects, which have no service's label
 _Version = tuple[str, str]  # an object's uid and resourceVersion
 
 
@@ -133,6 +134,7 @@ class ClusterCache:
             self._cluster_runtimes,
         ]
         self._settings = Settings()
+        self.has_valid_settings = False  # whether `settings` has ever come from the ConfigMap
         self._settings_version: _Version | None = None
         # By service, with the versions of the manifest and the runtime that each was parsed from.
         self._parsed: dict[str, tuple[list[_Version], _ParsedManifest]] = {}
@@ -148,19 +150,30 @@ class ClusterCache:
             if _version(config_map) != self._settings_version:
                 self._settings_version = _version(config_map)
                 try:
-                    self._settings = read_settings(config_map)
+                    self._settings, self.has_valid_settings = read_settings(config_map), True
                 except BadInput as error:
                     log.error("%s; the settings stay as they were", error)
         return self._settings
 
-    def gateway_urls(self) -> list[str]:
-        system_pods = self.pods.of(f"{names.SYSTEM_NAMESPACE}/")  # they have no service's label
-        urls = (
-            pod_url(pod, "admin")
-            for pod in system_pods
+    def gateway_deployment(self) -> Object | None:
+        """Returns the gateways' Deployment, unless it lacks the label that leaves it to us."""
+        for deployment in self.children["Deployment"].of(_SYSTEM_KEY):
+            metadata = deployment["metadata"]
+            if metadata["name"] == names.GATEWAY and "deletionTimestamp" not in metadata:
+                return deployment
+        return None
+
+    def gateway_pods(self) -> list[Object]:
+        """Returns the gateways' pods, those that are draining included."""
+        return [
+            pod
+            for pod in self.pods.of(_SYSTEM_KEY)
             if dig(pod, "metadata", "labels", names.COMPONENT) == names.GATEWAY
-        )
-        return [url for url in urls if url]
+            and not has_ended(pod)
+        ]
+
+    def gateway_urls(self) -> list[str]:
+        return [url for pod in self.gateway_pods() if (url := pod_url(pod, "admin"))]
 
     def mark_all_dirty(self) -> None:
         self.dirty.update(self.services.groups)

@@ -21,6 +21,7 @@ import aiohttp
 from autoscaler.api_keys import Access
 from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
+from autoscaler.fleets.kubernetes.gateways import GatewayScaler
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
 from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
 from autoscaler.fleets.kubernetes.reconcile import RESYNC_EVERY_S, Reconciler
@@ -91,6 +92,7 @@ class KubeFleet:
         token: str,
     ) -> None:
         self.token = token
+        self.gateways = GatewayScaler(api, cache, election)
         self._api, self._cache, self._election, self._session = api, cache, election, session
         self._key_secrets = KeySecretPoller(api, on_change=cache.dirty.add)
         self._services: dict[str, _TrackedService] = {}
@@ -168,6 +170,7 @@ class KubeFleet:
 
     def close(self) -> None:
         """Stops the workers, the probes and the polling of Secrets."""
+        self.gateways.close()
         self._stop_workers()
         for key in list(self._services):
             self._untrack(key)

@@ -55,6 +55,7 @@ class LocalFleet:
 
     first_start_s = 5.0
     is_leader = True
+    gateways = None  # `up` runs one
 
     def __init__(
         self,
