@@ -63,11 +63,13 @@ async def _poll_routes(
     """Long-polls the autoscaler for route tables. While it is down, the last one stays in use."""
     loop = asyncio.get_running_loop()
     connected = True
+    version_before = router.version  # the one that was in use before the present one
     while True:
+        began_s, version = loop.time(), router.version
         try:
             async with session.get(
                 f"{url}/routes",
-                params={"after": router.version},
+                params={"after": version},
                 headers={"authorization": f"Bearer {token}"},
                 timeout=_POLL_TIMEOUT,
                 raise_for_status=True,
@@ -81,6 +83,11 @@ async def _poll_routes(
                 cause = getattr(error, "message", None) or type(error).__name__
                 log.warning("no routes from %s (%s); serving from the last table", url, cause)
             connected = False
+        # A proxy may end each poll at once, or alternate between two autoscalers that differ.
+        is_new = router.version not in (version, version_before)
+        if router.version != version:
+            version_before = version
+        if not connected or (not is_new and loop.time() - began_s < POLL_RETRY_DELAY_S):
             await asyncio.sleep(POLL_RETRY_DELAY_S)
 
 
