@@ -18,7 +18,7 @@ from headrace_core.kube.objects import Object
 _POLL_EVERY_S = 2
 _FIRST_READ_WAIT_S = 1  # after this, a Secret that has not been read closes its services
 # An API server that has just started may answer 403 to everybody until it has loaded its RBAC.
-_MAX_FORBIDDEN = 5
+_MAX_REFUSALS = 5
 
 
 class _SecretName(NamedTuple):
@@ -103,16 +103,20 @@ class KeySecretPoller:
 
     async def _poll(self, name: _SecretName, secret: _PolledSecret) -> None:
         clock = asyncio.get_running_loop()
-        forbidden_count = 0
+        refusals = 0
         while True:
             try:
                 content = await self._api.get(SECRETS.path(name.namespace, name.name))
             except KubeError as error:  # during an outage, the last keys stay valid
-                forbidden_count = forbidden_count + 1 if error.status == HTTPStatus.FORBIDDEN else 0
-                if forbidden_count >= _MAX_FORBIDDEN:
+                # One that cannot be decrypted must not keep a new autoscaler from every service.
+                is_refused = error.status == HTTPStatus.FORBIDDEN or (
+                    error.status == HTTPStatus.INTERNAL_SERVER_ERROR and not secret.has_synced
+                )
+                refusals = refusals + 1 if is_refused else 0
+                if refusals >= _MAX_REFUSALS:
                     self._store(secret, None, f"cannot be read: {error}")
             else:
-                forbidden_count = 0
+                refusals = 0
                 missing = f"does not exist in {name.namespace}"
                 self._store(secret, content, "" if content else missing)
             await asyncio.sleep(delay_until_next_s("/".join(name), _POLL_EVERY_S, clock.time()))

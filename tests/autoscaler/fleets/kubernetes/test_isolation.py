@@ -11,13 +11,14 @@ from prometheus_client import generate_latest
 from autoscaler.observability.metrics import AutoscalerMetrics
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.observability.status import status_json
-from headrace_core.kube.client import PODS, KubeError
+from headrace_core.kube.client import PODS, SECRETS, KubeError
 from serve.protocol import token_digest
 from tests.autoscaler.fleets.kubernetes.test_fleet import (
     KEYED,
     SERVICES,
     network_policy,
     running_scene,
+    settled_cluster,
 )
 
 pytestmark = pytest.mark.looptime
@@ -145,3 +146,19 @@ async def test_a_new_deployment_starts_no_unwanted_pod_if_its_first_reconcile_is
         scene.put_service("c", minReplicas=0)
         await asyncio.sleep(10)
         assert (failures, scene.count("c"), any(started)) == ([], 0, False)
+
+
+async def test_a_secret_that_cannot_be_decrypted_holds_up_no_other_service_of_a_new_autoscaler():
+    async def fail_on_the_secret(method, path):
+        if path == SECRETS.path("n", "keys"):
+            raise KubeError(500, "failed to decrypt")
+
+    async with settled_cluster() as scene:
+        scene.api.before_request = fail_on_the_secret
+        scene.put_service("b", minReplicas=2)
+        async with scene.autoscaler():
+            await scene.until(lambda: scene.count("b") == 2, "the other service to scale", 20)
+            assert scene.routes[0].keys == ()
+            assert "failed to decrypt" in scene.loop.states["n/a"].access.problem
+            scene.api.before_request = None
+            await scene.until(lambda: scene.routes[0].keys, "its keys")

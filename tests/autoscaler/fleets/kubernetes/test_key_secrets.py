@@ -43,7 +43,7 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret():
         return poller.access("default/demo", snapshot)
 
     assert (await access_after(0, secret(a="one"))).keys == keys("one")
-    assert (await access_after(0, 500, 403, 0)).keys == keys("one")
+    assert (await access_after(0, *[500] * 6, 403, 0)).keys == keys("one")
     assert "cannot be read" in (await access_after(*[403] * 5)).problem
     assert (await access_after(secret(a="two"))).keys == keys("two")
     assert "does not exist in default" in (await access_after(None)).problem
