@@ -192,7 +192,7 @@ class LoadReport(NamedTuple):
     services: dict[str, LoadCounters]
     canaries: dict[str, LoadCounters] = {}  # the part of that load that was meant for a canary
     cpu_seconds: float | None = None  # used so far, divided by the cores that it can use
-    memory_share: float = 0  # the part of its memory budget that requests hold
+    memory_share: float = 0  # how full the fullest limit of its memory budget is
 
     def to_json(self) -> bytes:
         return orjson.dumps(self._asdict(), default=LoadCounters._asdict)

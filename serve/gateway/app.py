@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -10,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import generate_latest
 from starlette.types import ASGIApp
 
+from headrace_core.cpus import cgroup_quotas
 from serve.api.app import model_card, openai_app, with_inference
 from serve.gateway.admission import bearer_digest, find_key, require_key
 from serve.gateway.metrics import LoadCollector, MemoryCollector, RequestCollector
@@ -60,6 +62,7 @@ def admin_app(router: Router) -> FastAPI:
     app = openai_app("Headrace gateway admin")
     loop = asyncio.get_running_loop()
     boot_id, booted_s = secrets.token_hex(8), loop.time()
+    cores = min([1, *cgroup_quotas(Path("/"))])  # one event loop uses no more than one
 
     def load_report() -> LoadReport:
         now_s = loop.time()
@@ -68,7 +71,8 @@ def admin_app(router: Router) -> FastAPI:
             uptime_s=now_s - booted_s,
             services=router.loads(now_s),
             canaries=router.canary_loads(now_s),
-            cpu_seconds=time.process_time(),
+            cpu_seconds=time.process_time() / cores,
+            memory_share=router.budget.used_share,
         )
 
     @app.get("/load")

@@ -83,6 +83,16 @@ class MemoryBudget:
         self.evictions = 0
         self._evictable: dict[Account, _Evictable] = {}
 
+    @property
+    def used_share(self) -> float:
+        """How full the fullest of its limits is, where at 1 something is refused or evicted."""
+        keyless_bytes = self.keyless_bytes if self.protects_keys else 0
+        return max(
+            self.connection_bytes / self.max_connection_bytes,
+            self.request_bytes / self.max_request_bytes,
+            keyless_bytes / (self.max_request_bytes * _KEYLESS_SHARE),
+        )
+
     def assign(self, reservation: Reservation, size_bytes: int, account: Account) -> bool:
         """Sets a reservation's size and account, evicting others if need be, or returns false."""
         if reservation.closed:

@@ -2,11 +2,13 @@
 
 import asyncio
 
+import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
 from serve.gateway.memory_budget import CONNECTIONS, Account, MemoryBudget, Reservation
+from serve.protocol import LoadReport
 from tests.serve.gateway.test_admission import KEYS, bearer
 from tests.serve.gateway.test_connection import head, read_status
 from tests.testbed.clock import deadline
@@ -50,6 +52,41 @@ def test_of_uploads_and_connections_the_longest_silent_goes():
         slow.grow(1)
         assert holders.take("new", size_bytes, account)
         assert holders.evicted == ["stalled"]
+
+
+@pytest.mark.parametrize(
+    ("account", "size_bytes", "protects_keys"),
+    [
+        (CONNECTIONS, 80, True),
+        (Account("key", "s"), 560, True),
+        (Account("", "s"), 280, True),
+        (Account("", "s"), 560, False),
+    ],
+)
+def test_the_share_in_use_is_that_of_the_limit_that_would_refuse_first(
+    account, size_bytes, protects_keys
+):
+    holders = Holders()
+    holders.budget.protects_keys = protects_keys
+    reservation = holders.take("a", size_bytes, account)
+    assert holders.budget.used_share == 0.8
+    reservation.close()
+    assert holders.budget.used_share == 0
+
+
+async def test_the_load_report_shows_the_memory_that_a_waiting_request_holds(rig):
+    async def share():
+        return LoadReport.from_json((await rig.admin_get("/load")).content).memory_share
+
+    await rig.route_to()
+    body_bytes = 8 << 20
+    waiting = rig.ask(prompt="x" * body_bytes)
+    await rig.until(waiting=1)
+    expected = body_bytes / MemoryBudget(MEMORY_LIMIT_BYTES).max_request_bytes
+    assert await share() == pytest.approx(expected, rel=0.05)
+    await rig.route_to(echo)
+    await waiting
+    assert await share() < expected / 10
 
 
 ACCOUNTS = [CONNECTIONS, Account(""), Account("", "s"), Account("k"), Account("k", "s")]

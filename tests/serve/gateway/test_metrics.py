@@ -1,10 +1,16 @@
 """Tests what the admin port reports."""
 
+import time
+
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from serve.gateway.app import admin_app
 from serve.gateway.failover import RETRY_DELAY_S
-from serve.protocol import LoadCounters
+from serve.gateway.memory_budget import MemoryBudget
+from serve.gateway.router import Router
+from serve.protocol import LoadCounters, LoadReport
 from tests.serve.gateway.replicas import resumable_replica
 from tests.testbed.rig import die
 
@@ -41,6 +47,18 @@ async def test_the_load_is_the_same_in_json_and_in_prometheus_text(rig):
     }
     for task in pending:
         task.cancel()
+
+
+@pytest.mark.parametrize(("quotas", "cores"), [([], 1), ([4], 1), ([2, 0.25], 0.25)])
+async def test_cpu_time_is_reported_against_the_cpu_that_the_gateway_can_use(
+    quotas, cores, monkeypatch
+):
+    monkeypatch.setattr("serve.gateway.app.cgroup_quotas", lambda root: quotas)
+    transport = httpx.ASGITransport(admin_app(Router(10, MemoryBudget(1 << 30))))
+    async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as http:
+        before_s = time.process_time()
+        report = LoadReport.from_json((await http.get("/load")).content)
+    assert before_s <= report.cpu_seconds * cores <= time.process_time()
 
 
 async def test_a_stream_counts_its_status_its_retry_and_its_time_to_first_token(rig):
