@@ -136,8 +136,8 @@ async def _create(api: KubeClient, number: int) -> None:
 
 
 async def _start_pods(api: KubeClient) -> None:
-    listing = await api.request("GET", PODS.path(_NAMESPACE), fieldSelector="status.phase=Pending")
-    for pod in listing["items"]:
+    listing = await api.list_all(PODS.path(_NAMESPACE), fieldSelector="status.phase=Pending")
+    for pod in listing.items:
         await _mark_ready(api, pod, address_of(pod["metadata"]["labels"][names.SERVICE_LABEL]))
 
 
