@@ -56,6 +56,9 @@ def install(
     node_cache: Annotated[str | None, _setting("Keep weights on the nodes.", "PATH")] = None,
     bare_names: Annotated[list[str] | None, _setting("Limit bare names.", "NAMESPACE")] = None,
     cluster_domain: Annotated[str | None, _setting("Default: cluster.local.", "DOMAIN")] = None,
+    scale_gateways: Annotated[
+        bool | None, _setting("Let the gateways follow their load. Default: yes.", "")
+    ] = None,
     min_gateways: Annotated[str | None, _setting("Default: 2.", "COUNT")] = None,
     max_gateways: Annotated[str | None, _setting("Default: 8.", "COUNT")] = None,
     gateway_cpu_percent: Annotated[
@@ -70,6 +73,7 @@ def install(
 ) -> None:
     """Install Headrace in a cluster, or upgrade it. An empty value clears a setting."""
     from headrace.cli.cluster import InstalledState, read_installed_state
+    from headrace.cli.gateway_count import settings_for_own_count
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
     from manifests.render.installation import installation_objects
     from manifests.render.settings import Settings, validate_settings
@@ -83,6 +87,7 @@ def install(
         "serviceAccount": service_account,
         "nodeCache": node_cache,
         "clusterDomain": cluster_domain,
+        "scaleGateways": scale_gateways,
     }
     overrides = {name: value for name, value in options.items() if value is not None}
     if toleration:
@@ -119,19 +124,29 @@ def install(
             validate_settings(fields | overrides), api_group, with_controller
         )
 
+    async def read_installed(api: "KubeClient") -> InstalledState:
+        """Reads what is installed, with a count of gateways that the user chose as a setting."""
+        installed = await read_installed_state(api)
+        if not overrides.keys().isdisjoint(("scaleGateways", "minGateways", "maxGateways")):
+            return installed
+        kept = await settings_for_own_count(api, installed.settings)
+        for name, value in kept.items():
+            print_warning(f"keeping your count of gateways, by {name}: {str(value).lower()}")
+        return installed._replace(settings=validate_settings(installed.settings.to_stored() | kept))
+
     async def print_objects() -> None:
         installed = InstalledState()
         if has_kubeconfig():
             try:
                 async with connect(context) as api:
-                    installed = await read_installed_state(api)
+                    installed = await read_installed(api)
             except KubeError as error:
                 print_warning(f"{error}; assuming a cluster without KServe or Headrace")
         print(to_yaml(objects_for(installed)), end="")
 
     async def apply_objects() -> None:
         async with connect(context) as api:
-            objects = objects_for(await read_installed_state(api))
+            objects = objects_for(await read_installed(api))
             out.print(strip_controls(f"Installing Headrace in {api.context}."))
             await _apply_installation(api, objects, timeout if wait else None)
             api_group = (await read_installed_state(api)).group
@@ -148,6 +163,7 @@ async def _apply_installation(
     Unless `timeout_s` is None, it waits until only the new pods run and all are ready.
     """
     from headrace.cli.cluster import has_job_controller, wait_until
+    from headrace.cli.gateway_count import keep_count
     from headrace_core.kube.apply import apply_all, object_path
     from headrace_core.kube.client import DEPLOYMENTS, SECRETS
     from manifests.render.installation import job_controller_objects
@@ -165,8 +181,8 @@ async def _apply_installation(
             deployment = await api.request("GET", DEPLOYMENTS.path(names.SYSTEM_NAMESPACE, name))
             if not _is_rolled_out(deployment):
                 return False
-            count = deployment["spec"]["replicas"]
-            if name == names.GATEWAY and not min_gateways <= count <= max_gateways:
+            is_in_bounds = min_gateways <= deployment["spec"]["replicas"] <= max_gateways
+            if name == names.GATEWAY and settings.scale_gateways and not is_in_bounds:
                 return False  # the autoscaler has yet to set it
         return True
 
@@ -175,33 +191,13 @@ async def _apply_installation(
             # The autoscaler creates the token. A gateway that starts sooner waits out a back-off.
             if timeout_s:
                 await wait_until(api, token_exists, timeout_s)
-            await _keep_gateway_count(api, item)
+            await keep_count(api, item)
         await apply_all(api, [item])
     if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
         for item in reversed(job_controller_objects()):
             await api.delete(await object_path(api, item))
     if timeout_s:
         await wait_until(api, all_rolled_out, timeout_s)
-
-
-async def _keep_gateway_count(api: "KubeClient", deployment: Object) -> None:
-    """Gives the count that an earlier release applied a second field manager.
-
-    Kubernetes resets a field that its only manager no longer applies, here to one gateway.
-    """
-    from headrace_core.kube.client import DEPLOYMENTS, FIELD_MANAGER
-
-    path = DEPLOYMENTS.path_of(deployment)
-    live = await api.get(path)
-    if live and any(
-        (entry["manager"], entry["operation"]) == (FIELD_MANAGER, "Apply")
-        and dig(entry, "fieldsV1", "f:spec", "f:replicas") is not None
-        for entry in live["metadata"].get("managedFields", [])
-    ):
-        count = {field: deployment[field] for field in ("apiVersion", "kind")}
-        count["metadata"] = {"name": names.GATEWAY}
-        count["spec"] = {"replicas": live["spec"]["replicas"]}
-        await api.apply(path, count, manager=f"{FIELD_MANAGER}-gateway-count")
 
 
 def _is_rolled_out(deployment: Object) -> bool:

@@ -3,7 +3,7 @@ kind: Deployment
 metadata:
   name: headrace-gateway
   namespace: headrace-system
-  # The autoscaler sets the count of a Deployment with this managed-by label, between the settings
+  # The autoscaler finds it by the managed-by label, and sets its count between the settings
   # minGateways and maxGateways. There is no `replicas` here, so that applying this undoes nothing.
   labels: {app.kubernetes.io/part-of: headrace, app.kubernetes.io/managed-by: headrace}
 spec:
@@ -59,7 +59,7 @@ spec:
             failureThreshold: 12
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            limits: {memory: 2Gi}  # the gateway reads it from its cgroup, and budgets half
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false

@@ -14,6 +14,7 @@ SETTINGS_KEY = "settings.yaml"
 _MIN_GATEWAYS, _MAX_GATEWAYS = 2, 8
 # The first release refuses keys that it does not know, and runs beside us during an upgrade.
 _STORED_ONLY_IF_SET = (
+    "scale_gateways",
     "min_gateways",
     "max_gateways",
     "gateway_cpu_percent",
@@ -37,6 +38,7 @@ class Settings(SchemaModel):
     env: dict[str, Text] = {}
     node_cache: Text = Field("", pattern=r"^(/.+)?$")
     bare_name_namespaces: list[Text] = []
+    scale_gateways: bool = True  # false leaves their count to the user, or to an HPA
     min_gateways: Positive | None = None
     max_gateways: Positive | None = None
     gateway_cpu_percent: Annotated[int, Field(ge=1, le=100), BeforeValidator(refuse_boolean)] = 60

@@ -1,23 +1,12 @@
 """Faults that the kubelet sees or causes: how they are reported, and that streams survive them."""
 
 import json
-from contextlib import ExitStack
 
-import httpx
 import pytest
 
 from tests.cluster.conftest import s3_account
-from tests.testbed.cluster_client import GATEWAYS, SYSTEM
-from tests.testbed.product import manifest, metric
-from tests.testbed.services import (
-    evict,
-    names,
-    no_answer_lost,
-    revision,
-    synthetic,
-    wait_for_busy_pod,
-)
-from tests.testbed.streams import assert_finished, open_stream
+from tests.testbed.product import manifest
+from tests.testbed.services import evict, no_answer_lost, revision, synthetic, wait_for_busy_pod
 from tests.testbed.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -43,33 +32,6 @@ def test_an_evicted_killed_or_frozen_container_changes_no_answer(cluster, namesp
         for signal in ("KILL", "STOP"):
             pod = wait_for_busy_pod(cluster, namespace)
             signal_until_restarted(cluster, namespace, pod, signal)
-
-
-def test_a_gateway_leaves_under_streams_and_none_is_cut(cluster, namespace):
-    def set_bounds(count):
-        bounds = f"--min-gateways={count}", f"--max-gateways={count}"
-        done = cluster.headrace("install", *bounds)
-        assert done.returncode == 0, done.stderr
-
-    cluster.apply(namespace, revision(901, minReplicas=2))
-    try:
-        set_bounds(3)
-        cluster.wait_for(namespace, ready=2)
-        pods = {p["metadata"]["name"]: p["status"]["podIP"] for p in cluster.pods(SYSTEM, GATEWAYS)}
-        with no_answer_lost(cluster, namespace), ExitStack() as stack:
-            streams = []
-            for ip in pods.values():
-                http = stack.enter_context(httpx.Client(base_url=f"http://{ip}:8080", timeout=180))
-                # At ten tokens a second, this outlasts the 30 s for which a gateway lingers.
-                streams.append(stack.enter_context(open_stream(http, f"{namespace}/demo", 850)))
-            set_bounds(2)
-            (leaving,) = pods.keys() - names(cluster.pods(SYSTEM, GATEWAYS))
-            assert metric(f"http://{pods[leaving]}:8082", "headrace_gateway_running") >= 1
-            for stream in streams:
-                assert_finished(stream)
-            cluster.wait_until_gone(SYSTEM, {leaving})
-    finally:
-        set_bounds("")
 
 
 def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, namespace, store):

@@ -1,6 +1,6 @@
 """The gateways' count: it follows their load between bounds, and no install undoes it."""
 
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -8,40 +8,28 @@ import yaml
 
 from tests.testbed import controlplane
 from tests.testbed.cluster_client import AUTOSCALERS, GATEWAYS, INSTALL, SYSTEM
+from tests.testbed.gateway_scaling import (
+    DEPLOYMENT,
+    MEMORY_LIMIT_BYTES,
+    assert_gateways_follow_their_memory,
+    count,
+    events,
+    install,
+    scaling_by_memory,
+    stream_through,
+)
 from tests.testbed.product import metric
 from tests.testbed.services import SLOW_TOKENS, names, synthetic
-from tests.testbed.streams import open_stream, steady_streams
+from tests.testbed.streams import steady_streams
 from tests.testbed.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
-DEPLOYMENT = "deployment/headrace-gateway"
-
-
-def install(cluster, *options):
-    done = cluster.headrace("install", *options)
-    assert done.returncode == 0, done.stderr + cluster.report()
-
-
-def count(cluster):
-    return cluster.get(SYSTEM, DEPLOYMENT)["spec"]["replicas"]
-
-
-def events(cluster):
-    found = cluster.get(SYSTEM, "events", "--field-selector=source=headrace-autoscaler")
-    return "\n".join(f"{event['reason']} {event['message']}" for event in found)
 
 
 def leader_metric(cluster, name, **labels):
     urls = [f"http://{pod['status']['podIP']}:8081" for pod in cluster.pods(SYSTEM, AUTOSCALERS)]
     (leader,) = (url for url in urls if metric(url, "headrace_autoscaler_leader"))
     return metric(leader, f"headrace_autoscaler_{name}", **labels)
-
-
-@contextmanager
-def stream_through(pod, model):
-    url = f"http://{pod['status']['podIP']}:8080"
-    with httpx.Client(base_url=url, timeout=180) as http, open_stream(http, model) as stream:
-        yield stream
 
 
 def test_the_count_follows_the_load_and_the_least_busy_gateway_drains(cluster, namespace):
@@ -86,6 +74,14 @@ def test_the_count_follows_the_load_and_the_least_busy_gateway_drains(cluster, n
     cluster.wait_until_gone(SYSTEM, names([oldest]))
 
 
+def test_memory_adds_a_gateway_and_one_leaves_without_cutting_a_stream(cluster, namespace):
+    # These pods are plain processes, with no cgroup to read a limit from.
+    path = "/spec/template/spec/containers/0/args/-"
+    limit = {"op": "add", "path": path, "value": f"--gateway-memory={MEMORY_LIMIT_BYTES}"}
+    with scaling_by_memory(cluster, limit):
+        assert_gateways_follow_their_memory(cluster, namespace)
+
+
 def test_equal_bounds_fix_the_count_and_applying_again_leaves_it(cluster):
     install(cluster, "--min-gateways=3", "--max-gateways=3")
     pods = names(cluster.pods(SYSTEM, GATEWAYS))
@@ -102,16 +98,44 @@ def test_equal_bounds_fix_the_count_and_applying_again_leaves_it(cluster):
     assert count(cluster) == 1
 
 
-def test_an_upgrade_keeps_the_count_that_the_release_applied(tmp_path):
+def test_an_upgrade_keeps_the_count_that_the_release_applied_or_the_user_chose(tmp_path):
+    # No pod runs on this image, so no autoscaler could put a wrong count right.
+    options = [*INSTALL, "--image=localhost/absent:1", "--no-wait"]
+
+    def install_as_the_release(replicas):
+        text = yaml.safe_dump_all(released)
+        apply = ["apply", "--server-side", "--force-conflicts", "--field-manager=headrace"]
+        cluster.kubectl("delete", "-n", SYSTEM, DEPLOYMENT, "--ignore-not-found")
+        cluster.kubectl(*apply, "-f-", input=text)
+        if replicas != 2:
+            cluster.kubectl("scale", "-n", SYSTEM, DEPLOYMENT, f"--replicas={replicas}")
+
+    def upgrade(*more_options):
+        install(cluster, *options[1:], *more_options)
+        stored = cluster.get(SYSTEM, "configmap/headrace-settings")["data"]["settings.yaml"]
+        return count(cluster), {k: v for k, v in yaml.safe_load(stored).items() if "Gateway" in k}
+
     with controlplane.running(tmp_path) as cluster:
-        # No pod runs on this image, so no autoscaler could put a wrong count right.
-        options = [*INSTALL, "--image=localhost/absent:1", "--no-wait"]
-        objects = list(yaml.safe_load_all(cluster.headrace(*options, "--dry-run").stdout))
-        for item in objects:
+        released = list(yaml.safe_load_all(cluster.headrace(*options, "--dry-run").stdout))
+        for item in released:
             if item["kind"] == "Deployment":
                 item["spec"]["replicas"] = 2
-        text = yaml.safe_dump_all(objects)
-        cluster.kubectl("apply", "--server-side", "--field-manager=headrace", "-f-", input=text)
-        for _ in range(2):
-            assert cluster.headrace(*options).returncode == 0
-            assert count(cluster) == 2
+                item["metadata"]["labels"].pop("app.kubernetes.io/managed-by", None)
+
+        install_as_the_release(2)
+        assert upgrade() == (2, {})
+        # From here on the count is the autoscaler's, and no longer taken for the user's choice.
+        cluster.kubectl("scale", "-n", SYSTEM, DEPLOYMENT, "--replicas=5")
+        assert upgrade() == (5, {})
+
+        install_as_the_release(12)
+        assert "minGateways: 12" in cluster.headrace(*options, "--dry-run").stdout
+        assert upgrade() == upgrade() == (12, {"minGateways": 12})
+
+        install_as_the_release(12)
+        assert upgrade("--max-gateways=4") == (12, {"maxGateways": 4})
+
+        install_as_the_release(3)
+        cluster.kubectl("autoscale", "-n", SYSTEM, DEPLOYMENT, "--min=3", "--max=9")
+        assert upgrade() == (3, {"scaleGateways": False})
+        assert upgrade("--scale-gateways") == (3, {})

@@ -156,7 +156,7 @@ class ClusterCache:
         return self._settings
 
     def gateway_deployment(self) -> Object | None:
-        """Returns the gateways' Deployment, unless it lacks the label that leaves it to us."""
+        """Returns the gateways' Deployment, unless it is the first release's, without our label."""
         for deployment in self.children["Deployment"].of(_SYSTEM_KEY):
             metadata = deployment["metadata"]
             if metadata["name"] == names.GATEWAY and "deletionTimestamp" not in metadata:

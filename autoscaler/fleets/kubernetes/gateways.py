@@ -41,7 +41,8 @@ class GatewayScaler:
         """Decides the count, and starts to write it if it differs."""
         deployment, settings = self._cache.gateway_deployment(), self._cache.settings
         # Without the installation's own bounds, the default ones could remove most gateways.
-        if not deployment or not self._cache.has_synced or not self._cache.has_valid_settings:
+        is_known = self._cache.has_synced and self._cache.has_valid_settings
+        if not deployment or not is_known or not settings.scale_gateways:
             self.status = None
             return
         pods = self._cache.gateway_pods()

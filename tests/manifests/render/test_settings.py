@@ -36,5 +36,5 @@ def test_a_bad_value_is_refused_by_name(fields, words):
 
 def test_keys_that_the_first_release_would_refuse_are_stored_only_when_set():
     assert not [key for key in Settings().to_stored() if "gateway" in key.lower()]
-    settings = validate_settings({"maxGateways": 4, "gatewayScaleDownSeconds": 0})
+    settings = validate_settings({"maxGateways": 4, "scaleGateways": False})
     assert validate_settings(settings.to_stored()) == settings

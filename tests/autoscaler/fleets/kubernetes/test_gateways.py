@@ -43,6 +43,13 @@ async def test_settings_that_cannot_be_read_do_not_bring_the_default_bounds():
             await scene.until(lambda: count(scene) == 10, "the maximum")
 
 
+async def test_a_count_that_is_left_to_the_user_is_not_written():
+    async with running_scene() as scene:
+        install(scene, 20, "scaleGateways: false")
+        assert await scene.writes_during(10) == []
+        assert scene.loop.fleet.gateways.status is None
+
+
 async def test_gateways_that_report_no_cpu_keep_their_count():
     async with running_scene() as scene:
         install(scene, 5, "gatewayScaleDownSeconds: 0")
