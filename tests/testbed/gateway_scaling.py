@@ -2,7 +2,6 @@
 
 import json
 import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from threading import Event
@@ -128,8 +127,6 @@ def _fill(pod, model, stack):
             return
         connection = socket.create_connection((pod["status"]["podIP"], 8080), timeout=60)
         stack.enter_context(connection)
-        # A reset, since a plain close looks like a client that has only finished sending.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         connection.sendall(head % len(body) + body)
         waiting = before["services"][model]["waiting"]
         wait_until(lambda n=waiting: report()["services"][model]["waiting"] > n, "it to queue")
