@@ -109,7 +109,7 @@ class ChatRequest(GenerationRequest):
 class CompletionRequest(GenerationRequest):
     """The body of POST /v1/completions, with its prompts always in a list."""
 
-    prompt: list[str | Annotated[list[StrictInt], FailFast()]] = Field(
+    prompt: list[str | Annotated[list[StrictInt], Field(fail_fast=True)]] = Field(
         min_length=1, max_length=MAX_CHOICES, fail_fast=True
     )
     logprobs: int | None = Field(None, ge=0, le=20)
