@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.interface import GatewayStatus, ServiceState
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.observability.status import (
@@ -62,18 +62,24 @@ class AutoscalerMetrics(Collector):
         states = self._loop.states if is_leader else {}
         for key, state in states.items():
             labels = [state.service.namespace, state.service.name]
-            for name, value in self._gauge_values(state).items():
-                gauges[name].add_metric(labels, value)
-            replicas.add_metric([*labels, "ready"], len(state.ready))
-            replicas.add_metric([*labels, "starting"], len(state.starting))
-            replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
+            with self._loop.errors.catch(key, "compute its metrics"):
+                for name, value in self._gauge_values(state).items():
+                    gauges[name].add_metric(labels, float(value))
+                replicas.add_metric([*labels, "ready"], len(state.ready))
+                replicas.add_metric([*labels, "starting"], len(state.starting))
+                replicas.add_metric([*labels, "draining"], sum(r.draining for r in state.replicas))
+            problems = state.problem, state.access.problem, self._loop.errors.problem(key)
+            gauges["problem"].add_metric(labels, any(problems))
             if history := self._recorder.histories.get(key):
                 replica_seconds.add_metric(labels, history.replica_seconds)
                 gpu_seconds.add_metric(labels, history.gpu_seconds)
             if log := self._loop.preemptions.get(key):
                 for cause, count in log.counts.items():
                     preemptions.add_metric([*labels, cause.name.lower()], count)
-        return iter([leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions])
+        yield from (leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions)
+        gateways = self._loop.fleet.gateways
+        if is_leader and gateways and gateways.status:
+            yield from _gateway_metrics(gateways.status)
 
     def _gauge_values(self, state: ServiceState) -> dict[str, float]:
         scaling, scaler = state.service.scaling, self._loop.scalers.get(state.service.key)
@@ -88,7 +94,6 @@ class AutoscalerMetrics(Collector):
             "gpus": gpus["gpus"],
             "waiting_for_gpus": gpus["waiting_for_gpus"],
             "gpu_wait_seconds": gpus["gpu_wait"]["seconds"] if gpus["gpu_wait"] else 0,
-            "problem": bool(state.problem or state.access.problem),
         }
         if objective := describe_objective(state, scaler):
             values |= {
@@ -98,3 +103,21 @@ class AutoscalerMetrics(Collector):
                 "objective_unreachable": bool(objective["unreachable"]),
             }
         return {name: value for name, value in values.items() if value is not None}
+
+
+def _gateway_metrics(status: GatewayStatus) -> Iterator[Metric]:
+    def by_label(name: str, help_text: str, label: str, values: dict[str, float]) -> Metric:
+        family = GaugeMetricFamily(_PREFIX + name, help_text, labels=[label])
+        for label_value, value in values.items():
+            family.add_metric([label_value], value)
+        return family
+
+    decision, scaling = status.decision, status.scaling
+    counts: dict[str, float] = {s: getattr(status, s) for s in ("ready", "starting", "draining")}
+    yield by_label("gateways", "Gateways.", "state", counts)
+    desired: dict[str, float] = {decision.cause: decision.replicas}
+    yield by_label("desired_gateways", "The count that the policy asks for.", "reason", desired)
+    loads = {"cpu": decision.cpu, "memory": decision.memory}
+    yield by_label("gateway_load", "The sum of the gateways' shares in use.", "resource", loads)
+    yield GaugeMetricFamily(_PREFIX + "min_gateways", "The setting minGateways.", scaling.minimum)
+    yield GaugeMetricFamily(_PREFIX + "max_gateways", "The setting maxGateways.", scaling.maximum)

@@ -56,15 +56,27 @@ def install(
     node_cache: Annotated[str | None, _setting("Keep weights on the nodes.", "PATH")] = None,
     bare_names: Annotated[list[str] | None, _setting("Limit bare names.", "NAMESPACE")] = None,
     cluster_domain: Annotated[str | None, _setting("Default: cluster.local.", "DOMAIN")] = None,
+    scale_gateways: Annotated[
+        bool | None, _setting("Let the gateways follow their load. Default: yes.", "")
+    ] = None,
+    min_gateways: Annotated[str | None, _setting("Default: 2.", "COUNT")] = None,
+    max_gateways: Annotated[str | None, _setting("Default: 8.", "COUNT")] = None,
+    gateway_cpu_percent: Annotated[
+        str | None, _setting("Each gateway's target. Default: 60.", "PERCENT")
+    ] = None,
+    gateway_scale_down_seconds: Annotated[
+        str | None, _setting("Before a gateway leaves. Default: 300.", "SECONDS")
+    ] = None,
     job_controller: Annotated[
         bool | None, _setting("Reconcile jobs that nobody waits for.", "")
     ] = None,
 ) -> None:
     """Install Headrace in a cluster, or upgrade it. An empty value clears a setting."""
     from headrace.cli.cluster import InstalledState, read_installed_state
+    from headrace.cli.gateway_count import settings_for_own_count
     from headrace_core.kube.client import KubeError, connect, has_kubeconfig
     from manifests.render.installation import installation_objects
-    from manifests.render.settings import validate_settings
+    from manifests.render.settings import Settings, validate_settings
     from manifests.render.yaml_output import to_yaml
 
     options: dict[str, Any] = {
@@ -75,6 +87,7 @@ def install(
         "serviceAccount": service_account,
         "nodeCache": node_cache,
         "clusterDomain": cluster_domain,
+        "scaleGateways": scale_gateways,
     }
     overrides = {name: value for name, value in options.items() if value is not None}
     if toleration:
@@ -87,6 +100,14 @@ def install(
         overrides["pullSecrets"] = [name for name in pull_secret if name]
     if bare_names:
         overrides["bareNameNamespaces"] = [namespace for namespace in bare_names if namespace]
+    numbers = {
+        "minGateways": min_gateways,
+        "maxGateways": max_gateways,
+        "gatewayCpuPercent": gateway_cpu_percent,
+        "gatewayScaleDownSeconds": gateway_scale_down_seconds,
+    }
+    defaults = Settings().model_dump(by_alias=True)
+    overrides |= {name: n or defaults[name] for name, n in numbers.items() if n is not None}
     validate_settings(overrides)  # a bad option is reported without a cluster
 
     def objects_for(installed: InstalledState) -> list[Object]:
@@ -103,19 +124,29 @@ def install(
             validate_settings(fields | overrides), api_group, with_controller
         )
 
+    async def read_installed(api: "KubeClient") -> InstalledState:
+        """Reads what is installed, with a count of gateways that the user chose as a setting."""
+        installed = await read_installed_state(api)
+        if not overrides.keys().isdisjoint(("scaleGateways", "minGateways", "maxGateways")):
+            return installed
+        kept = await settings_for_own_count(api, installed.settings)
+        for name, value in kept.items():
+            print_warning(f"keeping your count of gateways, by {name}: {str(value).lower()}")
+        return installed._replace(settings=validate_settings(installed.settings.to_stored() | kept))
+
     async def print_objects() -> None:
         installed = InstalledState()
         if has_kubeconfig():
             try:
                 async with connect(context) as api:
-                    installed = await read_installed_state(api)
+                    installed = await read_installed(api)
             except KubeError as error:
                 print_warning(f"{error}; assuming a cluster without KServe or Headrace")
         print(to_yaml(objects_for(installed)), end="")
 
     async def apply_objects() -> None:
         async with connect(context) as api:
-            objects = objects_for(await read_installed_state(api))
+            objects = objects_for(await read_installed(api))
             out.print(strip_controls(f"Installing Headrace in {api.context}."))
             await _apply_installation(api, objects, timeout if wait else None)
             api_group = (await read_installed_state(api)).group
@@ -132,11 +163,15 @@ async def _apply_installation(
     Unless `timeout_s` is None, it waits until only the new pods run and all are ready.
     """
     from headrace.cli.cluster import has_job_controller, wait_until
+    from headrace.cli.gateway_count import keep_count
     from headrace_core.kube.apply import apply_all, object_path
     from headrace_core.kube.client import DEPLOYMENTS, SECRETS
     from manifests.render.installation import job_controller_objects
+    from manifests.render.settings import read_settings
 
     deployments = [item["metadata"]["name"] for item in objects if item["kind"] == "Deployment"]
+    settings = read_settings(next(item for item in objects if item["kind"] == "ConfigMap"))
+    min_gateways, max_gateways = settings.gateway_bounds
 
     async def token_exists() -> bool:
         return bool(await api.get(SECRETS.path(names.SYSTEM_NAMESPACE, names.TOKEN_SECRET)))
@@ -146,12 +181,17 @@ async def _apply_installation(
             deployment = await api.request("GET", DEPLOYMENTS.path(names.SYSTEM_NAMESPACE, name))
             if not _is_rolled_out(deployment):
                 return False
+            is_in_bounds = min_gateways <= deployment["spec"]["replicas"] <= max_gateways
+            if name == names.GATEWAY and settings.scale_gateways and not is_in_bounds:
+                return False  # the autoscaler has yet to set it
         return True
 
     for item in objects:
-        # The autoscaler creates the token. A gateway that starts before that waits out a back-off.
-        if timeout_s and item["kind"] == "Deployment" and item["metadata"]["name"] == names.GATEWAY:
-            await wait_until(api, token_exists, timeout_s)
+        if item["kind"] == "Deployment" and item["metadata"]["name"] == names.GATEWAY:
+            # The autoscaler creates the token. A gateway that starts sooner waits out a back-off.
+            if timeout_s:
+                await wait_until(api, token_exists, timeout_s)
+            await keep_count(api, item)
         await apply_all(api, [item])
     if names.JOB_CONTROLLER not in deployments and await has_job_controller(api):
         for item in reversed(job_controller_objects()):

@@ -3,9 +3,10 @@ kind: Deployment
 metadata:
   name: headrace-gateway
   namespace: headrace-system
-  labels: {app.kubernetes.io/part-of: headrace}
+  # The autoscaler finds it by the managed-by label, and sets its count between the settings
+  # minGateways and maxGateways. There is no `replicas` here, so that applying this undoes nothing.
+  labels: {app.kubernetes.io/part-of: headrace, app.kubernetes.io/managed-by: headrace}
 spec:
-  replicas: 2
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
@@ -58,7 +59,7 @@ spec:
             failureThreshold: 12
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            limits: {memory: 2Gi}  # the gateway reads it from its cgroup, and budgets half
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false

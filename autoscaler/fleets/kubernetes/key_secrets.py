@@ -24,7 +24,7 @@ from headrace_core.kube.objects import Object
 _POLL_EVERY_S = 2
 _FIRST_READ_WAIT_S = 1  # after this, a Secret that has not been read closes its services
 # An API server that has just started may answer 403 to everybody until it has loaded its RBAC.
-_MAX_FORBIDDEN = 5
+_MAX_REFUSALS = 5
 _RESOURCES = {"Secret": SECRETS, "ConfigMap": CONFIG_MAPS}
 _VALID_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
 _NOT_READ_YET = "has not been read yet"
@@ -119,20 +119,22 @@ class KeySecretPoller:
         if not _VALID_NAME.fullmatch(name.name):
             self._store(polled, None)
             return
-        clock, path = (
-            asyncio.get_running_loop(),
-            _RESOURCES[name.kind].path(name.namespace, name.name),
-        )
-        forbidden_count = 0
+        clock = asyncio.get_running_loop()
+        path = _RESOURCES[name.kind].path(name.namespace, name.name)
+        refusals = 0
         while True:
             try:
                 content = await self._api.get(path)
             except KubeError as error:  # during an outage, the last keys stay valid
-                forbidden_count = forbidden_count + 1 if error.status == HTTPStatus.FORBIDDEN else 0
-                if forbidden_count >= _MAX_FORBIDDEN:
+                # One that cannot be decrypted must not keep a new autoscaler from every service.
+                is_refused = error.status == HTTPStatus.FORBIDDEN or (
+                    error.status == HTTPStatus.INTERNAL_SERVER_ERROR and not polled.has_synced
+                )
+                refusals = refusals + 1 if is_refused else 0
+                if refusals >= _MAX_REFUSALS:
                     self._store(polled, f"cannot be read: {error}")
             else:
-                forbidden_count = 0
+                refusals = 0
                 self._store(polled, content)
             await asyncio.sleep(delay_until_next_s(path, _POLL_EVERY_S, clock.time()))
 
