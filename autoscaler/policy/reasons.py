@@ -35,6 +35,10 @@ def explain(terms: Terms, observation: Observation, config: PolicyConfig) -> str
     if needed.replicas > observation.scaling.max_replicas:
         return f"at the maximum: {reason}"
     replicas = min(kept.replicas, observation.scaling.max_replicas)
+    # For its first seconds, a service without requests cannot rule a load out.
+    is_unused = not terms.demand.load and not any(observation.traffic)
+    if is_unused and 0 < replicas <= observation.scaling.min_replicas:
+        return "at the minimum: idle"
     if max(replicas, needed.replicas + 1) <= observation.scaling.min_replicas:
         return f"at the minimum: {reason}"
     if replicas == needed.replicas:

@@ -225,7 +225,8 @@ class Simulation:
 
     def _send_to_replica(self, request: SimulatedRequest) -> None:
         backend = request.queued.backend
-        assert backend
+        if not backend:  # it found the queue full, and `enqueue` is about to say so
+            return
         replica = self.fleet.replicas[backend.endpoint.id]
         known_event_s = replica.next_event_s
         if not replica.admit(request, request.queued.bound_s):

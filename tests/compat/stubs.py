@@ -68,7 +68,7 @@ class ApiServer:
             self.objects[path] = json.loads(body)
         if path in self.objects:
             return 200, json.dumps(self.objects[path]).encode()
-        if not path.endswith(("/configmaps", "/jobs", "/pods", "/nodes")):
+        if not path.endswith(("/configmaps", "/jobs", "/pods", "/nodes", "autoscalers")):
             return 404, b'{"message": "not found"}'
         label, _, value = query.get("labelSelector", "").partition("=")
         items = [

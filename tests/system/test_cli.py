@@ -63,6 +63,7 @@ def test_check_prints_only_json(tmp_path):
         "max_replicas": 1,
         "scale_metric": "concurrency",
         "scale_target": 5,
+        "objective": None,
         "adapters": [],
         "mounts": {},
         "canary_percent": None,

@@ -51,7 +51,7 @@ async def require_fits_context(
     request = {name: body.raw[name] for name in _TOKENIZE_FIELDS if name in body}
     prompts = [None] if ctx.path == CHAT else await split_prompts(body)  # a chat's is in `messages`
     for prompt in prompts:
-        if prompt is not None and memoryview(prompt)[:1] == b"[":
+        if prompt is not None and memoryview(prompt)[0] == ord("["):
             prompt_tokens = (await measure(prompt)).items
         else:
             with_prompt = request if prompt is None else request | {"prompt": prompt}

@@ -59,7 +59,8 @@ async def test_a_model_that_fails_to_load_fails_the_waiting_requests_with_its_ca
 
 async def test_a_request_that_fails_on_every_replica_is_one_failure(rig):
     await rig.route_to(die, die)
-    assert (await rig.ask()).status_code == 502
+    with rig.clock.ticking():
+        assert (await rig.ask()).status_code == 502
     await rig.until(running=0, waiting=0, failures=1)
 
 
