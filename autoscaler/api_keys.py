@@ -5,8 +5,8 @@ It fails closed: after any error in a source, the service accepts no key at all.
 
 from collections.abc import Callable, Iterator
 from itertools import takewhile
-from typing import NamedTuple
 
+from autoscaler.fleets.interface import Access
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import MalformedData, Object, decode_secret
 from manifests.kinds.inference_service.api_key_sources import API_KEY_PATTERN, API_KEY_RULE
@@ -24,13 +24,6 @@ _PRIORITIES: dict[str, Priority] = {
 
 class BadKeys(HeadraceError):
     """A source of keys cannot be used. The message says where, and never quotes the content."""
-
-
-class Access(NamedTuple):
-    """The keys that a service accepts, and the reason if it accepts none."""
-
-    keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
-    problem: str = ""
 
 
 def closed_by_rejected_edit(rejection: str) -> Access:

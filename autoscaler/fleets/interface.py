@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from autoscaler.api_keys import Access
 from autoscaler.policy.gateways import GatewayDecision, GatewayLoad, GatewayScaling
 from autoscaler.policy.objective.attainment import describe_unreachable
 from autoscaler.policy.objective.learnt import Learnt, objective_terms
@@ -14,6 +13,14 @@ from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
+from serve.protocol import ApiKey
+
+
+class Access(NamedTuple):
+    """The keys that a service accepts, and the reason if it accepts none."""
+
+    keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
+    problem: str = ""
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,8 @@ async def settings_for_own_count(api: KubeClient, settings: Settings) -> Object:
         return {}
     if await _has_hpa(api):
         return {"scaleGateways": False}
-    count = live["spec"]["replicas"]
-    return {} if count in (0, _RELEASED_COUNT) else {"minGateways": count}
+    count = dig(live, "spec", "replicas")
+    return {} if count in (None, 0, _RELEASED_COUNT) else {"minGateways": count}
 
 
 async def keep_count(api: KubeClient, deployment: Object) -> None:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from autoscaler.api_keys import Access, BadKeys, closed_by_rejected_edit, read_access
+from autoscaler.api_keys import BadKeys, closed_by_rejected_edit, read_access
+from autoscaler.fleets.interface import Access
 from autoscaler.fleets.local.environment import with_secrets
 from autoscaler.fleets.local.run_dir import LocalService
 from headrace.local.key_files import KeyFileWatcher

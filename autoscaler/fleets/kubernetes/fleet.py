@@ -18,8 +18,7 @@ from http import HTTPStatus
 
 import aiohttp
 
-from autoscaler.api_keys import Access
-from autoscaler.fleets.interface import FleetState, ServiceState
+from autoscaler.fleets.interface import Access, FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
 from autoscaler.fleets.kubernetes.gateways import GatewayScaler
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus

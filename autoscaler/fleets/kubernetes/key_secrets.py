@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from autoscaler.api_keys import (
-    Access,
     BadKeys,
     closed_by_rejected_edit,
     closed_by_unread_source,
     read_access,
 )
+from autoscaler.fleets.interface import Access
 from autoscaler.fleets.kubernetes.cache import ObjectName, Reading, ServiceSnapshot
 from autoscaler.jitter import delay_until_next_s
 from headrace_core.kube.client import CONFIG_MAPS, SECRETS, KubeClient, KubeError

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from autoscaler.api_keys import Access
-from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.interface import Access, ServiceState
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.replicas import (
     Suspension,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from autoscaler.api_keys import Access
+from autoscaler.fleets.interface import Access
 from autoscaler.revisions import RolloutHistory
 from manifests.names import shorten
 from manifests.spec import ServiceSpec

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing
 import aiohttp
 import pytest
 
-from autoscaler.api_keys import Access
+from autoscaler.fleets.interface import Access
 from autoscaler.fleets.local.fleet import LocalFleet
 from autoscaler.fleets.local.learnt_store import LearntStore
 from autoscaler.fleets.local.machine import Machine
