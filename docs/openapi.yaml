@@ -31,7 +31,7 @@ paths:
       responses: *generated
   /v1/embeddings:
     post: &relayed
-      description: Relayed to the vllm engine as it is; the others answer 400.
+      description: Relayed to the vllm engine, less the operator's fields; the others answer 400.
       parameters: [$ref: "#/components/parameters/Priority"]
       requestBody:
         required: true
@@ -88,6 +88,11 @@ components:
   responses:
     Error:
       description: An error in OpenAI's shape.
+      headers:
+        Retry-After: {description: "In seconds, with 429 and some 503.", schema: {type: integer}}
+        X-Should-Retry:
+          description: The gateway has spent its own retries, so the client is not to add more.
+          schema: {const: "false"}
       content:
         application/json:
           schema:

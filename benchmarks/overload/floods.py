@@ -51,6 +51,8 @@ def _floods() -> Iterator[Flood]:
     text = b'"%b"}' % (b"x" * 8_000_000)
     stalled = _post("keyed", text[:260_000], unsent_bytes=1)
     yield Flood("24,000 uploads of 260 kB that stall", 24_000, [stalled])
+    pipelined = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n" + stalled[0], stalled[1]
+    yield Flood("the same, each pipelined behind a GET", 24_000, [pipelined], reads=False)
     queued = [_post(f"cold-{number}", text) for number in range(COLD_SERVICES)]
     yield Flood("960 requests of 8 MB for 30 services without replicas", 960, queued)
     running = _post("open", text, b'"max_tokens": 2000,')

@@ -5,15 +5,18 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from headrace_core.kube.objects import Object, dig
-from manifests.parse.environment import ObjectLookup, UnresolvedReference, object_data
+from manifests.parse.environment import ObjectLookup, object_data
 
 _KINDS = {"configMap": "ConfigMap", "secret": "Secret"}
 
 
 def read_mounted_file(
     path: str, container: Object, volumes: Sequence[Object], lookup: ObjectLookup
-) -> bytes:
-    """Returns the content at `path` in a container. Raises `UnresolvedReference`."""
+) -> bytes | None:
+    """Returns the content at `path` in a container, or None if no ConfigMap or Secret holds it.
+
+    Raises `UnresolvedReference` if one that may hold it cannot be read.
+    """
     file = PurePosixPath(container.get("workingDir") or "", path)
     mounts = [
         mount
@@ -28,7 +31,7 @@ def read_mounted_file(
         for source in [volume, *_mappings(dig(volume, "projected", "sources"))]:
             if (content := _read_from(source, in_volume, lookup)) is not None:
                 return content
-    raise UnresolvedReference("no ConfigMap or Secret among the pod's volumes holds it")
+    return None
 
 
 def _read_from(source: Object, in_volume: str, lookup: ObjectLookup) -> bytes | None:

@@ -7,6 +7,7 @@ from manifests.parse.command_line import API_KEY_FLAG, flag_name
 from manifests.parse.documents import parse_documents
 
 CONFIG_FLAG = "config"
+CONFIG_PATH = re.compile(rf"(?<!\S)--{CONFIG_FLAG}[=\s]+[\"']?([^\s\"';&|]+)")  # in a command line
 
 
 def config_flags(content: bytes) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import httptools
+from uvicorn._types import HTTPScope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from serve.gateway.admission import bearer_digest
@@ -119,22 +120,25 @@ class ClientConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        if self.scope["method"] == "POST" and not self.pipeline:
-            key = next((value for name, value in self.headers if name == b"authorization"), b"")
-            digest = bearer_digest({"authorization": key.decode("latin-1")})
-            self._new_upload = self._router.upload_account(digest)
+        if not self.pipeline:
+            self._new_upload = self._upload_account(self.scope)
         if self._header_timer:
             self._header_timer.cancel()
         self._header_bytes = self._header_timer = None
 
     def on_response_complete(self) -> None:
+        pipelined = [cycle for cycle, _ in self.pipeline]  # the last begins now
         super().on_response_complete()
         self._idle_since_s = self.loop.time()
         if self._is_idle:
             self.cycle.body = bytearray()  # of a request that was answered unread
-        if not self.flow.write_paused:  # or else the answer is still in memory
+        if pipelined or not self.flow.write_paused:  # or else the answer is still in memory
             self._charge_as_idle()
         self._reservation.on_evict = self._evict
+        if pipelined and not self.transport.is_closing():
+            self._new_upload, self._charged_headers = self._upload_account(pipelined[-1].scope), 0
+            unsent_bytes = self.transport.get_write_buffer_size()
+            self._charge(unsent_bytes + sum(len(cycle.body) for cycle in pipelined))
 
     def _should_upgrade(self) -> bool:
         """Makes uvicorn pass every upgrade, of any protocol, to `handle_websocket_upgrade`."""
@@ -186,6 +190,12 @@ class ClientConnection(HttpToolsProtocol):
     @property
     def _is_idle(self) -> bool:
         return not self.cycle or self.cycle.response_complete
+
+    def _upload_account(self, scope: HTTPScope) -> Account | None:
+        if scope["method"] != "POST":
+            return None
+        key = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
+        return self._router.upload_account(bearer_digest({"authorization": key.decode("latin-1")}))
 
     def _charge(self, received_bytes: int) -> None:
         """Adds what has arrived to the reservation, or refuses the request if it does not fit."""

@@ -3,9 +3,10 @@
 Each connection has one reservation, which is charged to an account: first that of all connections
 without a request, then that of its caller's uploads, and then that of its caller at one service.
 When memory is short, the account that holds the most gives way, so a flood harms only its sender.
-A request that has reached a replica is never evicted.
+A request that has reached a replica is never evicted, so no account may hold all of the budget.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ REQUEST_BYTES = 48 << 10
 _BUDGET_SHARE_OF_LIMIT = 0.5
 _CONNECTIONS_SHARE = 1 / 8
 _KEYLESS_SHARE = 0.5  # of the requests' part, while any service has keys
+_CALLER_SHARE = 0.75  # of the requests' part, for one caller at one service
 
 
 class Account(NamedTuple):
@@ -82,6 +84,7 @@ class MemoryBudget:
         self.connection_bytes = self.request_bytes = self.keyless_bytes = 0
         self.evictions = 0
         self._evictable: dict[Account, _Evictable] = {}
+        self._caller_bytes: Counter[Account] = Counter()  # of the accounts that name a service
 
     @property
     def used_share(self) -> float:
@@ -91,6 +94,7 @@ class MemoryBudget:
             self.connection_bytes / self.max_connection_bytes,
             self.request_bytes / self.max_request_bytes,
             keyless_bytes / (self.max_request_bytes * _KEYLESS_SHARE),
+            max(self._caller_bytes.values(), default=0) / (self.max_request_bytes * _CALLER_SHARE),
         )
 
     def assign(self, reservation: Reservation, size_bytes: int, account: Account) -> bool:
@@ -142,11 +146,17 @@ class MemoryBudget:
         self.request_bytes += more_bytes
         if not account.key:
             self.keyless_bytes += more_bytes
+        if account.service:
+            self._caller_bytes[account] += more_bytes
+            if not self._caller_bytes[account]:
+                del self._caller_bytes[account]
 
     def _accounts_over_limit(self, account: Account) -> list[Account] | None:
         """Returns the accounts that share a limit which this one is over, or None if it is not."""
         if account.key is None:
             return [CONNECTIONS] if self.connection_bytes > self.max_connection_bytes else None
+        if self._caller_bytes[account] > self.max_request_bytes * _CALLER_SHARE:
+            return [account]
         max_keyless_bytes = self.max_request_bytes * _KEYLESS_SHARE
         if not account.key and self.protects_keys and self.keyless_bytes > max_keyless_bytes:
             return [other for other in self._evictable if other.key == ""]

@@ -78,6 +78,21 @@ class Router:
             return service
         raise model_not_found(model)
 
+    def find_by_host(self, host: str) -> Service | None:
+        """Matches a Kubernetes Service's DNS name, `NAME[.NAMESPACE[.svc...]][:PORT]`."""
+        hostname, _, _port = host.lower().partition(":")
+        name, _, domain = hostname.partition(".")
+        by_namespace = self._by_host_and_namespace.get(name)
+        if not name or not by_namespace:
+            return None
+        if domain:
+            namespace, _, _ = domain.partition(".")
+            return by_namespace.get(namespace)
+        # A caller in the service's own namespace may leave it out, and we cannot see which it is.
+        if len(by_namespace) > 1:
+            raise ApiError(400, f"Several namespaces have {name}; call {name}.NAMESPACE.")
+        return next(iter(by_namespace.values()))
+
     def may_admit(self, key_digest: str) -> bool:
         """Returns whether any service would take a request with this key, or without one."""
         return not self._all_need_keys or key_digest in self._key_digests
@@ -134,18 +149,3 @@ class Router:
             if route.claims_adapter_names:
                 for adapter in route.adapters:
                     self._by_model_name.setdefault(adapter, service)
-
-    def find_by_host(self, host: str) -> Service | None:
-        """Matches a Kubernetes Service's DNS name, `NAME[.NAMESPACE[.svc...]][:PORT]`."""
-        hostname, _, _port = host.lower().partition(":")
-        name, _, domain = hostname.partition(".")
-        by_namespace = self._by_host_and_namespace.get(name)
-        if not name or not by_namespace:
-            return None
-        if domain:
-            namespace, _, _ = domain.partition(".")
-            return by_namespace.get(namespace)
-        # A caller in the service's own namespace may leave it out, and we cannot see which it is.
-        if len(by_namespace) > 1:
-            raise ApiError(400, f"Several namespaces have {name}; call {name}.NAMESPACE.")
-        return next(iter(by_namespace.values()))

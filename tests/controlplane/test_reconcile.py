@@ -183,6 +183,33 @@ def test_keys_in_a_secret_rotate_without_a_restart_and_faults_close_the_service(
     assert "hush" not in repr(seen)
 
 
+def test_a_key_by_env_from_is_checked_and_its_loss_closes_the_service(cluster, namespace):
+    def apply_secret(**entries):
+        cluster.kubectl("delete", "-n", namespace, "secret", "creds", "--ignore-not-found")
+        secret = {"kind": "Secret", "metadata": {"name": "creds"}, "stringData": entries}
+        cluster.apply(namespace, {"apiVersion": "v1", **secret})
+
+    def status(key):
+        ask = {"model": f"{namespace}/{name}", "prompt": "a", "max_tokens": 1}
+        headers = {"authorization": f"Bearer {key}"}
+        return cluster.http.post("/v1/completions", json=ask, headers=headers).status_code
+
+    name = "demo"
+    apply_secret(VLLM_API_KEY="sk-hush")
+    cluster.apply(namespace, synthetic(model={"envFrom": [{"secretRef": {"name": "creds"}}]}))
+    wait_until(lambda: status("sk-hush") == 200, "the key to be admitted")
+    assert status("sk-wrong") == 401
+    apply_secret(OTHER="1")
+    cluster.wait_for_problem(namespace, "no longer sets its key")
+    wait_until(lambda: status("sk-hush") == 401, "the service to close")
+
+    name = "unread"
+    unread = {"envFrom": [{"secretRef": {"name": "absent"}}]}
+    cluster.apply(namespace, synthetic(name, model=unread, minReplicas=0))
+    cluster.wait_for_problem(namespace, "envFrom may set a key", name)
+    wait_until(lambda: status("sk-wrong") == 401, "its route")
+
+
 def test_a_gpu_manifest_gives_two_pods_and_deleting_it_removes_everything(cluster, namespace):
     cluster.kubectl("apply", "-n", namespace, "-f", Path(__file__).with_name("llama-3-8b.yaml"))
     wait_until(lambda: len(cluster.pods(namespace)) == 2, "two pods")

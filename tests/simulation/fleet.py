@@ -17,7 +17,7 @@ _STALLED_AFTER_S, _KILLED_AFTER_S = 10, 20
 class Fleet:
     """Outlives its autoscalers, as a cluster does. Each replica takes one GPU."""
 
-    token, first_start_s, is_leader = "token", 20.0, True
+    token, first_start_s, is_leader, gateways = "token", 20.0, True, None
 
     def __init__(self, world, services, gpus):
         self.specs = {service.key: service for service in services}

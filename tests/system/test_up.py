@@ -5,11 +5,13 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import psutil
 import pytest
 
 from tests.system.synthetic import complete, kill_autoscaler, replica_ids, synthetic_service
-from tests.testbed.product import headrace, manifest, up, write
+from tests.testbed.product import HEADRACE, Running, headrace, manifest, up, write
 from tests.testbed.streams import assert_finished, open_stream, steady_streams
 from tests.testbed.waiting import wait_until
 
@@ -130,6 +132,46 @@ def test_any_process_that_dies_is_replaced(file):
         system.processes(" gateway ")[0].kill()
         system.wait_until(lambda: complete(system).is_success, "an answer from the next gateway")
         system.wait_until(lambda: len(watchers(system)) == 3, "one watcher for each live process")
+
+
+def test_a_frozen_gateway_is_replaced(file):
+    with up(write(file, synthetic_service())) as system:
+        system.wait_for(ready=1)
+        (frozen,) = system.processes(" gateway ")
+        frozen.suspend()
+        wait_for_output(system, "the gateway is frozen")
+        system.wait_until(lambda: complete(system).is_success, "an answer from the next gateway")
+        assert frozen not in system.processes(" gateway ")
+
+
+def test_the_admin_port_stays_on_loopback_unless_its_own_option_says_otherwise(file):
+    def addresses(process):
+        listening = process.net_connections()
+        return {c.laddr.ip: c.laddr.port for c in listening if c.status == psutil.CONN_LISTEN}
+
+    write(file, synthetic_service(minReplicas=0))
+    for options, admin_host in ([], "127.0.0.1"), (["--admin-host=127.0.0.3"], "127.0.0.3"):
+        command = [*HEADRACE, "up", file, "--host=127.0.0.2", "--port=0", "--admin-port=0"]
+        with closing(Running([*command, *options], 0, {"TMPDIR": str(file.parent)})) as system:
+            wait_for_output(system, f"http://{admin_host}:")
+            assert addresses(psutil.Process(system.process.pid)).keys() == {"127.0.0.2", admin_host}
+
+
+def test_a_key_that_env_from_brings_is_checked_and_its_loss_closes_the_service(file):
+    def status(key):
+        system.http.headers["authorization"] = f"Bearer {key}".strip()
+        return complete(system).status_code
+
+    def secret(**entries):
+        return {"kind": "Secret", "metadata": {"name": "creds"}, "stringData": entries}
+
+    service = synthetic_service(model={"envFrom": [{"secretRef": {"name": "creds"}}]})
+    with up(write(file, service, secret(VLLM_API_KEY="sk-right"))) as system:
+        assert (status("sk-right"), status("sk-wrong")) == (200, 401)
+        write(file, service, secret(OTHER="1"))
+        system.wait_until(lambda: "no longer sets its key" in system.status()["problem"], "why")
+        system.wait_until(lambda: status("sk-right") == 401, "the service to close")
+        assert status("") == 401
 
 
 def test_a_model_that_cannot_load_fails_its_requests_until_it_can(file, bucket, tiny_model):

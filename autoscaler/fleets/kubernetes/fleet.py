@@ -22,8 +22,8 @@ from autoscaler.fleets.interface import Access, FleetState, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, owner_key
 from autoscaler.fleets.kubernetes.gateways import GatewayScaler
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
-from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
 from autoscaler.fleets.kubernetes.reconcile import RESYNC_EVERY_S, Reconciler
+from autoscaler.fleets.kubernetes.references import ReferencePoller
 from autoscaler.fleets.kubernetes.replicas import pod_url
 from autoscaler.fleets.kubernetes.state import read_state
 from autoscaler.fleets.kubernetes.writer import Writer
@@ -93,7 +93,7 @@ class KubeFleet:
         self.token = token
         self.gateways = GatewayScaler(api, cache, election)
         self._api, self._cache, self._election, self._session = api, cache, election, session
-        self._key_secrets = KeySecretPoller(api, on_change=cache.dirty.add)
+        self._references = ReferencePoller(api, on_change=cache.dirty.add)
         self._services: dict[str, _TrackedService] = {}
         self._errors = ServiceErrors()
         clock = asyncio.get_running_loop().time
@@ -187,7 +187,7 @@ class KubeFleet:
                 self._track(key)
         for tracked in self._services.values():
             await tracked.prober.wait_for_first_attempts()
-        return self._key_secrets.has_synced
+        return self._references.has_synced
 
     def _follow_leadership(self) -> None:
         """Starts the workers on becoming the leader, and cancels them on ceasing to be."""
@@ -226,7 +226,7 @@ class KubeFleet:
         if key in self._services:
             self._services[key].access = None
         tracked = self._track(key)
-        if tracked and self._key_secrets.is_loading(key):
+        if tracked and self._references.is_loading(key):
             self._cache.dirty.add(key)  # try again at the next observation
             return
         was_dirty = key in self._cache.dirty
@@ -261,7 +261,7 @@ class KubeFleet:
 
     def _track(self, key: str) -> _TrackedService | None:
         """Takes a new snapshot of a service, and polls its pods and its Secrets from now on."""
-        snapshot = self._cache.snapshot(key, self._key_secrets.read)
+        snapshot = self._cache.snapshot(key, self._references.read)
         tracked = self._services.get(key)
         if tracked and (not snapshot or snapshot.uid != tracked.snapshot.uid):
             self._untrack(key)
@@ -273,7 +273,7 @@ class KubeFleet:
             self._services[key] = _TrackedService(snapshot, prober, writer)
         tracked = self._services[key]
         tracked.snapshot = snapshot
-        self._key_secrets.track(key, snapshot)
+        self._references.track(key, snapshot)
         urls = {pod["metadata"]["uid"]: url for pod in snapshot.pods if (url := pod_url(pod))}
         tracked.prober.wants_timings = bool(snapshot.service and snapshot.service.scaling.objective)
         tracked.prober.set_targets(urls)
@@ -284,13 +284,13 @@ class KubeFleet:
         self._changed.add(tracked.snapshot.key)
         tracked.prober.close()
         self._gpus.forget(tracked.snapshot.key)
-        self._key_secrets.untrack(key)
+        self._references.untrack(key)
 
     def _read_state(self, key: str, tracked: _TrackedService) -> ServiceState | None:
         snapshot, probes = tracked.snapshot, tracked.prober.probes
         if not snapshot.service:
             return None
-        access, settings = self._key_secrets.access(key, snapshot), self._cache.settings
+        access, settings = self._references.access(key, snapshot), self._cache.settings
         tracked.access = access
         state = read_state(snapshot, snapshot.service, probes, access, settings, time.time())
         # The leader goes by its own last decision, so that a hand edit of the count is undone.

@@ -285,6 +285,12 @@ def _open_service_warnings(
     if unread_source:
         warning = f"it cannot be known whether envFrom sets an API key: {unread_source}"
         warnings.append(f"{warning}; here the service is open" if local else warning)
+    if local:  # on a cluster the server itself runs, and would refuse every request
+        warnings += [
+            f"it cannot be known whether {path} sets an API key: {cause}; here the service is open"
+            for path, cause in inputs.named_files.items()
+            if not isinstance(cause, str)
+        ]
     return warnings
 
 

@@ -8,6 +8,7 @@ may be secret.
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
@@ -21,13 +22,13 @@ from manifests.parse.command_line import (
 )
 from manifests.parse.environment import Environment, ObjectLookup, UnresolvedReference
 from manifests.parse.mounted_files import read_mounted_file
-from manifests.parse.vllm_config import CONFIG_FLAG, config_flags
+from manifests.parse.vllm_config import CONFIG_FLAG, CONFIG_PATH, config_flags
 
 # The servers that have OpenAI's API, and whose flags Headrace's engines understand.
 KNOWN_SERVER = re.compile("vllm|huggingfaceserver", re.IGNORECASE)
-_CONFIG_PATH = re.compile(rf"(?<!\S)--{CONFIG_FLAG}[=\s]+[\"']?([^\s\"';&|]+)")
 _FLAGS_READ_FROM_ARGS = ("model", ADAPTERS_FLAG, "tensor-parallel-size", "pipeline-parallel-size")
-_MAX_SCRIPTS = 8
+_SHELL_WORD = re.compile(r"[^\s\"';&|=<>()`]+")
+_MAX_FILES, _MAX_WORDS = 16, 2000
 # The names of variables that an image's start script may turn into flags.
 _FLAGS_VARIABLE = re.compile("ARGS|FLAGS|OPTS|OPTIONS")
 
@@ -68,29 +69,40 @@ class ServerInputs:
         return " ".join(self.environment.expand(word).text or "" for word in words)
 
     @cached_property
-    def scripts(self) -> list[str]:
-        """The shell scripts that the command line names, if they are in a ConfigMap or a Secret."""
-        paths = [word for word in re.split(r"[\s\"';&|]+", self.command_line) if word[-3:] == ".sh"]
-        scripts = []
-        for path in paths[:_MAX_SCRIPTS]:
+    def named_files(self) -> dict[str, str | UnresolvedReference]:
+        """The text of each file that `command` names, or that such a file names, by its path.
+
+        A file that no ConfigMap or Secret holds is left out: it is a part of the image.
+        """
+        files: dict[str, str | UnresolvedReference] = {}
+        texts = [self.command_line] if self.container.get("command") else []
+        words = (word for text in texts for word in _SHELL_WORD.finditer(text))
+        for word in islice(words, _MAX_WORDS):
+            if word[0] in files or len(files) == _MAX_FILES:
+                continue
             try:
-                scripts.append(self._read_file(path).decode(errors="replace"))
-            except UnresolvedReference:
-                continue  # it is a part of the image, like the server itself
-        return scripts
+                if content := self._read_file(word[0]):
+                    files[word[0]] = text = content.decode(errors="replace")
+                    texts.append(text)
+            except UnresolvedReference as error:
+                files[word[0]] = error
+        return files
 
     @cached_property
     def config(self) -> dict[str, list[str]] | UnresolvedReference:
         """The flags in the file that vLLM's `--config` names, or why they cannot be known."""
         image = self.container.get("image") or ""
         is_custom = image and self.container.get("command")
-        named = _CONFIG_PATH.search(self.command_line)
+        named = CONFIG_PATH.search(self.command_line)
         if not named or (is_custom and not KNOWN_SERVER.search(f"{image} {self.command_line}")):
             return {}
         try:
-            return config_flags(self._read_file(named[1]))
+            content = self._read_file(named[1])
         except UnresolvedReference as error:
             return error
+        if content is None:
+            return UnresolvedReference("no ConfigMap or Secret among the pod's volumes holds it")
+        return config_flags(content)
 
     def config_value(self, flag: str) -> str | None:
         """Returns the first value of a flag in the config file."""
@@ -173,7 +185,7 @@ class ServerInputs:
         name, _, _ = value.partition("=")
         return "$(" in name or "://" in (self.environment.expand(value).text or "")
 
-    def _read_file(self, path: str) -> bytes:
+    def _read_file(self, path: str) -> bytes | None:
         return read_mounted_file(path, self.container, self._volumes, self._lookup)
 
 

@@ -8,8 +8,9 @@ import re
 from collections.abc import Set
 
 from headrace_core.errors import BadField, FieldPath
-from manifests.kinds.inference_service.server_inputs import ServerInputs
+from manifests.kinds.inference_service.server_inputs import KNOWN_SERVER, ServerInputs
 from manifests.parse.command_line import API_KEY_FLAG, API_KEY_VARIABLE
+from manifests.parse.vllm_config import CONFIG_PATH, config_flags
 
 _SETS_KEY = re.compile(rf"--api[-_]k(ey|e?\b)|\b{API_KEY_VARIABLE}=")
 # No engine of Headrace's reads these, though another server may.
@@ -29,8 +30,13 @@ def find_stray_key(inputs: ServerInputs, taken: Set[str] = frozenset()) -> tuple
             if value.env_from:
                 return "envFrom", f"the variable {name} from {value.env_from}"
             return "env", f"the variable {name}"
-    if any(map(_SETS_KEY.search, inputs.scripts)):
-        return "command", "the start script"
+    files = {path: text for path, text in inputs.named_files.items() if isinstance(text, str)}
+    for path, text in files.items():
+        if _SETS_KEY.search(text):
+            return "command", f"the file {path}"
+        config = CONFIG_PATH.search(text) if KNOWN_SERVER.search(text) else None
+        if config and API_KEY_FLAG in config_flags(files.get(config[1], "").encode()):
+            return "command", f"the file {config[1]}"
     if isinstance(inputs.config, dict) and API_KEY_FLAG in inputs.config:
         return "args", "the file that --config names"
     return None

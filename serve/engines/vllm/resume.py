@@ -61,6 +61,7 @@ _COPIED_FIELDS = (
     "vllm_xargs",
     "watermarking",
 )
+_MAX_MESSAGES_BYTES = 4 << 20  # looking for media in more would hold the event loop too long
 _COMPLETION_DEFAULT_MAX_TOKENS = 16  # OpenAI's
 _CONTEXT_TOKENS = 8  # of the prompt's end, which decide the space before the output
 
@@ -87,6 +88,7 @@ async def can_resume(path: str, body: JsonBody) -> bool:
         or body.get("response_format") not in (None, {"type": "text"})
         or body.get("include_reasoning") is False
         or (logprobs is not None and logprobs is not False)  # 0 asks for the sampled token's
+        or len(body.raw.get("messages", b"")) > _MAX_MESSAGES_BYTES
         or _has_media(body)
     )
 

@@ -55,10 +55,11 @@ def test_text_is_kept_as_written():
             + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12)),
             "expands to more than",
         ),
+        (f"a: &a {'x' * 200_000}\nb: [{'*a,' * 10_000}]", "limit of 4 MiB of text"),
         (b"name: caf\xe9", "not UTF-8"),
         ("just words", "not a manifest"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_input_past_a_limit_is_refused(text, message):
     with pytest.raises(BadInput, match=message):

@@ -1,13 +1,20 @@
 """Tests who gives way when a gateway's memory is short."""
 
 import asyncio
+import re
 
 import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.gateway.memory_budget import CONNECTIONS, Account, MemoryBudget, Reservation
+from serve.gateway.memory_budget import (
+    CONNECTIONS,
+    REQUEST_BYTES,
+    Account,
+    MemoryBudget,
+    Reservation,
+)
 from serve.protocol import LoadReport
 from tests.serve.gateway.test_admission import KEYS, bearer
 from tests.serve.gateway.test_connection import head, read_status
@@ -35,12 +42,20 @@ def test_running_requests_without_a_key_leave_half_for_those_with_one():
     assert holders.take("keyed", 350, Account("key"))
 
 
+def test_one_key_s_running_requests_leave_room_for_another_key():
+    holders = Holders()
+    while running := holders.take("greedy", 25, Account("greedy", "s")):
+        running.pin()
+    assert holders.take("other", 175, Account("other", "s"))
+
+
 def test_the_largest_queue_loses_its_newest_and_cannot_take_the_room_back():
     holders = Holders()
-    for number in range(7):
+    holders.take("c", 200, Account("key", "c"))
+    for number in range(5):
         holders.take(f"a{number}", 100, Account("key", "a"))
     assert holders.take("b", 150, Account("key", "b"))
-    assert holders.evicted == ["a6", "a5"]
+    assert holders.evicted == ["a4", "a3"]
     assert not holders.take("a", 100, Account("key", "a"))
 
 
@@ -58,9 +73,10 @@ def test_of_uploads_and_connections_the_longest_silent_goes():
     ("account", "size_bytes", "protects_keys"),
     [
         (CONNECTIONS, 80, True),
-        (Account("key", "s"), 560, True),
+        (Account("key"), 560, True),
+        (Account("key", "s"), 420, True),
         (Account("", "s"), 280, True),
-        (Account("", "s"), 560, False),
+        (Account("", "s"), 420, False),
     ],
 )
 def test_the_share_in_use_is_that_of_the_limit_that_would_refuse_first(
@@ -82,7 +98,7 @@ async def test_the_load_report_shows_the_memory_that_a_waiting_request_holds(rig
     body_bytes = 8 << 20
     waiting = rig.ask(prompt="x" * body_bytes)
     await rig.until(waiting=1)
-    expected = body_bytes / MemoryBudget(MEMORY_LIMIT_BYTES).max_request_bytes
+    expected = body_bytes / (0.75 * MemoryBudget(MEMORY_LIMIT_BYTES).max_request_bytes)
     assert await share() == pytest.approx(expected, rel=0.05)
     await rig.route_to(echo)
     await waiting
@@ -117,6 +133,18 @@ def test_no_limit_is_passed_nothing_pinned_is_evicted_and_nothing_leaks(steps):
     for reservation in reservations:
         reservation.close()
     assert (budget.connection_bytes, budget.request_bytes, budget.keyless_bytes) == (0, 0, 0)
+
+
+async def test_an_upload_that_is_pipelined_behind_another_request_is_charged(rig):
+    async def held_bytes():
+        metrics = (await rig.admin_get("/metrics")).text
+        return float(re.search(r'memory_bytes{holder="keyless"} (\S+)', metrics)[1])
+
+    await rig.route_to(echo)
+    reader, writer = await rig.connect()
+    writer.write(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n" + head(50_001) + bytes(50_000))
+    assert await read_status(reader) == 200
+    assert await held_bytes() >= REQUEST_BYTES + 50_000
 
 
 async def test_uploads_that_stall_get_429_and_a_large_keyed_request_is_served(rig):

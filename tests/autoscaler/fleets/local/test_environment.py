@@ -40,6 +40,12 @@ def test_an_account_s_secret_overrides_the_shell(load_service):
     assert "my-secret" not in repr(service)
 
 
+def test_a_replica_gets_neither_the_master_token_nor_a_key(load_service):
+    model = {"envFrom": [{"secretRef": {"name": "s"}}]}
+    service = load_service(manifest(model=model), data_object("s", VLLM_API_KEY="sk", OTHER="1"))
+    assert replica_environment(service, {"HEADRACE_TOKEN": "master"}) == {"OTHER": "1"}
+
+
 def test_variables_come_from_secrets_and_config_maps_in_kubernetes_s_order(load_service):
     model = {
         "envFrom": [{"configMapRef": {"name": "c"}, "prefix": "C_"}, {"secretRef": {"name": "s"}}],

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
-from autoscaler.fleets.kubernetes.key_secrets import KeySecretPoller
+from autoscaler.fleets.kubernetes.references import ReferencePoller
 from headrace_core.kube.client import KubeError
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.autoscaler.test_api_keys import FROM_SECRET, keys, secret
@@ -33,7 +33,7 @@ async def test_keys_outlast_an_outage_of_the_api_server_but_not_their_secret():
         gangs=[],
         pods=[],
     )
-    poller = KeySecretPoller(Api(), on_change=lambda key: None)
+    poller = ReferencePoller(Api(), on_change=lambda key: None)
     poller.track("default/demo", snapshot)
 
     async def access_after(*next_answers):

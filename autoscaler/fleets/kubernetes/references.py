@@ -38,7 +38,7 @@ class _PolledObject:
     services: set[str] = field(default_factory=set)  # those that refer to it
 
 
-class KeySecretPoller:
+class ReferencePoller:
     """Polls each Secret and ConfigMap that a service depends on. Services go by their owner keys.
 
     When an object changes, `on_change` is called for each service that uses it.
