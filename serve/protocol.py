@@ -92,6 +92,7 @@ class ReplicaStatus(ProtocolModel):
     # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
     # None until then, and from a replica of the first release.
     start_s: Seconds | None = None
+    context_tokens: int = Field(0, ge=0, le=MAX_REPORTED)  # max_model_len; 0 where unknown
     kv_cache_tokens: Count = 0  # the size of its KV cache; 0 where that is unknown
     # The requests that ended in the last few seconds, oldest first. Only in `/status?timings=true`.
     timings: tuple[RequestTiming, ...] = Field((), max_length=MAX_TIMINGS)

@@ -8,8 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace_core.logs import wants_json, write_json
+from serve.api.apis import find_api
 from serve.api.errors import ApiError
-from serve.api.paths import INFERENCE_PATHS, KSERVE_PREFIX
+from serve.api.paths import KSERVE_PREFIX
 from serve.api.request_context import JSON, Handler, RequestContext
 
 
@@ -24,10 +25,10 @@ def openai_app(title: str) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def send_routing_error(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
-        if path.removeprefix(KSERVE_PREFIX) in INFERENCE_PATHS:
-            return await send_api_error(
-                request, ApiError(405, "Use POST.", headers={"allow": "POST"})
-            )
+        if found := find_api(path.removeprefix(KSERVE_PREFIX)):
+            api, method = found
+            body = api.error_body(ApiError(405, f"Use {method}."))
+            return Response(body, 405, {"allow": method}, JSON.decode())
         message = f"{error.detail}: {request.method} {path[:200]}"
         return await send_api_error(request, ApiError(error.status_code, message))
 
@@ -39,11 +40,12 @@ def with_inference(app: FastAPI, handle: Handler) -> ASGIApp:
     logs_requests = wants_json()
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        is_post = scope.get("method") == "POST"
-        if not is_post or scope["path"].removeprefix(KSERVE_PREFIX) not in INFERENCE_PATHS:
+        scope["path"] = scope["path"].rstrip("/") or "/"  # not every client follows a redirect
+        api, method = find_api(scope["path"].removeprefix(KSERVE_PREFIX)) or (None, "")
+        if not api or method != scope["method"]:
             await app(scope, receive, send)
             return
-        ctx = RequestContext(scope, receive, send)
+        ctx = RequestContext(api, scope, receive, send)
         started_s = time.monotonic()
         await ctx.run(handle)
         if logs_requests:
@@ -60,6 +62,7 @@ def with_inference(app: FastAPI, handle: Handler) -> ASGIApp:
     return dispatch
 
 
-def model_card(name: str, created: int) -> dict[str, Any]:
+def model_card(name: str, created: int, context_tokens: int) -> dict[str, Any]:
     """Returns a model's entry in `GET /v1/models`."""
-    return {"id": name, "object": "model", "created": created, "owned_by": "headrace"}
+    card = {"id": name, "object": "model", "created": created, "owned_by": "headrace"}
+    return card | {"max_model_len": context_tokens or None}

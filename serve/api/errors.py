@@ -1,5 +1,7 @@
 """Defines HTTP errors in OpenAI's shape."""
 
+from typing import Any
+
 import orjson
 
 _ERROR_TYPES = {
@@ -41,34 +43,42 @@ class ApiError(Exception):
     def from_body(cls, status: int, body: bytes) -> "ApiError":
         """Parses another server's error. A body in another shape becomes the message."""
         try:
-            error = orjson.loads(body)["error"]
-            param, code = error.get("param"), error.get("code")
-            return cls(
-                status,
-                str(error["message"]),
-                param=param if isinstance(param, str) else None,
-                code=code if isinstance(code, str) else None,  # vLLM's is a number
-            )
+            return cls.from_object(status, orjson.loads(body)["error"])
         except (ValueError, LookupError, TypeError, AttributeError):
             text = body[:500].decode(errors="replace")
             return cls(status, text or f"The replica answered {status}.")
 
+    @classmethod
+    def from_object(cls, status: int, error: dict[str, Any]) -> "ApiError":
+        """Takes the value of `error` in another server's answer."""
+        param, code = error.get("param"), error.get("code")
+        return cls(
+            status,
+            str(error.get("message", error)),
+            param=param if isinstance(param, str) else None,
+            code=code if isinstance(code, str) else None,  # vLLM's is a number
+        )
+
+    @property
+    def message(self) -> str:
+        """Its text, without any lone surrogate that it quotes, which orjson refuses to encode."""
+        return str(self).encode(errors="replace").decode()
+
     def body(self) -> bytes:
         default_type = "server_error" if self.status >= 500 else "invalid_request_error"
         error = {
-            # A message may quote a lone surrogate, which orjson refuses to encode.
-            "message": str(self).encode(errors="replace").decode(),
+            "message": self.message,
             "type": _ERROR_TYPES.get(self.status, default_type),
             "param": self.param,
             "code": self.code,
         }
         return orjson.dumps({"error": error})
 
-    def event_body(self) -> bytes:
-        """Returns the body for a stream's last event, which always has a code."""
+    def with_code(self) -> "ApiError":
+        """Returns it with a code, which a stream's last event has in the place of a status."""
         default_code = "server_error" if self.status >= 500 else "invalid_request"
         self.code = self.code or _EVENT_CODES.get(self.status, default_code)
-        return self.body()
+        return self
 
 
 def model_not_found(model: str) -> ApiError:

@@ -1,8 +1,11 @@
-"""Names the inference routes."""
+"""Names the routes that an engine answers in a way of its own. `serve.api.apis` lists them all."""
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
-GENERATING_PATHS = frozenset({CHAT, COMPLETIONS, "/v1/responses"})
-# Nothing else reaches an engine: vLLM also has routes that put it to sleep or load adapters.
-INFERENCE_PATHS = GENERATING_PATHS | {"/v1/embeddings", "/v1/rerank", "/v1/score"}
+RESPONSES = "/v1/responses"
+EMBEDDINGS = "/v1/embeddings"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
+TOKENIZE = "/tokenize"
+DETOKENIZE = "/detokenize"
 KSERVE_PREFIX = "/openai"  # KServe serves the same routes under it

@@ -14,13 +14,13 @@ from typing import Any
 from starlette.types import Receive, Scope, Send
 
 from headrace_core.logs import request_id
+from serve.api.apis.api import Api
+from serve.api.decompress import ENCODINGS, decompress, unsupported_encoding
 from serve.api.errors import ApiError
 from serve.api.paths import KSERVE_PREFIX
-from serve.api.sse import encode_event
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 << 20
 UPLOAD_TIMEOUT_S = 60
 REQUEST_ID_HEADER = "x-request-id"
 _VALID_REQUEST_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
@@ -40,7 +40,10 @@ class _ClientLeft(BaseException):
 class RequestContext:
     """Holds one inference request, and the state of the response to it."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
+        self.api = api
+        self.method: str = scope["method"]
+        self.query: bytes = scope["query_string"]
         self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
         self.headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
@@ -49,6 +52,7 @@ class RequestContext:
             self.headers[REQUEST_ID_HEADER] = os.urandom(16).hex()
         self.state: dict[str, Any] = scope.get("state", {})  # what its connection has put there
         self.body = b""
+        self.response_headers: list[Header] = []  # for whatever response it gets
         self.log_fields: dict[str, Any] = {}  # added to its line in the request log
         self.status = 0  # as sent; 0 until the response has started
         self.finished = False
@@ -65,10 +69,30 @@ class RequestContext:
         """Returns the status to log and count: an error's, even one in a stream begun with 200."""
         return self._error_status or self.status or CLIENT_CLOSED_REQUEST
 
-    async def read_body(self, max_bytes: int = MAX_BODY_BYTES) -> None:
-        """Reads the body within its limits. From then on, a disconnect cancels the handler."""
+    async def read_body(
+        self, max_bytes: int, reserve: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Reads and unpacks the body. From then on, a disconnect cancels the handler.
+
+        `reserve` is told of each further part that unpacking gives, and may raise.
+        """
+        encoding = self.headers.get("content-encoding", "").lower().replace("identity", "")
+        if encoding and encoding not in ENCODINGS:
+            raise unsupported_encoding(encoding)
+        body = await self._receive_body(max_bytes)
+        self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect())
+        if encoding:
+            packed, body = bytes(body), bytearray()
+            async for part in decompress(packed, encoding):
+                body += part
+                if len(body) > max_bytes:
+                    raise _too_large(max_bytes)
+                reserve(len(part))
+        self.body = bytes(body).removeprefix(codecs.BOM_UTF8)
+
+    async def _receive_body(self, max_bytes: int) -> bytearray:
         if int(self.headers.get("content-length", 0)) > max_bytes:
-            raise _too_large()
+            raise _too_large(max_bytes)
         body = bytearray()
         try:
             async with asyncio.timeout(UPLOAD_TIMEOUT_S):
@@ -78,14 +102,12 @@ class RequestContext:
                         raise _ClientLeft
                     body += message["body"]
                     if len(body) > max_bytes:
-                        raise _too_large()
+                        raise _too_large(max_bytes)
                     if not message.get("more_body"):
-                        break
+                        return body
         except TimeoutError:
             reason = f"The request took over {UPLOAD_TIMEOUT_S} s to arrive."
             raise ApiError(408, reason, headers={"connection": "close"}) from None
-        self.body = bytes(body).removeprefix(codecs.BOM_UTF8)
-        self._disconnect_watcher = asyncio.create_task(self._cancel_on_disconnect())
 
     async def start_response(self, status: int, content_type: bytes, headers: Headers = ()) -> None:
         """Sends the status and the headers. `write` and `end` send the body."""
@@ -94,6 +116,7 @@ class RequestContext:
         all_headers = [
             (b"content-type", content_type),
             (REQUEST_ID_HEADER.encode(), self.headers[REQUEST_ID_HEADER].encode()),
+            *self.response_headers,
             *headers,
         ]
         if self._streaming:  # the second header tells nginx not to buffer the stream
@@ -127,10 +150,9 @@ class RequestContext:
         self._error_status = error.status
         if not self.status:
             headers = [(name.encode(), value.encode()) for name, value in error.headers.items()]
-            await self.send_response(error.status, error.body(), headers=headers)
+            await self.send_response(error.status, self.api.error_body(error), headers=headers)
         elif self._streaming and not self.finished:
-            # The status has been sent; this event is what makes OpenAI's clients raise.
-            await self.end(encode_event(error.event_body()))
+            await self.end(self.api.error_event(error))
 
     async def run(self, handle: Handler) -> None:
         """Runs `handle`, which reads the body if it wants it, and sends any error it raises."""
@@ -168,5 +190,5 @@ class RequestContext:
             self._cancel_scope.reschedule(0)
 
 
-def _too_large() -> ApiError:
-    return ApiError(413, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+def _too_large(max_bytes: int) -> ApiError:
+    return ApiError(413, f"The request body is over {max_bytes >> 20} MiB.")

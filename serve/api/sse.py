@@ -58,9 +58,9 @@ def event_data(events: bytes) -> Iterator[bytes]:
             yield line.removeprefix(b"data:").strip()
 
 
-def encode_event(data: bytes) -> bytes:
+def encode_event(data: bytes, name: bytes = b"") -> bytes:
     """Returns the event that carries one line of data."""
-    return b"data: %b\n\n" % data
+    return b"event: %b\ndata: %b\n\n" % (name, data) if name else b"data: %b\n\n" % data
 
 
 def encode_comment(text: bytes) -> bytes:

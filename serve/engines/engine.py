@@ -49,7 +49,8 @@ class Engine(Protocol):
     capacity: int  # the most requests at once; final after `load`
     chat: bool  # whether the model has a chat template; final after `load`
     adapters: tuple[str, ...]  # the LoRA adapters that it serves besides the base model
-    kv_cache_tokens: int  # 0 if it is unknown; final after `load`
+    context_tokens: int  # max_model_len; 0 if it is unknown; final after `load`
+    kv_cache_tokens: int  # likewise
     timings: TimingLog  # of the requests that it has answered
 
     async def prepare(self) -> None:

@@ -36,7 +36,7 @@ class ExternalEngine:
         self.notes: list[str] = []
         self.capacity = settings.max_concurrency or _DEFAULT_CAPACITY
         self.adapters: tuple[str, ...] = ()
-        self.kv_cache_tokens = 0
+        self.context_tokens = self.kv_cache_tokens = 0
         self.timings = TimingLog()
         self._timer = RelayTimer(self.timings)
         self._served_name = settings.served_name

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from serve.api.errors import ApiError
 from serve.api.json_body import MAX_DECODED_BYTES, JsonBody
-from serve.api.paths import GENERATING_PATHS
-from serve.api.prefixes import prefix_hashes
 from serve.api.prompts import MAX_CHOICES, count_prompts, too_many_choices
 from serve.api.request_context import RequestContext
 from serve.gateway.fair_queue import PRIORITY_ORDER, QueuedRequest
@@ -44,12 +42,11 @@ async def admit(ctx: RequestContext, model: str | None, route: Route) -> Admitte
         edits["cache_salt"] = _cache_salt(route, key, body.get("cache_salt"))
     if edits or removed:
         ctx.body = body.edit(edits, without=removed)
-    routes_by_prefix = route.by_prefix and ctx.path in GENERATING_PATHS
     request = QueuedRequest(
         size_bytes=len(ctx.body),
         caller=key.digest,
         priority=_priority(key, ctx.headers),
-        prefix_hashes=prefix_hashes(body) if routes_by_prefix else (),
+        prefix_hashes=ctx.api.prefix_hashes(body) if route.by_prefix else (),
         streams=body.get("stream") is True,
     )
     return Admitted(request, wants_token_ids=bool(body.get("return_token_ids")))

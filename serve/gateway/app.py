@@ -42,7 +42,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
         routes = router.models(request.headers.get("host", ""))
         digest = bearer_digest(request.headers)
         names = [name for name, route in routes.items() if find_key(route, digest)]
-        return {"object": "list", "data": [model_card(name, created) for name in names]}
+        return {"object": "list", "data": [model_card(name, created, 0) for name in names]}
 
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
@@ -51,7 +51,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
         require_key(route, request.headers)
         if name not in route.full_names() and name not in route.adapters:
             name = route.served_name  # the Host header selects a service under any name
-        return model_card(name, created) | {"name": name, "ready": not route.failure}
+        return model_card(name, created, 0) | {"name": name, "ready": not route.failure}
 
     # Completions, chats and embeddings bypass FastAPI, and go straight to the proxy.
     return with_inference(app, proxy.handle)

@@ -43,7 +43,7 @@ class Proxy:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._router.has_table.wait(), _FIRST_TABLE_TIMEOUT_S)
         self._refuse_large_body_without_key(ctx)
-        await ctx.read_body()
+        await ctx.read_body(ctx.api.max_body_bytes)
         model = model_of(ctx.body)
         service = self._router.find(ctx.headers.get("host", ""), model)
         ctx.log_fields["service"] = service.queue.route.key

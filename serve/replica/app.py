@@ -50,7 +50,11 @@ def _replica_app(replica: Replica) -> ASGIApp:
     created = int(time.time())
 
     def model_cards() -> dict[str, dict[str, Any]]:
-        return {name: model_card(name, created) for name in (served_name, *replica.engine.adapters)}
+        names, context_tokens = (
+            (served_name, *replica.engine.adapters),
+            replica.engine.context_tokens,
+        )
+        return {name: model_card(name, created, context_tokens) for name in names}
 
     async def handle(ctx: RequestContext) -> None:
         token = ctx.headers.get(TOKEN_HEADER, "")

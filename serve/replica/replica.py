@@ -11,7 +11,7 @@ from pathlib import Path
 from headrace_core.errors import HeadraceError
 from manifests.spec import Mount
 from serve.api.errors import ApiError
-from serve.api.request_context import MAX_BODY_BYTES, RequestContext
+from serve.api.request_context import RequestContext
 from serve.engines.engine import Engine, EngineStats
 from serve.protocol import (
     ISOLATE_HEADER,
@@ -129,6 +129,7 @@ class Replica:
             cause=self._failure_cause,
             notes=tuple(self.engine.notes),
             start_s=self._start_s,
+            context_tokens=int(min(self.engine.context_tokens, MAX_REPORTED)),
             kv_cache_tokens=min(self.engine.kv_cache_tokens, MAX_REPORTED),
         )
 
@@ -141,8 +142,8 @@ class Replica:
                     if is_suspect and await self.has_crashed():
                         raise self._refuse(503, "down")
                     # A gateway adds to a body, most of all when it resumes a stream.
-                    is_from_gateway = RESUMABLE_HEADER in ctx.headers
-                    await ctx.read_body(2 * MAX_BODY_BYTES if is_from_gateway else MAX_BODY_BYTES)
+                    factor = 2 if RESUMABLE_HEADER in ctx.headers else 1
+                    await ctx.read_body(factor * ctx.api.max_body_bytes)
                     await self.engine.respond(ctx)
         except TimeoutError:
             cause = self._failure_cause or "its drain timed out"

@@ -46,7 +46,7 @@ class NativeEngine(ABC):
         self.settings = settings
         self.capacity = 1
         self.chat = True
-        self.kv_cache_tokens = 0
+        self.context_tokens = self.kv_cache_tokens = 0
         self.timings = TimingLog()
         self.notes: list[str] = []
         # One manifest runs everywhere, so flags that only vLLM knows are no error here.
@@ -79,7 +79,7 @@ class NativeEngine(ABC):
         loop = asyncio.get_running_loop()
         self._model = await loop.run_in_executor(self._executor, self.build_model, folder)
         self.capacity = self._model.limits.max_sequences
-        self.chat = self._model.chat
+        self.chat, self.context_tokens = self._model.chat, self._model.context_tokens
         self.kv_cache_tokens = self._model.limits.kv_cache_tokens
         self._batcher = Batcher(self._model, self._executor, self._metrics, self.timings)
         self._batcher_task = asyncio.create_task(self._batcher.run())

@@ -56,7 +56,7 @@ class VllmEngine:
         self.chat = True
         self.adapters = tuple(adapter_paths(settings.args))
         self.capacity = _capacity(settings)
-        self.kv_cache_tokens = 0
+        self.context_tokens = self.kv_cache_tokens = 0
         self.timings = TimingLog()
         self._timer = RelayTimer(self.timings)
         self._settings = settings
@@ -86,7 +86,7 @@ class VllmEngine:
         while not (models := await self._get("/v1/models")):
             await self._process.require_alive()
             await asyncio.sleep(_STARTUP_POLL_S)
-        self._context_tokens: int = json.loads(models)["data"][0]["max_model_len"]
+        self.context_tokens = json.loads(models)["data"][0]["max_model_len"]
         self.kv_cache_tokens = parse_kv_cache_tokens(await self._get("/metrics") or "")
 
     async def respond(self, ctx: RequestContext) -> None:
@@ -99,7 +99,7 @@ class VllmEngine:
             if delivered := pop_delivered(ctx, body):
                 await resume(self._session, _URL, ctx, body, delivered)
                 return
-            await require_fits_context(self._session, _URL, ctx, body, self._context_tokens)
+            await require_fits_context(self._session, _URL, ctx, body, self.context_tokens)
             response_headers = []
             if RESUMABLE_HEADER in ctx.headers and await can_resume(ctx.path, body):
                 ctx.body = body.edit({"return_token_ids": True})
