@@ -1,25 +1,22 @@
 """Reads a service's API keys from its Secrets and its key file, and keeps only their digests.
 
-It fails closed: after any error in a source, the service accepts no key at all.
+It fails closed: a source that is missing or has no key closes the service to all. A malformed line
+spoils only its own key.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from autoscaler.fleets.interface import Access
+from autoscaler.key_lines import parse_key_line
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.objects import MalformedData, Object, decode_secret
-from manifests.kinds.inference_service.api_key_sources import API_KEY_PATTERN, API_KEY_RULE
 from manifests.spec import KeySources
-from serve.protocol import ApiKey, Priority, token_digest
+from serve.protocol import ApiKey
 
 MAX_KEYS = 1000
-_PRIORITIES: dict[str, Priority] = {
-    "": "normal",
-    "priority=low": "low",
-    "priority=normal": "normal",
-    "priority=high": "high",
-}
+_MAX_LINES = 10 * MAX_KEYS  # repeated and malformed ones included
+_MAX_REPORTED_LINES = 3
 
 
 class BadKeys(HeadraceError):
@@ -46,55 +43,59 @@ def read_access(
     """
     if not sources:
         return Access()
-    keys = [ApiKey(digest=digest) for digest in sources.digests]
+    lines: list[ApiKey | str] = [ApiKey(digest=digest) for digest in sources.digests]
     try:
         for name, entry in sources.secrets:
-            keys += _require_keys(_secret_keys(get_secret(name), name, entry), f"the Secret {name}")
+            lines += _require_key(_secret_keys(get_secret(name), name, entry), f"the Secret {name}")
         if isinstance(file, BadKeys):
             return _closed(str(file))
         if sources.file:
-            keys += _require_keys(parse_keys(file, sources.file), sources.file)
+            lines += _require_key(parse_keys(file, sources.file), sources.file)
     except BadKeys as error:
         return _closed(str(error))
-    if not keys:  # see `keep_protected`
+    if not lines:  # see `keep_protected`
         lost = " and ".join(sources.env_from)
         return _closed(f"{lost} no longer sets its key; to open it, remove that from envFrom")
-    by_digest = {key.digest: key for key in keys}
-    if len(by_digest) > MAX_KEYS:
+    keys = tuple(dict.fromkeys(line for line in lines if isinstance(line, ApiKey)))
+    if len(keys) > MAX_KEYS:
         return _closed(f"it has more than the limit of {MAX_KEYS:,} keys")
-    return Access(tuple(by_digest.values()))
+    errors = _describe([line for line in lines if isinstance(line, str)])
+    if not keys:
+        return _closed(errors)
+    return Access(keys, errors and f"a malformed line's key is refused: {errors}")
 
 
-def parse_keys(data: bytes, source: str) -> Iterator[ApiKey]:
-    """Parses a list with one key on each line. `source` names the list in errors."""
+def parse_keys(data: bytes, source: str) -> Iterator[ApiKey | str]:
+    """Yields the key of each line of a list, or what is wrong with it. `source` names the list."""
     # Bytes that are not UTF-8 are allowed in a comment, and can never be part of a valid key.
     for number, line in enumerate(data.decode("utf-8-sig", "replace").split("\n"), 1):
-        words = list(takewhile(lambda word: not word.startswith("#"), line.split()))
-        if not words:
-            continue
-        key, options = words[0], " ".join(words[1:])
-        if not API_KEY_PATTERN.fullmatch(key):
-            raise BadKeys(f"{source}, line {number}: {API_KEY_RULE}")
-        if options not in _PRIORITIES or key in _PRIORITIES:
-            raise BadKeys(
-                f"{source}, line {number}: expected a key, then priority=high, priority=low "
-                "or nothing"
-            )
-        yield ApiKey(digest=token_digest(key), priority=_PRIORITIES[options])
+        if words := list(takewhile(lambda word: not word.startswith("#"), line.split())):
+            try:
+                yield parse_key_line(words)
+            except ValueError as error:
+                yield f"{source}, line {number}: {error}"
 
 
 def _closed(reason: str) -> Access:
     return Access((), f"it is closed to every key: {reason}")
 
 
-def _require_keys(parsed: Iterator[ApiKey], source: str) -> list[ApiKey]:
-    keys = list(parsed)
-    if not keys:
+def _describe(errors: list[str]) -> str:
+    more = len(errors) - _MAX_REPORTED_LINES
+    return "; ".join([*errors[:_MAX_REPORTED_LINES], *([f"and {more:,} more"] if more > 0 else [])])
+
+
+def _require_key(parsed: Iterator[ApiKey | str], source: str) -> list[ApiKey | str]:
+    """Returns a source's lines, of which it reads no more than show that they are too many."""
+    lines = list(islice(parsed, _MAX_LINES + 1))
+    if not lines:
         raise BadKeys(f"{source} holds no key")
-    return keys
+    if len(lines) > _MAX_LINES:
+        raise BadKeys(f"{source} has more than the limit of {MAX_KEYS:,} keys")
+    return lines
 
 
-def _secret_keys(secret: Object, name: str, only_entry: str) -> Iterator[ApiKey]:
+def _secret_keys(secret: Object, name: str, only_entry: str) -> Iterator[ApiKey | str]:
     """Yields the keys in one entry of a Secret, or in all of them if none is named."""
     try:
         entries = decode_secret(secret)

@@ -75,6 +75,7 @@ def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int =
         if replica.draining and replica.url and not replica.status.stalled
         if replica.status.served_name == served_name
     ]
+    context_lengths = (replica.status.context_tokens for replica in state.ready)
     failure = state.problem if state.unavailable and not endpoints else ""
     if service.stopped:
         endpoints, failure = (), "it is stopped"
@@ -102,6 +103,10 @@ def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int =
         cache_per_key=service.cache_per_key,
         adapters=_adapters(state),
         claims_adapter_names=state.bare_name_allowed,
+        aliases=tuple(name for name in service.aliases if name != served_name),
+        context_tokens=min(filter(None, context_lengths), default=service.context_tokens),
+        cors=service.cors,
+        forces_usage=service.forces_usage,
     )
 
 

@@ -15,11 +15,14 @@ from autoscaler.fleets.local.learnt_store import LearntStore
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import HEADRACE_COMMAND, Launcher
 from autoscaler.fleets.local.run_dir import RunDir
+from autoscaler.fleets.local.usage_files import UsageFiles
 from autoscaler.load import LoadReader
 from autoscaler.loop import ControlLoop
 from autoscaler.observability.admin import admin_app
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.probe import Prober
+from autoscaler.usage.collector import UsageCollector
+from autoscaler.usage.ledger import UsageStore
 from headrace_core.cpus import available_cpus
 from headrace_core.gpus import visible_gpus
 from manifests.names import Group
@@ -34,7 +37,7 @@ _KEEP_ALIVE_S = 30  # longer than the time between two probes of an idle replica
 @asynccontextmanager
 async def local_fleet(
     folder: Path, engine: EngineName, spares: int, gpus: int | None, token: str
-) -> AsyncIterator[Fleet]:
+) -> AsyncIterator[tuple[Fleet, UsageStore]]:
     """Opens the fleet of `headrace up`, whose pipe is this process's standard input."""
     machine = Machine(
         engine=engine,
@@ -47,18 +50,22 @@ async def local_fleet(
     run_dir = RunDir(folder)
     launcher = Launcher(HEADRACE_COMMAND, run_dir, machine, token, parent_pipe=sys.stdin.fileno())
     async with _http_session() as session:
-        with closing(Prober(session)) as prober:
+        with (
+            closing(Prober(session)) as prober,
+            closing(UsageFiles(cache_folder() / "usage")) as usage_store,
+        ):
             learnt_store = LearntStore(cache_folder() / "objectives")
             fleet = LocalFleet(run_dir, machine, launcher, prober, learnt_store, token)
-            yield fleet
+            yield fleet, usage_store
             await fleet.drain_all()  # skipped after a crash: the next autoscaler adopts them
 
 
 @asynccontextmanager
-async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
+async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[tuple[Fleet, UsageStore]]:
     """Opens the fleet of a cluster."""
     # The Kubernetes client is slow to import, and `headrace up` does without it.
     from autoscaler.fleets.kubernetes.fleet import running_fleet
+    from autoscaler.fleets.kubernetes.usage_config_maps import UsageConfigMaps
     from headrace_core.kube.client import connect
 
     async with (
@@ -66,28 +73,32 @@ async def kube_fleet(group: Group, context: str | None) -> AsyncIterator[Fleet]:
         _http_session() as session,
         running_fleet(api, group, session) as fleet,
     ):
-        yield fleet
+        yield fleet, UsageConfigMaps(api)
 
 
 async def run_autoscaler(
-    open_fleet: AbstractAsyncContextManager[Fleet],
+    open_fleet: AbstractAsyncContextManager[tuple[Fleet, UsageStore]],
     listener: socket.socket,
     stop: asyncio.Event,
     log_folder: Path | None,
 ) -> None:
     """Runs the control loop, and serves the admin port on `listener`, until `stop` is set."""
-    async with _http_session() as session, open_fleet as fleet:
+    async with _http_session() as session, open_fleet as (fleet, usage_store):
         loop = ControlLoop(fleet, LoadReader(session))
         recorder = HistoryRecorder(loop, session)
+        collector = UsageCollector(
+            fleet, usage_store, session, lambda: loop.states if loop.publisher.table else None
+        )
         async with (
-            serving(admin_app(loop, recorder, log_folder), listener, drain_s=1),
+            serving(admin_app(loop, recorder, collector, log_folder), listener, drain_s=1),
             asyncio.TaskGroup() as tasks,
         ):
-            running = [tasks.create_task(loop.run()), tasks.create_task(recorder.run())]
+            running = [tasks.create_task(part.run()) for part in (loop, recorder, collector)]
             await stop.wait()
             for task in running:
                 task.cancel()
             loop.publisher.wake_waiters()  # or the gateways' long polls would delay the shutdown
+        await collector.close()
 
 
 def _http_session() -> aiohttp.ClientSession:

@@ -1,8 +1,11 @@
 """Finds this machine's NVIDIA GPUs, without importing torch."""
 
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
+
+_GKE_PROGRAMS = "/usr/local/nvidia/bin"  # not on PATH in CUDA 12 images
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,9 @@ class Gpu:
 
 def nvidia_smi(*args: str) -> str:
     """Runs nvidia-smi and returns its output, or nothing if it is missing or fails."""
+    program = shutil.which("nvidia-smi") or f"{_GKE_PROGRAMS}/nvidia-smi"
     try:
-        done = subprocess.run(["nvidia-smi", *args], capture_output=True, text=True, timeout=30)
+        done = subprocess.run([program, *args], capture_output=True, text=True, timeout=30)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout if done.returncode == 0 else ""

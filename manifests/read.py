@@ -11,6 +11,7 @@ from manifests.kinds.inference_service.api_key_sources import refuse_key_file
 from manifests.kinds.inference_service.interpret import parse_inference_service
 from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.kinds.inference_service.server_inputs import UnknownSetting
+from manifests.name_clashes import name_clash_warnings
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
 from manifests.parse.environment import ObjectLookup, lookup_in
@@ -88,7 +89,8 @@ def service_specs_in(
         warnings = (*service.warnings, *bounded_warnings(_scaler_warnings(scalers, service)))
         value, preempts = resolve_priority(service.pod, classes) or (None, True)
         services.append(replace(service, warnings=warnings, priority=value, preempts=preempts))
-    return services
+    clashes = name_clash_warnings(services)
+    return [replace(s, warnings=s.warnings + bounded_warnings(clashes[s.key])) for s in services]
 
 
 def is_inference_service(document: Document) -> bool:

@@ -64,6 +64,15 @@ class Parallelism(NamedTuple):
     pipeline: int
 
 
+class Cors(NamedTuple):
+    """The pages that browsers may call a service from, with the defaults of vLLM's flags."""
+
+    origins: tuple[str, ...]
+    methods: tuple[str, ...] = ("*",)
+    headers: tuple[str, ...] = ("*",)
+    credentials: bool = False
+
+
 @dataclass(frozen=True)
 class KeySources:
     """The places that a service's API keys come from.
@@ -106,6 +115,10 @@ class ServiceSpec:
     unread_key_source: str = ""  # why it cannot be known whether a service without keys has one
     # The settings that came from variables or files, by the text that refers to them.
     resolved_settings: dict[str, str] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()  # further names of the model in requests
+    cors: Cors | None = None
+    context_tokens: int = 0  # from --max-model-len; 0 where only a replica can tell
+    forces_usage: bool = False  # --enable-force-include-usage
     by_prefix: bool = True  # prefix routing; otherwise the least loaded replica is picked
     cache_per_key: bool = False  # API keys do not share a prefix cache
     reserved_slots: int = 0  # of each replica, kept free for requests of high priority

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import orjson
 from pydantic import BaseModel, ConfigDict, FailFast, Field
 
+from manifests.spec import Cors as Cors
+
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
 SOCKETS_VARIABLE = "HEADRACE_SOCKET_FDS"  # listening sockets that a parent process opened
@@ -29,6 +31,8 @@ RESERVED_HEADER = "x-headrace-reserved-slots"
 # Marks a suspect of a crash. For so long, the replica takes no other suspect, from any gateway.
 ISOLATE_HEADER = "x-headrace-isolate-ms"
 ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
+DAY_S = 86_400  # days are counted in UTC, since 1970
+RATE_WINDOW_S = 60  # of `rpm` and `tpm`
 MAX_TIMINGS = 200  # in one status; a busier replica reports its latest
 
 Priority = Literal["low", "normal", "high"]
@@ -117,11 +121,29 @@ class Endpoint(ProtocolModel):
     model_digest: str = ""
 
 
+class Limits(NamedTuple):
+    """What the keys of one name may use, over all services of their namespace. None is no limit."""
+
+    rpm: int | None = None
+    tpm: int | None = None
+    concurrency: int | None = None
+    daily_tokens: int | None = None
+
+
+NO_LIMITS = Limits()
+
+
 class ApiKey(ProtocolModel):
     """A key that may call a service. `digest` is its `token_digest`."""
 
     digest: str
     priority: Priority = "normal"  # the highest that its requests may have
+    name: str = ""
+    limits: Limits = NO_LIMITS
+    expires_s: float | None = None  # Unix time
+
+    def has_expired(self, unix_s: float) -> bool:
+        return self.expires_s is not None and unix_s >= self.expires_s
 
 
 class Route(ProtocolModel):
@@ -150,17 +172,27 @@ class Route(ProtocolModel):
     cache_per_key: bool = False  # whether each API key gets a prefix cache of its own
     adapters: tuple[str, ...] = ()  # the LoRA adapters that every endpoint has
     claims_adapter_names: bool = True  # without a prefix; of several routes, the first gets a name
+    aliases: tuple[str, ...] = ()  # further names of the model
+    context_tokens: int = 0  # max_model_len; 0 where unknown
+    cors: Cors | None = None
+    forces_usage: bool = False  # its engine puts the usage in every stream, asked or not
 
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
 
     def full_names(self) -> dict[str, str]:
-        """Maps the qualified names of the model and its adapters to the names that replicas know.
+        """Maps the qualified names of the model and its adapters to their bare names.
 
         A qualified name starts with `namespace/name`, so no other service can claim it.
         """
-        return {self.key: self.served_name} | {f"{self.key}/{name}": name for name in self.adapters}
+        others = {f"{self.key}/{name}": name for name in (*self.aliases, *self.adapters)}
+        return {self.key: self.served_name} | others
+
+    def name_on_replicas(self, model: str | None) -> str:
+        """Returns what replicas call a model. They know neither namespaces nor aliases."""
+        name = (model or self.key).removeprefix(f"{self.key}/")
+        return self.served_name if name == self.key or name in self.aliases else name
 
 
 class RouteTable(ProtocolModel):
@@ -217,6 +249,70 @@ class LoadReport(NamedTuple):
             )
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"not a gateway's load report: {error!r}") from None
+
+
+class Amounts(NamedTuple):
+    """An amount of each thing that `Limits` bounds."""
+
+    rpm: float = 0
+    tpm: float = 0
+    concurrency: float = 0
+    daily_tokens: float = 0
+
+
+class TeamLoad(NamedTuple):
+    """What the keys of one name use on one gateway."""
+
+    limits: Limits
+    used: Amounts
+    reserved_tokens: int  # for running requests; a part of both amounts of tokens
+    demand: int  # its requests of the last few seconds, refused or not, and those running
+    was_refused: bool  # in the last few seconds
+
+
+class TeamShare(NamedTuple):
+    """One gateway's part of a team's limits."""
+
+    allowances: Amounts  # it admits requests while it has used less
+    elsewhere: Amounts  # used on the other gateways, those that have gone included
+    weight: float  # its part of each limit if no more shares come
+
+
+class UsageRow(NamedTuple):
+    """What one key used of one service on one day."""
+
+    day: int
+    namespace: str
+    service: str
+    key: str  # its name; empty for a service without keys
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class UsageBatch(NamedTuple):
+    number: int  # from 1, within its gateway's boot
+    rows: tuple[UsageRow, ...]
+
+
+class UsageReport(ProtocolModel):
+    """What a gateway's admin port serves at `GET /usage`. Teams go by `namespace/name`."""
+
+    boot_id: str
+    day: int
+    batches: tuple[UsageBatch, ...]  # those that are not known to be stored
+    teams: dict[str, TeamLoad]  # all that have limits
+    is_closing: bool  # it exits as soon as its batches are stored
+
+
+class UsageReply(ProtocolModel):
+    """What the leading autoscaler answers to a `UsageReport`, with `PUT /usage`."""
+
+    boot_id: str
+    day: int
+    stored_batch: int  # the number up to which the batches are stored
+    shares: dict[str, TeamShare]
 
 
 def _parse_loads(loads: dict[str, Any]) -> dict[str, LoadCounters]:

@@ -18,7 +18,10 @@ _KEEP_ALIVE_S = 4
 _CONNECT_TIMEOUT_S = 3
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=1)  # within the time for which a gateway waits
 _READ_BUFFER_BYTES = 32 << 10  # what a stream holds, twice over, while its client is behind
-_FORWARDED_REQUEST_HEADERS = (REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3")
+_FORWARDED_REQUEST_HEADERS = (
+    *(REQUEST_ID_HEADER, "traceparent", "tracestate", "baggage", "b3"),
+    *("anthropic-version", "anthropic-beta"),
+)
 _FORWARDED_RESPONSE_HEADERS = (b"retry-after",)
 _REFUSALS = {
     "full": "is full",
@@ -89,7 +92,7 @@ async def relay(
 
     `on_output` is shown the body, or each of the stream's chunks, before it is sent.
     """
-    async with forward(session, base_url + ctx.path, ctx, ctx.body) as response:
+    async with forward(session, base_url + ctx.target, ctx, ctx.body) as response:
         content_type, headers = client_headers(response)
         if not content_type.startswith(EVENT_STREAM):
             body = await response.read()
@@ -114,20 +117,21 @@ async def forward(
     body: bytes,
     headers: dict[str, str] | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Posts `body` with the request's id and trace headers, and yields the response.
+    """Sends `body` with the request's method, id and trace headers, and yields the response.
 
     Raises `UpstreamRefused` or `UpstreamDisconnected`, also while the block reads the response.
     Leaving the block early closes the connection, which tells the server to stop generating.
     """
-    all_headers = {"content-type": "application/json"}
+    content_type = ctx.headers.get("content-type", "") if ctx.api.has_form else JSON.decode()
+    all_headers = {"content-type": content_type}
     for name in _FORWARDED_REQUEST_HEADERS:
         value = ctx.headers.get(name)
         if value and value.isprintable():
             all_headers[name] = value
     all_headers |= headers or {}
     try:
-        async with session.post(
-            url, data=body, headers=all_headers, allow_redirects=False
+        async with session.request(
+            ctx.method, url, data=body, headers=all_headers, allow_redirects=False
         ) as response:
             if reason := response.headers.get(REFUSED_HEADER):
                 await response.read()  # so that the connection can be reused

@@ -17,7 +17,7 @@ from serve.protocol import ApiKey
 
 
 class Access(NamedTuple):
-    """The keys that a service accepts, and the reason if it accepts none."""
+    """The keys that a service accepts, and why it accepts none, or not all that are listed."""
 
     keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     problem: str = ""

@@ -1,11 +1,12 @@
-"""Serves the autoscaler's admin port: routes for gateways, status, metrics and the dashboard."""
+"""Serves the autoscaler's admin port: routes for gateways, status, usage, metrics and the dashboard."""
 
 import hmac
+import time
 from pathlib import Path
 from typing import Annotated
 
 import orjson
-from fastapi import FastAPI, Header, HTTPException, Response
+from fastapi import FastAPI, Header, HTTPException, Query, Response
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import generate_latest
@@ -15,12 +16,19 @@ from autoscaler.observability.history import RETENTION_S
 from autoscaler.observability.metrics import AutoscalerMetrics
 from autoscaler.observability.recorder import HistoryRecorder
 from autoscaler.observability.status import status_json
+from autoscaler.usage.collector import UsageCollector
+from autoscaler.usage.ledger import KEPT_DAYS
+from autoscaler.usage.summary import gpu_rows, token_rows
+from headrace_core.errors import HeadraceError
+from serve.protocol import DAY_S
 
 _LONG_POLL_S = 5
 _DASHBOARD = Path(__file__).parent / "dashboard"
 
 
-def admin_app(loop: ControlLoop, recorder: HistoryRecorder, log_folder: Path | None) -> FastAPI:
+def admin_app(
+    loop: ControlLoop, recorder: HistoryRecorder, collector: UsageCollector, log_folder: Path | None
+) -> FastAPI:
     app = FastAPI(title="Headrace autoscaler", openapi_url=None)
 
     @app.get("/health")
@@ -58,6 +66,20 @@ def admin_app(loop: ControlLoop, recorder: HistoryRecorder, log_folder: Path | N
         if not recorded:
             raise HTTPException(404, "there is no such service")
         return Response(orjson.dumps(recorded.last(seconds)), media_type="application/json")
+
+    @app.get("/usage")
+    async def usage(
+        seconds: Annotated[int, Query(ge=0)] = KEPT_DAYS * DAY_S,
+        by_day: bool = False,
+        gpus: bool = False,
+    ) -> Response:
+        """Sums the days from that of so many seconds ago."""
+        try:
+            days = await collector.days(first=(int(time.time()) - seconds) // DAY_S)
+        except HeadraceError as error:
+            raise HTTPException(503, str(error)) from None
+        rows = gpu_rows(days, by_day, time.time()) if gpus else token_rows(days, by_day)
+        return Response(orjson.dumps(rows), media_type="application/json")
 
     @app.get("/logs")
     async def logs() -> dict[str, Path | None]:

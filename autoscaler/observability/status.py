@@ -121,7 +121,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         "queued": round(traffic.waiting),
         "reason": f"{decision.reason}; {problem}" if problem else decision.reason,
         "problem": problem,
-        "keys": None if state.access.keys is None else len(state.access.keys),
+        "keys": None if state.access.keys is None else len({k.digest for k in state.access.keys}),
         "latest_revision": state.traffic_split.latest,
         "rolled_out_revision": state.traffic_split.history.rolled_out,
         "traffic": [

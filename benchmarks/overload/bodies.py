@@ -11,7 +11,7 @@ from typing import NamedTuple
 import httpx
 
 from benchmarks.overload.system import running_system
-from serve.api.request_context import MAX_BODY_BYTES
+from serve.api.apis.api import MAX_BODY_BYTES
 
 _RUNS = 5
 _PROBE_INTERVAL_S = 0.002

@@ -17,6 +17,7 @@ from headrace_core.text import strip_controls
 if TYPE_CHECKING:
     from headrace_core.kube.client import KubeClient
     from manifests.parse.documents import Document
+    from manifests.spec import ServiceSpec
 
 app = Typer()
 _USER_METADATA = ("name", "namespace", "labels", "annotations")
@@ -67,6 +68,7 @@ async def _prepare(
     from headrace.cli.cluster import read_installed_state
     from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
     from manifests.kinds.inference_service.schema import validate_inference_service
+    from manifests.name_clashes import name_clash_warnings
     from manifests.read import find_runtime, is_inference_service, service_specs_in
     from manifests.render.children import spec_of
 
@@ -99,7 +101,31 @@ async def _prepare(
         objects.append(service)
         from_cluster += await _read_cluster_sources(api, document, [*documents, *from_cluster])
     specs = service_specs_in([*documents, *from_cluster], for_cluster=True)
-    return objects, [f"{spec.name}: {warning}" for spec in specs for warning in spec.warnings]
+    # A manifest without a namespace reads as `default`, and goes to the kubeconfig's.
+    applied = {(ns, each.name) for each in specs for ns in (each.namespace, api.namespace)}
+    running = [
+        s for s in await _running_services(api, group) if (s.namespace, s.name) not in applied
+    ]
+    warnings = []
+    for spec in specs:
+        clashes = name_clash_warnings([*running, spec])[spec.key]
+        warnings += [f"{spec.name}: {warning}" for warning in (*spec.warnings, *clashes)]
+    return objects, warnings
+
+
+async def _running_services(api: "KubeClient", group: str) -> list["ServiceSpec"]:
+    """Returns the cluster's services, as far as the user may list them and they can be read."""
+    from autoscaler.fleets.kubernetes.resources import inference_services
+    from headrace_core.kube.client import ignore_status
+    from manifests.kinds.inference_service.interpret import parse_inference_service
+    from manifests.render.children import spec_of
+
+    services = []
+    with ignore_status(403):
+        for manifest in (await api.list_all(inference_services(group).path())).items:
+            with suppress(BadInput):
+                services.append(parse_inference_service(spec_of(manifest)))
+    return services
 
 
 async def _read_cluster_runtime(api: "KubeClient", service: "Document") -> "Document | None":

@@ -105,7 +105,7 @@ def _job_summary(job: "Job") -> dict[str, str]:
 
 def _service_summary(service: "ServiceSpec") -> dict[str, str]:
     summary = {
-        "model": service.served_name,
+        "model": ", ".join([service.served_name, *service.aliases]),
         "adapters": ", ".join(service.adapters),
         "weights": _describe_weights(service),
         "mounts": ", ".join(f"{uri} at {path}" for path, uri in service.mounts),

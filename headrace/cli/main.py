@@ -26,12 +26,13 @@ from headrace.cli import (
     status,
     uninstall,
     up,
+    usage,
 )
 from headrace_core.version import VERSION
 
 app = Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for module in (
-    *(init, up, check, status, logs, chat),
+    *(init, up, check, status, usage, logs, chat),
     *(install, uninstall, apply, render),
     *(load, simulate, plan, report),
     *(pull, push),

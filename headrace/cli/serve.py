@@ -29,7 +29,12 @@ def serve(
     max_concurrency: Annotated[int | None, Option(min=1, help="Refuse requests past this.")] = None,
     drain_timeout: Annotated[float, Option(min=0, help="Seconds to finish after SIGTERM.")] = 300,
     hang_timeout: Annotated[
-        float, Option(min=1, help="Fail after this many seconds without progress.")
+        float,
+        Option(
+            min=1,
+            envvar="HEADRACE_HANG_TIMEOUT",
+            help="Fail after this many seconds without progress.",
+        ),
     ] = 180,
     upstream: Annotated[str, Option(help="Proxy to the OpenAI server at this URL instead.")] = "",
     # Rendered pods and `up` pass the hidden options.

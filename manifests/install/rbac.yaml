@@ -79,9 +79,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, create, update]
+  # It watches its settings, and stores each day's usage.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [list, watch]
+    verbs: [list, watch, create, update, delete]
   # The autoscaler creates the gateways' token, so that no secret has to be kept in git.
   - apiGroups: [""]
     resources: [secrets]

@@ -43,8 +43,10 @@ class RequestContext:
     def __init__(self, api: Api, scope: Scope, receive: Receive, send: Send) -> None:
         self.api = api
         self.method: str = scope["method"]
-        self.query: bytes = scope["query_string"]
         self.path: str = scope["path"].removeprefix(KSERVE_PREFIX)
+        # Only a GET has parameters in its query. Another's could hold a key, and is not passed on.
+        query = scope["query_string"].decode("latin-1") if self.method == "GET" else ""
+        self.target = f"{self.path}?{query}" if query else self.path
         self.headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
@@ -63,6 +65,11 @@ class RequestContext:
         self._receive = receive
         self._send = send
         self._disconnect_watcher: asyncio.Task[None] | None = None
+
+    @property
+    def has_json(self) -> bool:
+        """Whether its body is to be a JSON object. One for a stored response has no body."""
+        return self.path in self.api.operations and not self.api.has_form
 
     @property
     def final_status(self) -> int:

@@ -8,7 +8,9 @@ from pathlib import Path
 import aiohttp
 import orjson
 
+from serve.api.apis.api import count
 from serve.api.errors import ApiError
+from serve.api.form_body import FormBody
 from serve.api.json_body import JsonBody
 from serve.api.paths import KSERVE_PREFIX
 from serve.api.request_context import RequestContext
@@ -65,10 +67,18 @@ class ExternalEngine:
             await asyncio.sleep(_STARTUP_POLL_S)
 
     async def respond(self, ctx: RequestContext) -> None:
-        body = await JsonBody.parse(ctx.body)
+        body = await JsonBody.parse(ctx.body if ctx.has_json else b"{}")
         # Such a server often names its model after the folder that it was loaded from.
-        if body.get("model") == self._served_name and self._served_name not in self._models:
-            ctx.body = body.edit({"model": self._models[0]})
+        if self._served_name not in self._models:
+            if body.get("model") == self._served_name:
+                ctx.body = body.edit({"model": self._models[0]})
+            elif ctx.api.has_form:
+                form = FormBody(ctx.body, ctx.headers.get("content-type", ""))
+                ctx.body = form.edit({"model": self._models[0]})
+        # The gateway adds vLLM's own option, which another server may refuse.
+        options = None if self._has_vllm_metrics else body.get("stream_options")
+        if isinstance(options, dict) and options.pop("continuous_usage_stats", None):
+            ctx.body = body.edit({"stream_options": options})
         try:
             with self._timer.time(ctx, body) as on_output:
                 await relay(self._session, self._url, ctx, on_output=on_output)
@@ -110,8 +120,9 @@ class ExternalEngine:
         """Reads the server's list of models, and returns whether it has any."""
         with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
             async with self._session.get(f"{url}/v1/models", timeout=_PROBE_TIMEOUT) as response:
-                models = [str(model["id"]) for model in orjson.loads(await response.read())["data"]]
-            if models:
+                cards = orjson.loads(await response.read())["data"]
+            if models := [str(card["id"]) for card in cards]:
+                self.context_tokens = count(cards[0], "max_model_len")
                 self._models = models
                 self.adapters = tuple(models[1:])  # vLLM lists the base model first
                 return True

@@ -1,7 +1,7 @@
 """Times the requests that a replica relays to vLLM or to a custom container.
 
-Times are taken here, as the answer passes. Token counts come from the answer's `usage`. A stream
-has none unless its client asks, so its tokens are estimated from the size of its request and the
+Times are taken here, as the answer passes. Token counts come from the answer's `usage`. For a stream
+that has none, tokens are estimated from the size of its request and the
 number of its events, and scaled to vLLM's counters where the server has those.
 """
 
@@ -84,6 +84,9 @@ class RelayTimer:
         self, ctx: RequestContext, fields: Mapping[str, Any]
     ) -> Iterator[Callable[[bytes], None]]:
         """Times the block, and yields a function to call with each part of a good answer."""
+        if not ctx.api.uses_tokens:  # it would pass for a very quick request to the model
+            yield lambda data: None
+            return
         log, choices = self._log, fields.get("n")
         request = _Relayed(
             log.start(queued_s(ctx.headers), time.monotonic()),

@@ -1,4 +1,4 @@
-"""Checks a request's API key and limits, and gives it a priority, before it joins the queue.
+"""Checks a request's limits, rewrites its body and gives it a priority, before it joins the queue.
 
 A request that is rejected here does not count towards autoscaling.
 """
@@ -7,16 +7,20 @@ import hmac
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from serve.api.apis.responses import STORED_RESPONSE_PATH
 from serve.api.errors import ApiError
+from serve.api.form_body import FormBody
 from serve.api.json_body import MAX_DECODED_BYTES, JsonBody
+from serve.api.paths import RESPONSES
 from serve.api.prompts import MAX_CHOICES, count_prompts, too_many_choices
 from serve.api.request_context import RequestContext
+from serve.gateway import stored_responses
 from serve.gateway.fair_queue import PRIORITY_ORDER, QueuedRequest
-from serve.protocol import DELIVERED_FIELD, ApiKey, Route, token_digest
+from serve.gateway.meter import Meter
+from serve.protocol import DELIVERED_FIELD, ApiKey, Route
 
 PRIORITY_HEADER = "x-headrace-priority"
 MAX_N = 128  # the same as OpenAI's limit
-_ANONYMOUS = ApiKey(digest="")
 # The first two name hosts that vLLM then connects to, and the third turns the operator's off.
 _OPERATOR_FIELDS = ("kv_transfer_params", "ec_transfer_params", "watermarking", DELIVERED_FIELD)
 _EXTRA_ARGS = "vllm_xargs"  # vLLM's connectors read the same fields from here
@@ -26,65 +30,55 @@ class Admitted(NamedTuple):
     """What the gateway keeps of a request besides its body."""
 
     request: QueuedRequest
-    wants_token_ids: bool
+    key: ApiKey
+    meter: Meter
+    wants_token_ids: bool = False
+    needs_response_id: bool = False  # each attempt gives it one; see stored_responses.py
 
 
-async def admit(ctx: RequestContext, model: str | None, route: Route) -> Admitted:
+async def admit(ctx: RequestContext, model: str | None, route: Route, key: ApiKey) -> Admitted:
     """Checks a request, and rewrites its body to what replicas must get. Raises `ApiError`."""
-    key = require_key(route, ctx.headers)
+    request = QueuedRequest(0, caller=key.digest, priority=_priority(key, ctx.headers))
+    edits = {"model": route.name_on_replicas(model)}
+    if stored := STORED_RESPONSE_PATH.fullmatch(ctx.path):
+        request.only_on = stored_responses.replica_of(stored["id"], route, key.name)
+        admitted = Admitted(request, key, Meter(ctx.api))
+    elif ctx.api.has_form:
+        form = FormBody(ctx.body, ctx.headers.get("content-type", ""))
+        ctx.body = form.edit(edits, without=(*_OPERATOR_FIELDS, _EXTRA_ARGS, "priority"))
+        admitted = Admitted(request, key, Meter(ctx.api))
+    else:
+        admitted = await _admit_json(ctx, edits, route, key, request)
+    request.size_bytes = len(ctx.body)
+    return admitted
+
+
+async def _admit_json(
+    ctx: RequestContext, edits: dict[str, Any], route: Route, key: ApiKey, request: QueuedRequest
+) -> Admitted:
     body = await JsonBody.parse(ctx.body)
     await _check_choice_count(body)
-    edits, removed = _without_operator_fields(body, key)
-    # Replicas know the model only by its served name, without the namespace.
-    if served_name := route.full_names().get(model or route.key):
-        edits["model"] = served_name
-    if route.cache_per_key:
+    meter = Meter(ctx.api, ctx.body, body)
+    other_edits, removed = _without_operator_fields(body, key)
+    edits |= other_edits
+    if route.cache_per_key and ctx.api.uses_tokens:
         edits["cache_salt"] = _cache_salt(route, key, body.get("cache_salt"))
-    if edits or removed:
+    request.streams = body.get("stream") is True
+    if request.streams and ctx.api.has_stream_options and not route.forces_usage:
+        edits["stream_options"] = meter.stream_options(body.get("stream_options"))
+    needs_response_id = False
+    if ctx.path == RESPONSES:
+        if stored_responses.service_tag_in(previous := body.get("previous_response_id")):
+            request.only_on = stored_responses.replica_of(previous, route, key.name)
+        # A caller may choose its own id, but not one that could replace another's response.
+        own_id = body.get(stored_responses.ID_FIELD)
+        if needs_response_id := not own_id or bool(stored_responses.service_tag_in(own_id)):
+            removed.append(stored_responses.ID_FIELD)
+    if removed or any(body.get(name) != value for name, value in edits.items()):
         ctx.body = body.edit(edits, without=removed)
-    request = QueuedRequest(
-        size_bytes=len(ctx.body),
-        caller=key.digest,
-        priority=_priority(key, ctx.headers),
-        prefix_hashes=ctx.api.prefix_hashes(body) if route.by_prefix else (),
-        streams=body.get("stream") is True,
-    )
-    return Admitted(request, wants_token_ids=bool(body.get("return_token_ids")))
-
-
-def bearer_digest(headers: Mapping[str, str]) -> str:
-    """Returns the digest of the request's API key, or an empty string if it has none."""
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not key.strip():
-        return ""
-    return token_digest(key.strip())
-
-
-def find_key(route: Route, digest: str) -> ApiKey | None:
-    """Returns the service's key with this digest, or an anonymous key if it needs none."""
-    if route.keys is None:
-        return _ANONYMOUS
-    # Every key is compared, and in full, so the time taken reveals nothing about them.
-    matches = [key for key in route.keys if hmac.compare_digest(key.digest, digest)]
-    return matches[0] if matches else None
-
-
-def require_key(route: Route, headers: Mapping[str, str]) -> ApiKey:
-    """Returns the request's key. Raises a 401 if it is not one of the service's."""
-    if route.keys is None:
-        return _ANONYMOUS
-    digest = bearer_digest(headers)
-    if key := find_key(route, digest):
-        return key
-    raise invalid_key(digest)
-
-
-def invalid_key(digest: str) -> ApiError:
-    if digest:
-        message = "The API key is not one of this model's."
-    else:
-        message = "This model needs an API key; send it as 'Authorization: Bearer KEY'."
-    return ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    if route.by_prefix:
+        request.prefix_hashes = ctx.api.prefix_hashes(body)
+    return Admitted(request, key, meter, bool(body.get("return_token_ids")), needs_response_id)
 
 
 def _without_operator_fields(body: JsonBody, key: ApiKey) -> tuple[dict[str, Any], list[str]]:

@@ -6,6 +6,7 @@ import aiohttp
 
 from serve.api.errors import ApiError
 from serve.api.request_context import EVENT_STREAM, RequestContext
+from serve.gateway.admission import Admitted
 from serve.gateway.memory_budget import Reservation
 from serve.gateway.stream_state import PlainStream, ResumableStream
 from serve.protocol import RESUMABLE_HEADER
@@ -31,16 +32,15 @@ class Answer:
     def __init__(
         self,
         ctx: RequestContext,
+        admitted: Admitted,
         reservation: Reservation,
         on_progress: Callable[[], None],
-        *,
-        wants_token_ids: bool,
     ) -> None:
         self.stream: ResumableStream | None = None
         self.made_progress = False  # in the current attempt
         self.on_progress = on_progress
         self._ctx, self._reservation = ctx, reservation
-        self._wants_token_ids = wants_token_ids
+        self._wants_token_ids, self._meter = admitted.wants_token_ids, admitted.meter
 
     async def relay(self, response: aiohttp.ClientResponse) -> None:
         """Relays one attempt's response. Raises `ServerError` if another attempt may do better."""
@@ -64,6 +64,7 @@ class Answer:
             error = ApiError.from_body(status, body)
             raise stream_cut(f"The answer cannot be resumed: {error}") if self.stream else error
         if status == 200:
+            self._meter.read_body(body)
             self._record_progress()
         await self._ctx.send_response(status, body, *client_headers(response))
 
@@ -80,9 +81,9 @@ class Answer:
     async def _relay_stream(self, response: aiohttp.ClientResponse) -> None:
         ctx = self._ctx
         if kept_tokens := response.headers.get(RESUMABLE_HEADER):
-            self.stream = self.stream or ResumableStream(self._wants_token_ids)
+            self.stream = self.stream or ResumableStream(self._meter, self._wants_token_ids)
             self.stream.keep_tokens(int(kept_tokens))
-        stream = self.stream or PlainStream(ctx.path)
+        stream = self.stream or PlainStream(ctx.api, self._meter)
         async for events in complete_events(response):
             if ctx.finished:
                 continue  # reading to the end lets the connection be reused
@@ -91,6 +92,7 @@ class Answer:
                     self._record_progress()
                     if not ctx.status:  # as late as this, so that an error before keeps its status
                         await ctx.start_response(200, *client_headers(response))
+                self._meter.count_sent(output)
                 if stream.complete:
                     await ctx.end(output)
                 else:
@@ -103,7 +105,7 @@ class Answer:
             await ctx.end()
 
     def _record_progress(self) -> None:
-        self.made_progress = True
+        self.made_progress = self._meter.has_answer = True
         self.on_progress()
 
 

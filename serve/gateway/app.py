@@ -1,6 +1,7 @@
 """Defines the routes of the gateway's public port and of its admin port."""
 
 import asyncio
+import hmac
 import secrets
 import time
 from pathlib import Path
@@ -13,11 +14,13 @@ from starlette.types import ASGIApp
 
 from headrace_core.cpus import cgroup_quotas
 from serve.api.app import model_card, openai_app, with_inference
-from serve.gateway.admission import bearer_digest, find_key, require_key
-from serve.gateway.metrics import LoadCollector, MemoryCollector, RequestCollector
+from serve.api.errors import ApiError
+from serve.gateway.cors import ROUTE, with_cors
+from serve.gateway.keys import require_key
+from serve.gateway.metrics import LoadCollector, MemoryCollector, RequestCollector, UsageCollector
 from serve.gateway.proxy import Proxy
-from serve.gateway.router import Router
-from serve.protocol import LoadReport
+from serve.gateway.router import Router, Service
+from serve.protocol import LoadReport, UsageReply
 
 
 def public_app(router: Router, proxy: Proxy) -> ASGIApp:
@@ -39,25 +42,38 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
     @app.get("/v1/models")
     @app.get("/openai/v1/models")
     async def models(request: Request) -> dict[str, Any]:
-        routes = router.models(request.headers.get("host", ""))
-        digest = bearer_digest(request.headers)
-        names = [name for name, route in routes.items() if find_key(route, digest)]
-        return {"object": "list", "data": [model_card(name, created, 0) for name in names]}
+        digest = router.key_digest(request.headers)
+        services = router.models(request.headers.get("host", ""), digest)
+        cards = [
+            model_card(name, created, service.context_tokens)
+            for name, service in services.items()
+            if _admits(service, digest)
+        ]
+        return {"object": "list", "data": cards}
 
     @app.get("/v1/models/{name:path}")
     @app.get("/openai/v1/models/{name:path}")
     async def model(name: str, request: Request) -> dict[str, Any]:
-        route = router.find(request.headers.get("host", ""), name).queue.route
-        require_key(route, request.headers)
-        if name not in route.full_names() and name not in route.adapters:
+        digest = router.key_digest(request.headers)
+        service = router.find(request.headers.get("host", ""), name, digest)
+        route = request.scope["state"][ROUTE] = service.queue.route
+        require_key(service.keys, digest, time.time())
+        if name not in route.full_names() and name not in route.full_names().values():
             name = route.served_name  # the Host header selects a service under any name
-        return model_card(name, created, 0) | {"name": name, "ready": not route.failure}
+        card = model_card(name, created, service.context_tokens)
+        return card | {"name": name, "ready": not route.failure}
 
     # Completions, chats and embeddings bypass FastAPI, and go straight to the proxy.
-    return with_inference(app, proxy.handle)
+    return with_cors(with_inference(app, proxy.handle), router)
 
 
-def admin_app(router: Router) -> FastAPI:
+def _admits(service: Service, digest: str) -> bool:
+    if service.keys is None:
+        return True
+    return digest in service.keys and not service.keys[digest].has_expired(time.time())
+
+
+def admin_app(router: Router, token: str) -> FastAPI:
     """Builds the application that the autoscaler and Prometheus read."""
     app = openai_app("Headrace gateway admin")
     loop = asyncio.get_running_loop()
@@ -84,8 +100,27 @@ def admin_app(router: Router) -> FastAPI:
         text = generate_latest(LoadCollector(load_report()))
         if only != "load":  # which the autoscaler of release 0.1.0 asks for, in place of /load
             text += generate_latest(RequestCollector(router.metrics()))
+            text += generate_latest(UsageCollector(router.metrics()))
             text += generate_latest(MemoryCollector(router.budget))
         return Response(text, media_type="text/plain; version=0.0.4")
+
+    def require_token(request: Request) -> None:
+        sent = request.headers.get("authorization", "")
+        if not hmac.compare_digest(sent.encode(), f"Bearer {token}".encode()):
+            raise ApiError(401, "The token is wrong.")
+
+    @app.get("/usage")
+    async def usage_report(request: Request) -> Response:
+        require_token(request)
+        report = router.teams.report(boot_id)
+        return Response(report.model_dump_json(), media_type="application/json")
+
+    @app.put("/usage", status_code=204)
+    async def usage_reply(request: Request) -> None:
+        require_token(request)
+        reply = UsageReply.model_validate_json(await request.body())
+        if reply.boot_id == boot_id:  # or else it is for the process that had this address before
+            router.teams.apply(reply)
 
     @app.get("/first-tokens")
     async def first_tokens() -> Response:

@@ -10,7 +10,6 @@ import httptools
 from uvicorn._types import HTTPScope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from serve.gateway.admission import bearer_digest
 from serve.gateway.half_close import HalfClosed
 from serve.gateway.memory_budget import (
     REQUEST_BYTES,
@@ -194,8 +193,12 @@ class ClientConnection(HttpToolsProtocol):
     def _upload_account(self, scope: HTTPScope) -> Account | None:
         if scope["method"] != "POST":
             return None
-        key = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
-        return self._router.upload_account(bearer_digest({"authorization": key.decode("latin-1")}))
+        keys = {
+            name.decode(): value.decode("latin-1")
+            for name, value in scope["headers"]
+            if name in (b"authorization", b"x-api-key")
+        }
+        return self._router.upload_account(self._router.key_digest(keys))
 
     def _charge(self, received_bytes: int) -> None:
         """Adds what has arrived to the reservation, or refuses the request if it does not fit."""

@@ -20,16 +20,17 @@ import orjson
 
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
-from serve.gateway import poison
+from serve.gateway import poison, stored_responses
 from serve.gateway.admission import Admitted
 from serve.gateway.answer import Answer, ServerError, stream_cut
 from serve.gateway.balancer import Backend
 from serve.gateway.fair_queue import PRIORITY_ORDER, ModelId
 from serve.gateway.health_check import HealthChecker
-from serve.gateway.memory_budget import Reservation
+from serve.gateway.memory_budget import RESERVATION, Reservation
 from serve.gateway.poison import FailedAttempt, Fault
 from serve.gateway.queue import QueueFull
 from serve.gateway.router import Service
+from serve.gateway.tracing import RequestTrace
 from serve.protocol import (
     DELIVERED_FIELD,
     ISOLATE_HEADER,
@@ -37,6 +38,7 @@ from serve.protocol import (
     RESERVED_HEADER,
     RESUMABLE_HEADER,
     TOKEN_HEADER,
+    Endpoint,
 )
 from serve.upstream import (
     UpstreamDisconnected,
@@ -60,21 +62,22 @@ class Failover:
         ctx: RequestContext,
         admitted: Admitted,
         service: Service,
-        reservation: Reservation,
         session: aiohttp.ClientSession,
         health_checker: HealthChecker,
+        trace: RequestTrace,
     ) -> None:
-        self._ctx, self._reservation = ctx, reservation
-        self._request = admitted.request
+        self.first_chunk_s: float | None = None  # from a stream's arrival
+        self._ctx, self._trace = ctx, trace
+        self._reservation: Reservation = ctx.state[RESERVATION]
+        self._admitted, self._request = admitted, admitted.request
         self._service, self._queue = service, service.queue
         self._session, self._health_checker = session, health_checker
         self._now_s = asyncio.get_running_loop().time
         self._arrived_s = self._now_s()
-        self._fields_end = ctx.body.rindex(b"}")  # a resumption adds its field there
+        # An attempt may add a field there.
+        self._fields_end = ctx.body.rindex(b"}") if ctx.has_json else len(ctx.body)
         self._dequeued = asyncio.Event()
-        self._answer = Answer(
-            ctx, reservation, self._on_progress, wants_token_ids=admitted.wants_token_ids
-        )
+        self._answer = Answer(ctx, admitted, self._reservation, self._on_progress)
         self._last_failure: FailedAttempt | None = None
         # A server error may be the request's own doing. It counts against these replicas only once
         # another has answered, or a bad request could get every replica ejected.
@@ -115,7 +118,8 @@ class Failover:
             url, model = backend.endpoint.url, ModelId.from_endpoint(backend.endpoint)
             self._ctx.log_fields["replica"] = backend.endpoint.id
             try:
-                await self._attempt(url)
+                with self._trace.child("attempt", backend.endpoint.id):
+                    await self._attempt(backend.endpoint)
                 return
             except UpstreamRefused as refusal:
                 self._requeue(backend, refusal)
@@ -132,13 +136,19 @@ class Failover:
 
     async def _wait_for_backend(self) -> Backend:
         """Waits until the queue binds the request to a replica, and raises if it rejects it."""
-        await self._dequeued.wait()
-        self._dequeued.clear()
         request = self._request
+        with self._trace.child("queue"):
+            if request.waiting and not self._queue.route.endpoints:
+                with self._trace.child("cold start"):
+                    await self._dequeued.wait()
+            await self._dequeued.wait()
+        self._dequeued.clear()
         if request.backend:
             return request.backend
         if not request.failure:
             raise QueueFull
+        if request.only_on:
+            raise stored_responses.replica_gone()
         message = f"{self._queue.route.served_name} is unavailable: {request.failure}"
         if request.resume_on:
             raise stream_cut(message)
@@ -228,9 +238,9 @@ class Failover:
 
     def _fingerprint(self) -> Hashable:
         """Identifies the request. It changes with the revisions, as a rollout may be the cure."""
-        return hash(self._own_fields()), self._queue.route.revisions
+        return self._ctx.path, hash(self._own_fields()), self._queue.route.revisions
 
-    async def _attempt(self, replica_url: str) -> None:
+    async def _attempt(self, replica: Endpoint) -> None:
         """Sends the request to one replica, and relays what it answers."""
         ctx, route = self._ctx, self._queue.route
         headers = {
@@ -243,17 +253,23 @@ class Failover:
         if self._request.isolation_s:
             headers[ISOLATE_HEADER] = f"{1000 * self._request.isolation_s:.0f}"
         if self._answer.stream:
-            # It takes the place of the body, so that a large one is not held twice.
-            delivered = self._answer.stream.rewind_to_delivered().model_dump()
-            field = orjson.dumps({DELIVERED_FIELD: delivered}).removeprefix(b"{")
-            ctx.body = b",".join([self._own_fields(), field])
+            self._add_field(DELIVERED_FIELD, self._answer.stream.rewind_to_delivered().model_dump())
             headers[RESUMABLE_HEADER] = "continue"
+        elif self._admitted.needs_response_id:
+            response_id = stored_responses.new_id(route, replica.id, self._admitted.key.name)
+            self._add_field(stored_responses.ID_FIELD, response_id)
+        self._trace.inject(headers)
         async with (
-            self._health_checker.watch(replica_url, ctx) as attempt,
-            forward(self._session, replica_url + ctx.path, ctx, ctx.body, headers) as response,
+            self._health_checker.watch(replica.url, ctx) as attempt,
+            forward(self._session, replica.url + ctx.target, ctx, ctx.body, headers) as response,
         ):
             attempt.set_response(response)
             await self._answer.relay(response)
+
+    def _add_field(self, name: str, value: object) -> None:
+        """Adds a field for one attempt. The body is replaced, so a large one is not held twice."""
+        field = orjson.dumps({name: value}).removeprefix(b"{")
+        self._ctx.body = b",".join([self._own_fields(), field])
 
     def _own_fields(self) -> memoryview:
         """Returns the body as it was admitted, without its closing brace."""
@@ -264,7 +280,8 @@ class Failover:
         request, now_s = self._request, self._now_s()
         request.prefill_done()
         if request.streams and not request.resume_on:
-            self._service.metrics.record_ttft(now_s - self._arrived_s, now_s)
+            self.first_chunk_s = now_s - self._arrived_s
+            self._service.metrics.record_ttft(self.first_chunk_s, now_s)
         while self._backends_with_errors:
             self._queue.record_failure(self._backends_with_errors.pop(), now_s)
 

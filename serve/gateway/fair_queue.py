@@ -44,6 +44,7 @@ class QueuedRequest:
     prefix_hashes: tuple[int, ...] = ()
     streams: bool = False
     resume_on: ModelId | None = None  # set when a replica fails in the middle of its stream
+    only_on: str = ""  # the id of the replica that stores a response which it refers to
     isolation_s: float = 0.0  # set while it is suspected of a crash; see poison.py
 
     # The queue sets the rest.

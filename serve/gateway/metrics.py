@@ -7,6 +7,7 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from serve.api.apis.api import Tokens
 from serve.gateway.memory_budget import MemoryBudget
 from serve.protocol import LoadCounters, LoadReport
 
@@ -29,6 +30,8 @@ _TTFT_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # The dashboard reads single samples, which are more exact than buckets.
 _RECENT_WINDOW_S = 5
 _MAX_RECENT_SAMPLES = 200
+MAX_KEY_LABELS = 100  # of one service; further names share one label
+_OTHER_KEYS = "(other keys)"
 
 
 class ServiceMetrics:
@@ -42,8 +45,21 @@ class ServiceMetrics:
         self.responses = Counter[int]()  # by status code
         self.retries = Counter[str](failover=0, resume=0)
         self.replica_refusals = Counter[str]()  # by reason
+        self.answers = Counter[str]()  # by key name
+        self.tokens = Counter[tuple[str, str]]()  # by key name and type
+        self.limited = Counter[tuple[str, str]]()  # by key name and limit
+        self._key_labels: set[str] = set()
         self.ttft = Histogram(_TTFT_METRIC, _TTFT_HELP, buckets=_TTFT_BUCKETS_S, registry=None)
         self._recent_ttfts: deque[tuple[float, float]] = deque(maxlen=_MAX_RECENT_SAMPLES)
+
+    def record_usage(self, key_name: str, tokens: Tokens) -> None:
+        label = self._label_of(key_name)
+        self.answers[label] += 1
+        for kind, count in zip(Tokens._fields, tokens, strict=True):
+            self.tokens[label, kind] += count
+
+    def record_limited(self, key_name: str, limit: str) -> None:
+        self.limited[self._label_of(key_name), limit] += 1
 
     def record_ttft(self, ttft_s: float, now_s: float) -> None:
         self.ttft.observe(ttft_s)
@@ -54,6 +70,11 @@ class ServiceMetrics:
         while self._recent_ttfts and self._recent_ttfts[0][0] < now_s - _RECENT_WINDOW_S:
             self._recent_ttfts.popleft()
         return [round(ttft_s, 4) for _, ttft_s in self._recent_ttfts]
+
+    def _label_of(self, key_name: str) -> str:
+        if len(self._key_labels) < MAX_KEY_LABELS:
+            self._key_labels.add(key_name)
+        return key_name if key_name in self._key_labels else _OTHER_KEYS
 
 
 class RequestCollector(Collector):
@@ -88,6 +109,28 @@ class RequestCollector(Collector):
                 if not sample.name.endswith("_created"):
                     ttft.add_sample(sample.name, labels | sample.labels, sample.value)
         yield from (responses, retries, refusals, ttft)
+
+
+class UsageCollector(Collector):
+    """Exports what each key name has used of each service, and how often a limit refused it."""
+
+    def __init__(self, services: Mapping[str, ServiceMetrics]) -> None:
+        self._services = services
+
+    def collect(self) -> Iterator[Metric]:
+        labels = [*_LABELS, "key"]
+        answers = CounterMetricFamily(_PREFIX + "key_requests", "Requests answered.", labels=labels)
+        tokens = CounterMetricFamily(_PREFIX + "tokens", "Tokens used.", labels=[*labels, "type"])
+        limited = CounterMetricFamily(
+            _PREFIX + "rate_limited", "Requests past a key's limit.", labels=[*labels, "limit"]
+        )
+        for service_key, service in self._services.items():
+            for name, count in service.answers.items():
+                answers.add_metric([*service_key.split("/"), name], count)
+            for family, counts in ((tokens, service.tokens), (limited, service.limited)):
+                for name_and_kind, count in counts.items():
+                    family.add_metric([*service_key.split("/"), *name_and_kind], count)
+        yield from (answers, tokens, limited)
 
 
 class MemoryCollector(Collector):

@@ -1,21 +1,29 @@
 """Handles an inference request: routes it, admits it, and runs it within its service's timeout."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import aiohttp
+from opentelemetry.trace import Tracer
 
+from serve.api.apis.responses import STORED_RESPONSE_PATH
 from serve.api.errors import ApiError
+from serve.api.form_body import FormBody
 from serve.api.json_body import model_of
 from serve.api.request_context import EVENT_STREAM, RequestContext
 from serve.api.sse import encode_comment
-from serve.gateway.admission import admit, bearer_digest, invalid_key, require_key
+from serve.gateway.admission import Admitted, admit
+from serve.gateway.cors import ROUTE
 from serve.gateway.failover import Failover
 from serve.gateway.health_check import HealthChecker
+from serve.gateway.keys import invalid_key, require_key
 from serve.gateway.memory_budget import RESERVATION, Account, Reservation, out_of_memory
 from serve.gateway.queue import QueueFull
 from serve.gateway.router import Router, Service
+from serve.gateway.tracing import RequestTrace
 
 # Proxies commonly close a connection that is idle for 60 s. The first heartbeat must send a
 # status, 200, so it comes as late as is safe: an error before then still gets its own status.
@@ -30,11 +38,16 @@ class Proxy:
     """Handles the inference requests of all services."""
 
     def __init__(
-        self, router: Router, session: aiohttp.ClientSession, health_checker: HealthChecker
+        self,
+        router: Router,
+        session: aiohttp.ClientSession,
+        health_checker: HealthChecker,
+        tracer: Tracer | None = None,
     ) -> None:
         self._router = router
         self._session = session
         self._health_checker = health_checker
+        self._trace = RequestTrace(tracer)
 
     async def handle(self, ctx: RequestContext) -> None:
         """Answers one request, or raises the `ApiError` that the client is to get."""
@@ -42,42 +55,63 @@ class Proxy:
         if not self._router.has_table.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._router.has_table.wait(), _FIRST_TABLE_TIMEOUT_S)
-        self._refuse_large_body_without_key(ctx)
-        await ctx.read_body(ctx.api.max_body_bytes)
-        model = model_of(ctx.body)
-        service = self._router.find(ctx.headers.get("host", ""), model)
-        ctx.log_fields["service"] = service.queue.route.key
+        digest = self._router.key_digest(ctx.headers)
+        self._refuse_large_body_without_key(ctx, digest)
+        await ctx.read_body(ctx.api.max_body_bytes, reserve=partial(_reserve_memory, ctx))
+        service, model = self._find(ctx, digest)
+        route = ctx.state[ROUTE] = service.queue.route
+        ctx.log_fields["service"] = route.key
         error_status = 0
         try:
-            await self._serve(ctx, service, model)
+            with self._trace.request(ctx, route):
+                await self._serve(ctx, service, model, digest)
         except Exception as error:
             error_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
             service.metrics.responses[error_status or ctx.final_status] += 1
 
-    def _refuse_large_body_without_key(self, ctx: RequestContext) -> None:
+    def _refuse_large_body_without_key(self, ctx: RequestContext, digest: str) -> None:
         """Raises a 401 before a large body is read, if the headers show that no model will have it.
 
         A small one is read first, so that its 401 can be counted for its service.
         """
-        if int(ctx.headers.get("content-length", _SMALL_BODY_BYTES + 1)) <= _SMALL_BODY_BYTES:
+        size_bytes = int(ctx.headers.get("content-length", _SMALL_BODY_BYTES + 1))
+        if size_bytes <= _SMALL_BODY_BYTES and "content-encoding" not in ctx.headers:
             return
         if service := self._router.find_by_host(ctx.headers.get("host", "")):
-            require_key(service.queue.route, ctx.headers)
-        elif not self._router.may_admit(digest := bearer_digest(ctx.headers)):
+            require_key(service.keys, digest, time.time())
+        elif not self._router.may_admit(digest):
             raise invalid_key(digest)
 
-    async def _serve(self, ctx: RequestContext, service: Service, model: str | None) -> None:
-        route = service.queue.route
-        admitted = await admit(ctx, model, route)
-        reservation: Reservation = ctx.state[RESERVATION]
-        streams = admitted.request.streams
-        more_bytes = min(len(ctx.body), _MAX_PROMPT_IDS_BYTES) if streams else 0
-        if not reservation.grow(more_bytes, Account(admitted.request.caller, route.key)):
-            raise out_of_memory()
+    def _find(self, ctx: RequestContext, digest: str) -> tuple[Service, str | None]:
+        """Returns a request's service, and the model that it names."""
+        if stored := STORED_RESPONSE_PATH.fullmatch(ctx.path):
+            return self._router.find_by_response(stored["id"]), None
+        if ctx.api.has_form:
+            model = FormBody(ctx.body, ctx.headers.get("content-type", "")).get("model")
+        else:
+            model = model_of(ctx.body)
+        return self._router.find(ctx.headers.get("host", ""), model, digest), model
+
+    async def _serve(
+        self, ctx: RequestContext, service: Service, model: str | None, digest: str
+    ) -> None:
+        route, teams = service.queue.route, self._router.teams
+        key = require_key(service.keys, digest, time.time())
+        if key.name:
+            ctx.log_fields["key"] = key.name
+        admitted = await admit(ctx, model, route, key)
+        more_bytes = min(len(ctx.body), _MAX_PROMPT_IDS_BYTES) if admitted.request.streams else 0
+        _reserve_memory(ctx, more_bytes, Account(key.digest, route.key))
+        await teams.wait_for_first_share(route, key)
+        with teams.charge(ctx, route, key, admitted.meter, service.metrics):
+            await self._run(ctx, service, admitted)
+
+    async def _run(self, ctx: RequestContext, service: Service, admitted: Admitted) -> None:
+        route, streams = service.queue.route, admitted.request.streams
         failover = Failover(
-            ctx, admitted, service, reservation, self._session, self._health_checker
+            ctx, admitted, service, self._session, self._health_checker, self._trace
         )
         began_s = asyncio.get_running_loop().time()
         try:
@@ -94,6 +128,14 @@ class Proxy:
         except TimeoutError:
             service.queue.count_failure(admitted.request)
             raise _timed_out(service, route.timeout_s, began_s) from None
+        finally:
+            self._trace.record(admitted.key.name, admitted.meter.tokens, failover.first_chunk_s)
+
+
+def _reserve_memory(ctx: RequestContext, more_bytes: int, account: Account | None = None) -> None:
+    reservation: Reservation = ctx.state[RESERVATION]
+    if not reservation.grow(more_bytes, account):
+        raise out_of_memory()
 
 
 def _timed_out(service: Service, timeout_s: float, began_s: float) -> ApiError:

@@ -23,17 +23,18 @@ class QueueFull(Exception):
 
 
 class _RetryNeed(NamedTuple):
-    """What a retried request needs of a replica, beyond a free slot."""
+    """What a request needs of a replica, beyond a free slot. Most often it is a retry."""
 
     resume_on: ModelId | None
     isolated: bool
     canary: bool
+    only_on: str
 
     @classmethod
     def of(cls, request: QueuedRequest) -> "_RetryNeed | None":
-        if not request.resume_on and not request.isolation_s:
+        if not request.resume_on and not request.isolation_s and not request.only_on:
             return None
-        return cls(request.resume_on, bool(request.isolation_s), request.canary)
+        return cls(request.resume_on, bool(request.isolation_s), request.canary, request.only_on)
 
 
 @dataclass(slots=True)
@@ -139,7 +140,8 @@ class ServiceQueue:
         self._canary_credit %= 100
         share = self._share_of(request)
         share.arrivals += 1
-        if not self.waiting and (backend := self._pick(request, share.queue, now_s)):
+        may_pass = not self.waiting and not request.only_on
+        if may_pass and (backend := self._pick(request, share.queue, now_s)):
             self._bind(request, backend, now_s)
             request.wake()
             return
@@ -150,7 +152,8 @@ class ServiceQueue:
         if request.waiting and self.waiting > max_waiting:
             # The request that would be served last goes, so a flood cannot shut others out.
             queues = [queue for queue in (self._stable.queue, self._canary.queue) if queue.length]
-            evicted = max(queue.eviction_candidate() for queue in queues).request
+            candidates = (queue.eviction_candidate() for queue in queues)
+            evicted = request if request.only_on else max(candidates).request
             self.refuse(evicted, now_s)
             if evicted is request:
                 raise QueueFull
@@ -320,6 +323,11 @@ class ServiceQueue:
 
     def _assign_retry_backends(self, queue: FairQueue, need: _RetryNeed) -> None:
         """Tells a queue of retries which replicas may serve it, or why none ever will."""
+        if need.only_on:
+            backend = self._backends.get(need.only_on)
+            queue.backends = [backend] if backend else []
+            queue.unavailable_reason = "" if backend else "its replica has gone"
+            return
         model = need.resume_on
         if not model:
             share = self._canary if need.canary and self.route.canary_percent else self._stable

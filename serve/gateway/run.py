@@ -14,6 +14,7 @@ from serve.gateway.health_check import HealthChecker
 from serve.gateway.memory_budget import MemoryBudget
 from serve.gateway.proxy import Proxy
 from serve.gateway.router import Router
+from serve.gateway.tracing import open_tracer
 from serve.protocol import RouteTable
 from serve.server import serving
 from serve.upstream import upstream_session
@@ -41,18 +42,19 @@ async def run_gateway(
     router = Router(max_waiting, MemoryBudget(memory_limit_bytes))
     async with upstream_session() as session, asyncio.TaskGroup() as tasks:
         health_checker = HealthChecker(session)
-        app = public_app(router, Proxy(router, session, health_checker))
         background_tasks = [
             tasks.create_task(health_checker.run()),
             tasks.create_task(_poll_routes(router, session, autoscaler_url, token)),
             tasks.create_task(_dispatch_regularly(router)),
         ]
-        # The admin port closes last, so the autoscaler sees the load of a draining gateway.
-        async with (
-            serving(admin_app(router), admin),
-            serving(app, public, linger_s=linger_s, connection=partial(ClientConnection, router)),
-        ):
-            await stop.wait()
+        with open_tracer() as tracer:
+            app = public_app(router, Proxy(router, session, health_checker, tracer))
+            connection = partial(ClientConnection, router)
+            # The admin port closes last, so the autoscaler sees a draining gateway's load and usage.
+            async with serving(admin_app(router, token), admin):
+                async with serving(app, public, linger_s=linger_s, connection=connection):
+                    await stop.wait()
+                await router.teams.wait_until_stored()
         for task in background_tasks:
             task.cancel()
 

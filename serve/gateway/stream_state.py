@@ -9,67 +9,77 @@ returns what the client is to get for them. After each call:
 - `may_end` is true if the answer is whole should the replica end the stream here.
 """
 
-import re
 from array import array
 from typing import Any
 
 import orjson
 
+from serve.api.apis.api import ABORT_REASONS, Api, Json, aborted
+from serve.api.apis.completions import Completions
 from serve.api.errors import ApiError
-from serve.api.paths import CHAT, COMPLETIONS
-from serve.api.sse import DONE, encode_event, event_data, split_events
+from serve.api.sse import DONE, MAX_EVENT_BYTES, encode_event, event_data, split_events
+from serve.gateway.meter import Meter
 from serve.protocol import DeliveredOutput
 
 _ERROR_START = b'{"error"'
-_SERVER_ERROR_TYPES = ("server_error", "service_unavailable_error", "InternalServerError")
-_ABORT_REASONS = ("abort", "error")
-_ABORTED_MESSAGE = "The engine gave the request up."
-_FINISH_REASON = re.compile(rb'"finish_reason": ?"([^"]*)')
-_POSSIBLE_ENDING = re.compile(rb'\{"error"|\[DONE]|"finish_reason": ?"')
 _TEXT_FIELDS = {"role", "content"}
+_COMPLETIONS = Completions()
 
 
-def _parse_server_error(data: bytes) -> ApiError | None:
-    """Returns the error in an event's data, if it is one that another replica might not have."""
+def _parse(data: bytes) -> Json:
+    """Returns an event's object. Any other data is left to the client, and counts as empty."""
     try:
-        error = orjson.loads(data)["error"]
-        if error.get("type") in _SERVER_ERROR_TYPES or error.get("code") in range(500, 600):
-            return ApiError.from_body(502, data)
-    except (ValueError, AttributeError):
-        pass  # not in OpenAI's shape, so it is left to the client
-    return None
+        event = orjson.loads(data)
+    except ValueError:
+        return {}
+    return event if isinstance(event, dict) else {}
 
 
 class PlainStream:
-    """Passes on a stream that cannot be resumed, unchanged, up to any server error."""
+    """Passes on a stream that cannot be resumed, up to any server error."""
 
     complete = False  # it is relayed until the replica ends it
 
-    def __init__(self, path: str) -> None:
-        self.may_end = path not in (CHAT, COMPLETIONS)  # we know only how these two end
+    def __init__(self, api: Api, meter: Meter) -> None:
+        self.may_end = False
         self.server_error: ApiError | None = None
+        self._api, self._meter = api, meter
+        # The first events are held until the model has run, so a failure before that is retried.
+        self._held_opening: bytes | None = b""
 
     def feed(self, events: bytes) -> bytes:
-        if not _POSSIBLE_ENDING.search(events):
+        if self._held_opening is None and not self._is_notable(events):
             return events
         output = b""
         for event in split_events(events):
-            for data in event_data(event):
-                self._note_ending(data)
-                if self.server_error:
-                    return output
-            output += event
+            output += self._feed_event(event)
+            if self.server_error:
+                break
         return output
 
-    def _note_ending(self, data: bytes) -> None:
-        finish_reasons = [reason.decode("latin-1") for reason in _FINISH_REASON.findall(data)]
-        if data.startswith(_ERROR_START):
-            self.server_error = _parse_server_error(data)
-            self.may_end = True
-        elif any(reason in _ABORT_REASONS for reason in finish_reasons):
-            self.server_error = ApiError(502, _ABORTED_MESSAGE)
-        elif finish_reasons or data.startswith(DONE):
-            self.may_end = True
+    def _is_notable(self, events: bytes) -> bool:
+        return DONE in events or bool(self._api.notable_event.search(events))
+
+    def _feed_event(self, event: bytes) -> bytes:
+        data = next(event_data(event), b"")
+        parsed = _parse(data)
+        self.server_error = self._api.server_error(parsed)
+        if self.server_error:
+            return b""
+        if data == DONE or self._api.is_last(parsed):
+            self.may_end = self._meter.is_complete = True
+        usage = parsed.get("usage", ...)
+        if not self._meter.read_event(parsed):
+            return b""
+        if parsed.get("usage", ...) is not usage:
+            event = encode_event(orjson.dumps(parsed))
+        if self._held_opening is None:
+            return event
+        if self._api.is_opening(parsed) and len(self._held_opening) < MAX_EVENT_BYTES:
+            self._held_opening += event
+            return b""
+        opening, self._held_opening = self._held_opening, None
+        return opening + event
 
 
 class ResumableStream:
@@ -81,11 +91,11 @@ class ResumableStream:
 
     may_end = False  # only `[DONE]` finishes it; the end of the stream before that is a failure
 
-    def __init__(self, client_wants_ids: bool) -> None:
+    def __init__(self, meter: Meter, client_wants_ids: bool) -> None:
         self.complete = False
         self.can_resume = True
         self.server_error: ApiError | None = None
-        self._client_wants_ids = client_wants_ids
+        self._meter, self._client_wants_ids = meter, client_wants_ids
         self._id_and_created: dict[str, Any] = {}  # the first replica's, which every chunk keeps
         self._text = bytearray()
         self._prompt_token_ids = array("I")
@@ -95,13 +105,13 @@ class ResumableStream:
         # The first events are held until there is text, so a failure among them is a plain retry.
         self._held_opening = b""
         # The last events are held until `[DONE]`, so a failure among them leaves a token to resume.
-        self._held_ending = b""
+        self._held_ending: list[Json] = []
 
     def feed(self, events: bytes) -> bytes:
         output = b""
         for data in event_data(events):
             if data.startswith(_ERROR_START):
-                self.server_error = _parse_server_error(data)
+                self.server_error = _COMPLETIONS.server_error(_parse(data))
                 if self.server_error:
                     return output
                 self.complete = True
@@ -111,14 +121,15 @@ class ResumableStream:
                 if self.server_error:
                     return output
             elif data == DONE and self._held_ending:
-                self.complete = True
-                return output + self._held_opening + self._held_ending + encode_event(DONE)
+                self.complete = self._meter.is_complete = True
+                ending = [*map(orjson.dumps, self._held_ending), DONE]
+                return output + self._held_opening + b"".join(map(encode_event, ending))
         return output
 
     def rewind_to_delivered(self) -> DeliveredOutput:
         """Forgets what the client has not received, and returns what it has."""
         self.keep_tokens(self._delivered_tokens)
-        self._held_ending = b""
+        self._held_ending = []
         self.server_error = None
         return DeliveredOutput(
             text=self._text.decode(),
@@ -135,8 +146,14 @@ class ResumableStream:
         if not self._id_and_created:
             self._id_and_created = {"id": chunk["id"], "created": chunk["created"]}
         chunk |= self._id_and_created
+        is_wanted = self._meter.read_event(chunk)
         if not chunk["choices"]:  # the usage
-            self._held_ending += encode_event(orjson.dumps(chunk))
+            if is_wanted:
+                self._held_ending.append(chunk)
+            elif self._held_ending and (fingerprint := chunk.get("system_fingerprint")):
+                self._held_ending[-1]["system_fingerprint"] = (
+                    fingerprint  # vLLM's last chunk has it
+                )
             return b""
         choice = chunk["choices"][0]
         token_ids = choice.get("token_ids")
@@ -147,12 +164,12 @@ class ResumableStream:
             choice.pop("token_ids", None)
             choice.pop("prompt_token_ids", None)
             chunk.pop("prompt_token_ids", None)
-        event = encode_event(orjson.dumps(chunk))
         if finish_reason := choice.get("finish_reason"):
-            if finish_reason in _ABORT_REASONS:
-                self.server_error = ApiError(502, _ABORTED_MESSAGE)
-            self._held_ending += event
+            if finish_reason in ABORT_REASONS:
+                self.server_error = aborted()
+            self._held_ending.append(chunk)
             return b""
+        event = encode_event(orjson.dumps(chunk))
         self._record(choice, token_ids)
         if self.can_resume and not self._text:
             self._held_opening += event

@@ -1,4 +1,5 @@
 import base64
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
@@ -48,7 +49,7 @@ def test_a_list_reads_the_same_however_it_is_saved(listed, byte_order_mark, endi
 @given(st.binary(max_size=20), st.binary(max_size=20))
 def test_any_bytes_give_keys_or_close_the_service_without_quoting_them(before, after):
     access = read_access(FROM_FILE, dict, before + b"sk-hush" + after)
-    assert bool(access.keys) != bool(access.problem)
+    assert access.keys or access.problem
     assert access.keys is not None and "hush" not in access.problem
 
 
@@ -56,7 +57,7 @@ def test_any_bytes_give_keys_or_close_the_service_without_quoting_them(before, a
     ("content", "message"),
     [
         (b"# none yet\n", "keys.txt holds no key"),
-        (b"a\nb priority=urgent", "keys.txt, line 2: expected a key, then priority=high"),
+        (b"\nb priority=urgent", "keys.txt, line 2: priority must be high"),
         (b"priority=high", "line 1: expected a key"),
         ("a".encode("utf-16"), "line 1: a key is at most 512 ASCII characters"),
         ("\n".join(map(str, range(MAX_KEYS + 1))).encode(), "limit of 1,000 keys"),
@@ -66,6 +67,37 @@ def test_any_bytes_give_keys_or_close_the_service_without_quoting_them(before, a
 def test_a_bad_list_closes_the_service(content, message):
     access = read_access(FROM_FILE, dict, content)
     assert access.keys == () and message in access.problem
+
+
+def test_a_line_carries_a_name_limits_and_an_expiry():
+    line = b"sk-a name=s\xc3\xb6k rpm=600 tpm=200,000 concurrency=20 daily-tokens=5_000_000"
+    (key,) = parse_keys(line + b" expires=2027-06-30 priority=low", "")
+    assert (key.name, key.limits, key.priority) == ("sök", (600, 200_000, 20, 5_000_000), "low")
+    midnight_s = datetime(2027, 7, 1, tzinfo=UTC).timestamp()
+    assert (key.has_expired(midnight_s - 1), key.has_expired(midnight_s)) == (False, True)
+    (timed,) = parse_keys(b"sk-a expires=2027-07-01T02:00+02:00", "")
+    assert timed.expires_s == midnight_s
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("rpm=many", "rpm must be a whole number"),
+        ("rpm=-1", "rpm must be a whole number"),
+        ("tpm=0", "above 0"),
+        ("rpm=1 rpm=2", "rpm is given twice"),
+        ("daily_tokens=5", "write daily-tokens=VALUE"),
+        ("sk-hush-too", "word 2 is not an option"),
+        ("name=", "name must be"),
+        ("name=a\x1b[2J", "printable"),
+        ("expires=2027-02-30", "expires must be a date"),
+    ],
+)
+def test_a_malformed_line_is_reported_and_spoils_no_other_key(options, message):
+    access = read_access(FROM_FILE, dict, f"first\nsk-hush {options}\nlast".encode())
+    assert access.keys == keys("first", "last")
+    assert "keys.txt, line 2" in access.problem and message in access.problem
+    assert "hush" not in access.problem
 
 
 def test_a_secret_gives_every_entry_or_the_one_that_is_named():

@@ -4,6 +4,7 @@ import asyncio
 
 import orjson
 
+from serve.api.apis.completions import Completions
 from serve.api.request_context import RequestContext
 from serve.api.sse import DONE, event_data
 from serve.gateway.memory_budget import REQUEST_BYTES, RESERVATION, Account, Reservation
@@ -26,10 +27,12 @@ class Client:
         if self._leaves_after_s is not None:
             asyncio.get_running_loop().call_later(self._leaves_after_s, self._left.set)
         reservation = Reservation(self._gateway.router.budget, self._left.set)
-        scope = {"path": "/v1/completions", "headers": [], "state": {RESERVATION: reservation}}
+        scope = {"method": "POST", "path": "/v1/completions", "headers": []}
+        scope["state"] = {RESERVATION: reservation}
         try:
             assert reservation.grow(REQUEST_BYTES, Account(""))
-            await RequestContext(scope, self._receive, self._send).run(self._gateway.proxy.handle)
+            ctx = RequestContext(Completions(), scope, self._receive, self._send)
+            await ctx.run(self._gateway.proxy.handle)
         finally:
             reservation.close()
         if self._left.is_set() and not self._ends:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 
+from serve.api.apis.completions import Completions
 from serve.api.request_context import RequestContext
 
 
@@ -118,11 +119,13 @@ class Network:
         self.servers = {}  # by host
 
     @asynccontextmanager
-    async def post(self, url, *, data, headers, allow_redirects):
+    async def request(self, method, url, *, data, headers, allow_redirects):
         server, path = self._connect(url)
         connection = Connection(server, bytes(data))
         scope = {"path": path, "headers": [(k.encode(), v.encode()) for k, v in headers.items()]}
-        server.accept(connection, RequestContext(scope, connection.receive, connection.send))
+        scope["method"] = method
+        ctx = RequestContext(Completions(), scope, connection.receive, connection.send)
+        server.accept(connection, ctx)
         try:
             await connection.wait_for_headers()
             yield connection

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from autoscaler.fleets.interface import ServiceState
+from autoscaler.fleets.interface import Access, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, has_gangs
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
 from autoscaler.fleets.kubernetes.replicas import revision_label
@@ -87,6 +87,9 @@ class Reconciler:
         service, replicas = snapshot.service, state.replicas if state else ()
         split = read_split(snapshot, latest, replicas, time.time())
         warnings = service_warnings(service, latest) if service else ()
+        access = state.access if state else Access()
+        if access.keys and access.problem:
+            warnings += (access.problem,)
         pool_problem, pool_warnings = self._gpus.diagnose(snapshot, latest)
         gpus = None
         if state and latest and self._gpus.is_pooled(snapshot, latest):
@@ -100,7 +103,7 @@ class Reconciler:
             stopped=bool(service and service.stopped),
             problem=blocker or rollout_problem(snapshot, split) or pool_problem,
             blocked=blocker is not None,
-            key_problem=state.access.problem if state else "",
+            key_problem="" if access.keys else access.problem,
             warnings=warnings + pool_warnings + (state.objective_warnings if state else ()),
             gpus=gpus,
             learnt=state.learnt if state else None,

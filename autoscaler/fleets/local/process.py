@@ -133,6 +133,7 @@ class Launcher:
         }
         if self._machine.gpu_ids:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # nvidia-smi's order, which the ids are in
         return env
 
 

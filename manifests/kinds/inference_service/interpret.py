@@ -16,6 +16,7 @@ from manifests.kinds.inference_service.api_key_sources import (
     ApiKeyConfig,
     read_api_keys,
 )
+from manifests.kinds.inference_service.front_flags import read_front_flags
 from manifests.kinds.inference_service.model import (
     ONLY_LLMS_HINT,
     OTHER_FRAMEWORKS,
@@ -164,6 +165,7 @@ def parse_inference_service(
         model_args = read_custom_args(custom_flags, inputs, args_path)
     else:
         model_args = read_model_args(model, inputs, args_path, warnings)
+    front = read_front_flags(custom_flags if custom else model.args, inputs, args_path, warnings)
     layout = read_storage_layout(
         model, predictor.storage_uris, model_args, inputs, model_path, warnings
     )
@@ -218,6 +220,7 @@ def parse_inference_service(
         runtime_version=model.runtime_version or "",
         canary_percent=None if canary_percent == 100 else canary_percent,
         node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, ServiceSpec.node_wait_s)),
+        **front._asdict(),
         by_prefix=annotations.get(ROUTING_ANNOTATION) != "least-loaded",
         cache_per_key=annotations.get(CACHE_PER_KEY_ANNOTATION) == "true",
         reserved_slots=int(annotations.get(RESERVED_SLOTS_ANNOTATION, 0)),

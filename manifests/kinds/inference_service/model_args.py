@@ -198,7 +198,7 @@ def _read_headrace_flag(
         raise BadField(path, f"--{flag.name} needs a value")
     if flag.name == "backend" and value not in _ENGINE_BY_BACKEND:
         raise BadField(path, f"--backend must be one of {', '.join(_ENGINE_BY_BACKEND)}")
-    if len(flag.values) > 1:
+    if len(flag.values) > 1 and flag.name != "served-model-name":
         warnings.append(f"only the first value of --{flag.name} is used")
     return value
 

@@ -27,6 +27,7 @@ _ERROR_TYPES = {
 class Messages(Api):
     operations = {MESSAGES: "chat"}
     max_tokens_fields: tuple[str, ...] = ("max_tokens",)
+    text_event = b'"delta":'
     notable_event = re.compile(rb'"error"|"message_(start|delta|stop)"')
 
     def error_body(self, error: ApiError) -> bytes:

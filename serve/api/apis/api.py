@@ -31,6 +31,7 @@ class Api:
     uses_tokens = True  # its requests count towards usage and limits with their tokens
     has_stream_options = False  # a stream has its usage only if `stream_options` asks
     max_tokens_fields: tuple[str, ...] = ()  # empty if it generates no text
+    text_event = b'"choices":'  # each event with generated text has this once
     # An event that this does not match neither ends a stream nor has usage, and is not parsed.
     notable_event = re.compile(rb'\{"error"|"finish_reason": ?"|"usage": ?\{')
 

@@ -17,6 +17,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed", 
 class Responses(Api):
     operations = {RESPONSES: "chat"}
     max_tokens_fields: tuple[str, ...] = ("max_output_tokens",)
+    text_event = b'"delta":'
     notable_event = re.compile(rb'"error"|"response\.(completed|incomplete|failed)"')
 
     def prefix_hashes(self, fields: Mapping[str, Any]) -> tuple[int, ...]:

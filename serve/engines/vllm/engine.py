@@ -14,9 +14,9 @@ from headrace_core.gpus import visible_gpus
 from manifests.parse.adapters import adapter_paths
 from manifests.parse.command_line import flag_value
 from manifests.parse.kserve_to_vllm import to_vllm_args
-from serve.api.errors import ApiError, no_chat_template
+from serve.api.errors import ApiError
 from serve.api.json_body import JsonBody
-from serve.api.paths import CHAT
+from serve.api.paths import TOKENIZE
 from serve.api.request_context import RequestContext
 from serve.engines.engine import EngineSettings, EngineStats, pop_delivered
 from serve.engines.hardware import require_memory
@@ -40,8 +40,8 @@ _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
 _STARTUP_POLL_S = 0.1
 # With one of these, the size of the checkpoint does not tell how much GPU memory it takes.
 _MEMORY_SAVING_FLAGS = ("quantization", "q", "cpu-offload-gb", "offload-backend")
-# With one of these, the model's own files do not tell whether it has a chat template.
-_CHAT_TEMPLATE_FLAGS = ("chat-template", "tokenizer", "tokenizer-mode")
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank takes, from its default on
+_MAX_LORAS = 8  # vLLM sets GPU memory aside for each adapter that a batch may have
 
 
 class VllmEngine:
@@ -73,28 +73,25 @@ class VllmEngine:
     def require_fit(self, weight_bytes: int) -> None:
         if flag_value(self._settings.args, *_MEMORY_SAVING_FLAGS) is not None:
             return
-        if flag_value(self._settings.args, "dtype") not in (None, "auto", "float32"):
-            weight_bytes //= 2  # the checkpoint may be in float32, and is loaded in 16 bits
+        if flag_value(self._settings.args, "dtype") not in ("float32", "float"):
+            weight_bytes //= 2  # the checkpoint may be in float32, which vLLM loads in 16 bits
         bytes_per_node = weight_bytes // max(1, len(self._settings.hosts))
         require_memory(bytes_per_node, visible_gpus(), self._settings.memory_limit_bytes)
 
     async def load(self, folder: Path) -> None:
         _require_adapters(self._settings.args)
-        if flag_value(self._settings.args, *_CHAT_TEMPLATE_FLAGS) is None:
-            self.chat = _has_chat_template(folder)
         await self._process.serve(serve_arguments(folder, self._socket, self._settings))
         while not (models := await self._get("/v1/models")):
             await self._process.require_alive()
             await asyncio.sleep(_STARTUP_POLL_S)
         self.context_tokens = json.loads(models)["data"][0]["max_model_len"]
+        self.chat = await self._can_chat()
         self.kv_cache_tokens = parse_kv_cache_tokens(await self._get("/metrics") or "")
 
     async def respond(self, ctx: RequestContext) -> None:
         if not self._healthy:
             raise _vllm_down()
-        body = await JsonBody.parse(ctx.body)
-        if ctx.path == CHAT and not self.chat and "chat_template" not in body:
-            raise no_chat_template()
+        body = await JsonBody.parse(ctx.body if ctx.has_json else b"{}")
         try:
             if delivered := pop_delivered(ctx, body):
                 await resume(self._session, _URL, ctx, body, delivered)
@@ -126,7 +123,8 @@ class VllmEngine:
         load = parse_load(text)
         self._last_stats = EngineStats(
             busy=load.running + load.waiting > 0,
-            progress=load.processed_tokens,
+            # A prompt's tokens count only with its first token, but its prefill fills the KV cache.
+            progress=load.processed_tokens + load.kv_cache_usage,
             waiting=load.waiting,
             # It takes two readings in a row, because every request waits for an instant.
             saturated=load.waiting > 0 and self._last_stats.waiting > 0,
@@ -143,6 +141,16 @@ class VllmEngine:
         await self._session.close()
         await self._process.stop()
         self._temp_folder.cleanup()
+
+    async def _can_chat(self) -> bool:
+        """Asks vLLM to render a chat. It has templates of its own for some models."""
+        request = {"messages": [{"role": "user", "content": "Hello"}]}
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with self._session.post(
+                _URL + TOKENIZE, json=request, timeout=_PROBE_TIMEOUT
+            ) as response:
+                return response.ok or "chat template" not in await response.text()
+        return True
 
     async def _get(self, path: str) -> str | None:
         """Returns the body of a GET to vLLM, or None if it fails in any way."""
@@ -167,7 +175,8 @@ class VllmFollower(VllmEngine):
 def serve_arguments(folder: Path, socket: str, settings: EngineSettings) -> list[str]:
     """Returns the arguments of the `vllm` command. The user's flags come last."""
     args = ["serve", str(folder), "--uds", socket, "--served-model-name", settings.served_name]
-    args.append("--disable-uvicorn-access-log")
+    args += ["--disable-uvicorn-access-log", "--enable-prompt-tokens-details"]
+    args += _lora_limits(settings.args)
     if settings.gpus > 1 and flag_value(settings.args, "tensor-parallel-size", "tp") is None:
         args += ["--tensor-parallel-size", str(_tensor_parallel_size(settings))]
     if settings.hosts:
@@ -189,9 +198,33 @@ def _tensor_parallel_size(settings: EngineSettings) -> int:
 
 
 def _capacity(settings: EngineSettings) -> int:
-    if max_num_seqs := flag_value(settings.args, "max-num-seqs"):
-        return int(max_num_seqs) if max_num_seqs.isdigit() else _DEFAULT_CAPACITY
-    return settings.max_concurrency or _DEFAULT_CAPACITY
+    """Returns the requests that vLLM runs at once. --max-num-seqs is for each data-parallel rank."""
+    max_num_seqs = flag_value(settings.args, "max-num-seqs")
+    if not max_num_seqs and settings.max_concurrency:
+        return settings.max_concurrency
+    ranks = flag_value(settings.args, "data-parallel-size", "dp") or ""
+    each = int(max_num_seqs) if max_num_seqs and max_num_seqs.isdigit() else _DEFAULT_CAPACITY
+    return each * (max(1, int(ranks)) if ranks.isdigit() else 1)
+
+
+def _lora_limits(args: tuple[str, ...]) -> list[str]:
+    """Returns the flags with which the adapters run together, where the user has set none."""
+    paths, flags = adapter_paths(args).values(), []
+    if len(paths) > 1 and flag_value(args, "max-loras") is None:
+        most = flag_value(args, "max-cpu-loras") or ""  # vLLM refuses more than these
+        flags.append(f"--max-loras={min(len(paths), int(most) if most.isdigit() else _MAX_LORAS)}")
+    rank = max(map(_lora_rank, paths), default=0)
+    if rank > _LORA_RANKS[0] and flag_value(args, "max-lora-rank") is None:
+        flags.append(f"--max-lora-rank={next((r for r in _LORA_RANKS if r >= rank), rank)}")
+    return flags
+
+
+def _lora_rank(path: str) -> int:
+    try:
+        config = json.loads(Path(path, "adapter_config.json").read_bytes())
+        return int(max([config["r"], *(config.get("rank_pattern") or {}).values()]))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return 0  # it is on the Hub, or vLLM says what is wrong with it
 
 
 def _vllm_down() -> ApiError:
@@ -206,13 +239,3 @@ def _require_adapters(args: tuple[str, ...]) -> None:
                 f"the adapter {name} has no adapter_config.json; "
                 "--lora-modules must name the folder that PEFT saved"
             )
-
-
-def _has_chat_template(folder: Path) -> bool:
-    if any(folder.glob("chat_template.*")) or (folder / "tekken.json").exists():
-        return True
-    try:
-        tokenizer_config = json.loads((folder / "tokenizer_config.json").read_bytes())
-    except (OSError, ValueError):
-        return True  # unknown, so chat requests go on to vLLM
-    return bool(tokenizer_config.get("chat_template"))

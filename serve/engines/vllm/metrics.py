@@ -14,6 +14,7 @@ _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
 _PROMPT_TOKENS = "vllm:prompt_tokens"
 _GENERATION_TOKENS = "vllm:generation_tokens"
+_KV_CACHE_USAGE = "vllm:kv_cache_usage_perc"
 _CACHE_CONFIG = "vllm:cache_config_info"
 _FINISHED_PROMPT_TOKENS = "vllm:request_prompt_tokens_sum"
 _FINISHED_PREFILL_TOKENS = "vllm:request_prefill_kv_computed_tokens_sum"
@@ -42,6 +43,7 @@ class VllmLoad(NamedTuple):
     running: int
     waiting: int
     processed_tokens: float  # prompt and generated tokens since it started
+    kv_cache_usage: float  # 1 for each engine whose cache is full
 
 
 class VllmTotals(NamedTuple):
@@ -79,13 +81,15 @@ def parse_kv_cache_tokens(text: str) -> int:
 
 
 def parse_load(text: str) -> VllmLoad:
-    totals = dict.fromkeys([_RUNNING, _WAITING, _PROMPT_TOKENS, _GENERATION_TOKENS], 0.0)
+    names = [_RUNNING, _WAITING, _PROMPT_TOKENS, _GENERATION_TOKENS, _KV_CACHE_USAGE]
+    totals = dict.fromkeys(names, 0.0)
     for family in _parse_families(text, tuple(totals)):
         totals[family.name] += sum(sample.value for sample in family.samples)
     return VllmLoad(
         running=int(totals[_RUNNING]),
         waiting=int(totals[_WAITING]),
         processed_tokens=totals[_PROMPT_TOKENS] + totals[_GENERATION_TOKENS],
+        kv_cache_usage=totals[_KV_CACHE_USAGE],
     )
 
 

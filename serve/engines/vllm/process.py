@@ -101,7 +101,7 @@ class _ChildProcess(asyncio.SubprocessProtocol):
             *tie_to_parent(command),
             stdin=asyncio.subprocess.PIPE,  # never written to; it closes when this process dies
             stderr=asyncio.subprocess.STDOUT,
-            env=_environment(),
+            env=_environment(Path(command[0]).parent),
             start_new_session=True,
         )
         child._transport = transport
@@ -165,10 +165,15 @@ def _interpreter_of(script: Path) -> str | None:
     return shebang[1] if shebang and is_entry_point else None
 
 
-def _environment() -> dict[str, str]:
-    """Returns this process's environment, with our defaults for what it leaves unset."""
+def _environment(programs: Path) -> dict[str, str]:
+    """Returns this process's environment, with our defaults for what it leaves unset.
+
+    `programs` is vLLM's own folder of them, which goes on PATH: FlashInfer needs its `ninja`.
+    """
+    path = {"PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
     caches = {name: str(cache_folder() / folder) for name, folder in _CACHE_FOLDERS.items()}
-    return caches | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | dict(os.environ)
+    defaults = caches | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    return defaults | dict(os.environ) | path
 
 
 def _explain_exit(exit_status: str, lines: Sequence[str], executable: str) -> str:

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from serve.api.request_context import MAX_BODY_BYTES, UPLOAD_TIMEOUT_S
+from serve.api.apis.api import MAX_BODY_BYTES
+from serve.api.request_context import UPLOAD_TIMEOUT_S
 from serve.gateway.connection import (
     HEADER_TIMEOUT_S,
     MAX_HEADER_BYTES,

@@ -54,7 +54,7 @@ async def test_cpu_time_is_reported_against_the_cpu_that_the_gateway_can_use(
     quotas, cores, monkeypatch
 ):
     monkeypatch.setattr("serve.gateway.app.cgroup_quotas", lambda root: quotas)
-    transport = httpx.ASGITransport(admin_app(Router(10, MemoryBudget(1 << 30))))
+    transport = httpx.ASGITransport(admin_app(Router(10, MemoryBudget(1 << 30)), "t"))
     async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as http:
         before_s = time.process_time()
         report = LoadReport.from_json((await http.get("/load")).content)

@@ -1,0 +1,157 @@
+"""Counts what one team uses on this gateway, and holds it to the gateway's share of its limits.
+
+The shares come from the autoscaler once a second (autoscaler/usage/shares.py). Until one has come,
+the gateway has the whole of each limit.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from serve.protocol import DAY_S, RATE_WINDOW_S, Amounts, Limits, TeamLoad, TeamShare
+
+_DEMAND_WINDOW_S = 5
+# After this, what the other gateways had used is out of date, and only the weight is kept.
+SHARE_STALE_S = 10
+
+
+class Now(NamedTuple):
+    """The time on the event loop's clock, for the windows, and on the wall's, for the day."""
+
+    loop_s: float
+    unix_s: float
+
+    @property
+    def day(self) -> int:
+        return int(self.unix_s // DAY_S)
+
+
+class Exceeded(NamedTuple):
+    limit: str  # a field of `Limits`
+    retry_after_s: int
+
+
+class Window:
+    """Sums what was added in the last `span_s`. An amount leaves it at most a second late."""
+
+    def __init__(self, span_s: float) -> None:
+        self._span_s, self._total = span_s, 0
+        self._seconds: deque[tuple[float, int]] = deque()  # the latest time in each, and its sum
+
+    def add(self, amount: int, now_s: float) -> None:
+        self._total = self.total(now_s) + amount
+        if self._seconds and int(self._seconds[-1][0]) == int(now_s):
+            amount += self._seconds.pop()[1]
+        self._seconds.append((now_s, amount))
+
+    def total(self, now_s: float) -> int:
+        while self._seconds and self._seconds[0][0] + self._span_s <= now_s:
+            self._total -= self._seconds.popleft()[1]
+        return self._total
+
+    def until_lower_s(self, by: float, now_s: float) -> float:
+        """Returns in how long the sum will have fallen by so much, or else the whole span."""
+        for added_s, amount in self._seconds:
+            by -= amount
+            if by <= 0:
+                return added_s + self._span_s - now_s
+        return self._span_s
+
+    def until_empty_s(self, now_s: float) -> float:
+        return max(0.0, self._seconds[-1][0] + self._span_s - now_s) if self._seconds else 0.0
+
+
+class Quota:
+    """One team's requests and tokens. A request's tokens are reserved until it is settled."""
+
+    def __init__(self, limits: Limits, created_s: float) -> None:
+        self.limits, self.created_s = limits, created_s
+        self.share: TeamShare | None = None
+        self.requests, self.tokens = Window(RATE_WINDOW_S), Window(RATE_WINDOW_S)
+        self._shared = Now(0, 0)
+        self._asked = Window(_DEMAND_WINDOW_S)
+        self._refused_s = -math.inf
+        self._running = self._reserved_tokens = self._tokens_today = self._day = 0
+
+    def reserve(self, tokens: int, now: Now) -> Exceeded | None:
+        """Counts a request that may use so many tokens, or returns the limit that it would pass."""
+        self._asked.add(1, now.loop_s)
+        allowances, elsewhere = self._share_in_force(now)
+        wanted, used = Amounts(1, tokens, 1, tokens), self._used(now)
+        exceeded = []
+        for index, limit in enumerate(self.limits):
+            if limit is None:
+                continue
+            # A prompt's size is only estimated, so one over the limit runs if nothing else has.
+            excess = used[index] + elsewhere[index] + min(wanted[index], limit or 1) - limit
+            if excess > 0 or used[index] >= allowances[index]:
+                name = Limits._fields[index]
+                exceeded.append(Exceeded(name, math.ceil(self._wait_s(name, excess, now))))
+        if exceeded:
+            self._refused_s = now.loop_s
+            return max(exceeded, key=lambda each: each.retry_after_s)
+        self.requests.add(1, now.loop_s)
+        self._running += 1
+        self._reserved_tokens += tokens
+        return None
+
+    def settle(self, reserved_tokens: int, used_tokens: int, now: Now) -> None:
+        """Ends a request, and counts its real tokens in the place of those reserved."""
+        self._running -= 1
+        self._reserved_tokens -= reserved_tokens
+        if used_tokens:
+            self.tokens.add(used_tokens, now.loop_s)
+            self._tokens_today = self._settled_today(now) + used_tokens
+            self._day = now.day
+
+    def used_everywhere(self, now: Now) -> Amounts:
+        """Returns the team's use on all gateways, as far as this one knows."""
+        _, elsewhere = self._share_in_force(now)
+        return Amounts._make(map(sum, zip(self._used(now), elsewhere, strict=True)))
+
+    def load(self, now: Now) -> TeamLoad:
+        return TeamLoad(
+            limits=self.limits,
+            used=self._used(now),
+            reserved_tokens=self._reserved_tokens,
+            demand=self._asked.total(now.loop_s) + self._running,
+            was_refused=now.loop_s < self._refused_s + _DEMAND_WINDOW_S,
+        )
+
+    def take_share(self, share: TeamShare, shared: Now) -> None:
+        self.share, self._shared = share, shared
+
+    def _used(self, now: Now) -> Amounts:
+        return Amounts(
+            rpm=self.requests.total(now.loop_s),
+            tpm=self.tokens.total(now.loop_s) + self._reserved_tokens,
+            concurrency=self._running,
+            daily_tokens=self._settled_today(now) + self._reserved_tokens,
+        )
+
+    def _settled_today(self, now: Now) -> int:
+        return self._tokens_today if self._day == now.day else 0
+
+    def _share_in_force(self, now: Now) -> tuple[Amounts, Amounts]:
+        """Returns up to what this gateway may use, and what the others have used."""
+        share, is_today = self.share, self._shared.day == now.day
+        if share and is_today and now.loop_s < self._shared.loop_s + SHARE_STALE_S:
+            return share.allowances, share.elsewhere
+        weight = share.weight if share else 1
+        by_weight = Amounts._make(weight * (limit or 0) for limit in self.limits)
+        if share and is_today:  # unlike a minute's, the day's use does not go out of date
+            return (
+                by_weight._replace(daily_tokens=share.allowances.daily_tokens),
+                Amounts(daily_tokens=share.elsewhere.daily_tokens),
+            )
+        return by_weight, Amounts()
+
+    def _wait_s(self, limit: str, excess: float, now: Now) -> float:
+        """Returns when to try again. A second is enough for a new share, or for a request's end."""
+        if limit == "rpm" and excess > 0:
+            return self.requests.until_lower_s(excess, now.loop_s)
+        if limit == "concurrency" or excess <= self._reserved_tokens:
+            return 1
+        if limit == "tpm":
+            return self.tokens.until_lower_s(excess - self._reserved_tokens, now.loop_s)
+        return DAY_S - now.unix_s % DAY_S
