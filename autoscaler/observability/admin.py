@@ -1,4 +1,4 @@
-"""Serves the autoscaler's admin port: routes for gateways, status, usage, metrics and the dashboard."""
+"""Serves the autoscaler's admin port: routes, status, usage, metrics and the dashboard."""
 
 import hmac
 import time

@@ -55,7 +55,7 @@ def _weights(demands: Sequence[int]) -> list[float]:
 def _divide(
     limit: float, used: Sequence[float], weights: Sequence[float], whole: bool
 ) -> list[float]:
-    """Holds a gateway that is over its weight's part to that, and gives what is free to the rest."""
+    """Holds each gateway to its weight's part, and gives what is free to those under theirs."""
     targets = [weight * limit for weight in weights]
     lacks = [max(0, target - own) for target, own in zip(targets, used, strict=True)]
     free = max(0, limit - sum(used))

@@ -50,7 +50,9 @@ async def ask(session: aiohttp.ClientSession, url: str, question: Question) -> t
         raise ValueError("the stream has several ids")
     choices = [choice for chunk in chunks for choice in chunk["choices"]]
     answer = "".join(map(_text, choices))
-    return answer, [c["finish_reason"] for c in choices if c["finish_reason"]], chunks[-1]["usage"]
+    # Cached tokens are left out, since they depend on what else was running.
+    usage = chunks[-1]["usage"]["prompt_tokens"], chunks[-1]["usage"]["completion_tokens"]
+    return answer, [c["finish_reason"] for c in choices if c["finish_reason"]], usage
 
 
 def _text(choice: dict[str, Any]) -> str:
@@ -75,6 +77,7 @@ class Users:
         """`expected` has each question's answer from each version of the weights."""
         self.active = MAX_USERS // 2
         self.requests = 0
+        self.prompt_tokens = self.completion_tokens = 0
         self.failures: list[str] = []
         self._url, self._expected, self._seed = url, expected, seed
         self._stopping = False
@@ -102,6 +105,8 @@ class Users:
             question = rng.choice(list(self._expected))
             try:
                 answer = await ask(session, self._url, question)
+                self.prompt_tokens += answer[-1][0]
+                self.completion_tokens += answer[-1][1]
                 if answer not in self._expected[question]:
                     raise ValueError(f"{answer!r} is none of {self._expected[question]!r}")
             except Exception as error:

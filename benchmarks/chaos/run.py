@@ -66,6 +66,10 @@ def run_chaos(folder: Path, seed: int, requests: int) -> ChaosResult:
                 restarts = users.requests <= requests / 2 or not result.faults
                 _run_round(faults, rng, result, restarts=restarts)
         system.wait_until(lambda: _nothing_in_flight(system), "every count to be back at zero")
+        (billed,) = httpx.get(f"{system.admin_url}/usage").json()
+        for count in ("requests", "prompt_tokens", "completion_tokens"):
+            if billed[count] != (counted := getattr(users, count)):
+                users.failures.append(f"{billed[count]} {count} were billed, and not {counted}")
         result.resumed = system.output.count("resuming its answer")
         result.retried = system.output.count("trying again")
     result.requests, result.failures = users.requests, users.failures

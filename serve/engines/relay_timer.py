@@ -1,7 +1,7 @@
 """Times the requests that a replica relays to vLLM or to a custom container.
 
-Times are taken here, as the answer passes. Token counts come from the answer's `usage`. For a stream
-that has none, tokens are estimated from the size of its request and the
+Times are taken here, as the answer passes. Token counts come from the answer's `usage`. If a
+stream has none, its tokens are estimated from the size of its request and the
 number of its events, and scaled to vLLM's counters where the server has those.
 """
 

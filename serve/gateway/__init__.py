@@ -18,8 +18,8 @@ The path of a request. `Proxy.handle` (proxy.py) runs steps 2 and 3, and `Failov
 
 Around that, memory_budget.py bounds what all requests hold, run.py starts the process and
 long-polls the autoscaler for the route table, app.py has the routes of the two ports, and
-metrics.py the Prometheus metrics. tracing.py, cors.py and stored_responses.py are for OpenTelemetry,
-browsers and the Responses API.
+metrics.py the Prometheus metrics. tracing.py, cors.py and stored_responses.py are for
+OpenTelemetry, browsers and the Responses API.
 
 Gateways share no state. They read the time only from the event loop, and the queue and the
 balancer are given it, so tests and the simulator run them on a virtual clock.

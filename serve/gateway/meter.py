@@ -82,7 +82,7 @@ class Meter:
                 self._reported = self._api.tokens(msgspec.structs.asdict(_decode_counts(body)))
 
     def read_event(self, event: Json) -> bool:
-        """Takes an event's usage, and removes what was not asked for. Returns whether to send it."""
+        """Takes an event's usage, removes what was not asked for, and says whether to send it."""
         self._reported = self._api.tokens(event, self._reported) or self._reported
         if self.wants_continuous_usage or "usage" not in event:
             return True

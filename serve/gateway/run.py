@@ -50,7 +50,7 @@ async def run_gateway(
         with open_tracer() as tracer:
             app = public_app(router, Proxy(router, session, health_checker, tracer))
             connection = partial(ClientConnection, router)
-            # The admin port closes last, so the autoscaler sees a draining gateway's load and usage.
+            # The admin port closes last, so the autoscaler reads a draining gateway to the end.
             async with serving(admin_app(router, token), admin):
                 async with serving(app, public, linger_s=linger_s, connection=connection):
                     await stop.wait()

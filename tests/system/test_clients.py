@@ -5,10 +5,13 @@ import os
 import subprocess
 from pathlib import Path
 
+import anthropic
+import openai
 import pytest
 
 from tests.testbed import TESTBED, vllm
 from tests.testbed.product import manifest, up, write
+from tests.testbed.teams import bill_in
 
 pytestmark = pytest.mark.heavy
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
@@ -34,6 +37,30 @@ def test_the_node_client_works(tmp_path):
     assert len(result["unstreamed"].split()) == 8
 
 
+def test_a_browser_may_call_only_the_service_that_allows_its_page(tmp_path, page):
+    fetch = """async ([url, model]) => {
+        const body = JSON.stringify({model, prompt: "a", max_tokens: 2, stream: true});
+        const headers = {"content-type": "application/json", authorization: "Bearer sk"};
+        try {
+            const response = await fetch(url, {method: "POST", headers, body});
+            return [response.headers.has("x-request-id"), await response.text()];
+        } catch (error) {
+            return [false, error.name];
+        }
+    }"""
+    file = write(tmp_path / "demo.yaml", manifest("private"))
+    with up(file, "--engine=synthetic") as system:
+        page.goto(f"{system.admin_url}/health")  # another port is another origin
+        args = [f"--allowed-origins={json.dumps([system.admin_url])}", "--api-key=sk"]
+        write(file, manifest("private"), manifest(model={"args": args}))
+        system.wait_for("demo", ready=1)
+        url = f"{system.url}/v1/completions"
+        sees_headers, text = page.evaluate(fetch, [url, "demo"])
+        assert sees_headers and text.endswith("data: [DONE]\n\n")
+        assert page.evaluate(fetch, [url, "private"]) == [False, "TypeError"]
+        assert "ignores --allowed-origins" not in system.output
+
+
 @pytest.fixture(scope="module")
 def system(real_model, tmp_path_factory):
     flags = [*vllm.FLAGS, "--max-model-len=2048"]
@@ -49,6 +76,7 @@ def system(real_model, tmp_path_factory):
     )
     # This makes a named tool call bare JSON. The small model was not taught the tags around one.
     env = vllm.environment() | {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "false"}
+    env["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     with up(file, "--engine=vllm", env=env) as running:
         for name in ("demo", "embedder"):
             running.wait_for(name, ready=1)
@@ -93,6 +121,52 @@ def test_responses_pass_through_with_and_without_streaming(system):
     events = list(system.openai.responses.create(**request, stream=True))
     assert "Paris" in text
     assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == text
+
+
+@pytest.mark.slow
+def test_a_stored_response_is_fetched_and_continued(system):
+    responses = system.openai.responses
+    first = responses.create(model="demo", input="My name is Ada.", max_output_tokens=8)
+    assert responses.retrieve(first.id).output_text == first.output_text
+    request = {"model": "demo", "input": "What is my name?", "max_output_tokens": 8}
+    second = responses.create(**request, previous_response_id=first.id)
+    assert second.usage.input_tokens > first.usage.total_tokens
+    with pytest.raises(openai.BadRequestError, match="[Cc]annot cancel"):
+        responses.cancel(first.id)
+
+
+@pytest.mark.slow
+def test_anthropic_s_client_works_and_is_billed_what_it_was_told(system):
+    def billed():
+        rows = system.http.get(f"{system.admin_url}/usage").json()
+        return bill_in(row for row in rows if row["service"] == "demo").get("", [0, 0, 0])
+
+    before = billed()
+    request = {"model": "demo", "messages": [{"role": "user", "content": "Name France's capital."}]}
+    with anthropic.Anthropic(base_url=system.url, api_key="none", max_retries=0) as client:
+        prompt_tokens = client.messages.count_tokens(**request).input_tokens
+        plain = client.messages.create(**request, max_tokens=20)
+        with client.messages.stream(**request, max_tokens=20) as stream:
+            streamed = stream.get_final_message()
+        with pytest.raises(anthropic.NotFoundError):
+            client.messages.create(**request | {"model": "absent"}, max_tokens=1)
+    assert "Paris" in plain.content[0].text
+    assert streamed.content[0].text == plain.content[0].text
+    added = [now - then for now, then in zip(billed(), before, strict=True)]
+    assert added == [3, 2 * prompt_tokens, 2 * plain.usage.output_tokens]
+
+
+@pytest.mark.slow
+def test_the_tokenizer_and_the_pooling_routes_pass_through(system):
+    def post(path, model, **fields):
+        return system.http.post(path, json={"model": model, **fields}).raise_for_status().json()
+
+    tokens = post("/tokenize", "demo", prompt="water wheel")["tokens"]
+    assert post("/detokenize", "demo", tokens=tokens)["prompt"] == "water wheel"
+    ranked = post("/v2/rerank", "embedder", query="water", documents=["tax law", "water"])
+    assert ranked["results"][0]["index"] == 1
+    assert post("/score", "embedder", queries="a", documents="a")["data"][0]["score"] > 0.99
+    assert len(post("/pooling", "embedder", input="a", task="embed")["data"][0]["data"]) == 576
 
 
 @pytest.mark.slow

@@ -198,6 +198,7 @@ def test_each_replica_gets_its_own_gpus_and_no_more_replicas_start(file, tmp_pat
         system.wait_until(lambda: len(system.processes("sleep 1000")) == 2, "two engines")
         devices = {p.environ()["CUDA_VISIBLE_DEVICES"] for p in system.processes("sleep 1000")}
         assert devices == {"0,1", "2,3"}
+        assert system.processes("sleep 1000")[0].environ()["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"
         assert system.status()["desired"] == 2
         assert "this machine's 5 GPU(s) allow 2 replica(s)" in system.status()["notes"]
 

@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
 
 class Api:
-    """One family of routes. Its methods get JSON that may have any shape, since nothing checked it."""
+    """One family of routes. Its methods get unchecked JSON, which may have any shape."""
 
     operations: Mapping[str, str] = {}  # its paths, each with its `gen_ai.operation.name`
     max_body_bytes = MAX_BODY_BYTES
@@ -66,7 +66,7 @@ class Api:
         return None
 
     def tokens(self, answer: Json, before: Tokens | None = None) -> Tokens | None:
-        """Returns the tokens so far, if an answer or an event says. An earlier one said `before`."""
+        """Returns the tokens so far, if an answer or event says. An earlier one said `before`."""
         usage = answer.get("usage")
         if not isinstance(usage, dict):
             return None

@@ -51,6 +51,6 @@ class Responses(Api):
 class StoredResponse(Responses):
     """Fetches or cancels a response, whose tokens were counted when it was made."""
 
-    operations: Mapping[str, str] = {}  # its paths are `STORED_RESPONSE_PATH`
+    operations = {}  # its paths are `STORED_RESPONSE_PATH`
     uses_tokens = False
     max_tokens_fields = ()

@@ -198,7 +198,7 @@ def _tensor_parallel_size(settings: EngineSettings) -> int:
 
 
 def _capacity(settings: EngineSettings) -> int:
-    """Returns the requests that vLLM runs at once. --max-num-seqs is for each data-parallel rank."""
+    """Returns the requests that vLLM runs at once: --max-num-seqs on each data-parallel rank."""
     max_num_seqs = flag_value(settings.args, "max-num-seqs")
     if not max_num_seqs and settings.max_concurrency:
         return settings.max_concurrency

@@ -10,9 +10,10 @@ import orjson
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from headrace_core.errors import HeadraceError
 from serve.api.json_body import JsonBody
 from serve.engines.engine import EngineSettings
-from serve.engines.vllm.engine import serve_arguments
+from serve.engines.vllm.engine import VllmEngine, serve_arguments
 from serve.engines.vllm.metrics import VllmLoad, exported_metrics, parse_load
 from serve.engines.vllm.resume import can_resume
 from tests.testbed import PROJECT, vllm
@@ -69,6 +70,7 @@ def vllm_metrics():
         Gauge("vllm:num_requests_running", "Running.", **options): 1,
         Gauge("vllm:num_requests_waiting", "Waiting.", **options): 2,
         Gauge("vllm:num_requests_waiting_by_reason", "By reason.", **options): 7,
+        Gauge("vllm:kv_cache_usage_perc", "KV cache usage.", **options): 0.25,
         Counter("vllm:prompt_tokens", "Prefill tokens.", **options): 10,
         Counter("vllm:prompt_tokens_cached", "Cached tokens.", **options): 7,
         Counter("vllm:generation_tokens", "Generated tokens.", **options): 100,
@@ -84,7 +86,9 @@ def vllm_metrics():
 
 
 def test_the_load_is_summed_over_engines(vllm_metrics):
-    assert parse_load(vllm_metrics) == VllmLoad(running=2, waiting=4, processed_tokens=220)
+    assert parse_load(vllm_metrics) == VllmLoad(
+        running=2, waiting=4, processed_tokens=220, kv_cache_usage=0.5
+    )
 
 
 def test_vllm_metrics_are_exported_unchanged_and_under_their_aliases(vllm_metrics):
@@ -142,6 +146,45 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(any_model, tmp_pat
     message = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
     assert "535.54, which supports CUDA 12.2, is too old for this vLLM's CUDA 13.0" in message
     assert f"Its last lines:\n{error_line}\n39\n" in message
+
+
+def test_adapters_get_the_room_and_the_rank_that_they_need_unless_the_user_says(tmp_path):
+    for name, rank in (("a", 8), ("b", 24)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adapter_config.json").write_text(f'{{"r": {rank}}}')
+
+    def lora_flags(*flags):
+        args = ("--lora-modules", f"a={tmp_path}/a", f"b={tmp_path}/b", *flags)
+        return [
+            a for a in serve_arguments(tmp_path, "s", EngineSettings("m", args)) if "max-lo" in a
+        ]
+
+    assert lora_flags() == ["--max-loras=2", "--max-lora-rank=32"]
+    assert lora_flags("--max-loras=1", "--max-lora-rank=64") == [
+        "--max-loras=1",
+        "--max-lora-rank=64",
+    ]
+
+
+async def test_capacity_and_fit_are_what_vllm_will_make_of_its_flags():
+    def engine(*flags):
+        engines.append(VllmEngine(EngineSettings("m", flags, memory_limit_bytes=1 << 30), "vllm"))
+        return engines[-1]
+
+    engines = []
+    assert engine("--max-num-seqs=16", "-dp", "8").capacity == 128
+    engine().require_fit(1200 << 20)  # it may be in float32
+    with pytest.raises(HeadraceError, match="does not fit"):
+        engine("--dtype=float32").require_fit(1200 << 20)
+    for each in engines:
+        await each.stop()
+
+
+def test_vllm_finds_the_programs_that_were_installed_beside_it(any_model, tmp_path):
+    script(tmp_path / "bin/ninja", "echo the ninja beside vLLM")
+    env = {"HEADRACE_VLLM": script(tmp_path / "bin/vllm", "ninja; exit 1")}
+    message = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
+    assert "the ninja beside vLLM" in message
 
 
 def test_grandchildren_do_not_outlive_a_killed_replica(any_model, tmp_path):
@@ -210,8 +253,10 @@ def test_vllm_is_signalled_only_after_the_drain(tiny_model):
         assert metric(server.url, "vllm:num_requests_running") == 0
         assert metric(server.url, "headrace_replica_generated_tokens_total") == 0
         assert metric(server.url, "headrace_replica_time_per_token_seconds_count") == 0
-        for path in ("/tokenize", "/sleep", "/invocations"):
+        for path in ("/reset_prefix_cache", "/sleep", "/invocations"):
             assert server.http.post(path, json={}).status_code == 404
+        assert server.http.get("/status").json()["chat"]
+        assert server.openai.models.list().data[0].max_model_len == 1024
         with open_stream(server.http, max_tokens=1000, ignore_eos=True) as stream:
             server.process.terminate()
             assert_finished(stream)
