@@ -266,7 +266,7 @@ class TeamLoad(NamedTuple):
     limits: Limits
     used: Amounts
     reserved_tokens: int  # for running requests; a part of both amounts of tokens
-    demand: int  # its requests of the last few seconds, refused or not, and those running
+    demand: float  # grows with its recent requests, refused or not, and with those running
     was_refused: bool  # in the last few seconds
 
 

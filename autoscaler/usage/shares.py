@@ -11,7 +11,11 @@ from collections.abc import Sequence
 
 from serve.protocol import Amounts, TeamLoad, TeamShare
 
-_EVEN_PART = 0.1  # of a limit is shared evenly, so that a gateway without demand can get some
+# These parts are shared evenly, so that a gateway without demand can get some: of a limit, and of
+# what is free of it, where a misplaced share costs only a second.
+_EVEN_PART, _EVEN_PART_OF_FREE = 0.1, 0.5
+# With less than this part of a limit free, a gateway that has more than its weight is held back.
+_NEARLY_SPENT = 0.1
 
 
 def share_limits(loads: Sequence[TeamLoad], gone: Amounts, tokens_today: int) -> list[TeamShare]:
@@ -19,7 +23,8 @@ def share_limits(loads: Sequence[TeamLoad], gone: Amounts, tokens_today: int) ->
 
     `gone` is what gateways that no longer answer have used, and `tokens_today` is the ledger's sum.
     """
-    weights = _weights([load.demand for load in loads])
+    demands = [load.demand for load in loads]
+    weights, weights_of_free = _weights(demands, _EVEN_PART), _weights(demands, _EVEN_PART_OF_FREE)
     settled_today = sum(load.used.daily_tokens - load.reserved_tokens for load in loads)
     gone = gone._replace(daily_tokens=max(0, tokens_today - settled_today))
     is_refused = any(load.was_refused for load in loads)
@@ -28,13 +33,14 @@ def share_limits(loads: Sequence[TeamLoad], gone: Amounts, tokens_today: int) ->
         used = [load.used[index] for load in loads]
         limit = max(0, (loads[0].limits[index] or 0) - gone[index])
         totals.append(sum(used) + gone[index])
-        if name == "daily_tokens":  # what is used stays used, so only the rest can move
-            left = max(0, limit - sum(used))
-            allowances.append(
-                [own + weight * left for own, weight in zip(used, weights, strict=True)]
-            )
+        free = max(0, limit - sum(used))
+        if free < _NEARLY_SPENT * limit and name != "daily_tokens":  # a day's use stays used
+            kept, extras = _move_towards(weights, limit, used)
         else:
-            allowances.append(_divide(limit, used, weights, whole=is_refused and name != "tpm"))
+            kept, extras = used, [weight * free for weight in weights_of_free]
+        if is_refused and name in ("rpm", "concurrency"):
+            extras = _rounded(extras)
+        allowances.append([own + extra for own, extra in zip(kept, extras, strict=True)])
     return [
         TeamShare(
             allowances=Amounts._make(column[gateway] for column in allowances),
@@ -45,26 +51,22 @@ def share_limits(loads: Sequence[TeamLoad], gone: Amounts, tokens_today: int) ->
     ]
 
 
-def _weights(demands: Sequence[int]) -> list[float]:
+def _weights(demands: Sequence[float], even_part: float) -> list[float]:
     total, even = sum(demands), 1 / len(demands)
     if not total:
         return [even] * len(demands)
-    return [_EVEN_PART * even + (1 - _EVEN_PART) * demand / total for demand in demands]
+    return [even_part * even + (1 - even_part) * demand / total for demand in demands]
 
 
-def _divide(
-    limit: float, used: Sequence[float], weights: Sequence[float], whole: bool
-) -> list[float]:
-    """Holds each gateway to its weight's part, and gives what is free to those under theirs."""
+def _move_towards(
+    weights: Sequence[float], limit: float, used: Sequence[float]
+) -> tuple[list[float], list[float]]:
+    """Returns how much of its use each gateway may renew, and what it gets of what is free."""
     targets = [weight * limit for weight in weights]
     lacks = [max(0, target - own) for target, own in zip(targets, used, strict=True)]
     free = max(0, limit - sum(used))
     extras = [free * lack / sum(lacks) if lack else 0 for lack in lacks]
-    if whole:
-        extras = _rounded(extras)
-    return [
-        min(own, target) + more for own, target, more in zip(used, targets, extras, strict=True)
-    ]
+    return [min(pair) for pair in zip(used, targets, strict=True)], extras
 
 
 def _rounded(amounts: Sequence[float]) -> list[float]:

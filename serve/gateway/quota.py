@@ -110,11 +110,13 @@ class Quota:
         return Amounts._make(map(sum, zip(self._used(now), elsewhere, strict=True)))
 
     def load(self, now: Now) -> TeamLoad:
+        # The last few seconds alone would be mostly chance for a team with few requests.
+        usual = self.requests.total(now.loop_s) * _DEMAND_WINDOW_S / RATE_WINDOW_S
         return TeamLoad(
             limits=self.limits,
             used=self._used(now),
             reserved_tokens=self._reserved_tokens,
-            demand=self._asked.total(now.loop_s) + self._running,
+            demand=self._asked.total(now.loop_s) + usual + self._running,
             was_refused=now.loop_s < self._refused_s + _DEMAND_WINDOW_S,
         )
 

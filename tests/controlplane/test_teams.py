@@ -40,7 +40,8 @@ def test_three_teams_get_a_right_bill_across_new_gateways_and_a_new_leader(clust
     status = wait_until(lambda: cluster.get(namespace, "isvc", "demo")["status"], "its status")
     assert "line 3: rpm must be" in status["warnings"][0]
     teams = Teams("", f"{namespace}/demo")
-    for teams.url, asks in zip(gateway_urls(), (teams.support, teams.search), strict=True):
+    for url, asks in zip(gateway_urls(), (teams.support, teams.search), strict=True):
+        teams.url = url
         wait_until(lambda: has_its_routes(teams.url), "a gateway's routes")
         asks()
         teams.lab()
@@ -48,7 +49,8 @@ def test_three_teams_get_a_right_bill_across_new_gateways_and_a_new_leader(clust
     restart("headrace-gateway")
     restart("headrace-autoscaler")
     wait_until(lambda: len(cluster.pods(SYSTEM, AUTOSCALERS)) == 2, "the old autoscalers to go")
-    for teams.url in gateway_urls():
+    for url in gateway_urls():
+        teams.url = url
         with pytest.raises(openai.RateLimitError, match="insufficient_quota"):
             teams.support()
         teams.lab()

@@ -131,7 +131,7 @@ def test_a_stored_response_is_fetched_and_continued(system):
     request = {"model": "demo", "input": "What is my name?", "max_output_tokens": 8}
     second = responses.create(**request, previous_response_id=first.id)
     assert second.usage.input_tokens > first.usage.total_tokens
-    with pytest.raises(openai.BadRequestError, match="[Cc]annot cancel"):
+    with pytest.raises(openai.BadRequestError, match="annot cancel"):
         responses.cancel(first.id)
 
 

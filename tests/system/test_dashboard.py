@@ -1,6 +1,5 @@
 """The dashboard in a real browser, on a running system."""
 
-
 import pytest
 from playwright.sync_api import expect
 

@@ -92,7 +92,7 @@ class Rig:
             for replica in replicas
         ]
         names = {"namespace": "default", "name": name, "served_name": name}
-        return Route(endpoints=endpoints, token="secret", **names, **{"revisions": ["r"]} | fields)
+        return Route(endpoints=endpoints, token="secret", **names | {"revisions": ["r"]} | fields)
 
     async def publish(self, *routes):
         """Publishes a route table, and waits until the gateway uses it."""

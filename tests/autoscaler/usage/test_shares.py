@@ -1,4 +1,4 @@
-"""Tests that several gateways hold a limit between them, with their real quotas on a made-up clock."""
+"""Tests that several gateways hold a limit between them, with their real quotas."""
 
 import random
 

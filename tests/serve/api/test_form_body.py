@@ -1,4 +1,4 @@
-"""Tests reading and editing multipart forms, as httpx writes them and as a mail parser reads them."""
+"""Tests reading and editing multipart forms, which httpx writes and a mail parser reads back."""
 
 import email
 

@@ -54,7 +54,22 @@ async def read_message(rig, api_key="none"):
 
 @pytest.mark.parametrize(
     "path",
-    ["/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/classify", "/pooling", "/v2/embed", "/v1/embeddings/", "/openai/v1/responses"],
+    [
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+        "/tokenize",
+        "/detokenize",
+        "/rerank",
+        "/v1/rerank",
+        "/v2/rerank",
+        "/score",
+        "/v1/score",
+        "/classify",
+        "/pooling",
+        "/v2/embed",
+        "/v1/embeddings/",
+        "/openai/v1/responses",
+    ],
 )
 async def test_a_listed_route_needs_the_key_and_takes_it_in_either_header(rig, path):
     await rig.route_to(echo, keys=[key("sk")])
@@ -67,7 +82,16 @@ async def test_a_listed_route_needs_the_key_and_takes_it_in_either_header(rig, p
 
 @pytest.mark.parametrize(
     "path",
-    ["/sleep", "/collective_rpc", "/v1/load_lora_adapter", "/v1/responses/render", "/invocations", "/v1/responses/resp_1%2F..%2F..%2Fsleep", "/v1/messages/render", "/tokenize/../pause"],
+    [
+        "/sleep",
+        "/collective_rpc",
+        "/v1/load_lora_adapter",
+        "/v1/responses/render",
+        "/invocations",
+        "/v1/responses/resp_1%2F..%2F..%2Fsleep",
+        "/v1/messages/render",
+        "/tokenize/../pause",
+    ],
 )
 async def test_no_other_route_reaches_a_replica(rig, path):
     await rig.route_to(echo)
@@ -87,7 +111,7 @@ async def test_a_message_that_stops_before_its_text_is_retried_and_after_it_is_a
     await rig.route_to(named_events(MESSAGE_EVENTS[:1]), named_events(MESSAGE_EVENTS))
     assert await read_message(rig) == "Hello"
     await rig.route_to(named_events(MESSAGE_EVENTS[:-1]))
-    with pytest.raises(anthropic.APIStatusError, match="stream_cut"):
+    with pytest.raises(anthropic.APIStatusError, match="cannot be resumed"):
         await read_message(rig)
 
 
