@@ -31,17 +31,58 @@ paths:
       responses: *generated
   /v1/embeddings:
     post: &relayed
-      description: Relayed to the vllm engine, less the operator's fields; the others answer 400.
+      description: The body goes to the engine, less the operator's fields. One that lacks the route answers 400.
       parameters: [$ref: "#/components/parameters/Priority"]
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/ForModel"}}}
       responses:
-        "200": {description: vLLM's answer.}
+        "200": {description: "The answer, as vLLM defines it."}
         default: {$ref: "#/components/responses/Error"}
   /v1/responses: {post: *relayed}
   /v1/rerank: {post: *relayed}
   /v1/score: {post: *relayed}
+  /rerank: {post: *relayed}
+  /v2/rerank: {post: *relayed}
+  /score: {post: *relayed}
+  /v2/embed: {post: *relayed}
+  /classify: {post: *relayed}
+  /pooling: {post: *relayed}
+  /tokenize: {post: *relayed}
+  /detokenize: {post: *relayed}
+  /v1/messages:
+    post: &anthropic
+      description: Anthropic's Messages API.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/ForModel"}}}
+      responses:
+        "200": {description: "The answer, as Anthropic defines it."}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/messages/count_tokens: {post: *anthropic}
+  /v1/audio/transcriptions:
+    post: &audio
+      requestBody:
+        required: true
+        content:
+          multipart/form-data:
+            schema:
+              type: object
+              required: [model, file]
+              properties:
+                model: {type: string}
+                file: {type: string, format: binary}
+      responses:
+        "200": {description: "The text, as vLLM defines it."}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/audio/translations: {post: *audio}
+  /v1/responses/{id}:
+    parameters: &stored [{name: id, in: path, required: true, schema: {type: string}}]
+    get: &fetched
+      responses:
+        "200": {description: The stored response.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/responses/{id}/cancel: {parameters: *stored, post: *fetched}
   /v1/models:
     get:
       operationId: listModels
@@ -80,6 +121,7 @@ paths:
 components:
   securitySchemes:
     apiKey: {type: http, scheme: bearer, description: Needed by a service that has keys.}
+    apiKeyHeader: {type: apiKey, in: header, name: x-api-key, description: The same key.}
   parameters:
     Priority:
       name: X-Headrace-Priority
