@@ -10,7 +10,7 @@ from tests.testbed import TESTBED, isolate, models, s3
 from tests.testbed.rig import Rig
 
 # The folders with the longest tests, which start first so that none is left to run alone.
-_LONGEST_FIRST = ("cluster", "controlplane", "system", "engines")
+_LONGEST_FIRST = ("cluster", "controlplane", "system", "simulation", "engines")
 
 isolate()
 # The tests start hundreds of Python processes, each of which would compile its imports anew.

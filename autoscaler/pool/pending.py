@@ -54,7 +54,9 @@ class PendingPods:
             return 0
         if account.nominations:
             would_evict_job = self._ledger.evicts_jobs(shape) and bool(self._inventory.preemptible)
-            if would_evict_job or shape.quotas or self.would_evict(account):
+            # The scheduler would preempt for it even a replica that is draining already.
+            may_evict = shape.preempts and shape.priority > self._lowest_priority
+            if would_evict_job or shape.quotas or may_evict:
                 return 0
         elif self.would_evict(account):
             # If the minimums do not all fit, Kubernetes decides between them by priority.

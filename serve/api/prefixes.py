@@ -61,5 +61,8 @@ def _leading_text(value: Any) -> str:
     """Returns the start of a string, or of any other value's JSON."""
     if not value:
         return ""
-    text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    try:
+        text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:  # a number past 64 bits, which is left to the engine
+        return ""
     return text[:_MAX_HASHED_CHARACTERS]

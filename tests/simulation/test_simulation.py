@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from serve.gateway import failover, poison
-from serve.gateway.balancer import Backend
 from serve.gateway.fair_queue import ModelId
 from serve.gateway.queue import ServiceQueue
 from tests.simulation.world import simulate
@@ -48,7 +47,6 @@ def test_a_seed_replays_in_another_process():
 
 def test_it_finds_a_single_retry_that_goes_to_a_dying_sibling(monkeypatch):
     monkeypatch.setattr(failover, "RETRY_DELAY_S", 0)
-    monkeypatch.setattr(Backend, "pause", lambda backend, now_s: None)
     monkeypatch.setattr(
         poison, "has_retries_left", lambda attempt, _: attempt.had_output or not attempt.previous
     )

@@ -56,3 +56,7 @@ VALUES = st.recursive(
 @given(st.dictionaries(NAMES, VALUES))
 def test_a_request_of_any_shape_has_at_most_two_hashes(fields):
     assert len(prefix_hashes(fields)) <= 2
+
+
+def test_a_number_past_64_bits_gives_no_prefix_and_no_error():
+    assert prefix_hashes({"prompt": [2**70] * 1000}) == ()
