@@ -1,21 +1,27 @@
 """Generates filler words at the pace of a latency profile, to test scaling without a model."""
 
 import asyncio
+import hashlib
+import math
 import time
 import zlib
+from array import array
 from pathlib import Path
 from typing import Any
 
 from manifests.parse.command_line import flag_value
+from serve.api.errors import ApiError
 from serve.engines.engine import EngineSettings
-from serve.engines.native.batcher import SampledToken
 from serve.engines.native.engine import NativeEngine
-from serve.engines.native.request import ChatRequest
+from serve.engines.native.model import SampledToken
+from serve.engines.native.request import ChatRequest, GenerationRequest
 from serve.engines.native.schedule import ScheduledSequence, SchedulerLimits, Sequence
+from serve.engines.native.validation import MAX_PROMPT_VALUES
 from serve.engines.profile import LatencyProfile, read_profile
 
 _WORDS = "water runs down the race to turn a wheel and mill grain".split()  # noqa: SIM905
 _WORD_IDS = {word: index for index, word in enumerate(_WORDS)}
+_EMBEDDING_SIZE = 384
 
 
 class SyntheticEngine(NativeEngine):
@@ -55,6 +61,7 @@ class FillerModel:
     default_max_tokens = 128
     stop_token_ids: frozenset[int] = frozenset()
     chat = True
+    matryoshka_dimensions = range(1, _EMBEDDING_SIZE + 1)
 
     def __init__(self, profile: LatencyProfile) -> None:
         self.limits = SchedulerLimits(
@@ -67,22 +74,49 @@ class FillerModel:
         self._profile = profile
         self._step_end_s = 0.0
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         size = self.vocabulary_size
-        words = text.split(maxsplit=self.context_tokens)  # any more are refused anyway
+        # Any more words are refused anyway.
+        words = text.split(maxsplit=max(self.context_tokens, MAX_PROMPT_VALUES))
         return [_WORD_IDS.get(word, zlib.crc32(word.encode()) % size) for word in words]
 
     def encode_chat(self, request: ChatRequest) -> list[int]:
-        parts = [f"{message.role}: {message.content}" for message in request.messages]
+        parts = [tool.function.model_dump_json() for tool in request.tools]
+        parts += [f"{message.role}: {' '.join(message.texts)}" for message in request.messages]
         if request.add_generation_prompt:
             parts.append("assistant:")
         return self.encode(" ".join(parts))
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         return "".join(" " + _WORDS[token % len(_WORDS)] for token in tokens)
+
+    def token_strings(self, tokens: list[int]) -> list[str]:
+        return [_WORDS[token % len(_WORDS)] for token in tokens]
 
     def token_bytes(self, token: int) -> bytes:
         return self.decode([token]).encode()
+
+    def constrain(self, request: GenerationRequest, sequences: list[Sequence]) -> None:
+        param = "tool_choice" if request.forced_functions else request.schema_param
+        message = (
+            f"This {param} asks for JSON, and the synthetic engine writes only filler words; "
+            "serve the model with the transformers or the vllm engine."
+        )
+        raise ApiError(400, message, param=param, code="unsupported_parameter")
+
+    def tool_parser(self, request: ChatRequest) -> None:
+        """Returns none, since it answers in words whatever tools it is offered."""
+
+    def embed(self, prompts: list[list[int]], dimensions: int | None) -> list["array[float]"]:
+        """Returns unit vectors that are hashes of the prompts, after the time of their prefill."""
+        time.sleep(self._profile.step_time_s(len(prompts), sum(map(len, prompts))))
+        vectors = []
+        for prompt in prompts:
+            digest = hashlib.shake_128(array("I", prompt)).digest(dimensions or _EMBEDDING_SIZE)
+            values = [byte - 127.5 for byte in digest]
+            norm = math.hypot(*values)
+            vectors.append(array("f", [value / norm for value in values]))
+        return vectors
 
     def reuse_prefix(self, prefix_source: Sequence, num_tokens: int) -> None:
         """Reuses nothing, so every prompt takes its full prefill time, as in the simulator."""

@@ -55,7 +55,6 @@ from manifests.parse.command_line import (
     without_flags,
 )
 from manifests.parse.environment import ObjectLookup
-from manifests.parse.kserve_to_vllm import VLLM_FLAGS_BY_TASK
 from manifests.parse.metadata import (
     CACHE_PER_KEY_ANNOTATION,
     ENGINE_ANNOTATION,
@@ -185,10 +184,8 @@ def parse_inference_service(
                 "several; use that, or give the model one pod",
             )
         engine_args = without_parallel_sizes(engine_args)
-    if engine == "transformers" and (adapters or _is_pooling_task(model)):
-        warnings.append(
-            "adapters and embeddings need the vllm engine, and this asks for transformers"
-        )
+    if engine == "transformers" and (adapters or flag_value(model.args, "task") == "score"):
+        warnings.append("adapters and scores need the vllm engine, and this asks for transformers")
 
     warnings += inputs.warnings(engine_args)
     unread_key_source = ""
@@ -302,11 +299,6 @@ def _replace_custom_server(model: ModelSpec, flags: list[str], warnings: list[st
         f"Headrace's own engine stands in for {model.image}, and of its command takes {kept_flags}"
     )
     return replacement
-
-
-def _is_pooling_task(model: ModelSpec) -> bool:
-    """Returns whether `--task` asks for embeddings or scores, the tasks that need vLLM's flags."""
-    return bool(VLLM_FLAGS_BY_TASK.get(flag_value(model.args, "task") or ""))
 
 
 def _container_fields(model: ModelSpec, custom: bool) -> Object:

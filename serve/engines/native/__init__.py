@@ -1,5 +1,6 @@
-"""Implements the OpenAI API with continuous batching, for the transformers and synthetic engines.
+"""Implements the inference APIs in this process, for the transformers and synthetic engines.
 
-`engine` takes a request through `request` (validation), `batcher` (the loop of steps, each planned
-by `schedule`), `detokenizer` and `response`.
+`engine` takes a request through `request` (validation), `sequences` (tokenization), `batcher` (the
+loop of steps, each planned by `schedule`), `detokenizer` and `response`. Anthropic's requests are
+translated at both ends. `embeddings` and `tokenize` answer the routes that generate nothing.
 """

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from functools import partial
+from typing import Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from serve.api.errors import ApiError
 from serve.engines.native.detokenizer import Detokenizer, StopStringFilter
-from serve.engines.native.request import ChatRequest
+from serve.engines.native.model import LanguageModel, SampledToken, ToolCall
 from serve.engines.native.schedule import (
     SamplingParams,
     ScheduledBatch,
     ScheduledSequence,
-    SchedulerLimits,
     Sequence,
     find_prefix_source,
     schedule,
@@ -35,14 +35,6 @@ _LATENCY_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 3
 FinishReason = Literal["stop", "length"]
 
 
-class SampledToken(NamedTuple):
-    """A generated token, with log-probabilities if the request asked for them."""
-
-    id: int
-    logprob: float = 0.0
-    top_logprobs: tuple[tuple[int, float], ...] = ()  # pairs of token id and log-probability
-
-
 class TokenOutput(NamedTuple):
     """What one token adds to one choice of a request."""
 
@@ -50,42 +42,12 @@ class TokenOutput(NamedTuple):
     text: str
     token: SampledToken
     finish_reason: FinishReason | None
+    stop_string: str | None  # the one that has ended the choice
+    parts: list[str | ToolCall]  # `text` once a tool parser has read it, which may hold it back
 
 
 # Bounded by the request: it never holds more than max_tokens for each choice.
 OutputQueue = asyncio.Queue[TokenOutput | ApiError]
-
-
-class LanguageModel(Protocol):
-    """A model and its tokenizer, real or synthetic."""
-
-    limits: SchedulerLimits
-    context_tokens: int
-    vocabulary_size: int
-    default_max_tokens: int  # for a chat request that sets none
-    stop_token_ids: frozenset[int]
-    sampling_defaults: dict[str, Any]
-    chat: bool  # whether it has a chat template
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def encode_chat(self, request: ChatRequest) -> list[int]:
-        """Applies the chat template, and tokenizes the result."""
-
-    def decode(self, tokens: list[int]) -> str:
-        """Returns the text of these tokens, without special tokens."""
-
-    def token_bytes(self, token: int) -> bytes:
-        """Returns one token's bytes, which need not be whole characters."""
-
-    def reuse_prefix(self, prefix_source: Sequence, num_tokens: int) -> Any:
-        """Returns a KV cache with the source's first tokens, or None if they must be computed."""
-
-    def step(self, batch: list[ScheduledSequence]) -> list[SampledToken | None]:
-        """Runs one forward pass, and returns a token for each sequence that samples one.
-
-        A step that has failed must be safe to repeat.
-        """
 
 
 class TokenMetrics:
@@ -131,7 +93,7 @@ class Batcher:
     def __init__(
         self, model: LanguageModel, executor: Executor, metrics: TokenMetrics, timings: TimingLog
     ) -> None:
-        self._model = model
+        self.model = model
         self._executor = executor
         self._metrics = metrics
         self._timings = timings
@@ -153,10 +115,12 @@ class Batcher:
         queue = OutputQueue()
         try:
             for choice_index, sequence in enumerate(sequences):
+                # The marks around a tool call may be special tokens.
+                decode = partial(self.model.decode, skip_special_tokens=not sequence.tool_parser)
                 state = _OutputState(
                     choice_index=choice_index,
                     queue=queue,
-                    detokenizer=Detokenizer(self._model.decode, sequence.prompt_tokens),
+                    detokenizer=Detokenizer(decode, sequence.prompt_tokens),
                     stop_filter=StopStringFilter(sequence.sampling.stop),
                     last_token_s=time.monotonic(),
                 )
@@ -187,7 +151,7 @@ class Batcher:
         """Plans a step, and plans again whenever a reused prefix has freed some token budget."""
         sequences = list(self._unfinished)
         while True:
-            batch = schedule(sequences, self._model.limits)
+            batch = schedule(sequences, self.model.limits)
             starting = [s for s, _ in batch.scheduled if s.num_computed_tokens == 0]
             if not any(self._reuse_prefix(sequence, sequences) for sequence in starting):
                 return batch
@@ -197,7 +161,7 @@ class Batcher:
         prefix_source, num_tokens = find_prefix_source(sequence, candidates)
         if num_tokens < _MIN_REUSED_PREFIX_TOKENS:
             return False
-        kv_cache = self._model.reuse_prefix(prefix_source, num_tokens)
+        kv_cache = self.model.reuse_prefix(prefix_source, num_tokens)
         if not kv_cache:
             return False
         sequence.num_computed_tokens, sequence.kv_cache = num_tokens, kv_cache
@@ -208,14 +172,16 @@ class Batcher:
         """Runs one forward pass. If it fails, runs each sequence alone, to fail only the cause."""
         try:
             loop = asyncio.get_running_loop()
-            tokens = await loop.run_in_executor(self._executor, self._model.step, batch)
+            tokens = await loop.run_in_executor(self._executor, self.model.step, batch)
         except Exception as error:
             if len(batch) > 1:
                 for item in batch:
                     await self._step([item])
             elif state := self._unfinished.pop(batch[0].sequence, None):
-                log.exception("a request failed in the model")
-                state.queue.put_nowait(ApiError(500, f"Generation failed: {error}"))
+                if not isinstance(error, ApiError):
+                    log.exception("a request failed in the model")
+                    error = ApiError(500, f"Generation failed: {error}")
+                state.queue.put_nowait(error)
             return
         self.num_steps += 1
         self._timings.prefill_tokens += sum(count for _, count in batch if count > 1)
@@ -240,7 +206,12 @@ class Batcher:
             text += state.stop_filter.flush()
             sequence.kv_cache = None
             del self._unfinished[sequence]
-        state.queue.put_nowait(TokenOutput(state.choice_index, text, token, finish_reason))
+        parts: list[str | ToolCall] = [text] if text else []
+        if sequence.tool_parser:
+            parts = sequence.tool_parser.feed(text, is_last=bool(finish_reason))
+        stop_string = state.stop_filter.matched
+        output = TokenOutput(state.choice_index, text, token, finish_reason, stop_string, parts)
+        state.queue.put_nowait(output)
 
     def _record_metrics(self, sequence: Sequence, state: _OutputState) -> None:
         now_s = time.monotonic()

@@ -44,7 +44,11 @@ class StopStringFilter:
     def __init__(self, stop_strings: Sequence[str]) -> None:
         self._stop_strings = stop_strings
         self._buffer = ""
-        self.stopped = False
+        self.matched: str | None = None  # the stop string that has ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def add(self, text: str) -> str:
         """Returns the text that is now safe to send."""
@@ -54,8 +58,8 @@ class StopStringFilter:
             if (start := text.find(stop)) >= 0:
                 matches.append((start + len(stop), start))
         if matches:
-            _, start = min(matches)  # the one that ends first
-            self.stopped, self._buffer = True, ""
+            end, start = min(matches)  # the one that ends first
+            self.matched, self._buffer = text[start:end], ""
             return text[:start]
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stop_strings):

@@ -1,73 +1,59 @@
-"""Validates an OpenAI request, and rejects by name each parameter that is not supported."""
+"""Defines OpenAI's chat and completion requests, as far as these engines support them."""
 
-import asyncio
 from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, ValidationError
+from pydantic import BaseModel, FailFast, Field, StrictInt, field_validator
 
-from headrace_core.errors import dotted
 from serve.api.errors import ApiError
-from serve.api.json_body import MAX_DECODED_BYTES, JsonBody, measure
+from serve.engines.native.validation import (
+    MAX_PROMPT_VALUES,
+    Json,
+    RequestBody,
+    StrictModel,
+    as_prompt_list,
+    needs_vllm,
+    too_many_values,
+)
 
 MAX_CHOICES = 32
 MAX_STOP_STRINGS = 16
 MAX_MESSAGES = 10_000
-MAX_PROMPT_VALUES = 300_000  # token ids, or the fields of all messages
-_MAX_OTHER_BYTES = 2 * MAX_DECODED_BYTES  # of all other fields together
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
-
-# These fields do not affect the answer, so they are dropped.
-_IGNORED_FIELDS = {
-    "user",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "request_id",
-    "parallel_tool_calls",
-}
-# Clients send these unsupported fields by default. At these values they ask for nothing.
-_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "store": (False,),
-    "best_of": (1,),
-    "suffix": ("",),
-}
+Prompt = str | Annotated[list[StrictInt], FailFast()]
 
 
-def needs_vllm(param: str, subject: str = "") -> ApiError:
-    """Returns the error for a parameter that only the vllm engine supports."""
-    return ApiError(
-        400,
-        f"{subject or param} is not supported by this engine; "
-        "leave it out, or serve the model with the vllm engine.",
-        param=param,
-        code="unsupported_parameter",
-    )
-
-
-class _RequestModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class StreamOptions(_RequestModel):
+class StreamOptions(StrictModel):
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
     include_obfuscation: bool | None = None
 
 
-class GenerationRequest(_RequestModel):
+class NamedSchema(BaseModel):
+    definition: Json = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(StrictModel):
+    """vLLM's own way to ask for JSON."""
+
+    definition: Json | None = Field(None, alias="json")
+    json_object: bool | None = None
+
+    @field_validator("definition", mode="before")
+    @classmethod
+    def _decode_text(cls, value: Any) -> Any:
+        return orjson.loads(value) if isinstance(value, str) else value
+
+
+class GenerationRequest(RequestBody):
     """The fields that chat and completion requests share."""
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -87,120 +73,178 @@ class GenerationRequest(_RequestModel):
     stop_token_ids: Annotated[frozenset[int], FailFast()] = frozenset()
     ignore_eos: bool = False
     cache_salt: str = ""
+    response_format: ResponseFormat = ResponseFormat()
+    structured_outputs: StructuredOutputs | None = None
+    parallel_tool_calls: bool = True
+
+    @property
+    def output_schema(self) -> Json | None:
+        """The JSON schema that the answer must match, if there is one."""
+        structured, wanted = self.structured_outputs, self.response_format
+        if wanted.type == "json_schema" and wanted.json_schema:
+            return wanted.json_schema.definition
+        if wanted.type == "json_object" or (structured and structured.json_object):
+            return {"type": "object"}
+        return structured.definition if structured else None
+
+    @property
+    def schema_param(self) -> str:
+        """The parameter that `output_schema` comes from."""
+        return "structured_outputs" if self.response_format.type == "text" else "response_format"
+
+    @property
+    def forced_functions(self) -> list["Function"]:
+        """The functions of which the answer must call one. Empty if it is free not to."""
+        return []
+
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        if isinstance(fields.get("stop"), str):
+            fields["stop"] = [fields["stop"]] if fields["stop"] else []
+        wanted = fields.get("response_format")
+        if isinstance(wanted, dict) and wanted.get("type") == "structural_tag":
+            raise needs_vllm("response_format", "response_format structural_tag")
+
+    def check_combinations(self) -> None:
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
+        if self.response_format.type == "json_schema" and not self.response_format.json_schema:
+            param = "response_format.json_schema"
+            raise ApiError(400, f"{param} is missing.", param=param)
+
+
+class Function(BaseModel):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(BaseModel):
+    """A tool that the model may call, or the one that `tool_choice` names."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str  # a JSON object
+
+    @field_validator("arguments")
+    @classmethod
+    def _default_to_no_arguments(cls, arguments: str) -> str:
+        return arguments or "{}"
+
+
+class PastToolCall(BaseModel):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
 
 
 class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
+    tool_calls: Annotated[list[PastToolCall], FailFast()] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        """Its content, and the arguments of its calls."""
+        return [self.content, *(call.function.arguments for call in self.tool_calls or ())]
 
 
 class ChatRequest(GenerationRequest):
     """The body of POST /v1/chat/completions."""
 
+    prompt_fields = ("messages",)
+    union_fields = ("tool_choice",)
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    add_special_tokens: bool = False  # a chat template writes those that it needs
+    chat_template_kwargs: Json = {}
+
+    @property
+    def forced_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [f for f in functions if f.name == self.tool_choice.function.name]
+        return functions if self.tool_choice == "required" else []
+
+    @property
+    def may_call_tools(self) -> bool:
+        """Whether the answer can have tool calls. As in vLLM, a schema leaves no room for any."""
+        if self.tool_choice == "auto":
+            return bool(self.tools) and self.output_schema is None
+        return self.tool_choice != "none"
+
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        super().normalize(fields)
+        if isinstance(fields.get("messages"), list):
+            fields["messages"] = [
+                _join_text_parts(message, f"messages[{index}]")
+                for index, message in enumerate(fields["messages"])
+            ]
+
+    def check_combinations(self) -> None:
+        super().check_combinations()
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message needs add_generation_prompt to be false."
+            raise ApiError(400, message, param="continue_final_message")
+        if self.tool_choice not in ("none", "auto") and not self.forced_functions:
+            message = "tool_choice asks for a tool that is not in tools."
+            raise ApiError(400, message, param="tool_choice")
+        # Arguments are JSON inside a string, which is decoded for the chat template.
+        arguments = (text for message in self.messages for text in message.texts[1:])
+        if sum(text.count(mark) for text in arguments for mark in ",[{") > MAX_PROMPT_VALUES:
+            raise too_many_values("messages")
 
 
 class CompletionRequest(GenerationRequest):
     """The body of POST /v1/completions, with its prompts always in a list."""
 
-    prompt: list[str | Annotated[list[StrictInt], Field(fail_fast=True)]] = Field(
-        min_length=1, max_length=MAX_CHOICES, fail_fast=True
-    )
+    prompt_fields = union_fields = ("prompt",)
+
+    prompt: list[Prompt] = Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
+    @classmethod
+    def normalize(cls, fields: Json) -> None:
+        super().normalize(fields)
+        if "prompt" in fields:
+            fields["prompt"] = as_prompt_list(fields["prompt"])
 
-async def parse_request(body: JsonBody, *, chat: bool) -> ChatRequest | CompletionRequest:
-    """Validates a request's JSON. Raises an `ApiError` that names the parameter at fault."""
-    schema, param = (ChatRequest, "messages") if chat else (CompletionRequest, "prompt")
-    others = {
-        name: raw for name, raw in body.raw.items() if name != param and name not in _IGNORED_FIELDS
-    }
-    if sum(map(len, others.values())) > _MAX_OTHER_BYTES:
-        largest = max(others, key=lambda name: len(others[name]))
-        if largest not in schema.model_fields:
-            raise needs_vllm(largest[:100])
-        message = f"The fields other than {param} are over {_MAX_OTHER_BYTES >> 10} KiB."
-        raise ApiError(400, message, param=largest)
-    prompt = body.raw.get(param)
-    if prompt is None or len(prompt) <= MAX_DECODED_BYTES:
-        return _validate(body, schema)
-    if (await measure(prompt)).values > MAX_PROMPT_VALUES:
-        message = f"{param} has over {MAX_PROMPT_VALUES:,} values, which is this engine's limit."
-        raise ApiError(400, message, param=param)
-    return await asyncio.to_thread(_validate, body, schema)
-
-
-def _validate(
-    body: JsonBody, schema: type[ChatRequest | CompletionRequest]
-) -> ChatRequest | CompletionRequest:
-    try:
-        fields = {
-            name: orjson.loads(memoryview(raw))
-            for name, raw in body.raw.items()
-            if name not in _IGNORED_FIELDS
-        }
-    except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"The request body is not valid JSON: {error}") from None
-    try:
-        request = schema.model_validate(_normalize(fields))
-    except ValidationError as error:
-        raise _to_api_error(error) from None
-    _check_combinations(request)
-    return request
-
-
-def _normalize(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drops the fields that ask for nothing, and gives one shape to those that have several."""
-    fields = {
-        name: value
-        for name, value in fields.items()
-        if value is not None and value not in _NO_OP_VALUES.get(name, ())
-    }
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]] if fields["stop"] else []
-    if isinstance(fields.get("messages"), list):
-        fields["messages"] = [
-            _join_text_parts(message, f"messages[{index}]")
-            for index, message in enumerate(fields["messages"])
-        ]
-    prompt = fields.get("prompt")
-    is_token_ids = isinstance(prompt, list) and len(prompt) > 0 and type(prompt[0]) is int
-    if isinstance(prompt, str) or is_token_ids:
-        fields["prompt"] = [prompt]
-    return fields
-
-
-def _to_api_error(error: ValidationError) -> ApiError:
-    """Reports the first invalid value or, if there is none, the first unknown field."""
-    details = error.errors(include_url=False, include_context=False, include_input=False)
-    invalid_values = [detail for detail in details if detail["type"] != "extra_forbidden"]
-    detail = invalid_values[0] if invalid_values else details[0]
-    location = detail["loc"]
-    if location[0] == "prompt":  # the deeper parts name our list and union, not the caller's JSON
-        location = location[:1]
-    param = dotted(location)[:100]
-    if not invalid_values:
-        return needs_vllm(param)
-    return ApiError(400, f"{param}: {detail['msg']}.", param=param)
+    def check_combinations(self) -> None:
+        super().check_combinations()
+        if self.echo and self.logprobs is not None:
+            raise needs_vllm("echo", "echo together with logprobs")
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            raise ApiError(400, f"n times the prompts is over {MAX_CHOICES}.", param="n")
 
 
 def _join_text_parts(message: Any, path: str) -> Any:
-    """Returns the message with its content as one string, and rejects tool calls and media."""
+    """Returns the message with its content as one string, and rejects media."""
     if not isinstance(message, dict):
         return message
-    if message.get("role") in ("tool", "function"):
-        raise needs_vllm(f"{path}.role", f"{path}.role {message['role']}")
-    for name in ("tool_calls", "function_call", "audio"):
+    if message.get("role") == "function":
+        raise needs_vllm(f"{path}.role", f"{path}.role function")
+    for name in ("function_call", "audio"):
         if message.get(name):
             raise needs_vllm(f"{path}.{name}")
     parts = message.get("content")
+    if parts is None and message.get("role") == "assistant":
+        parts = []
     if not isinstance(parts, list):
         return message
     texts = []
@@ -213,19 +257,3 @@ def _join_text_parts(message: Any, path: str) -> Any:
             raise ApiError(400, f'{param} must be {{"type": "text", "text": ...}}.', param=param)
         texts.append(part["text"])
     return message | {"content": "\n".join(texts)}
-
-
-def _check_combinations(request: ChatRequest | CompletionRequest) -> None:
-    """Rejects fields that are each valid, but conflict with one another."""
-    if "stream_options" in request.model_fields_set and not request.stream:
-        raise ApiError(400, "stream_options needs stream to be true.", param="stream_options")
-    if isinstance(request, CompletionRequest):
-        if request.echo and request.logprobs is not None:
-            raise needs_vllm("echo", "echo together with logprobs")
-        if request.n * len(request.prompt) > MAX_CHOICES:
-            raise ApiError(400, f"n times the prompts is over {MAX_CHOICES}.", param="n")
-    elif request.top_logprobs and not request.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-    elif request.continue_final_message and request.add_generation_prompt:
-        message = "continue_final_message needs add_generation_prompt to be false."
-        raise ApiError(400, message, param="continue_final_message")

@@ -2,17 +2,17 @@
 
 import time
 import uuid
-from typing import Any
 
 import orjson
 
 from serve.api.sse import DONE, encode_event
-from serve.engines.native.batcher import LanguageModel, TokenOutput
-from serve.engines.native.request import ChatRequest, CompletionRequest
+from serve.engines.native.batcher import TokenOutput
+from serve.engines.native.model import LanguageModel, ToolCall
+from serve.engines.native.request import ChatRequest, CompletionRequest, Tool
 from serve.engines.native.schedule import Sequence
+from serve.engines.native.validation import Json
 from serve.protocol import DeliveredOutput
 
-Json = dict[str, Any]
 _MIN_LOGPROB = -9999.0  # what OpenAI sends for minus infinity, which JSON lacks
 
 
@@ -28,6 +28,7 @@ class ResponseBuilder:
         fingerprint: str,
     ) -> None:
         self._request = request
+        self._sequences = sequences
         self._model = model
         self._is_chat = isinstance(request, ChatRequest)
         id_prefix = "chatcmpl" if self._is_chat else "cmpl"
@@ -43,6 +44,8 @@ class ResponseBuilder:
         # Each prompt has `n` sequences in a row, and is counted once.
         self._prompt_tokens = sum(s.num_prompt_tokens for s in sequences[:: request.n])
         self._completion_tokens = 0
+        self._cached_tokens: dict[int, int] = {}  # by choice, as of its first token
+        self._sent_calls = [0] * len(sequences)  # by choice
         self._unsent: list[list[TokenOutput]] = [[] for _ in sequences]  # by choice
         self._sent_characters: dict[int, int] = {}  # by choice, once its first chunk is sent
         self._unfinished_choices = len(sequences)
@@ -59,7 +62,10 @@ class ResponseBuilder:
             self._sent_characters[0] = len(delivered.text) - len(self._echoed_prompt(0))
 
     def add(self, output: TokenOutput) -> None:
-        self._unsent[output.choice_index].append(output)
+        index = output.choice_index
+        self._unsent[index].append(output)
+        if index % self._request.n == 0:
+            self._cached_tokens.setdefault(index, self._sequences[index].num_cached_prompt_tokens)
         self._completion_tokens += 1
         if output.finish_reason:
             self._unfinished_choices -= 1
@@ -67,7 +73,9 @@ class ResponseBuilder:
     def body(self) -> bytes:
         """Returns the finished response of a request that does not stream."""
         choices = [self._flush_choice(index) for index in range(len(self._unsent))]
-        return orjson.dumps(self._common_fields | {"choices": choices, "usage": self._usage()})
+        return orjson.dumps(
+            self._common_fields | {"choices": choices, "usage": self._final_usage()}
+        )
 
     def events(self, output: TokenOutput) -> bytes:
         """Returns the events that a stream can send now that `output` has been added, if any."""
@@ -80,7 +88,7 @@ class ResponseBuilder:
             events += encode_event(orjson.dumps(chunk))
         if self.finished:
             if options.include_usage:
-                usage_chunk = self._common_fields | {"choices": [], "usage": self._usage()}
+                usage_chunk = self._common_fields | {"choices": [], "usage": self._final_usage()}
                 events += encode_event(orjson.dumps(usage_chunk))
             events += encode_event(DONE)
         return events
@@ -97,6 +105,10 @@ class ResponseBuilder:
             "total_tokens": self._prompt_tokens + self._completion_tokens,
         }
 
+    def _final_usage(self) -> Json:
+        details = {"cached_tokens": sum(self._cached_tokens.values())}
+        return self._usage() | {"prompt_tokens_details": details}
+
     def _flush_choice(self, index: int) -> Json:
         """Renders a choice's unsent outputs, and marks them as sent."""
         outputs, self._unsent[index] = self._unsent[index], []
@@ -108,8 +120,13 @@ class ResponseBuilder:
         finish_reason = outputs[-1].finish_reason
         choice: Json = {"index": index, "logprobs": None, "finish_reason": finish_reason}
         if self._is_chat:
-            message = {"role": "assistant", "content": text} if is_first else {"content": text}
+            message = self._message(index, outputs)
+            message = {"role": "assistant"} | message if is_first else message
             choice["delta" if self._request.stream else "message"] = message
+            # OpenAI and vLLM both say "stop" after a call that the request has named.
+            is_named = isinstance(getattr(self._request, "tool_choice", None), Tool)
+            if finish_reason == "stop" and self._sent_calls[index] and not is_named:
+                choice["finish_reason"] = "tool_calls"
         else:
             choice["text"] = self._echoed_prompt(index) + text if is_first else text
         if self._with_token_ids:
@@ -119,6 +136,20 @@ class ResponseBuilder:
         elif self._with_logprobs:
             choice["logprobs"] = self._completion_logprobs(outputs, offset)
         return choice
+
+    def _message(self, index: int, outputs: list[TokenOutput]) -> Json:
+        """Returns the content and the tool calls of a chat choice's outputs."""
+        parts = [part for output in outputs for part in output.parts]
+        content = "".join(part for part in parts if isinstance(part, str))
+        calls = []
+        for part in parts:
+            if isinstance(part, ToolCall):
+                call: Json = {"id": f"call_{uuid.uuid4().hex}", "type": "function"}
+                if self._request.stream:
+                    call["index"] = self._sent_calls[index]
+                calls.append(call | {"function": part._asdict()})
+                self._sent_calls[index] += 1
+        return {"content": content or None, "tool_calls": calls} if calls else {"content": content}
 
     def _echoed_prompt(self, index: int) -> str:
         """Returns the choice's prompt if the request has `echo`, and otherwise an empty string."""

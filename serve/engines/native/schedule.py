@@ -41,6 +41,8 @@ class Sequence:
     num_computed_tokens: int = 0  # how many of `tokens` are in the KV cache
     num_cached_tokens: int = 0  # how many of those it took from another sequence
     kv_cache: Any = None  # in whatever form the model keeps it
+    grammar: Any = None  # likewise; it decides which tokens may come next
+    tool_parser: Any = None  # a `ToolParser`, if the output may have tool calls
 
     @property
     def prompt_tokens(self) -> list[int]:
@@ -53,6 +55,11 @@ class Sequence:
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
+
+    @property
+    def num_cached_prompt_tokens(self) -> int:
+        """One that was resumed or preempted may have taken some of its output too."""
+        return min(self.num_cached_tokens, self.num_prompt_tokens)
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -1,1 +1,1 @@
-"""Runs a Hugging Face model under the native batching loop. Only `engine` imports without torch."""
+"""Runs a Hugging Face model under the native batching loop. `engine` and `task` need no torch."""

@@ -11,8 +11,9 @@ from headrace_core.gpus import visible_gpus
 from manifests.parse.command_line import flag_value
 from serve.engines.engine import EngineSettings
 from serve.engines.hardware import require_memory
-from serve.engines.native.batcher import LanguageModel
 from serve.engines.native.engine import NativeEngine
+from serve.engines.native.model import TextModel
+from serve.engines.transformers.task import choose_task
 
 _DTYPES = {  # from vLLM's names to torch's
     "half": "float16",
@@ -23,6 +24,7 @@ _DTYPES = {  # from vLLM's names to torch's
     "float32": "float32",
 }
 _DEFAULT_MAX_SEQUENCES = 32
+_TOOL_FLAGS = ("enable-auto-tool-choice", "tool-call-parser")
 
 
 class TransformersEngine(NativeEngine):
@@ -38,6 +40,10 @@ class TransformersEngine(NativeEngine):
         "max-num-batched-tokens",
         "chat-template",
         "trust-remote-code",
+        "task",
+        "runner",
+        "convert",
+        *_TOOL_FLAGS,
     )
 
     def __init__(self, settings: EngineSettings) -> None:
@@ -67,8 +73,8 @@ class TransformersEngine(NativeEngine):
         gpus = [] if self._device == "cpu" else visible_gpus()[:1]
         require_memory(weight_bytes, gpus, self.settings.memory_limit_bytes)
 
-    def build_model(self, folder: Path) -> LanguageModel:
-        from serve.engines.transformers.load import ModelOptions, load_model
+    def build_model(self, folder: Path) -> TextModel:
+        from serve.engines.transformers.load import ModelOptions, load_embedding_model, load_model
 
         options = ModelOptions(
             dtype=self._dtype,
@@ -81,7 +87,9 @@ class TransformersEngine(NativeEngine):
             trust_remote_code=flag_value(self.settings.args, "trust-remote-code") in ("", "true"),
         )
         try:
-            return load_model(folder, options)
+            if choose_task(folder, self.settings.args) == "embed":
+                return load_embedding_model(folder, options)
+            model = load_model(folder, options)
         except HeadraceError:
             raise
         except Exception as error:  # transformers has no one type for a model that it cannot read
@@ -89,3 +97,9 @@ class TransformersEngine(NativeEngine):
             raise HeadraceError(
                 f"the model cannot be loaded: {type(error).__name__}: {cause}"
             ) from None
+        if not model.call_format and flag_value(self.settings.args, *_TOOL_FLAGS) is not None:
+            self.notes.append(
+                "the transformers engine finds no tool calls that it can parse in this model's "
+                "chat template, so tool_choice auto needs the vllm engine"
+            )
+        return model

@@ -1,4 +1,4 @@
-"""Loads a folder of weights into a `TorchModel`, with a KV cache sized to the free memory."""
+"""Loads a folder of weights for embeddings, or for generation with a KV cache sized to memory."""
 
 import warnings
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import (
     AttentionInterface,
+    AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
     LlamaConfig,
@@ -24,6 +25,7 @@ from serve.engines.native.schedule import (
     Sequence,
 )
 from serve.engines.transformers import attention
+from serve.engines.transformers.embedding import TorchEmbeddingModel, max_input_tokens
 from serve.engines.transformers.model import TorchModel, forward
 from serve.memory import free_memory_bytes
 
@@ -37,6 +39,7 @@ _KV_CACHE_SHARE = 0.5
 _MIN_CONTEXT_TOKENS = 256
 _CPU_PREFILL_BUDGET_TOKENS = 128
 _GPU_PREFILL_BUDGET_TOKENS = 2048
+_EMBEDDING_BUDGET_TOKENS = 2048
 _SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -68,22 +71,11 @@ def load_model(folder: Path, options: ModelOptions) -> TorchModel:
     """Loads the tokenizer and the weights, and derives the scheduler's limits."""
     device = _resolve_device(options.device)
     free_bytes = free_memory_bytes(options.memory_limit_bytes) - _RUNTIME_BYTES
-    load_args = {"local_files_only": True, "trust_remote_code": options.trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(folder, **load_args)
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise HeadraceError("the model cannot be loaded: it has no tokenizer files")
-    if template := options.chat_template:
-        tokenizer.chat_template = template if "{" in template else Path(template).read_text()
-    network, loading_info = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=_resolve_dtype(options.dtype, device, folder, free_bytes),
-        attn_implementation="eager",  # the reference for the check below; sdpa can skip a softcap
-        output_loading_info=True,
-        **load_args,
+    tokenizer = _load_tokenizer(folder, options)
+    # Eager attention is the reference for the check below; sdpa can skip a softcap.
+    network = _load_network(
+        AutoModelForCausalLM, folder, options, device, free_bytes, attn_implementation="eager"
     )
-    if missing := sorted(loading_info["missing_keys"]):  # transformers would fill them at random
-        raise HeadraceError(f"the model cannot be loaded: its weights lack {missing[0]}")
-    network = network.to(device).eval()
     kv_bytes_per_token = _switch_to_packed_attention(network)
 
     if device == "cuda":
@@ -91,7 +83,7 @@ def load_model(folder: Path, options: ModelOptions) -> TorchModel:
     else:
         free_bytes -= network.get_memory_footprint()
     kv_cache_tokens = int(free_bytes * _KV_CACHE_SHARE / kv_bytes_per_token)
-    context_tokens = _resolve_context(network.config.get_text_config(), options.context_tokens)
+    context_tokens = _resolve_context(_max_positions(network), options.context_tokens)
     if kv_cache_tokens < (options.context_tokens or min(context_tokens, _MIN_CONTEXT_TOKENS)):
         raise HeadraceError(
             f"the model does not fit in memory: it leaves {format_bytes(max(0, free_bytes))}, "
@@ -104,6 +96,50 @@ def load_model(folder: Path, options: ModelOptions) -> TorchModel:
         kv_cache_tokens=kv_cache_tokens,
     )
     return TorchModel(network, tokenizer, limits, min(context_tokens, kv_cache_tokens))
+
+
+def load_embedding_model(folder: Path, options: ModelOptions) -> TorchEmbeddingModel:
+    """Loads the tokenizer, and the weights without any head that predicts tokens."""
+    device = _resolve_device(options.device)
+    free_bytes = free_memory_bytes(options.memory_limit_bytes) - _RUNTIME_BYTES
+    tokenizer = _load_tokenizer(folder, options)
+    network = _load_network(AutoModel, folder, options, device, free_bytes)
+    max_tokens = max_input_tokens(folder, network, _max_positions(network))
+    limits = SchedulerLimits(
+        max_sequences=options.max_sequences,
+        prefill_budget_tokens=options.prefill_budget_tokens or _EMBEDDING_BUDGET_TOKENS,
+        kv_cache_tokens=0,
+    )
+    context_tokens = _resolve_context(max_tokens, options.context_tokens)
+    return TorchEmbeddingModel(network, tokenizer, limits, context_tokens, folder)
+
+
+def _load_tokenizer(folder: Path, options: ModelOptions) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=options.trust_remote_code
+    )
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise HeadraceError("the model cannot be loaded: it has no tokenizer files")
+    if template := options.chat_template:
+        tokenizer.chat_template = template if "{" in template else Path(template).read_text()
+    return tokenizer
+
+
+def _load_network(
+    auto_class: Any, folder: Path, options: ModelOptions, device: str, free_bytes: int, **args: Any
+) -> Any:
+    network, loading_info = auto_class.from_pretrained(
+        folder,
+        dtype=_resolve_dtype(options.dtype, device, folder, free_bytes),
+        output_loading_info=True,
+        local_files_only=True,
+        trust_remote_code=options.trust_remote_code,
+        **args,
+    )
+    # transformers would fill these at random. BERT's pooler is a head, whose output is not used.
+    if missing := [key for key in loading_info["missing_keys"] if not key.startswith("pooler.")]:
+        raise HeadraceError(f"the model cannot be loaded: its weights lack {min(missing)}")
+    return network.to(device).eval()
 
 
 def _resolve_device(requested: str) -> str:
@@ -136,13 +172,18 @@ def _resolve_dtype(requested: str, device: str, folder: Path, free_bytes: int) -
     return "float32" if 4 * checkpoint_bytes < free_bytes else "auto"
 
 
-def _resolve_context(config: Any, requested_tokens: int | None) -> int:
-    """Returns the context length in tokens, and rejects one that is over the model's."""
+def _max_positions(network: Any) -> int:
+    config = network.config.get_text_config()
     max_tokens: int = getattr(config, "max_position_embeddings", None) or 2048
     rope = getattr(config, "rope_parameters", None) or {}
     # Past its original length, LongRoPE rescales the positions of every sequence in the batch.
     if rope.get("rope_type") == "longrope":
         max_tokens = rope.get("original_max_position_embeddings", max_tokens)
+    return max_tokens
+
+
+def _resolve_context(max_tokens: int, requested_tokens: int | None) -> int:
+    """Returns the context length in tokens, and rejects one that is over the model's."""
     if requested_tokens and requested_tokens > max_tokens:
         raise BadInput(
             f"--max-model-len {requested_tokens} is over this model's limit of {max_tokens}"

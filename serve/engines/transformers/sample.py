@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from serve.engines.native.batcher import SampledToken
+from serve.engines.native.model import SampledToken
 from serve.engines.native.schedule import SamplingParams, Sequence
 
 _MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
@@ -14,6 +14,10 @@ _TOP_P_CANDIDATES = 256
 def sample(logits: Tensor, sequence: Sequence) -> SampledToken:
     sampling = sequence.sampling
     scores = _apply_penalties(logits, sequence)
+    if sequence.grammar:
+        forbidden = sequence.grammar.forbidden_tokens(sequence.output_tokens)[: len(logits)]
+        if scores.masked_fill_(forbidden, -torch.inf).max() == -torch.inf:
+            scores = logits.masked_fill(forbidden, -torch.inf)  # it ends before `min_tokens`
     if sampling.temperature < _MIN_TEMPERATURE:
         token = int(scores.argmax())
     else:
