@@ -1,6 +1,7 @@
 """Downloads a real model, and makes tiny random ones for tests that need many."""
 
 import json
+from itertools import pairwise
 
 from filelock import FileLock
 
@@ -10,6 +11,12 @@ REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+TOOL_TEMPLATE = (  # in the format of Hermes and Qwen
+    "{% if tools %}<s>tools\n{{ tools | tojson }}</s>{% endif %}"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{{ messages[-1].content[-1:] }}{% endif %}"
 )
 
 
@@ -57,6 +64,57 @@ def save_tiny(folder, architecture="llama", chat=True, seed=0, **settings):
     config = AutoConfig.for_model(architecture, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     byte_tokenizer(chat).save_pretrained(folder)
+    return folder
+
+
+def save_scripted(folder, scripts):
+    """Saves a Llama that takes tools, and whose next token depends only on the last.
+
+    `scripts` maps the last character of a chat to the pieces of the answer. Each piece becomes a
+    token, so none may occur twice.
+    """
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = TOOL_TEMPLATE
+    tokenizer.add_tokens(["<tool_call>"], special_tokens=True)
+    tokenizer.add_tokens([piece for pieces in scripts.values() for piece in pieces])
+    save_tiny(folder, vocab_size=len(tokenizer), max_position_embeddings=65536)
+    network = AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        for layer in network.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
+        embeddings, head = network.model.embed_tokens.weight, network.lm_head.weight
+        head.zero_()
+        for start, pieces in scripts.items():
+            for token, following in pairwise(
+                tokenizer.convert_tokens_to_ids([start, *pieces, "</s>"])
+            ):
+                head[following] += 10 * embeddings[token] / embeddings[token].norm()
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_encoder(folder, architecture="bert", modules=None, **settings):
+    """Saves a tiny encoder. `modules` maps each sentence-transformers stage to its config."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    sizes |= {"vocab_size": 258, "num_hidden_layers": 2, "max_position_embeddings": 64}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, initializer_range=0.2, **sizes | settings)
+    AutoModel.from_config(config, add_pooling_layer=False).save_pretrained(folder)
+    byte_tokenizer(chat=False).save_pretrained(folder)
+    if modules:
+        for name, module_config in modules.items():
+            (folder / name).mkdir()
+            (folder / name / "config.json").write_text(json.dumps(module_config))
+        listed = [{"path": n, "type": f"sentence_transformers.models.{n}"} for n in modules]
+        (folder / "modules.json").write_text(json.dumps(listed))
     return folder
 
 

@@ -21,7 +21,7 @@ MAX_STOP_STRINGS = 16
 MAX_MESSAGES = 10_000
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(min_length=1, max_length=256)]
-Prompt = str | Annotated[list[StrictInt], FailFast()]
+Prompt = str | Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
 class StreamOptions(StrictModel):
@@ -146,7 +146,7 @@ class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
-    tool_calls: Annotated[list[PastToolCall], FailFast()] | None = None
+    tool_calls: Annotated[list[PastToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @property

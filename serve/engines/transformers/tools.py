@@ -50,7 +50,8 @@ def find_call_format(tokenizer: Any, stop_token_ids: Collection[int]) -> Json | 
     answer = {"role": "assistant", "content": "", "tool_calls": [call]}
     prompt = _render(tokenizer, [_PROBE_QUESTION], add_generation_prompt=True)
     chat = _render(tokenizer, [_PROBE_QUESTION, answer], add_generation_prompt=False)
-    tokens = tokenizer.encode(chat[len(commonprefix([prompt, chat])) :], add_special_tokens=False)
+    answer_start = len(commonprefix([prompt, chat]))  # noqa: RUF071 (these are not paths)
+    tokens = tokenizer.encode(chat[answer_start:], add_special_tokens=False)
     text = tokenizer.decode(list(takewhile(lambda token: token not in stop_token_ids, tokens)))
 
     own_fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})

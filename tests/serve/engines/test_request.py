@@ -1,5 +1,6 @@
 """Tests request parameters on the transformers engine, over HTTP."""
 
+import json
 import math
 
 import pytest
@@ -28,11 +29,10 @@ def chat(server, **fields):
     ("fields", "param"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
+        ({"structured_outputs": {"regex": "a+"}}, "structured_outputs.regex"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
         ({"guided_regex": "a+"}, "guided_regex"),
     ],
 )
@@ -54,6 +54,8 @@ def test_unsupported_parameters_are_rejected_by_name(server, fields, param):
         {"messages": []},
         {"logit_bias": {"999999999": 1}},
         {"top_logprobs": 2},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_schema", "json_schema": {}}},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
     ],
 )
@@ -67,6 +69,19 @@ def test_bad_values_are_rejected_by_name(server, fields):
 def test_fields_that_ask_for_nothing_are_accepted(server):
     no_op_fields = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None}
     assert chat(server, **no_op_fields).status_code == 200
+
+
+def test_a_real_vocabulary_keeps_to_a_schema(server):
+    properties = {"city": {"type": "string", "maxLength": 20}, "is_large": {"type": "boolean"}}
+    schema = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    answer = chat(
+        server,
+        messages=[{"role": "user", "content": "Name the capital of France, in JSON."}],
+        structured_outputs={"json": schema | {"type": "object"}},
+        temperature=0,
+        max_tokens=40,
+    )
+    assert json.loads(answer.json()["choices"][0]["message"]["content"])["city"] == "Paris"
 
 
 def test_n_choices_differ_and_a_seed_repeats_them(server):
