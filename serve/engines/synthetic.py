@@ -82,7 +82,8 @@ class FillerModel:
 
     def encode_chat(self, request: ChatRequest) -> list[int]:
         parts = [tool.function.model_dump_json() for tool in request.tools]
-        parts += [f"{message.role}: {' '.join(message.texts)}" for message in request.messages]
+        for message in request.messages:
+            parts += [f"{message.role}:", message.content, *message.arguments]
         if request.add_generation_prompt:
             parts.append("assistant:")
         return self.encode(" ".join(parts))

@@ -150,9 +150,14 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
 
     @property
+    def arguments(self) -> list[str]:
+        return [call.function.arguments for call in self.tool_calls or ()]
+
+    @property
     def texts(self) -> list[str]:
-        """Its content, and the arguments of its calls."""
-        return [self.content, *(call.function.arguments for call in self.tool_calls or ())]
+        """All that a chat template may take from it."""
+        names = [call.id + call.function.name for call in self.tool_calls or ()]
+        return [self.content, self.name or "", self.tool_call_id or "", *names, *self.arguments]
 
 
 class ChatRequest(GenerationRequest):
@@ -193,6 +198,10 @@ class ChatRequest(GenerationRequest):
                 _join_text_parts(message, f"messages[{index}]")
                 for index, message in enumerate(fields["messages"])
             ]
+            calls = (m.get("tool_calls") for m in fields["messages"] if isinstance(m, dict))
+            if sum(len(value) for value in calls if isinstance(value, list)) > MAX_MESSAGES:
+                reason = f"messages has over {MAX_MESSAGES:,} tool calls."
+                raise ApiError(400, reason, param="messages")
 
     def check_combinations(self) -> None:
         super().check_combinations()
@@ -205,7 +214,7 @@ class ChatRequest(GenerationRequest):
             message = "tool_choice asks for a tool that is not in tools."
             raise ApiError(400, message, param="tool_choice")
         # Arguments are JSON inside a string, which is decoded for the chat template.
-        arguments = (text for message in self.messages for text in message.texts[1:])
+        arguments = (text for message in self.messages for text in message.arguments)
         if sum(text.count(mark) for text in arguments for mark in ",[{") > MAX_PROMPT_VALUES:
             raise too_many_values("messages")
 

@@ -4,6 +4,7 @@ torch takes seconds to import, so it is imported only on a thread, while the rep
 """
 
 import asyncio
+import gc
 from pathlib import Path
 
 from headrace_core.errors import BadInput, HeadraceError
@@ -68,6 +69,11 @@ class TransformersEngine(NativeEngine):
             warm_up()
 
         await asyncio.to_thread(import_and_warm_up)
+
+    async def load(self, folder: Path) -> None:
+        await super().load(folder)
+        # A full collection would walk all of torch's objects, and hold every stream meanwhile.
+        gc.freeze()
 
     def require_fit(self, weight_bytes: int) -> None:
         gpus = [] if self._device == "cpu" else visible_gpus()[:1]

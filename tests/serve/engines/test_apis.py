@@ -28,6 +28,7 @@ SCRIPTS = {
 ASK = [{"role": "user", "content": "Weather?"}]
 TELL = [{"role": "user", "content": "Speak!"}]
 CALLS = [("weather", {"city": "Tromsø"}), ("clock", {})]
+USE = {"type": "tool_use", "id": "1", "name": "clock", "input": {}}
 CORS = ["--allowed-origins=[]", "--allowed-methods=[]", "--allowed-headers=[]"]
 
 
@@ -168,6 +169,17 @@ def test_every_choice_matches_the_response_format(server):
     assert (choice.message.content, choice.finish_reason) == ("7", "length")
 
 
+def ref_chain(length):
+    """Returns a schema that nests so deep, which at 2,000 would overflow llguidance's stack."""
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+def test_the_deepest_schema_within_the_limit_compiles(server):
+    outputs = {"structured_outputs": {"json": ref_chain(248)}}
+    assert chat(server, TELL, max_tokens=1, extra_body=outputs).finish_reason == "length"
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
@@ -176,7 +188,11 @@ def test_every_choice_matches_the_response_format(server):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "string", "pattern": "("}, "regex"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "#"}, "no JSON matches it"),
         ({"enum": list(range(100_000))}, "256 KiB"),
+        ({"required": [str(n) for n in range(501)]}, "500 objects or properties"),
+        ({"type": "array", "minItems": 10_001}, "minItems"),
+        (ref_chain(2000), "500 objects or properties"),
     ],
 )
 def test_an_unusable_schema_is_a_400_that_names_the_cause(server, schema, cause):
@@ -293,6 +309,7 @@ def test_a_message_is_the_same_chat_and_every_count_agrees(either):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "vllm engine"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "content[0].text"),
         ({"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
+        ({"messages": [{"role": "assistant", "content": [USE] * 10_001}]}, "10,000 tool calls"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 2048}, "2048 tokens"),
         ({"stop_sequences": [""]}, "stop_sequences"),
