@@ -5,6 +5,7 @@ import socket
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -131,6 +132,31 @@ def test_a_stream_never_splits_a_character(api):
 def test_text_parts_are_content(api):
     parts = [{"role": "user", "content": [{"type": "text", "text": CAPITAL[0]["content"]}]}]
     assert "Paris" in api.chat(messages=parts, max_tokens=20, **GREEDY).choices[0].message.content
+
+
+def test_messages_and_the_tokenizer_agree_with_chat(api):
+    system = {"role": "system", "content": "Be brief."}
+    chat = api.chat(messages=[system, *CAPITAL], max_tokens=20, stop=[" of"], **GREEDY)
+    tokenized = api.http.post("/tokenize", json={"model": "demo", "messages": [system, *CAPITAL]})
+    assert tokenized.json()["count"] == chat.usage.prompt_tokens
+    assert tokenized.json()["max_model_len"] == MAX_MODEL_LEN
+    text = api.http.post(
+        "/detokenize", json={"model": "demo", "tokens": tokenized.json()["tokens"]}
+    )
+    assert text.json()["prompt"].endswith("France?<|im_end|>\n<|im_start|>assistant\n")
+
+    request = {"model": "demo", "system": system["content"], "messages": CAPITAL}
+    with anthropic.Anthropic(
+        base_url=str(api.http.base_url), api_key="none", max_retries=0
+    ) as client:
+        assert client.messages.count_tokens(**request).input_tokens == chat.usage.prompt_tokens
+        request |= {"max_tokens": 20, "stop_sequences": [" of"], "extra_body": {"temperature": 0}}
+        with client.messages.stream(**request) as stream:
+            answers = [stream.get_final_message(), client.messages.create(**request)]
+    for answer in answers:
+        assert answer.content[0].text == chat.choices[0].message.content
+        assert (answer.stop_reason, answer.stop_sequence) == ("stop_sequence", " of")
+        assert answer.usage.output_tokens == chat.usage.completion_tokens
 
 
 def test_n_gives_that_many_choices(api):
