@@ -44,6 +44,9 @@ class EmbeddingRequest(RequestBody):
     def normalize(cls, fields: Json) -> None:
         if "messages" in fields:
             raise needs_vllm("messages")
+        if "prompt" in fields:
+            message = "prompt is for completions; put the text to embed in input."
+            raise ApiError(400, message, param="prompt", code="unsupported_parameter")
         if "input" in fields:
             fields["input"] = as_prompt_list(fields["input"])
 

@@ -118,10 +118,11 @@ class NativeEngine(ABC):
         elif ctx.path in (TOKENIZE, DETOKENIZE, COUNT_TOKENS):
             await ctx.send_response(200, await self._run_tokenizer(ctx))
         else:
-            raise _unsupported_route(
+            message = (
                 f"The {self.name} engine does not answer {ctx.path}; "
                 "serve the model with the vllm engine."
             )
+            raise ApiError(400, message, param=ctx.path, code="unsupported_parameter")
 
     async def _read(self, ctx: RequestContext, body: JsonBody, schema: type[Request]) -> Request:
         """Validates a request, and the name of its model."""
@@ -152,7 +153,7 @@ class NativeEngine(ABC):
 
     async def _respond_with_embeddings(self, ctx: RequestContext) -> None:
         if not self._embedder:
-            raise _unsupported_route(
+            raise _wrong_task(
                 "This model is served to generate text. For its embeddings, serve it with "
                 "--task=embed, on the transformers or the vllm engine."
             )
@@ -161,7 +162,7 @@ class NativeEngine(ABC):
 
     def _require_batcher(self) -> Batcher:
         if not self._batcher:
-            raise _unsupported_route(f"This is an embedding model; use {EMBEDDINGS}.")
+            raise _wrong_task(f"This is an embedding model; use {EMBEDDINGS}.")
         return self._batcher
 
     async def _respond_with_message(self, ctx: RequestContext) -> None:
@@ -269,5 +270,5 @@ class NativeEngine(ABC):
         self._executor.shutdown(wait=False, cancel_futures=True)
 
 
-def _unsupported_route(message: str) -> ApiError:
-    return ApiError(400, message, code="unsupported_parameter")
+def _wrong_task(message: str) -> ApiError:
+    return ApiError(400, message, param="model", code="unsupported_parameter")

@@ -32,7 +32,8 @@ def test_the_synthetic_engine_names_itself_and_is_deterministic():
         assert first["system_fingerprint"] == "headrace-synthetic"
         assert first["choices"] == again["choices"]
         assert first["choices"] != other["choices"]
-        assert first["usage"] == {"prompt_tokens": 2, "completion_tokens": 5, "total_tokens": 7}
+        counts = {"prompt_tokens": 2, "completion_tokens": 5, "total_tokens": 7}
+        assert first["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
         for path in ("/health", "/ready", "/v2/health/live", "/v2/health/ready"):
             assert server.http.get(path).status_code == 200
         assert server.http.get("/v2/models/demo/ready").json()["ready"] is True
