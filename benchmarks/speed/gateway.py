@@ -1,4 +1,4 @@
-"""Measures the gateway's CPU, with keys, priorities, prefix routing, cache salts and resumption."""
+"""Measures the gateway's CPU and its throughput, with all its features on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ from benchmarks.speed.row import Figure, interleave
 from tests.testbed.product import Running
 
 CHUNKS = 200
-_PEERS = ("vllm-router", "nginx")
+_PEERS = ("vllm-router", "nginx", "uncounted")  # the last is ours, without limits and usage
 
 
 def measure(runs: int, scratch: Path) -> Iterator[Figure]:
@@ -21,15 +21,24 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
         }
         for server in servers.values():
             measure_cost(server, users=8, requests=200)  # a warm-up
-        for unit, cpu_us in (("chunk", _cpu_us_per_chunk), ("short request", _cpu_us_per_request)):
-            contenders = {name: partial(cpu_us, server) for name, server in servers.items()}
+        for what, unit, figure in (
+            ("CPU per chunk", "µs", _cpu_us_per_chunk),
+            ("CPU per short request", "µs", _cpu_us_per_request),
+            ("Streamed tokens at saturation", "/s", _tokens_per_s),
+        ):
+            contenders = {name: partial(figure, server) for name, server in servers.items()}
             samples = interleave(runs, contenders)
             for peer in _PEERS:
-                yield Figure(f"CPU per {unit}", "µs", samples["headrace"], peer, samples[peer])
+                yield Figure(what, unit, samples["headrace"], peer, samples[peer])
 
 
 def _cpu_us_per_chunk(server: Running) -> float:
     return measure_cost(server, users=100, requests=100, chunks=CHUNKS, gap_s=0.02).cpu_us / CHUNKS
+
+
+def _tokens_per_s(server: Running) -> float:
+    """The replicas send as fast as they can, so a slow proxy gets its chunks several at a time."""
+    return measure_cost(server, users=100, requests=1000, chunks=CHUNKS).requests_per_s * CHUNKS
 
 
 def _cpu_us_per_request(server: Running) -> float:

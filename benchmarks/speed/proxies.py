@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ class Cost(NamedTuple):
     cpu_us: float  # for each request
     max_open: int
     resident_mb: float
+    requests_per_s: float
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def _running(command: list[object], port: int) -> Iterator[Running]:
 
 @contextmanager
 def running_proxy(name: str, scratch: Path) -> Iterator[Running]:
-    """Runs "headrace", "vllm-router" or "nginx" in front of two stub replicas."""
+    """Runs "headrace", "uncounted", "vllm-router" or "nginx" in front of two stub replicas."""
     raise_file_limit()
     ports, port = [free_port(), free_port()], free_port()
     urls = [f"http://127.0.0.1:{replica_port}" for replica_port in ports]
@@ -73,7 +75,7 @@ def running_proxy(name: str, scratch: Path) -> Iterator[Running]:
         command += ["--policy=round_robin", "--worker-urls", *urls]
     else:
         command = [*HEADRACE, "gateway", f"--port={port}", f"--admin-port={free_port()}"]
-        command.append(f"--autoscaler-url={urls[0]}")
+        command.append(f"--autoscaler-url={urls[name == 'uncounted']}")
     replicas = [sys.executable, "-m", "benchmarks.speed.stub_upstream", *ports]
     with _running(replicas, ports[0]), _running(command, port) as server:
         yield server
@@ -121,9 +123,10 @@ def measure_cost(
         async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
             await asyncio.gather(*(user(session, index) for index in range(users)))
 
-    before_s = sum(process.cpu_times()[:2])
+    before_s, began_s = sum(process.cpu_times()[:2]), time.monotonic()
     uvloop.run(run_users())
+    requests_per_s = requests / (time.monotonic() - began_s)
     cpu_us = (sum(process.cpu_times()[:2]) - before_s) / requests * 1e6
     if failed:
         raise RequestsFailed(f"{failed} of {requests} requests failed:\n{server.output}")
-    return Cost(cpu_us, max_open, resident_bytes / 1e6)
+    return Cost(cpu_us, max_open, resident_bytes / 1e6, requests_per_s)

@@ -3,11 +3,13 @@
 python -m benchmarks.speed.stub_upstream PORT PORT
 
 A request gives the number of chunks in `max_tokens`, and the seconds between them in `user`. The
-chunks have the shape of vLLM's, and each is a separate write.
+chunks have the shape of vLLM's, and each is a separate write. The first port's route has limits and
+usage; the second's has neither, as far as a gateway can do without.
 """
 
 import asyncio
 import sys
+from functools import cache, partial
 from typing import Any
 
 import httptools
@@ -15,7 +17,15 @@ import orjson
 import uvloop
 
 from serve.api import sse
-from serve.protocol import RESUMABLE_HEADER, ApiKey, Endpoint, Route, RouteTable, token_digest
+from serve.protocol import (
+    RESUMABLE_HEADER,
+    ApiKey,
+    Endpoint,
+    Limits,
+    Route,
+    RouteTable,
+    token_digest,
+)
 from serve.server import raise_file_limit
 
 API_KEY = "benchmark-key"
@@ -25,6 +35,7 @@ _COMMON_FIELDS = {
     "created": 1,
     "model": "demo",
 }
+_USAGE = {"usage": {"prompt_tokens": 140, "total_tokens": 240, "completion_tokens": 100}}
 
 
 def _chunk(data: bytes) -> bytes:
@@ -32,15 +43,15 @@ def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 
-def _event(with_ids: bool, finish_reason: str | None) -> bytes:
+@cache
+def _event(with_ids: bool, with_usage: bool, finish_reason: str | None) -> bytes:
     choice = {"index": 0, "delta": {"content": " water"}, "logprobs": None}
     choice |= {"finish_reason": finish_reason, "token_ids": [1234] if with_ids else None}
-    return _chunk(sse.encode_event(orjson.dumps(_COMMON_FIELDS | {"choices": [choice]})))
-
-
-# A token's event and the last token's, without and with the token ids that resumption needs.
-_PLAIN_EVENTS = _event(False, None), _event(False, "length")
-_RESUMABLE_EVENTS = _event(True, None), _event(True, "length")
+    chunk = _COMMON_FIELDS | {"choices": [choice]} | (_USAGE if with_usage else {})
+    events = _chunk(sse.encode_event(orjson.dumps(chunk)))
+    if finish_reason and with_usage:
+        events += _chunk(sse.encode_event(orjson.dumps(chunk | {"choices": []})))
+    return events
 
 
 class StubConnection(asyncio.Protocol):
@@ -76,10 +87,11 @@ class StubConnection(asyncio.Protocol):
             if self._with_ids:
                 head += f"\r\n{RESUMABLE_HEADER}: 0"
             self._transport.write(f"{head}\r\n\r\n".encode())
+            self._with_usage = "stream_options" in fields
             self._stream(fields["max_tokens"], float(fields["user"]))
         else:
             choice = {"index": 0, "message": {"content": "water"}, "finish_reason": "length"}
-            self._answer(orjson.dumps(_COMMON_FIELDS | {"choices": [choice]}))
+            self._answer(orjson.dumps(_COMMON_FIELDS | {"choices": [choice]} | _USAGE))
 
     def _answer(self, body: bytes) -> None:
         head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
@@ -87,7 +99,7 @@ class StubConnection(asyncio.Protocol):
             self._transport.write(head % len(body) + body)
 
     def _stream(self, remaining: int, gap_s: float) -> None:
-        token, last = _RESUMABLE_EVENTS if self._with_ids else _PLAIN_EVENTS
+        token, last = (_event(self._with_ids, self._with_usage, end) for end in (None, "length"))
         if self._transport.is_closing():
             return
         if remaining > 1:
@@ -104,13 +116,16 @@ async def main(ports: list[int]) -> None:
         name="demo",
         served_name="demo",
         endpoints=tuple(Endpoint(id=url, url=url, revision="r", capacity=10**4) for url in urls),
-        keys=(ApiKey(digest=token_digest(API_KEY), priority="high"),),
         cache_per_key=True,
     )
-    table = RouteTable(version="1", routes=(route,)).model_dump_json().encode()
+    key = ApiKey(digest=token_digest(API_KEY), priority="high")
+    limited = key.model_copy(update={"name": "team", "limits": Limits(*[10**12] * 4)})
+    variants = [{"keys": (limited,)}, {"keys": (key,), "forces_usage": True}]
     loop = asyncio.get_running_loop()
-    for port in ports:
-        await loop.create_server(lambda: StubConnection(table), "127.0.0.1", port, backlog=4096)
+    for port, variant in zip(ports, variants, strict=True):
+        routes = RouteTable(version="1", routes=(route.model_copy(update=variant),))
+        connection = partial(StubConnection, routes.model_dump_json().encode())
+        await loop.create_server(connection, "127.0.0.1", port, backlog=4096)
     await asyncio.Future()
 
 
