@@ -107,6 +107,7 @@ def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int =
         context_tokens=min(filter(None, context_lengths), default=service.context_tokens),
         cors=service.cors,
         forces_usage=service.forces_usage,
+        continuous_usage=service.continuous_usage,
     )
 
 

@@ -14,9 +14,9 @@ def name_clash_warnings(services: Iterable[ServiceSpec]) -> dict[str, list[str]]
         for name in dict.fromkeys((service.served_name, *service.aliases, *service.adapters)):
             if other := next((s for s in claims[name] if not _keys_differ(s, service)), None):
                 warnings[service.key].append(
-                    f"the model name {name} is ambiguous: {other.key} has it too, and no key tells "
-                    f"them apart, so the older gets it; call this one {service.key}, or give each "
-                    "keys of its own"
+                    f"the model name {name} is ambiguous: {other.key} has it too, and only one of "
+                    "them gets the callers whose key does not tell them apart; call this one "
+                    f"{service.key}, or give each keys of its own"
                 )
             claims[name].append(service)
     return warnings

@@ -119,6 +119,7 @@ class ServiceSpec:
     cors: Cors | None = None
     context_tokens: int = 0  # from --max-model-len; 0 where only a replica can tell
     forces_usage: bool = False  # --enable-force-include-usage
+    continuous_usage: bool = True  # whether its engine may be asked for the usage in every chunk
     by_prefix: bool = True  # prefix routing; otherwise the least loaded replica is picked
     cache_per_key: bool = False  # API keys do not share a prefix cache
     reserved_slots: int = 0  # of each replica, kept free for requests of high priority

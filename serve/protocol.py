@@ -33,6 +33,7 @@ ISOLATE_HEADER = "x-headrace-isolate-ms"
 ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
 DAY_S = 86_400  # days are counted in UTC, since 1970
 RATE_WINDOW_S = 60  # of `rpm` and `tpm`
+AGE_STEP_S = 5
 MAX_TIMINGS = 200  # in one status; a busier replica reports its latest
 
 Priority = Literal["low", "normal", "high"]
@@ -175,7 +176,8 @@ class Route(ProtocolModel):
     aliases: tuple[str, ...] = ()  # further names of the model
     context_tokens: int = 0  # max_model_len; 0 where unknown
     cors: Cors | None = None
-    forces_usage: bool = False  # its engine puts the usage in every stream, asked or not
+    forces_usage: bool = False  # callers get the usage in every chunk, asked or not
+    continuous_usage: bool = True  # whether its engine may be asked for the usage in every chunk
 
     @property
     def key(self) -> str:
@@ -268,6 +270,9 @@ class TeamLoad(NamedTuple):
     reserved_tokens: int  # for running requests; a part of both amounts of tokens
     demand: float  # grows with its recent requests, refused or not, and with those running
     was_refused: bool  # in the last few seconds
+    waiting: int  # its requests that wait for a larger share
+    # The requests and the settled tokens of each `AGE_STEP_S` of the last minute, latest first.
+    by_age: tuple[tuple[int, int], ...]
 
 
 class TeamShare(NamedTuple):

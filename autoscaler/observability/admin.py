@@ -74,11 +74,11 @@ def admin_app(
         gpus: bool = False,
     ) -> Response:
         """Sums the days from that of so many seconds ago."""
+        days = collector.days(first=(int(time.time()) - seconds) // DAY_S)
         try:
-            days = await collector.days(first=(int(time.time()) - seconds) // DAY_S)
+            rows = await (gpu_rows(days, by_day, time.time()) if gpus else token_rows(days, by_day))
         except HeadraceError as error:
             raise HTTPException(503, str(error)) from None
-        rows = gpu_rows(days, by_day, time.time()) if gpus else token_rows(days, by_day)
         return Response(orjson.dumps(rows), media_type="application/json")
 
     @app.get("/logs")

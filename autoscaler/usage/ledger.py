@@ -32,6 +32,9 @@ class UsageStore(Protocol):
 
     async def delete(self, date: str) -> None: ...
 
+    def describe(self, date: str) -> str:
+        """Names the place of a day, for an error message."""
+
 
 class Ledger:
     """Reads each day once, when it is first needed. Its methods raise `HeadraceError`."""
@@ -97,6 +100,7 @@ class Ledger:
                 yield self._days[number]
             elif date_of(number) in stored:
                 yield (await self._read(number))[0]
+            await asyncio.sleep(0)
 
     async def _last_stored(self, today: int) -> int:
         stored = set(await self._store.dates())
@@ -104,9 +108,12 @@ class Ledger:
         return next((number for number in numbers if date_of(number) in stored), today)
 
     async def _read(self, number: int) -> tuple[UsageDay, str]:
-        stored = await self._store.load(date_of(number))
-        return (
-            (UsageDay.from_bytes(number, stored[0]), stored[1])
-            if stored
-            else (UsageDay(number), "")
-        )
+        date = date_of(number)
+        if not (stored := await self._store.load(date)):
+            return UsageDay(number), ""
+        try:
+            return await asyncio.to_thread(UsageDay.from_bytes, number, stored[0]), stored[1]
+        except HeadraceError as error:
+            raise HeadraceError(
+                f"{error}; restore or delete {self._store.describe(date)}"
+            ) from None

@@ -1,7 +1,7 @@
 """Sums days of usage into the rows that `headrace usage` shows."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncIterable
 from typing import Any
 
 from autoscaler.usage.day import UsageDay, date_of
@@ -9,9 +9,9 @@ from autoscaler.usage.day import UsageDay, date_of
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 
 
-def token_rows(days: Iterable[UsageDay], by_day: bool) -> list[dict[str, Any]]:
+async def token_rows(days: AsyncIterable[UsageDay], by_day: bool) -> list[dict[str, Any]]:
     sums: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
-    for day in days:
+    async for day in days:
         date = (date_of(day.number),) if by_day else ()
         for (namespace, service, key), counts in day.rows.items():
             row = sums[*date, key, namespace, service]
@@ -20,9 +20,11 @@ def token_rows(days: Iterable[UsageDay], by_day: bool) -> list[dict[str, Any]]:
     return [dict(zip(columns, (*row, *sums[row]), strict=True)) for row in sorted(sums)]
 
 
-def gpu_rows(days: Iterable[UsageDay], by_day: bool, unix_s: float) -> list[dict[str, Any]]:
+async def gpu_rows(
+    days: AsyncIterable[UsageDay], by_day: bool, unix_s: float
+) -> list[dict[str, Any]]:
     seconds: dict[tuple[str, ...], float] = defaultdict(float)
-    for day in days:
+    async for day in days:
         date = (date_of(day.number),) if by_day else ()
         for service, gpu_seconds in day.gpu_seconds_until(unix_s).items():
             seconds[*date, *service.split("/")] += gpu_seconds

@@ -87,7 +87,7 @@ class StubConnection(asyncio.Protocol):
             if self._with_ids:
                 head += f"\r\n{RESUMABLE_HEADER}: 0"
             self._transport.write(f"{head}\r\n\r\n".encode())
-            self._with_usage = "stream_options" in fields
+            self._with_usage = "continuous_usage_stats" in fields.get("stream_options", {})
             self._stream(fields["max_tokens"], float(fields["user"]))
         else:
             choice = {"index": 0, "message": {"content": "water"}, "finish_reason": "length"}
@@ -120,7 +120,10 @@ async def main(ports: list[int]) -> None:
     )
     key = ApiKey(digest=token_digest(API_KEY), priority="high")
     limited = key.model_copy(update={"name": "team", "limits": Limits(*[10**12] * 4)})
-    variants = [{"keys": (limited,)}, {"keys": (key,), "forces_usage": True}]
+    variants = [
+        {"keys": (limited,)},
+        {"keys": (key,), "forces_usage": True, "continuous_usage": False},
+    ]
     loop = asyncio.get_running_loop()
     for port, variant in zip(ports, variants, strict=True):
         routes = RouteTable(version="1", routes=(route.model_copy(update=variant),))

@@ -20,7 +20,8 @@ _TIMEOUT_S = 60
 _TOKEN_COLUMNS = ("key", "namespace", "service", "requests")
 _COUNT_COLUMNS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _GPU_COLUMNS = ("namespace", "service", "gpu_hours")
-_FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet would run a cell that begins so
+_NAME_COLUMNS = ("key", "namespace", "service")
+_NOT_TEXT_STARTS = tuple("=+-@.0123456789")  # a spreadsheet reads a formula, a number or a date
 
 
 @app.command(
@@ -57,7 +58,7 @@ def usage(
     if as_json:
         print(json.dumps(rows, indent=2))
     elif as_csv:
-        cells = ([_csv_cell(row[column]) for column in columns] for row in rows)
+        cells = ([_csv_cell(column, row[column]) for column in columns] for row in rows)
         csv.writer(sys.stdout).writerows([columns, *cells])
     elif rows:
         header = [column.removesuffix("_tokens").replace("_", "-").upper() for column in columns]
@@ -66,8 +67,8 @@ def usage(
         out.print("Nothing was used in that time.")
 
 
-def _csv_cell(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+def _csv_cell(column: str, value: Any) -> Any:
+    return f"'{value}" if column in _NAME_COLUMNS and value.startswith(_NOT_TEXT_STARTS) else value
 
 
 def _table_cell(value: str | float) -> str:

@@ -10,6 +10,7 @@ from serve.api.errors import ApiError
 MAX_PARTS = 100
 _MAX_HEAD_BYTES = 2 << 10
 _MAX_FIELD_BYTES = 64 << 10
+_MAX_PARAMETERS = 16
 
 
 class _Part(NamedTuple):
@@ -23,6 +24,7 @@ class FormBody:
 
     def __init__(self, data: bytes, content_type: str) -> None:
         header = Message()
+        _require_few_parameters(content_type.count(";"))
         header["content-type"] = content_type[:_MAX_HEAD_BYTES]
         boundary = header.get_boundary()
         if header.get_content_type() != "multipart/form-data" or not boundary:
@@ -39,6 +41,7 @@ class FormBody:
             if len(self._parts) == MAX_PARTS:
                 raise ApiError(400, f"The form has over {MAX_PARTS} parts.")
             head = data[start:head_end]
+            _require_few_parameters(head.count(b";"))
             headers = BytesHeaderParser().parsebytes(head.lstrip())
             name = str(headers.get_param("name", header="content-disposition"))
             self._parts.append(_Part(name, head, memoryview(data)[head_end:end]))
@@ -61,3 +64,9 @@ class FormBody:
             if part.name not in values and part.name not in without:
                 pieces += [part.head, part.content, self._delimiter]
         return b"".join([*pieces, b"--\r\n"])
+
+
+def _require_few_parameters(semicolons: int) -> None:
+    """Refuses a header on which the standard library's parser would take quadratic time."""
+    if semicolons > _MAX_PARAMETERS:
+        raise ApiError(400, f"A header of the form has over {_MAX_PARAMETERS} semicolons.")

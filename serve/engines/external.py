@@ -75,10 +75,6 @@ class ExternalEngine:
             elif ctx.api.has_form:
                 form = FormBody(ctx.body, ctx.headers.get("content-type", ""))
                 ctx.body = form.edit({"model": self._models[0]})
-        # The gateway adds vLLM's own option, which another server may refuse.
-        options = None if self._has_vllm_metrics else body.get("stream_options")
-        if isinstance(options, dict) and options.pop("continuous_usage_stats", None):
-            ctx.body = body.edit({"stream_options": options})
         try:
             with self._timer.time(ctx, body) as on_output:
                 await relay(self._session, self._url, ctx, on_output=on_output)

@@ -5,7 +5,9 @@ A request that is rejected here does not count towards autoscaling.
 
 import hmac
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from serve.api.apis.responses import STORED_RESPONSE_PATH
 from serve.api.errors import ApiError
@@ -24,6 +26,8 @@ MAX_N = 128  # the same as OpenAI's limit
 # The first two name hosts that vLLM then connects to, and the third turns the operator's off.
 _OPERATOR_FIELDS = ("kv_transfer_params", "ec_transfer_params", "watermarking", DELIVERED_FIELD)
 _EXTRA_ARGS = "vllm_xargs"  # vLLM's connectors read the same fields from here
+_FLAG, _COUNT = TypeAdapter(bool), TypeAdapter(PositiveInt)
+_T = TypeVar("_T")
 
 
 class Admitted(NamedTuple):
@@ -57,15 +61,19 @@ async def _admit_json(
     ctx: RequestContext, edits: dict[str, Any], route: Route, key: ApiKey, request: QueuedRequest
 ) -> Admitted:
     body = await JsonBody.parse(ctx.body)
-    await _check_choice_count(body)
-    meter = Meter(ctx.api, ctx.body, body)
+    stated = (_as_engines_read(_COUNT, body.get(name)) for name in ctx.api.max_tokens_fields)
+    meter = Meter(ctx.api, ctx.body, await _count_choices(body), next(filter(None, stated), None))
     other_edits, removed = _without_operator_fields(body, key)
     edits |= other_edits
     if route.cache_per_key and ctx.api.uses_tokens:
         edits["cache_salt"] = _cache_salt(route, key, body.get("cache_salt"))
-    request.streams = body.get("stream") is True
-    if request.streams and ctx.api.has_stream_options and not route.forces_usage:
-        edits["stream_options"] = meter.stream_options(body.get("stream_options"))
+    if _as_engines_read(_FLAG, body.get("stream")):
+        request.streams = True
+        if body["stream"] is not True:
+            removed.append("stream")  # or 1 would pass for the `true` that it equals
+            edits["stream"] = True
+        if ctx.api.has_stream_options:
+            edits |= _asking_for_usage(body.get("stream_options"), route, meter)
     needs_response_id = False
     if ctx.path == RESPONSES:
         if stored_responses.service_tag_in(previous := body.get("previous_response_id")):
@@ -79,6 +87,26 @@ async def _admit_json(
     if route.by_prefix:
         request.prefix_hashes = ctx.api.prefix_hashes(body)
     return Admitted(request, key, meter, bool(body.get("return_token_ids")), needs_response_id)
+
+
+def _as_engines_read(kind: TypeAdapter[_T], value: Any) -> _T | None:
+    """Converts a value such as `"true"` or `100.0`. Returns None for one that they would refuse."""
+    try:
+        return None if value is None else kind.validate_python(value)
+    except ValidationError:
+        return None
+
+
+def _asking_for_usage(options: Any, route: Route, meter: Meter) -> dict[str, Any]:
+    """Returns the edit by which a stream has its usage, whatever the caller's `stream_options`."""
+    if options is not None and not isinstance(options, dict):
+        return {}  # the engine says what is wrong with them
+    if not route.forces_usage:
+        meter.note_asked(options or {})
+    options = (options or {}) | {"include_usage": True}
+    if route.continuous_usage:
+        options["continuous_usage_stats"] = True
+    return {"stream_options": options}
 
 
 def _without_operator_fields(body: JsonBody, key: ApiKey) -> tuple[dict[str, Any], list[str]]:
@@ -114,11 +142,13 @@ def _cache_salt(route: Route, key: ApiKey, client_salt: object) -> str:
     return hmac.new(route.token.encode(), message, "sha256").hexdigest()
 
 
-async def _check_choice_count(body: JsonBody) -> None:
-    """Rejects a request for very many completions, which the autoscaler would count as one."""
+async def _count_choices(body: JsonBody) -> int:
+    """Returns `n` times the prompts. It rejects very many, which would count as one request."""
     for param in ("n", "best_of"):
         count = body.get(param)
         if count is not None and (type(count) not in (int, float) or not 1 <= count <= MAX_N):
             raise ApiError(400, f"{param} must be a number from 1 to {MAX_N}.", param=param)
-    if await count_prompts(body) * (body.get("n") or 1) > MAX_CHOICES:
+    choices = await count_prompts(body) * int(body.get("n") or 1)
+    if choices > MAX_CHOICES:
         raise too_many_choices()
+    return choices

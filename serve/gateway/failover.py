@@ -259,6 +259,7 @@ class Failover:
             response_id = stored_responses.new_id(route, replica.id, self._admitted.key.name)
             self._add_field(stored_responses.ID_FIELD, response_id)
         self._trace.inject(headers)
+        self._admitted.meter.reached_replica = True
         async with (
             self._health_checker.watch(replica.url, ctx) as attempt,
             forward(self._session, replica.url + ctx.target, ctx, ctx.body, headers) as response,

@@ -10,9 +10,10 @@ from serve.protocol import ApiKey, Limits, Route, token_digest
 
 ANONYMOUS = ApiKey(digest="")
 # Clients send these to a server that needs no key, so they say nothing about whose request it is.
+_PLACEHOLDERS = "empty none dummy not-needed no-key sk-no-key-required token-abc123 ollama"
 PLACEHOLDER_DIGESTS = frozenset(
     token_digest(key)
-    for word in ("empty", "none", "dummy", "not-needed", "no-key", "sk-no-key-required", "ollama")
+    for word in _PLACEHOLDERS.split()
     for key in (word, word.upper(), word.capitalize())
 )
 

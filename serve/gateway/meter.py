@@ -1,7 +1,7 @@
 """Counts one request's tokens from the `usage` in its answer.
 
-Every stream of completions is made to carry its usage in each chunk, so that one which the caller
-leaves is counted too. What the caller did not ask for is taken out again. Where an answer ends
+Admission asks for the usage in each chunk of a stream of completions, so that one which the caller
+leaves is counted too. What the caller did not ask for is taken out again here. Where an answer ends
 before it has said its usage, that is estimated.
 """
 
@@ -12,9 +12,7 @@ from typing import Any
 import msgspec
 
 from serve.api.apis.api import Api, Json, Tokens
-from serve.api.json_body import JsonBody
 
-ALL_USAGE = {"include_usage": True, "continuous_usage_stats": True}
 _BYTES_PER_TOKEN = 4
 # An image or a sound has far fewer tokens than its base64 suggests.
 _BASE64_START = re.compile(rb';base64,|"data": ?"')
@@ -33,23 +31,23 @@ _decode_counts = msgspec.json.Decoder(_Counts).decode
 
 
 class Meter:
-    """Follows one request's answer, over all its attempts. `body` is None for one without JSON."""
+    """Follows one request's answer, over all its attempts. `choices` is `n` times its prompts."""
 
-    def __init__(self, api: Api, data: bytes = b"", body: JsonBody | None = None) -> None:
+    def __init__(
+        self, api: Api, body: bytes = b"", choices: int = 1, max_tokens: int | None = None
+    ) -> None:
+        self.reached_replica = self.is_complete = False
         self.has_answer = False  # the caller has had some or all of a good one
-        self.is_complete = False
-        self.estimated_prompt_tokens = _estimate_tokens(data) if api.uses_tokens else 0
+        self.estimated_prompt_tokens = _estimate_tokens(body) if api.uses_tokens else 0
+        self.choices = choices
         self.max_output_tokens: int | None = 0  # None if the request does not say
-        self.wants_usage = self.wants_continuous_usage = True  # as the caller asked
-        self._api, self._choices = api, 1
+        if api.max_tokens_fields:
+            self.max_output_tokens = max_tokens * choices if max_tokens else None
+        self._wants_usage = self._wants_continuous_usage = True
+        self._api = api
         self._reported: Tokens | None = None
+        self._withheld: tuple[Json, Any] | None = None  # an event, and the usage taken out of it
         self._text_events = 0
-        if body is not None and api.max_tokens_fields:
-            choices = body.get("n")
-            self._choices = choices if type(choices) is int else 1
-            stated = next(filter(None, map(body.get, api.max_tokens_fields)), None)
-            is_count = type(stated) is int and stated > 0
-            self.max_output_tokens = stated * self._choices if is_count and stated else None
 
     @property
     def tokens(self) -> Tokens:
@@ -59,20 +57,16 @@ class Meter:
         if self._reported and self.is_complete:
             return tokens
         # A chunk's usage is of its own choice alone, and other APIs say theirs only at the end.
-        if self._reported and self._api.has_stream_options and self._choices == 1:
+        if self._reported and self._api.has_stream_options and self.choices == 1:
             return tokens
         return tokens._replace(completion=max(tokens.completion, self._text_events))
 
-    def stream_options(self, asked: Any) -> Any:
-        """Notes the `stream_options` that the caller sent, and returns those for the replica."""
-        if asked is not None and not isinstance(asked, dict):
-            return asked  # the engine says what is wrong with them
-        options = asked or {}
-        self.wants_usage = bool(options.get("include_usage"))
-        self.wants_continuous_usage = self.wants_usage and bool(
+    def note_asked(self, options: Json) -> None:
+        """Takes the `stream_options` that the caller sent, which decide the usage that it gets."""
+        self._wants_usage = bool(options.get("include_usage"))
+        self._wants_continuous_usage = self._wants_usage and bool(
             options.get("continuous_usage_stats")
         )
-        return options | ALL_USAGE
 
     def read_body(self, body: bytes) -> None:
         """Takes the usage of an answer that is not streamed."""
@@ -84,15 +78,21 @@ class Meter:
     def read_event(self, event: Json) -> bool:
         """Takes an event's usage, removes what was not asked for, and says whether to send it."""
         self._reported = self._api.tokens(event, self._reported) or self._reported
-        if self.wants_continuous_usage or "usage" not in event:
+        if self._wants_continuous_usage or "usage" not in event:
             return True
         if not event.get("choices"):  # the last chunk, which has only the usage
-            return self.wants_usage
-        if self.wants_usage:
-            event["usage"] = None
-        else:
+            self._withheld = None
+            return self._wants_usage
+        if not self._wants_usage:
             del event["usage"]
+        elif event["usage"]:
+            self._withheld, event["usage"] = (event, event["usage"]), None
         return True
+
+    def missing_usage_chunk(self) -> Json | None:
+        """Returns the last chunk for a caller who asked for one, if the server has sent none."""
+        withheld, self._withheld = self._withheld, None
+        return withheld[0] | {"choices": [], "usage": withheld[1]} if withheld else None
 
     def count_sent(self, events: bytes) -> None:
         self._text_events += events.count(self._api.text_event)

@@ -104,7 +104,7 @@ class Proxy:
         admitted = await admit(ctx, model, route, key)
         more_bytes = min(len(ctx.body), _MAX_PROMPT_IDS_BYTES) if admitted.request.streams else 0
         _reserve_memory(ctx, more_bytes, Account(key.digest, route.key))
-        await teams.wait_for_first_share(route, key)
+        await teams.wait_for_share(route, key, admitted.meter)
         with teams.charge(ctx, route, key, admitted.meter, service.metrics):
             await self._run(ctx, service, admitted)
 

@@ -6,9 +6,10 @@ the gateway has the whole of each limit.
 
 import math
 from collections import deque
+from itertools import zip_longest
 from typing import NamedTuple
 
-from serve.protocol import DAY_S, RATE_WINDOW_S, Amounts, Limits, TeamLoad, TeamShare
+from serve.protocol import AGE_STEP_S, DAY_S, RATE_WINDOW_S, Amounts, Limits, TeamLoad, TeamShare
 
 _DEMAND_WINDOW_S = 5
 # After this, what the other gateways had used is out of date, and only the weight is kept.
@@ -29,6 +30,7 @@ class Now(NamedTuple):
 class Exceeded(NamedTuple):
     limit: str  # a field of `Limits`
     retry_after_s: int
+    is_only_share: bool  # the team may be within it, and only this gateway's share is spent
 
 
 class Window:
@@ -57,6 +59,13 @@ class Window:
                 return added_s + self._span_s - now_s
         return self._span_s
 
+    def by_age(self, now_s: float) -> list[int]:
+        """Returns the sum of each `AGE_STEP_S`, the latest first."""
+        sums = [0] * math.ceil(self._span_s / AGE_STEP_S) if self.total(now_s) else []
+        for added_s, amount in self._seconds if sums else ():
+            sums[min(int((now_s - added_s) // AGE_STEP_S), len(sums) - 1)] += amount
+        return sums
+
     def until_empty_s(self, now_s: float) -> float:
         return max(0.0, self._seconds[-1][0] + self._span_s - now_s) if self._seconds else 0.0
 
@@ -67,27 +76,29 @@ class Quota:
     def __init__(self, limits: Limits, created_s: float) -> None:
         self.limits, self.created_s = limits, created_s
         self.share: TeamShare | None = None
+        self.waiting = 0  # requests that wait for the next share
         self.requests, self.tokens = Window(RATE_WINDOW_S), Window(RATE_WINDOW_S)
         self._shared = Now(0, 0)
         self._asked = Window(_DEMAND_WINDOW_S)
         self._refused_s = -math.inf
         self._running = self._reserved_tokens = self._tokens_today = self._day = 0
 
+    def set_limits(self, limits: Limits, now_s: float) -> None:
+        if limits != self.limits:  # the share is of the former ones
+            self.limits, self.created_s, self.share = limits, now_s, None
+
+    def may_fit_next_share(self, tokens: int, now: Now) -> bool:
+        """Returns whether a request is held up only by how the limits are shared at the moment."""
+        share = self.share
+        if not share or share.weight == 1 or now.loop_s >= self._shared.loop_s + SHARE_STALE_S:
+            return False
+        exceeded = self._exceeded(tokens, now)
+        return bool(exceeded) and all(each.is_only_share for each in exceeded)
+
     def reserve(self, tokens: int, now: Now) -> Exceeded | None:
         """Counts a request that may use so many tokens, or returns the limit that it would pass."""
         self._asked.add(1, now.loop_s)
-        allowances, elsewhere = self._share_in_force(now)
-        wanted, used = Amounts(1, tokens, 1, tokens), self._used(now)
-        exceeded = []
-        for index, limit in enumerate(self.limits):
-            if limit is None:
-                continue
-            # A prompt's size is only estimated, so one over the limit runs if nothing else has.
-            excess = used[index] + elsewhere[index] + min(wanted[index], limit or 1) - limit
-            if excess > 0 or used[index] >= allowances[index]:
-                name = Limits._fields[index]
-                exceeded.append(Exceeded(name, math.ceil(self._wait_s(name, excess, now))))
-        if exceeded:
+        if exceeded := self._exceeded(tokens, now):
             self._refused_s = now.loop_s
             return max(exceeded, key=lambda each: each.retry_after_s)
         self.requests.add(1, now.loop_s)
@@ -112,16 +123,42 @@ class Quota:
     def load(self, now: Now) -> TeamLoad:
         # The last few seconds alone would be mostly chance for a team with few requests.
         usual = self.requests.total(now.loop_s) * _DEMAND_WINDOW_S / RATE_WINDOW_S
+        by_age = (window.by_age(now.loop_s) for window in (self.requests, self.tokens))
         return TeamLoad(
             limits=self.limits,
             used=self._used(now),
             reserved_tokens=self._reserved_tokens,
             demand=self._asked.total(now.loop_s) + usual + self._running,
             was_refused=now.loop_s < self._refused_s + _DEMAND_WINDOW_S,
+            waiting=self.waiting,
+            by_age=tuple(zip_longest(*by_age, fillvalue=0)),
         )
 
     def take_share(self, share: TeamShare, shared: Now) -> None:
         self.share, self._shared = share, shared
+
+    def _exceeded(self, tokens: int, now: Now) -> list[Exceeded]:
+        allowances, elsewhere = self._share_in_force(now)
+        exceeded = []
+        for name, limit, wanted, own, allowance, others in zip(
+            Limits._fields,
+            self.limits,
+            (1, tokens, 1, tokens),
+            self._used(now),
+            allowances,
+            elsewhere,
+            strict=True,
+        ):
+            if limit is None:
+                continue
+            # A prompt's size is only estimated, so one over the limit runs if nothing else has.
+            excess = own + others + min(wanted, limit) - limit
+            if excess > 0 or own >= allowance:
+                # What was running elsewhere a moment ago may have ended.
+                is_only_share = own < limit if name == "concurrency" else excess <= 0
+                wait_s = math.ceil(self._wait_s(name, excess, now))
+                exceeded.append(Exceeded(name, wait_s, is_only_share))
+        return exceeded
 
     def _used(self, now: Now) -> Amounts:
         return Amounts(

@@ -37,7 +37,7 @@ def rate_limit_headers(quota: Quota, now: Now) -> list[Header]:
 
 def limit_error(exceeded: Exceeded, name: str, limits: Limits) -> ApiError:
     """Returns the 429 for a request that the team of this name has no room for now."""
-    limit, retry_after_s = exceeded
+    limit, retry_after_s, _ = exceeded
     message = (
         f"This request would take {name} past its limit of {getattr(limits, limit):,} "
         f"{_UNITS[limit]}; try again in {retry_after_s:,} s."

@@ -184,8 +184,11 @@ class Router:
             if route.owns_bare_name or route.claims_adapter_names:
                 claims[route.served_name].append(service)
             if route.claims_adapter_names:
-                for name in (*route.aliases, *route.adapters):
+                for name in route.adapters:
                     claims[name].append(service)
+        for route, service in routes:  # an alias takes no name from a service whose own it is
+            for name in route.aliases if route.claims_adapter_names else ():
+                claims[name].append(service)
         # Full names win, or a served name with a slash could take another's traffic.
         self._by_model_name = dict(claims) | {
             name: [service] for route, service in routes for name in route.full_names()

@@ -67,7 +67,11 @@ class PlainStream:
         if self.server_error:
             return b""
         if data == DONE or self._api.is_last(parsed):
-            self.may_end = self._meter.is_complete = True
+            self.may_end = True
+            # One choice's finish reason does not end the others.
+            self._meter.is_complete |= not parsed.get("choices") and not parsed.get("error")
+        if data == DONE and (chunk := self._meter.missing_usage_chunk()):
+            event = encode_event(orjson.dumps(chunk)) + event
         usage = parsed.get("usage", ...)
         if not self._meter.read_event(parsed):
             return b""

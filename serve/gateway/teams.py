@@ -1,4 +1,4 @@
-"""Holds each team to its limits, and counts what each key uses. No request waits for a call.
+"""Holds each team to its limits, and counts what each key uses.
 
 The autoscaler reads `report` once a second, and answers with `apply`.
 """
@@ -6,7 +6,7 @@ The autoscaler reads `report` once a second, and answers with `apply`.
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from serve.api.request_context import RequestContext
@@ -19,6 +19,7 @@ from serve.protocol import DAY_S, NO_LIMITS, ApiKey, Limits, Route, UsageReply, 
 
 log = logging.getLogger(__name__)
 FIRST_SHARE_WAIT_S = 3
+_NEXT_SHARE_WAIT_S = 2.5  # enough for two
 _LAST_REPORT_WAIT_S = 20
 # For a request without max_tokens, this is reserved, or a quarter of its limit if that is less.
 _DEFAULT_OUTPUT_TOKENS = 1024
@@ -38,17 +39,30 @@ class Teams:
             team: self._quotas.get(team) or Quota(each, now_s) for team, each in limits.items()
         }
         for team, quota in self._quotas.items():
-            quota.limits = limits[team]
+            quota.set_limits(limits[team], now_s)
 
-    async def wait_for_first_share(self, route: Route, key: ApiKey) -> None:
-        """Waits a moment if the gateway or the team is new, since its day may be spent already."""
-        if quota := self._quota_of(route, key):
-            if quota.share or _now().loop_s >= quota.created_s + FIRST_SHARE_WAIT_S:
-                return
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(quota.created_s + FIRST_SHARE_WAIT_S):
-                    while not quota.share:
-                        await self._replied.wait()
+    async def wait_for_share(self, route: Route, key: ApiKey, meter: Meter) -> None:
+        """Waits a moment for the autoscaler's next reply, if that may change a request's fate.
+
+        It may if the gateway or the limit is new, since the team's day may be spent already. And it
+        may if only this gateway's share is spent.
+        """
+        quota = self._quota_of(route, key)
+        if not quota:
+            return
+        first_share_by_s = quota.created_s + FIRST_SHARE_WAIT_S
+        if not quota.share and _now().loop_s < first_share_by_s:
+            await self._wait_while(lambda: not quota.share, first_share_by_s)
+        tokens = _tokens_to_reserve(quota.limits, meter)
+        if quota.may_fit_next_share(tokens, now := _now()):
+            quota.waiting += 1
+            try:
+                await self._wait_while(
+                    lambda: quota.may_fit_next_share(tokens, _now()),
+                    now.loop_s + _NEXT_SHARE_WAIT_S,
+                )
+            finally:
+                quota.waiting -= 1
 
     @contextmanager
     def charge(
@@ -57,12 +71,19 @@ class Teams:
         """Reserves a request's tokens or raises a 429, and then settles on those that it used."""
         quota = self._quota_of(route, key)
         reserved_tokens = _reserve(quota, ctx, key.name, meter, metrics) if quota else 0
+        unanswered_tokens = 0
         try:
             yield
+        except asyncio.CancelledError:
+            # A caller that leaves gets no bill, but must not keep replicas busy free of any limit.
+            if meter.reached_replica and not meter.has_answer:
+                unanswered_tokens = meter.estimated_prompt_tokens
+            raise
         finally:
             now, tokens = _now(), meter.tokens
             if quota:
-                quota.settle(reserved_tokens, tokens.prompt + tokens.completion, now)
+                used_tokens = tokens.prompt + tokens.completion + unanswered_tokens
+                quota.settle(reserved_tokens, used_tokens, now)
             if meter.has_answer:
                 self._usage.add(now.day, route.namespace, route.name, key.name, tokens)
                 metrics.record_usage(key.name, tokens)
@@ -89,12 +110,17 @@ class Teams:
     async def wait_until_stored(self) -> None:
         """Lets the autoscaler store the last usage of a gateway that is about to exit."""
         self._is_closing = True
-        try:
-            async with asyncio.timeout(_LAST_REPORT_WAIT_S):
-                while self._has_reported and not self._usage.is_stored:
+        if self._has_reported:
+            until_s = _now().loop_s + _LAST_REPORT_WAIT_S
+            await self._wait_while(lambda: not self._usage.is_stored, until_s)
+            if not self._usage.is_stored:
+                log.warning("no autoscaler has stored this gateway's last usage, which is lost")
+
+    async def _wait_while(self, condition: Callable[[], bool], until_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(until_s):
+                while condition():
                     await self._replied.wait()
-        except TimeoutError:
-            log.warning("no autoscaler has stored this gateway's last usage, which is lost")
 
     def _quota_of(self, route: Route, key: ApiKey) -> Quota | None:
         if key.limits == NO_LIMITS:
@@ -106,25 +132,35 @@ def _reserve(
     quota: Quota, ctx: RequestContext, name: str, meter: Meter, metrics: ServiceMetrics
 ) -> int:
     """Returns the tokens that it has reserved for a request, or raises a 429."""
-    now, limits, output_tokens = _now(), quota.limits, meter.max_output_tokens
-    token_limits = {"tpm": limits.tpm, "daily_tokens": limits.daily_tokens}
-    stated = [(tokens, limit) for limit, tokens in token_limits.items() if tokens is not None]
+    now, limits = _now(), quota.limits
     try:
-        tokens = 0
-        if stated:
-            least_tokens, limit = min(stated)
-            if output_tokens is None:
-                output_tokens = min(_DEFAULT_OUTPUT_TOKENS, least_tokens // 4)
-            elif output_tokens > least_tokens:
-                metrics.record_limited(name, limit)
-                raise too_large_error(limit, name, limits, output_tokens)
-            tokens = meter.estimated_prompt_tokens + output_tokens
+        least = _least_token_limit(limits)
+        if least and meter.max_output_tokens and meter.max_output_tokens > least[0]:
+            metrics.record_limited(name, least[1])
+            raise too_large_error(least[1], name, limits, meter.max_output_tokens)
+        tokens = _tokens_to_reserve(limits, meter)
         if exceeded := quota.reserve(tokens, now):
             metrics.record_limited(name, exceeded.limit)
             raise limit_error(exceeded, name, limits)
         return tokens
     finally:
         ctx.response_headers += rate_limit_headers(quota, now)
+
+
+def _tokens_to_reserve(limits: Limits, meter: Meter) -> int:
+    least = _least_token_limit(limits)
+    if not least:
+        return 0
+    output_tokens = meter.max_output_tokens
+    if output_tokens is None:
+        output_tokens = meter.choices * min(_DEFAULT_OUTPUT_TOKENS, least[0] // 4)
+    return meter.estimated_prompt_tokens + output_tokens
+
+
+def _least_token_limit(limits: Limits) -> tuple[int, str] | None:
+    if limits.tpm and limits.tpm <= (limits.daily_tokens or limits.tpm):
+        return limits.tpm, "tpm"
+    return (limits.daily_tokens, "daily_tokens") if limits.daily_tokens else None
 
 
 def _now() -> Now:

@@ -52,6 +52,9 @@ class UsageConfigMaps:
     async def delete(self, date: str) -> None:
         await self._api.delete(_path(date))
 
+    def describe(self, date: str) -> str:
+        return f"the ConfigMap {SYSTEM_NAMESPACE}/{_PREFIX}{date}"
+
 
 def _path(date: str) -> str:
     return CONFIG_MAPS.path(SYSTEM_NAMESPACE, _PREFIX + date)

@@ -43,6 +43,10 @@ class UsageFiles:
         with self._folder() as folder:
             (folder / f"{date}{_SUFFIX}").unlink(missing_ok=True)
 
+    def describe(self, date: str) -> str:
+        with self._folder() as folder:
+            return str(folder / f"{date}{_SUFFIX}")
+
     def close(self) -> None:
         if self._locked:
             self._locked[1].close()

@@ -20,6 +20,7 @@ class FrontFlags(NamedTuple):
     cors: Cors | None
     context_tokens: int
     forces_usage: bool
+    continuous_usage: bool
 
 
 def read_front_flags(
@@ -65,6 +66,8 @@ def read_front_flags(
         cors=cors,
         context_tokens=int(length) if re.fullmatch("[0-9]{1,9}", length) else 0,
         forces_usage="enable-force-include-usage" in flags,
+        # With a reasoning parser, vLLM would count all the tokens so far again for each chunk.
+        continuous_usage="reasoning-parser" not in flags,
     )
 
 

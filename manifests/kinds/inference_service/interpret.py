@@ -165,6 +165,8 @@ def parse_inference_service(
     else:
         model_args = read_model_args(model, inputs, args_path, warnings)
     front = read_front_flags(custom_flags if custom else model.args, inputs, args_path, warnings)
+    if custom and not is_known_openai_server(model):  # it may refuse an option of vLLM's
+        front = front._replace(continuous_usage=False)
     layout = read_storage_layout(
         model, predictor.storage_uris, model_args, inputs, model_path, warnings
     )

@@ -28,8 +28,8 @@ def batch(number, *days, key="search"):
     return UsageBatch(number, tuple(UsageRow(day, "ns", "chat", key, 1, 10, 4, 5) for day in days))
 
 
-async def days_in(store, today=TODAY):
-    return [day async for day in Ledger(store).days(0, today)]
+def days_in(store, today=TODAY):
+    return Ledger(store).days(0, today)
 
 
 async def test_a_batch_that_a_new_leader_reads_again_is_counted_once(store):
@@ -41,10 +41,10 @@ async def test_a_batch_that_a_new_leader_reads_again_is_counted_once(store):
         await second.add("boot", again)
     await second.add("another boot", batch(1, TODAY))
     await second.save(TODAY)
-    rows = token_rows(await days_in(store), by_day=True)
+    rows = await token_rows(days_in(store), by_day=True)
     assert [(row["day"], row["requests"]) for row in rows] == [("2027-01-01", 1), ("2027-01-02", 3)]
     counts = {"requests": 4, "prompt_tokens": 40, "cached_tokens": 16, "completion_tokens": 20}
-    assert token_rows(await days_in(store), by_day=False) == [
+    assert await token_rows(days_in(store), by_day=False) == [
         {"key": "search", "namespace": "ns", "service": "chat", **counts}
     ]
 
@@ -67,7 +67,7 @@ async def test_on_a_cluster_gpu_time_runs_on_without_writes_and_without_a_leader
     ledger = Ledger(store)
     await ledger.hold_gpus({}, NOON_S + 13 * 3600)
     await ledger.save(TODAY + 1)
-    rows = gpu_rows(await days_in(store, TODAY + 1), by_day=True, unix_s=NOON_S + DAY_S)
+    rows = await gpu_rows(days_in(store, TODAY + 1), by_day=True, unix_s=NOON_S + DAY_S)
     assert [row["gpu_hours"] for row in rows] == [24, 2]
 
 
@@ -79,7 +79,7 @@ async def test_under_up_gpu_time_ends_with_a_killed_autoscaler(store):
     ledger = Ledger(store)
     await ledger.hold_gpus({}, NOON_S + 3 * DAY_S)
     await ledger.save(TODAY + 3)
-    rows = gpu_rows(await days_in(store, TODAY + 3), by_day=False, unix_s=NOON_S + 3 * DAY_S)
+    rows = await gpu_rows(days_in(store, TODAY + 3), by_day=False, unix_s=NOON_S + 3 * DAY_S)
     assert rows == [{"namespace": "ns", "service": "chat", "gpu_hours": 1}]
 
 
@@ -112,7 +112,7 @@ def test_version_1_opens_and_is_what_is_written():
 async def test_a_day_that_cannot_be_read_is_named_and_not_overwritten(store, content):
     await store.save(date_of(TODAY), content, "")
     ledger = Ledger(store)
-    with pytest.raises(HeadraceError, match="the usage of 2027-01-02 cannot be read"):
+    with pytest.raises(HeadraceError, match=r"the usage of 2027-01-02 cannot be read.*delete /"):
         await ledger.add("boot", batch(1, TODAY))
     await ledger.save(TODAY)
     assert (await store.load(date_of(TODAY)))[0] == content

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autoscaler.usage.shares import share_limits
+from autoscaler.usage.shares import share_limits, still_counted
 from serve.gateway.quota import Now, Quota
 from serve.protocol import DAY_S, Amounts, Limits
 
@@ -69,6 +69,41 @@ def test_a_team_that_keeps_within_its_limits_is_never_refused():
     team = Team(Limits(rpm=600, tpm=100_000, concurrency=30, daily_tokens=10**6), gateways=3)
     team.run(180, per_s=3)
     assert team.refused == 0
+
+
+@pytest.mark.parametrize("workers", [1, 4, 20])
+def test_a_pool_of_clients_as_large_as_its_concurrency_waits_a_moment_and_is_never_refused(workers):
+    rng, quotas = random.Random(workers), [Quota(Limits(concurrency=workers), 0) for _ in range(2)]
+    ends, waiting, admitted = [(0, None)] * workers, [], 0
+    for tick in range(120 * TICKS_PER_S):
+        now = Now(tick / TICKS_PER_S, 0)
+        if tick % TICKS_PER_S == 0:
+            for quota in quotas:
+                quota.waiting = sum(at is quota for _, at in waiting)
+            shares = share_limits([quota.load(now) for quota in quotas], Amounts(), 0)
+            for quota, share in zip(quotas, shares, strict=True):
+                quota.take_share(share, now)
+        for ended in [end for end in ends if end[0] <= now.loop_s]:
+            ends.remove(ended)
+            if ended[1]:
+                ended[1].settle(0, 0, now)
+            waiting.append((now.loop_s, rng.choice(quotas)))
+        for since_s, quota in list(waiting):
+            assert now.loop_s - since_s <= 2
+            if not quota.may_fit_next_share(0, now):
+                assert quota.reserve(0, now) is None
+                waiting.remove((since_s, quota))
+                ends.append((now.loop_s + rng.uniform(0.5, 3), quota))
+                admitted += 1
+    assert admitted > 0.8 * workers * 120 / 1.75
+
+
+def test_what_a_gateway_had_used_leaves_the_minute_as_it_would_have_there():
+    quota = Quota(Limits(rpm=600), 0)
+    for at_s in (0, 30, 30, 59):
+        quota.reserve(0, Now(at_s, 0))
+    load = quota.load(Now(59, 0))
+    assert [still_counted([(load, s)]).rpm for s in (0, 6, 30, 36, 60)] == [4, 3, 3, 1, 0]
 
 
 def test_the_last_shares_hold_while_the_autoscaler_is_away():

@@ -40,5 +40,7 @@ def test_a_form_that_is_cut_anywhere_is_refused():
 def test_json_and_very_many_parts_are_refused():
     with pytest.raises(ApiError, match="takes multipart/form-data"):
         FormBody(b"{}", "application/json")
+    with pytest.raises(ApiError, match="semicolons"):
+        FormBody(*form({";" * 1000: ""}))
     with pytest.raises(ApiError, match="over 100 parts"):
         FormBody(*form({str(number): "" for number in range(MAX_PARTS)}))

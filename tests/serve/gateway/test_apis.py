@@ -208,6 +208,9 @@ async def test_every_served_name_answers_and_its_card_keeps_the_length_at_zero(r
     await rig.route_to(echo, aliases=["legacy"], context_tokens=2048)
     for name in ("legacy", "default/demo/legacy"):
         assert (await rig.ask(model=name)).json()["body"]["model"] == "demo"
+    newer = await rig.route(echo, name="legacy")
+    await rig.publish(await rig.route(aliases=["legacy"]), newer)
+    assert (await rig.ask(model="legacy")).json()["body"]["model"] == "legacy"
     await rig.route_to(aliases=["legacy"])
     cards = (await rig.http.get("/v1/models/")).json()["data"]
     assert [(c["id"], c["max_model_len"]) for c in cards] == [("demo", 2048), ("legacy", 2048)]

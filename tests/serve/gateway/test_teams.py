@@ -99,6 +99,25 @@ async def test_a_stream_that_its_caller_leaves_is_counted_up_to_there(rig, resum
         assert await counted(rig) == [("", 1, 10, 0, 3)]
 
 
+@pytest.mark.parametrize("stream", [1, "true"])
+async def test_a_stream_is_counted_however_it_is_asked_for(rig, stream):
+    await rig.route_to(streaming(False))
+    await rig.ask(stream=stream)
+    assert await counted(rig) == [("", 1, 10, 0, 5)]
+
+
+async def test_usage_that_a_server_sends_with_its_last_choice_still_reaches_the_caller(rig):
+    async def with_last_choice(request):
+        chunk = {"choices": [{"finish_reason": "stop"}], "usage": usage(5)}
+        return await begin_stream(
+            request, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
+        )
+
+    await rig.route_to(with_last_choice)
+    text = (await rig.ask(stream=True, stream_options={"include_usage": True})).text
+    assert parse_event(text.split("\n\n")[-3])["usage"] == usage(5)
+
+
 async def test_a_resumed_stream_and_a_retried_request_are_counted_once_and_an_error_not(rig):
     await rig.route_to(streaming(True, stop_after=3, then=die), streaming(True))
     assert (await rig.ask(stream=True)).text.count('"text":"a"') == 5
@@ -152,6 +171,8 @@ async def test_tokens_are_reserved_first_and_settled_on_the_real_usage(rig):
     await rig.until(waiting=1)
     assert (await rig.ask(SEARCH, max_tokens=600)).json()["error"]["code"] == "rate_limit_exceeded"
     assert "lower max_tokens" in (await rig.ask(SEARCH, max_tokens=600, n=2)).text
+    for fields in ({"max_tokens": 1200.0}, {"max_tokens": 400, "prompt": ["a", "b", "c"]}):
+        assert "may generate 1,200 tokens" in (await rig.ask(SEARCH, **fields)).text
     await limit_to(rig, answer, tpm=1000)
     await waiting
     statuses = [(await rig.ask(SEARCH, max_tokens=600)).status_code for _ in range(4)]
