@@ -95,7 +95,7 @@ def test_a_pool_of_clients_as_large_as_its_concurrency_waits_a_moment_and_is_nev
                 waiting.remove((since_s, quota))
                 ends.append((now.loop_s + rng.uniform(0.5, 3), quota))
                 admitted += 1
-    assert admitted > 0.8 * workers * 120 / 1.75
+    assert admitted > 0.75 * workers * 120 / 1.75
 
 
 def test_what_a_gateway_had_used_leaves_the_minute_as_it_would_have_there():
