@@ -51,7 +51,7 @@ def test_three_teams_get_a_right_bill_across_new_gateways_and_a_new_leader(clust
     wait_until(lambda: len(cluster.pods(SYSTEM, AUTOSCALERS)) == 2, "the old autoscalers to go")
     for url in gateway_urls():
         teams.url = url
-        with pytest.raises(openai.RateLimitError, match="insufficient_quota"):
+        with pytest.raises(openai.RateLimitError, match="200 tokens a day"):
             teams.support()
         teams.lab()
     assert bills() == [teams.bill] * 2

@@ -40,7 +40,7 @@ def test_three_teams_get_a_right_bill_across_restarts(tmp_path):
         assert system.process.wait(120) == 0
     with up(file, "--gpus=1") as system:
         teams.url = system.url
-        with pytest.raises(openai.RateLimitError, match="insufficient_quota"):
+        with pytest.raises(openai.RateLimitError, match="200 tokens a day"):
             teams.support()
         teams.lab()
         assert bill_in(json.loads(usage(system, "--json"))) == teams.bill
