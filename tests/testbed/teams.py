@@ -1,9 +1,16 @@
 """Three teams with different limits, for tests of their bill under `up` and on a cluster."""
 
+import json
 from collections import defaultdict
 
 import anthropic
 import openai
+import pytest
+
+from tests.testbed.cluster_client import AUTOSCALERS, GATEWAYS, SYSTEM
+from tests.testbed.product import QUICK
+from tests.testbed.services import synthetic
+from tests.testbed.waiting import wait_until
 
 KEYS = """\
 sk-search name=search rpm=3
@@ -58,3 +65,48 @@ class Teams:
 
 def bill_in(rows):
     return {r["key"]: [r["requests"], r["prompt_tokens"], r["completion_tokens"]] for r in rows}
+
+
+def bill_outlives_gateways_and_leader(cluster, namespace):
+    """Has the teams use both gateways of a cluster, before and after all its pods are replaced."""
+
+    def bills():
+        urls = (
+            f"http://{pod['status']['podIP']}:8081" for pod in cluster.pods(SYSTEM, AUTOSCALERS)
+        )
+        outputs = (cluster.headrace("usage", "--json", "--url", url).stdout for url in urls)
+        return [bill_in(r for r in json.loads(o) if r["namespace"] == namespace) for o in outputs]
+
+    def restart(deployment):
+        cluster.kubectl("rollout", "restart", "-n", SYSTEM, f"deploy/{deployment}")
+        cluster.kubectl("rollout", "status", "-n", SYSTEM, f"deploy/{deployment}")
+
+    def gateway_urls():
+        pods = cluster.pods(SYSTEM, GATEWAYS)
+        running = (pod for pod in pods if not pod["metadata"].get("deletionTimestamp"))
+        return [f"http://{pod['status']['podIP']}:8080" for pod in running]
+
+    def has_its_routes(url):
+        models = cluster.http.get(f"{url}/v1/models", headers={"x-api-key": "sk-lab"})
+        return models.json()["data"]
+
+    cluster.apply(namespace, SECRET, synthetic(annotations=USES_SECRET, model={"args": [QUICK]}))
+    wait_until(lambda: cluster.status(namespace).get("ready"), "a replica")
+    status = wait_until(lambda: cluster.get(namespace, "isvc", "demo")["status"], "its status")
+    assert "line 3: rpm must be" in status["warnings"][0]
+    teams = Teams("", f"{namespace}/demo")
+    for url, asks in zip(gateway_urls(), (teams.support, teams.search), strict=True):
+        teams.url = url
+        wait_until(lambda: has_its_routes(teams.url), "a gateway's routes")
+        asks()
+        teams.lab()
+    assert bills() == [teams.bill] * 2
+    restart("headrace-gateway")
+    restart("headrace-autoscaler")
+    wait_until(lambda: len(cluster.pods(SYSTEM, AUTOSCALERS)) == 2, "the old autoscalers to go")
+    for url in gateway_urls():
+        teams.url = url
+        with pytest.raises(openai.RateLimitError, match="200 tokens a day"):
+            teams.support()
+        teams.lab()
+    assert bills() == [teams.bill] * 2
