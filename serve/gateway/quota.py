@@ -123,7 +123,7 @@ class Quota:
     def load(self, now: Now) -> TeamLoad:
         # The last few seconds alone would be mostly chance for a team with few requests.
         usual = self.requests.total(now.loop_s) * _DEMAND_WINDOW_S / RATE_WINDOW_S
-        by_age = (window.by_age(now.loop_s) for window in (self.requests, self.tokens))
+        requests, tokens = self.requests.by_age(now.loop_s), self.tokens.by_age(now.loop_s)
         return TeamLoad(
             limits=self.limits,
             used=self._used(now),
@@ -131,7 +131,7 @@ class Quota:
             demand=self._asked.total(now.loop_s) + usual + self._running,
             was_refused=now.loop_s < self._refused_s + _DEMAND_WINDOW_S,
             waiting=self.waiting,
-            by_age=tuple(zip_longest(*by_age, fillvalue=0)),
+            by_age=tuple(zip_longest(requests, tokens, fillvalue=0)),
         )
 
     def take_share(self, share: TeamShare, shared: Now) -> None:
