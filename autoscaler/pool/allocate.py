@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from autoscaler.pool import config, turns
 from autoscaler.pool.ledger import Account, Ledger, Tenant
@@ -23,8 +23,9 @@ def allocate(needs: Sequence[Need], inventory: Inventory, now_s: float) -> list[
     # As in Kubernetes, a nomination does not hold against a higher priority.
     for priority in sorted(lacking, reverse=True):
         _serve(lacking[priority], placer, now_s)
+    crowded = {node for some in lacking.values() for a in some for node in a.need.shape.crowded}
     for account in ledger.accounts:
-        _use_free_gpus(account, placer)
+        _use_free_gpus(account, placer, crowded)
     pods = PendingPods(ledger, inventory)
     return [_grant(account, ledger, pods) for account in ledger.accounts]
 
@@ -79,11 +80,15 @@ def _give_turns(waiters: Iterable[Account], placer: Placer, now_s: float) -> Non
             placer.place_in_turn(account)
 
 
-def _use_free_gpus(account: Account, placer: Placer) -> None:
+def _use_free_gpus(account: Account, placer: Placer, crowded: Set[str]) -> None:
     """Gives GPUs that nobody needs to replicas that wait for a drain, and then to kept ones."""
     while account.nominations and placer.place_on_free(account):
         account.nominations.pop()
         account.add(-1)
+    # One that is leaving a node for its CPU or memory still finds GPUs free, and would come back.
+    leaving = (node for h in account.need.holders if h.draining for node, _ in h.gpus)
+    if crowded and not crowded.isdisjoint(leaving):
+        return
     while account.need.needed <= account.count < account.need.kept and not account.preemptions:
         if not placer.place_on_free(account):
             return

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import resource
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from serve.server import raise_file_limit
 _SENDING_AT_ONCE = 200
 _HOLD_S = 5  # for how long a flood stays after its last request has been sent
 _SAMPLE_S = 0.02
+_SPARE_FILES = 500
 
 
 class Flood(NamedTuple):
@@ -73,7 +75,12 @@ def run_floods(folder: Path) -> Iterator[FloodResult]:
     raise_file_limit()
     with running_system(folder) as system:
         (gateway,) = system.processes("headrace gateway")
+        # This process needs a file for each connection too, and some more of its own.
+        max_connections = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES
         for flood in _floods():
+            if flood.connections > max_connections:
+                name = f"{flood.name}; only {max_connections:,}, for the limit on open files"
+                flood = flood._replace(name=name, connections=max_connections)
             yield uvloop.run(_run(flood, httpx.URL(system.url), gateway))
 
 

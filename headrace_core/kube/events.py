@@ -21,7 +21,9 @@ async def pod_creation_problem(api: KubeClient, owner: Object) -> Problem | None
 
 async def pod_setup_problem(api: KubeClient, pod: Object, now_s: float) -> Problem | None:
     """Returns why a scheduled pod does not start. Its status looks like that of a long pull."""
-    for event in reversed(await _warning_events(api, pod)):
+    latest_first = reversed(await _warning_events(api, pod))
+    # A busy kubelet times out on volumes that are fine, which must not hide a lasting cause.
+    for event in sorted(latest_first, key=lambda event: "timed out" in event["message"]):
         last_seen = event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]
         recent = now_s - pods.parse_timestamp_s(last_seen) < _REPEATED_WITHIN_S
         if recent and event["reason"] in _SETUP_FAILURES:

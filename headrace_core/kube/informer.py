@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _RETRY = Backoff(first_s=1, max_s=8)
 _MIN_WATCH_S = 1  # between the starts of two watches; a proxy may end each at once
 _ABSENT_RETRY_S = 10
+_REFUSED_WITHIN_S = 5
 
 
 class Informer:
@@ -123,14 +124,21 @@ class Informer:
 
     @contextmanager
     def _checking_right(self, verb: str) -> Iterator[None]:
+        def allow() -> None:
+            if self._forbidden_verb == verb:
+                self._forbidden_verb = ""
+
+        # A refusal comes at once, and a watch of what seldom changes is silent for minutes.
+        not_refused = asyncio.get_running_loop().call_later(_REFUSED_WITHIN_S, allow)
         try:
             yield
         except KubeError as error:
             if error.status == HTTPStatus.FORBIDDEN:
                 self._forbidden_verb = verb
             raise
-        if self._forbidden_verb == verb:
-            self._forbidden_verb = ""
+        finally:
+            not_refused.cancel()
+        allow()
 
     def _replace(self, items: list[Object], version: int) -> None:
         """Caches a list of this resourceVersion, and keeps the writes that are newer than it."""

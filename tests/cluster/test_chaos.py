@@ -13,7 +13,8 @@ from tests.testbed.cluster_client import AUTOSCALERS, GATEWAYS, SYSTEM
 from tests.testbed.services import synthetic
 from tests.testbed.waiting import wait_until
 
-pytestmark = pytest.mark.slow
+# As the first test on its cluster, it also waits for that and for the images.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 ROUNDS = 3
 

@@ -221,7 +221,9 @@ def test_kept_replicas_leave_a_crowded_node_one_at_a_time():
     grants = allocate([idle, busy, waiter], inventory, 0)
     assert [len(grant.preemptions) for grant in grants] == [1, 0, 0]
     idle = idle._replace(holders=(idle.holders[0]._replace(draining=True), idle.holders[1]))
-    assert not any(grant.preemptions for grant in allocate([idle, busy, waiter], inventory, 0))
+    grants = allocate([idle, busy, waiter], inventory, 0)
+    assert not any(grant.preemptions for grant in grants)
+    assert grants[0].replicas == 1  # the one that is leaving is not replaced
 
 
 def test_a_search_that_failed_is_not_repeated_for_each_quota():
