@@ -27,12 +27,15 @@ def recommend(
     """Returns the replicas for the demand. `previous` is the last recommendation's `for_load`.
 
     That count changes only when the load is surely over or surely under it, so noise moves nothing.
+    With a latency objective it grows as soon as the load is likely over, since a capacity that was
+    learnt has no room for the wait.
     """
 
     def replicas(load: float) -> int:
         return replicas_for(load / demand.per_replica, config)
 
-    if replicas(min(demand.low, demand.ceiling)) > previous:
+    at_least = demand.load if observation.scaling.objective else demand.low
+    if replicas(min(at_least, demand.ceiling)) > previous:
         for_load = replicas(min(demand.load, demand.ceiling))
     elif observation.metrics_complete:
         for_load = min(previous, replicas(demand.high))

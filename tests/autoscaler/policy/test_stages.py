@@ -12,7 +12,7 @@ from autoscaler.policy.policy import Policy
 from autoscaler.policy.recommend import Recommendation, recommend
 from autoscaler.policy.service_time import ServiceTime
 from autoscaler.policy.stabilize import Stabilizer
-from manifests.spec import Scaling
+from manifests.spec import LatencyObjective, Scaling
 from tests.autoscaler.policy.scenario import Scenario
 
 CONFIG = PolicyConfig()
@@ -98,6 +98,12 @@ def test_the_service_time_is_fitted_over_batch_sizes():
 def test_the_count_moves_only_when_the_load_is_surely_past_it(low, high, count):
     demand = Demand("offered load", 5, (low + high) / 2, low, high)
     assert recommend(demand, 4, SEEN, CONFIG).replicas == count
+
+
+def test_with_an_objective_the_count_grows_once_the_load_is_likely_past_it():
+    demand = Demand("offered load", 5, load=21, low=18, high=24)
+    with_objective = SEEN._replace(scaling=Scaling(objective=LatencyObjective(2)))
+    assert [recommend(demand, 4, s, CONFIG).replicas for s in (SEEN, with_objective)] == [4, 5]
 
 
 def test_a_stalled_replica_is_no_capacity():
