@@ -108,7 +108,7 @@ def test_version_1_opens_and_is_what_is_written():
     assert json.loads(gzip.decompress(day.to_bytes())) == VERSION_1
 
 
-@pytest.mark.parametrize("content", [b"damaged", gzip.compress(b'{"version": 2}')])
+@pytest.mark.parametrize("content", [b"damaged", gzip.compress(b'{"version": 2}')], ids=range(2))
 async def test_a_day_that_cannot_be_read_is_named_and_not_overwritten(store, content):
     await store.save(date_of(TODAY), content, "")
     ledger = Ledger(store)
