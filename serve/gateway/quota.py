@@ -79,6 +79,7 @@ class Quota:
         self.waiting = 0  # requests that wait for the next share
         self.requests, self.tokens = Window(RATE_WINDOW_S), Window(RATE_WINDOW_S)
         self._shared = Now(0, 0)
+        self._by_weight = self._stale = _by_weight(limits, 1)
         self._asked = Window(_DEMAND_WINDOW_S)
         self._refused_s = -math.inf
         self._running = self._reserved_tokens = self._tokens_today = self._day = 0
@@ -86,6 +87,7 @@ class Quota:
     def set_limits(self, limits: Limits, now_s: float) -> None:
         if limits != self.limits:  # the share is of the former ones
             self.limits, self.created_s, self.share = limits, now_s, None
+            self._by_weight = _by_weight(limits, 1)
 
     def may_fit_next_share(self, tokens: int, now: Now) -> bool:
         """Returns whether a request is held up only by how the limits are shared at the moment."""
@@ -115,10 +117,11 @@ class Quota:
             self._tokens_today = self._settled_today(now) + used_tokens
             self._day = now.day
 
-    def used_everywhere(self, now: Now) -> Amounts:
-        """Returns the team's use on all gateways, as far as this one knows."""
-        _, elsewhere = self._share_in_force(now)
-        return Amounts._make(map(sum, zip(self._used(now), elsewhere, strict=True)))
+    def minute_everywhere(self, now: Now) -> tuple[float, float]:
+        """Returns the last minute's requests and tokens on all gateways, as far as is known."""
+        elsewhere = self._share_in_force(now).elsewhere
+        tokens = self.tokens.total(now.loop_s) + self._reserved_tokens
+        return self.requests.total(now.loop_s) + elsewhere.rpm, tokens + elsewhere.tpm
 
     def load(self, now: Now) -> TeamLoad:
         # The last few seconds alone would be mostly chance for a team with few requests.
@@ -136,9 +139,16 @@ class Quota:
 
     def take_share(self, share: TeamShare, shared: Now) -> None:
         self.share, self._shared = share, shared
+        self._by_weight = _by_weight(self.limits, share.weight)
+        # Unlike a minute's, the day's use does not go out of date.
+        self._stale = TeamShare(
+            self._by_weight.allowances._replace(daily_tokens=share.allowances.daily_tokens),
+            Amounts(daily_tokens=share.elsewhere.daily_tokens),
+            share.weight,
+        )
 
     def _exceeded(self, tokens: int, now: Now) -> list[Exceeded]:
-        allowances, elsewhere = self._share_in_force(now)
+        allowances, elsewhere, _ = self._share_in_force(now)
         exceeded = []
         for name, limit, wanted, own, allowance, others in zip(
             Limits._fields,
@@ -171,19 +181,10 @@ class Quota:
     def _settled_today(self, now: Now) -> int:
         return self._tokens_today if self._day == now.day else 0
 
-    def _share_in_force(self, now: Now) -> tuple[Amounts, Amounts]:
-        """Returns up to what this gateway may use, and what the others have used."""
-        share, is_today = self.share, self._shared.day == now.day
-        if share and is_today and now.loop_s < self._shared.loop_s + SHARE_STALE_S:
-            return share.allowances, share.elsewhere
-        weight = share.weight if share else 1
-        by_weight = Amounts._make(weight * (limit or 0) for limit in self.limits)
-        if share and is_today:  # unlike a minute's, the day's use does not go out of date
-            return (
-                by_weight._replace(daily_tokens=share.allowances.daily_tokens),
-                Amounts(daily_tokens=share.elsewhere.daily_tokens),
-            )
-        return by_weight, Amounts()
+    def _share_in_force(self, now: Now) -> TeamShare:
+        if not self.share or self._shared.day != now.day:
+            return self._by_weight
+        return self.share if now.loop_s < self._shared.loop_s + SHARE_STALE_S else self._stale
 
     def _wait_s(self, limit: str, excess: float, now: Now) -> float:
         """Returns when to try again. A second is enough for a new share, or for a request's end."""
@@ -194,3 +195,8 @@ class Quota:
         if limit == "tpm":
             return self.tokens.until_lower_s(excess - self._reserved_tokens, now.loop_s)
         return DAY_S - now.unix_s % DAY_S
+
+
+def _by_weight(limits: Limits, weight: float) -> TeamShare:
+    """Returns the share of a gateway that does not know what the others have used."""
+    return TeamShare(Amounts._make(weight * (limit or 0) for limit in limits), Amounts(), weight)

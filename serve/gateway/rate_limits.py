@@ -18,10 +18,11 @@ _LONGEST_USEFUL_RETRY_S = 120  # the openai client waits no longer
 
 
 def rate_limit_headers(quota: Quota, now: Now) -> list[Header]:
-    limits, used, headers = quota.limits, quota.used_everywhere(now), []
+    limits, headers = quota.limits, []
+    requests, tokens = quota.minute_everywhere(now)
     for unit, limit, taken, window in (
-        (b"requests", limits.rpm, used.rpm, quota.requests),
-        (b"tokens", limits.tpm, used.tpm, quota.tokens),
+        (b"requests", limits.rpm, requests, quota.requests),
+        (b"tokens", limits.tpm, tokens, quota.tokens),
     ):
         if limit is not None:
             headers += [
