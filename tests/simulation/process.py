@@ -33,6 +33,7 @@ class Engine:
 
     name, needs_weights, notes, adapters = "simulated", False, (), ()
     chat, kv_cache_tokens, capacity = True, 0, CAPACITY
+    context_tokens = 0
 
     def __init__(self, process, start_s):
         self._process, self._start_s = process, start_s
