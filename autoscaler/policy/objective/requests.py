@@ -36,6 +36,7 @@ class RecentRequests:
     def __init__(self) -> None:
         self.timings: deque[RequestTiming] = deque(maxlen=CONFIG.max_requests)
         self._admitted_s: deque[float] = deque(maxlen=CONFIG.max_requests)
+        self._maybe_old = 0  # how many of those kept may be from before the last shift
 
     def add(
         self, timings: Sequence[RequestTiming], now_s: float, *, overloaded: bool = False
@@ -45,10 +46,13 @@ class RecentRequests:
         self._admitted_s.extend(now_s - timing.total_s for timing in timings)
         prefills = [math.log(prefill_tokens(timing)) for timing in self.timings]
         outputs = [math.log(timing.output_tokens) for timing in self.timings]
+        # A shift shows before all of the latest are new, so the rest go as more requests come.
+        is_shifting, self._maybe_old = self._maybe_old > 0, self._maybe_old - len(timings)
         if _has_shifted(prefills) or (not overloaded and _has_shifted(outputs)):
-            while len(self.timings) > CONFIG.shift_requests:
-                self.timings.popleft()
-                self._admitted_s.popleft()
+            is_shifting, self._maybe_old = True, CONFIG.shift_requests
+        while is_shifting and len(self.timings) > CONFIG.shift_requests:
+            self.timings.popleft()
+            self._admitted_s.popleft()
 
     def prefill_growth(self, at_s: float) -> float:
         """Returns the mean prefill at this time over that of `mix`, if it is surely rising."""
