@@ -127,8 +127,7 @@ def a_wait_is_told_and_neither_billed_nor_taken_for_a_start(pool):
     assert pool.metric("replica_seconds_total", "waiter") == 0
     assert pool.metric("gpu_seconds_total", "waiter") == 0
     assert pool.metric("gpu_seconds_total", "owner") > 8 * 25
-    events = pool.events("WaitingForGPUs")  # a write that is retried may record one again
-    assert {name for name, _ in events} == {"waiter"}, events
+    assert [name for name, _ in pool.events("WaitingForGPUs")] == ["waiter"]
 
 
 def what_cannot_fit_holds_nothing_and_says_so(pool, folder):
