@@ -13,6 +13,10 @@ from tests.testbed.rig import Rig
 _LONGEST_FIRST = ("cluster", "controlplane", "system", "simulation", "engines")
 
 isolate()
+# These hold whole scenarios, whose failed assertions should show their values as a test's do.
+pytest.register_assert_rewrite(
+    "tests.testbed.gateway_scaling", "tests.testbed.pool", "tests.testbed.teams"
+)
 # The tests start hundreds of Python processes, each of which would compile its imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # torch's idle threads would spin on the cores that the other workers need.

@@ -28,8 +28,10 @@ class Pool:
     def __init__(self, cluster, namespace):
         self.cluster, self.namespace = cluster, namespace
 
+        # A namespace's pods are deleted first, and its services claim GPUs until they follow.
         def gpus_in_use():
-            return "nvidia.com/gpu" in cluster.kubectl("get", "pods", "-A", "-o", "json").stdout
+            left = cluster.kubectl("get", "pods,inferenceservices", "-A", "-o", "json").stdout
+            return "nvidia.com/gpu" in left
 
         wait_until(lambda: not gpus_in_use(), "the last test's GPUs to be free")
 
