@@ -50,7 +50,7 @@ def run(
 ) -> None:
     """Run a PyTorchJob, an MPIJob or a TrainJob, show its output, and exit with its code."""
     from headrace.training.job import RunTarget
-    from headrace.training.read import one_job
+    from headrace.training.read import one_job, wanted_runtime
     from manifests.read import read_manifests
 
     if local and (detach or context):
@@ -58,7 +58,10 @@ def run(
     documents = read_manifests(files)
     if local:
         _exit_with(_run_locally(documents))
-    one_job(documents, RunTarget())  # a bad manifest is reported without a cluster
+    # A bad manifest is reported without a cluster, as far as that can be told without its runtime.
+    target = RunTarget(namespace or "default")
+    if not wanted_runtime(documents, target):
+        one_job(documents, target)
     final_state = _with_cluster(context, lambda api: _submit(api, documents, namespace, detach))
     if final_state:
         _exit_with(final_state)
@@ -83,18 +86,23 @@ async def _submit(
     from headrace.cli.cluster import has_job_controller
     from headrace.training.job import RunTarget
     from headrace.training.kubernetes import manage
+    from headrace.training.kubernetes.runtimes import read_cluster_runtimes
     from headrace.training.kubernetes.wait import wait_for_job
-    from headrace.training.read import is_job, one_job
+    from headrace.training.read import is_job, one_job, wanted_runtime
+    from headrace.training.runtimes.catalog import is_runtime
     from manifests.read import is_inference_service
 
-    job = one_job(documents, RunTarget(namespace or api.namespace))
+    target = RunTarget(namespace or api.namespace)
+    wanted = wanted_runtime(documents, target)
+    job = one_job(documents, target, await read_cluster_runtimes(api, *wanted) if wanted else None)
     if namespace not in (None, job.namespace):
         raise BadInput(f"the manifest names the namespace {job.namespace}, not {namespace}")
     other_objects = []
     for document in documents:
         if is_inference_service(document):
             raise BadInput(f"{document.locate()}: is not a job; a service is for `headrace apply`")
-        if not is_job(document) and document.body.get("kind") != "Node":
+        # A runtime is not applied: the cluster may lack its CRD, or others may use the one it has.
+        if not (is_job(document) or is_runtime(document) or document.body.get("kind") == "Node"):
             require_identity(document)
             other_objects.append(document.body)
 
@@ -110,6 +118,7 @@ async def _submit(
         print_warning(f"{job.name}: {warning}")
     err.print(strip_controls(f"Submitted {key} to {api.context}, with {len(job.ranks)} pod(s)."))
     if detach:
+        print(key)  # for a script, which cannot know a generated name
         return None
     try:
         return await wait_for_job(api, job.namespace, job.name, _print_log_line, _PhasePrinter())

@@ -11,20 +11,24 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from headrace.training.function import trainer_for
+from headrace.training.function import program_for, trainer_for
 from headrace.training.job import Job, RunTarget
 from headrace.training.kubernetes import manage
 from headrace.training.kubernetes.observe import read_job
+from headrace.training.kubernetes.runtimes import read_cluster_runtimes
 from headrace.training.kubernetes.wait import read_logs, wait_for_job
 from headrace.training.local.run import LocalRun, this_machine
 from headrace.training.output import format_line
 from headrace.training.read import MAX_NAME, parse_job
+from headrace.training.runtimes.catalog import Catalog, ClusterRuntimes, RuntimeEntry
+from headrace.training.runtimes.read import read_runtime
+from headrace.training.runtimes.summary import RuntimeSummary
 from headrace.training.status import JobStatus
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.gpus import visible_gpus
 from headrace_core.kube.client import KubeClient, connect
 from headrace_core.kube.objects import Object
-from manifests.parse.merge import env_items
+from manifests.parse.documents import Document, manifest_files, read_documents
 from manifests.parse.metadata import to_valid_name
 
 _Result = TypeVar("_Result")
@@ -38,13 +42,32 @@ class JobClient:
     >>> client.wait(name).exit_code
     0
 
+    `runtime_files` are files or folders with TrainingRuntimes, which win over the cluster's.
+
     Methods raise `BadInput` for what the caller got wrong, and otherwise `HeadraceError`.
     """
 
     def __init__(
-        self, *, local: bool = False, namespace: str | None = None, context: str | None = None
+        self,
+        *,
+        local: bool = False,
+        namespace: str | None = None,
+        context: str | None = None,
+        runtime_files: str | Path | Sequence[str | Path] = (),
     ) -> None:
         self._backend = _LocalBackend() if local else _ClusterBackend(namespace, context)
+        paths = [runtime_files] if isinstance(runtime_files, str | Path) else runtime_files
+        self._runtime_files = [Path(path) for path in paths]
+
+    def runtimes(self) -> list[RuntimeSummary]:
+        """Returns the runtimes that `submit` takes by name: the files', the cluster's and ours."""
+        catalog = Catalog(self._documents(), self._backend.runtimes(""))
+        for kind in catalog.cluster.forbidden if catalog.cluster else ():
+            warnings.warn(f"you may not list the cluster's {kind}s", stacklevel=2)
+        by_name: dict[str, RuntimeEntry] = {}
+        for entry in catalog.entries():
+            by_name.setdefault(entry.name, entry)
+        return [RuntimeSummary.of(entry) for entry in by_name.values()]
 
     def submit(
         self,
@@ -64,19 +87,24 @@ class JobClient:
     ) -> str:
         """Starts a TrainJob that calls `function`, and returns its name.
 
-        The function is sent as source, so it must do its own imports. `resources` are each
-        node's, and `pod` is merged into each pod's spec.
+        The function is sent as source, so it must do its own imports. `runtime` is the name of
+        one of `runtimes()`, which gives whatever is not stated here. `resources` are each node's,
+        and `pod` is merged into each pod's spec.
         """
-        trainer = trainer_for(function, args, kwargs or {}, runtime, self._backend.python)
-        trainer["env"] += env_items({k: str(v).replace("$", "$$") for k, v in (env or {}).items()})
+        program = program_for(function, args, kwargs or {})
+        catalog = Catalog(self._documents(), self._backend.runtimes(runtime))
+        kind = catalog.kind_of(runtime)
+        chosen = read_runtime(catalog.find(runtime, kind, "", [], any_namespace=True))
+        trainer = trainer_for(program, env or {}, chosen, self._backend.python)
         trainer["resourcesPerNode"] = {"limits": dict(resources or {})}
         options = {"numNodes": nodes, "numProcPerNode": processes_per_node, "image": image}
         trainer |= {field: value for field, value in options.items() if value is not None}
         stem = to_valid_name(function.__name__)[: MAX_NAME - 7].rstrip("-")
         name = name or f"{stem}-{secrets.token_hex(3)}"
-        overrides = [{"targetJobs": [{"name": "node"}], "spec": dict(pod or {})}]
+        targets = [{"name": group.name} for group in chosen.groups]
+        overrides = [{"targetJobs": targets, "spec": dict(pod or {})}]
         spec = {
-            "runtimeRef": {"name": runtime},
+            "runtimeRef": {"name": runtime, "kind": kind},
             "trainer": trainer,
             "podTemplateOverrides": overrides,
         }
@@ -86,7 +114,7 @@ class JobClient:
             "metadata": {"name": name, "annotations": dict(annotations or {})},
             "spec": spec,
         }
-        for warning in self._backend.submit(manifest):
+        for warning in self._backend.submit(manifest, catalog):
             warnings.warn(f"{name}: {warning}", stacklevel=2)
         return name
 
@@ -107,6 +135,11 @@ class JobClient:
         """Stops the job if it runs, and removes it with its logs."""
         self._backend.delete(name)
 
+    def _documents(self) -> list[Document]:
+        """Reads the runtimes' files, at each call, so that a notebook sees an edit to them."""
+        files = (file for path in self._runtime_files for file in manifest_files(path))
+        return [document for file in files for document in read_documents(file)]
+
 
 class _ClusterBackend:
     """Runs jobs on a cluster, with a new connection for each call."""
@@ -116,9 +149,14 @@ class _ClusterBackend:
     def __init__(self, namespace: str | None, context: str | None) -> None:
         self._namespace, self._context = namespace, context
 
-    def submit(self, manifest: Object) -> list[str]:
+    def runtimes(self, name: str) -> ClusterRuntimes | None:
+        return self._call(lambda api, namespace: read_cluster_runtimes(api, namespace, name))
+
+    def submit(self, manifest: Object, catalog: Catalog) -> list[str]:
         return self._call(
-            lambda api, namespace: manage.submit(api, parse_job(manifest, RunTarget(namespace)))
+            lambda api, namespace: manage.submit(
+                api, parse_job(manifest, RunTarget(namespace), catalog)
+            )
         )
 
     def wait(self, name: str, timeout_s: float | None) -> None:
@@ -167,8 +205,8 @@ class _ClusterBackend:
 class _LocalJob:
     """Runs one job on a thread, with its output in a file."""
 
-    def __init__(self, job: Job) -> None:
-        self.run = LocalRun(job, [], [gpu.id for gpu in visible_gpus()])
+    def __init__(self, job: Job, documents: Sequence[Document]) -> None:
+        self.run = LocalRun(job, documents, [gpu.id for gpu in visible_gpus()])
         self.output = tempfile.NamedTemporaryFile(buffering=0)  # noqa: SIM115, `delete` closes it
         self.ended: Future[None] = Future()
         threading.Thread(target=self._work, daemon=True).start()
@@ -192,11 +230,14 @@ class _LocalBackend:
     def __init__(self) -> None:
         self._jobs: dict[str, _LocalJob] = {}
 
-    def submit(self, manifest: Object) -> list[str]:
-        job = parse_job(manifest, this_machine())
+    def runtimes(self, name: str) -> ClusterRuntimes | None:
+        return None
+
+    def submit(self, manifest: Object, catalog: Catalog) -> list[str]:
+        job = parse_job(manifest, this_machine(), catalog)
         if job.name in self._jobs:
             raise BadInput(f"the job {job.name} exists; delete it, or rename this one")
-        self._jobs[job.name] = _LocalJob(job)
+        self._jobs[job.name] = _LocalJob(job, catalog.documents)
         return self._jobs[job.name].run.warnings
 
     def wait(self, name: str, timeout_s: float | None) -> None:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
-from headrace.training.kinds.trainjob import TORCH
+from headrace.training.runtimes.read import Runtime
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
+from manifests.parse.merge import env_items
 
 MAX_PROGRAM_BYTES = 100_000  # Linux holds 128 KiB in one variable
 _VARIABLE = "HEADRACE_PROGRAM"
@@ -24,14 +25,10 @@ _LOADER = (
 )
 
 
-def trainer_for(
-    function: Callable[..., object],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    runtime: str,
-    python: str,
-) -> Object:
-    """Returns the `command` and `env` of a trainer that calls the function."""
+def program_for(
+    function: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> str:
+    """Returns the source of a program that calls the function."""
     try:
         arguments = json.dumps([list(args), dict(kwargs)])
     except (TypeError, ValueError) as error:
@@ -50,9 +47,24 @@ def trainer_for(
         raise BadInput(
             f"the function and its arguments are past the limit of {MAX_PROGRAM_BYTES:,} bytes"
         )
-    launcher = [python, "-m", "torch.distributed.run", "--no-python"] if runtime == TORCH else []
-    variable = {"name": _VARIABLE, "value": program.replace("$", "$$")}
-    return {"command": [*launcher, python, "-c", _LOADER], "env": [variable]}
+    return program
+
+
+def trainer_for(program: str, env: Mapping[str, str], runtime: Runtime, python: str) -> Object:
+    """Returns the `command`, `args` and `env` of a trainer that runs the program on a runtime."""
+    values = {_VARIABLE: program, **env}
+    launcher = []
+    if runtime.framework == "torch":
+        launcher = [python, "-m", "torch.distributed.run", "--no-python"]
+    elif mpi := runtime.ml_policy.mpi:
+        launcher = ["mpirun"]
+        if mpi.mpi_implementation == "OpenMPI":  # the others pass on every variable unasked
+            launcher += [word for name in values for word in ("-x", name)]
+    return {
+        "command": [*launcher, python, "-c", _LOADER],
+        "args": [],  # the runtime's are for its own command
+        "env": env_items({name: str(value).replace("$", "$$") for name, value in values.items()}),
+    }
 
 
 def _source(function: Callable[..., object]) -> str:

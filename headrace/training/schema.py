@@ -179,7 +179,7 @@ class RuntimePatch(SchemaModel):
 
 class TrainSpec(SchemaModel):
     runtime_ref: RuntimeRef
-    trainer: Trainer
+    trainer: Trainer = Field(default_factory=Trainer)
     runtime_patches: Items[RuntimePatch] = []
     pod_template_overrides: Items[TemplateOverride] = []  # Trainer 2.1's form
     pod_spec_overrides: Items[SpecOverride] = []  # and 2.0's

@@ -11,7 +11,18 @@ from headrace import JobClient
 from manifests.render.settings import Settings
 from tests.testbed import PROJECT, jobs
 from tests.testbed.cluster_client import INSTALL
-from tests.testbed.jobs import gpus, mpi_job, python, pytorch_job, role, train_job
+from tests.testbed.jobs import (
+    gpus,
+    job_on,
+    mpi_job,
+    mpi_runtime,
+    python,
+    pytorch_job,
+    replicated_job,
+    role,
+    train_job,
+    training_runtime,
+)
 from tests.testbed.product import write
 from tests.testbed.services import SLOW_TOKENS, names, synthetic, users
 from tests.testbed.streams import steady_streams
@@ -144,6 +155,44 @@ def test_mpi_ranks_sum_across_pods(job, version, tmp_path):
     done = job.run(mpi_job(launcher, worker, version, slotsPerWorker=2, runPolicy=clean))
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"[launcher] sum 10 on {'train-worker-0 ' * 2}{'train-worker-1 ' * 2}" in done.stdout
+    wait_until(lambda: len(job.pods()) == 1, "only the launcher's pod to be left")
+
+
+@pytest.mark.slow
+def test_a_job_runs_on_its_own_runtime_from_the_files_and_from_the_cluster(job):
+    torchrun = ["python3", "-m", "torch.distributed.run", "--no-python"]
+    greeting = "import os; print(os.environ['TEAM'], os.environ['JOB_COMPLETION_INDEX'])"
+    node = replicated_job(
+        image=IMAGE,
+        command=[*torchrun, *python(greeting + jobs.TORCH_SUM)],
+        env=[{"name": "TEAM", "value": "search"}],
+    )
+    runtime = training_runtime(node, kind="TrainingRuntime", policy={"numNodes": 2, "torch": {}})
+    done = job.run(runtime, job_on(kind="TrainingRuntime"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {"[node-0] sum 3", "[node-1] search 1"} <= set(done.stdout.splitlines())
+
+    job.cluster.kubectl("apply", "-f", jobs.RUNTIME_CRDS)
+    job.cluster.wait_for_condition("default", "Established", "-f", str(jobs.RUNTIME_CRDS))
+    job.cluster.apply(job.namespace, runtime)
+    trainer = {"numNodes": 3, "env": [{"name": "TEAM", "value": "ads"}]}
+    generated = {"metadata": {"generateName": "again-"}}
+    done = job.run(job_on(kind="TrainingRuntime", trainer=trainer) | generated)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {"[node-0] sum 6", "[node-2] ads 2"} <= set(done.stdout.splitlines())
+    assert f"Submitted {job.namespace}/again-" in done.stderr
+
+
+@pytest.mark.slow
+def test_mpi_ranks_of_a_runtime_sum_across_the_launcher_and_a_worker(job, tmp_path):
+    (tmp_path / "sshd").write_text(SSHD)
+    (tmp_path / "sshd").chmod(0o755)
+    pod, container = with_tools(sshd=(tmp_path / "sshd", "/usr/sbin/sshd"))
+    runtime = mpi_runtime(pod, container, numProcPerNode=2, runLauncherAsNode=True)
+    command = [f"{jobs.TOOLS}/bin/mpirun", "--allow-run-as-root", "--bind-to", "none"]
+    done = job.run(runtime, job_on(trainer={"command": [*command, *python(jobs.MPI_SUM)]}))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"[launcher] sum 10 on {'train-launcher-0-0 ' * 2}{'train-node-0-0 ' * 2}" in done.stdout
     wait_until(lambda: len(job.pods()) == 1, "only the launcher's pod to be left")
 
 

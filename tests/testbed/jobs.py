@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.testbed import TESTBED
+from tests.testbed import PROJECT, TESTBED
 
 TOOLS = TESTBED / "training"
+RUNTIME_CRDS = PROJECT / "manifests/job-controller/runtime-crds.yaml"
 _CLONE_NEWNET = 0x40000000
 
 # With three ranks, each prints 1 + 2 + 3.
@@ -108,6 +109,37 @@ def train_job(runtime, command, pod=None, name="train", annotations=None, **trai
         patch = {"template": {"spec": {"replicatedJobs": [job]}}}
         spec["runtimePatches"] = [{"manager": "test", "trainingRuntimeSpec": patch}]
     return _job("trainer.kubeflow.org/v1alpha1", "TrainJob", name, annotations, spec)
+
+
+def replicated_job(name="node", pod=None, job=None, step="trainer", **container):
+    """Returns one of a runtime's jobs. `pod` and `job` are more fields of those two specs."""
+    container = {"name": "node", "image": "example/team:1", **container}
+    spec = {"template": {"spec": {"containers": [container], **(pod or {})}}, **(job or {})}
+    labels = {"trainer.kubeflow.org/trainjob-ancestor-step": step} if step else {}
+    return {"name": name, "template": {"metadata": {"labels": labels}, "spec": spec}}
+
+
+def training_runtime(*jobs, name="team", kind="ClusterTrainingRuntime", policy=None, **job_set):
+    """Returns a runtime. `policy` is its `mlPolicy`, and `job_set` more fields of its JobSet."""
+    spec = {"template": {"spec": {"replicatedJobs": list(jobs or [replicated_job()]), **job_set}}}
+    spec |= {"mlPolicy": policy} if policy else {}
+    return _job("trainer.kubeflow.org/v1alpha1", kind, name, None, spec)
+
+
+def mpi_runtime(pod=None, container=None, **mpi):
+    """Returns a runtime of two nodes with a launcher and workers, like Kubeflow's for DeepSpeed."""
+    workers = replicated_job("node", pod, step="", **(container or {}))
+    launcher = replicated_job("launcher", pod, **(container or {}))
+    launcher["dependsOn"] = [{"name": "node", "status": "Ready"}]
+    success = {"operator": "All", "targetReplicatedJobs": ["launcher"]}
+    policy = {"numNodes": 2, "mpi": mpi}
+    return training_runtime(workers, launcher, policy=policy, successPolicy=success)
+
+
+def job_on(runtime="team", kind=None, name="train", **spec):
+    """Returns a TrainJob that states nothing but its runtime and `spec`."""
+    ref = {"name": runtime} | ({"kind": kind} if kind else {})
+    return _job("trainer.kubeflow.org/v1alpha1", "TrainJob", name, None, {"runtimeRef": ref} | spec)
 
 
 def gpus(count):

@@ -1,13 +1,17 @@
 """Tests `JobClient` on this machine."""
 
 import os
+import re
 import subprocess
 import sys
+from dataclasses import astuple
 
 import pytest
 
 from headrace import BadInput, JobClient
-from tests.testbed.jobs import loopback_only
+from tests.testbed import jobs
+from tests.testbed.jobs import loopback_only, mpi_runtime, replicated_job, training_runtime
+from tests.testbed.product import write
 
 JAX = "jax-distributed"  # which starts the function directly, and so is quick
 
@@ -61,6 +65,54 @@ def test_a_wait_can_time_out_and_a_job_can_be_deleted():
     client.delete(name)
     with pytest.raises(BadInput, match="no job"):
         client.status(name)
+
+
+def test_runtimes_are_listed_and_one_is_taken_by_name(tmp_path):
+    def greet():
+        import os
+        import sys
+
+        print(os.environ["TEAM"], os.environ["JOB_COMPLETION_INDEX"], sys.argv[1:])
+
+    env = [{"name": "TEAM", "value": "search"}]
+    node = replicated_job("trainer", command=["false"], args=["--own"], env=env)
+    team = training_runtime(node, kind="TrainingRuntime", policy={"numNodes": 2})
+    flux = training_runtime(name="flux", policy={"flux": {}})
+    write(tmp_path / "runtimes.yaml", team, flux)
+    client = JobClient(local=True, runtime_files=tmp_path)
+    listed = {runtime.name: runtime for runtime in client.runtimes()}
+    assert list(listed) == ["team", "flux", "torch-distributed", JAX, "ray"]
+    assert astuple(listed["team"])[1:] == (
+        "TrainingRuntime",
+        "file",
+        "none",
+        2,
+        "example/team:1",
+        "",
+    )
+    assert (listed["ray"].source, listed["ray"].framework) == ("built-in", "ray")
+    assert re.search(r"runtimes.yaml:\d+: spec.mlPolicy.flux: is not supp", listed["flux"].problem)
+
+    name = client.wait(client.submit(greet, runtime="team")).name
+    assert sorted(client.logs(name)) == ["[trainer-0] search 0 []", "[trainer-1] search 1 []"]
+    with pytest.raises(BadInput, match="did you mean team"):
+        client.submit(greet, runtime="teams")
+
+
+@pytest.mark.slow
+def test_a_function_runs_in_every_slot_of_an_mpi_runtime(tmp_path, monkeypatch):
+    def count():
+        import os
+
+        os.write(1, f"size {os.environ['OMPI_COMM_WORLD_SIZE']}\n".encode())
+
+    jobs.require_tools()
+    monkeypatch.setenv("PATH", f"{jobs.TOOLS}/bin:{os.environ['PATH']}")
+    client = JobClient(local=True, runtime_files=write(tmp_path / "mpi.yaml", mpi_runtime()))
+    as_root = dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")
+    with loopback_only():
+        name = client.wait(client.submit(count, runtime="team", env=as_root)).name
+    assert client.logs(name).count("[launcher] size 2") == 2, client.logs(name)
 
 
 def uses_an_import():

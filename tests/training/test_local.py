@@ -48,6 +48,15 @@ def test_three_torch_ranks_sum(run, loopback_only_network):
     assert expected <= set(done.stdout.splitlines())
 
 
+def test_the_example_of_a_team_s_runtime_runs_under_a_generated_name(loopback_only_network):
+    done = headrace(
+        "job", "run", "--local", PROJECT / "manifests/examples/training/own-runtime.yaml"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = {f"[node-{n}] search: rank {n} of 2, seed 7" for n in range(2)}
+    assert expected <= set(done.stdout.splitlines())
+
+
 @pytest.mark.slow
 def test_jax_processes_sum(run, tools):
     done = run(train_job("jax-distributed", python(jobs.JAX_SUM), numNodes=3), env=tools)

@@ -150,11 +150,11 @@ def test_a_file_of_another_kind_is_told_which_there_are():
         render(pytorch_job(role(RUN)) | {"kind": "TFJob"})
 
 
-def _places(value, path=()):
+def places(value, path=()):
     yield path
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
-            yield from _places(value[key], (*path, key))
+            yield from places(value[key], (*path, key))
 
 
 RICH = {
@@ -178,7 +178,7 @@ GOOD = [
 @given(st.data(), st.sampled_from([None, -1, "x", True, [], [1], [{}], {}, {"a": 1}, 10**30]))
 def test_any_one_wrong_value_is_refused_or_rendered(data, value):
     body = copy.deepcopy(data.draw(st.sampled_from(GOOD)))
-    *way, last = data.draw(st.sampled_from(list(_places(body))[1:]))
+    *way, last = data.draw(st.sampled_from(list(places(body))[1:]))
     holder = body
     for key in way:
         holder = holder[key]

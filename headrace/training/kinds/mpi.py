@@ -2,10 +2,11 @@
 
 import secrets
 from dataclasses import replace
+from typing import NamedTuple
 
 from headrace.training.job import Job, Rank, Role, RunTarget
 from headrace.training.kinds import common
-from headrace.training.schema import MpiJob, MpiSpec
+from headrace.training.schema import MpiJob
 from headrace_core.errors import BadField
 from headrace_core.kube.objects import Object
 from manifests.accelerators import TPU, count_accelerators
@@ -20,20 +21,57 @@ _WAIT_FOR_DNS = 'for host; do until getent hosts "$host"; do sleep 1; done; done
 SSHD = ["/usr/sbin/sshd", "-De", "-o", "StrictModes=no"]  # a Secret's folder is open to all
 
 
+class MpiSettings(NamedTuple):
+    """How a launcher reaches its workers, as an MPIJob or a TrainJob's runtime states it."""
+
+    implementation: str
+    slots: int  # on each host
+    launcher_is_worker: bool
+    ssh_folder: str | None  # None is our own remote shell
+
+
 def read_mpi(manifest: MpiJob, target: RunTarget) -> Job:
     """Returns a job whose launcher has a hostfile and a way to start processes on the workers."""
     name, spec = manifest.metadata.name, manifest.spec
     over_ssh = manifest.api_version.endswith("v2beta1")
     warnings: list[str] = []
     launcher, workers = _read_ranks(manifest, target, over_ssh, warnings)
-    launcher_is_worker = spec.run_launcher_as_worker or (
-        not over_ssh and count_accelerators(launcher.main)
+    launcher_has_gpus = count_accelerators(launcher.main) > 0
+    settings = MpiSettings(
+        spec.mpi_implementation,
+        spec.slots_per_worker,
+        launcher_is_worker=spec.run_launcher_as_worker or (not over_ssh and launcher_has_gpus),
+        ssh_folder=spec.ssh_auth_mount_path if over_ssh else None,
     )
+    ranks, objects = connect_ranks(name, launcher, workers, settings, target)
+    clean = spec.run_policy.clean_pod_policy or spec.clean_pod_policy or "None"
+    policy = replace(common.read_policy(spec.run_policy, warnings), clean=clean)
+    if len(ranks) > 1 and policy.clean == "None":
+        warnings.append(
+            "cleanPodPolicy is None, so the workers keep their GPUs after a success, until the job "
+            "is deleted; set runPolicy.cleanPodPolicy to Running"
+        )
+    return Job(
+        name,
+        target.namespace,
+        manifest.kind,
+        tuple(ranks),
+        policy,
+        objects,
+        suspended=spec.run_policy.suspend,
+        warnings=tuple(warnings),
+    )
+
+
+def connect_ranks(
+    name: str, launcher: Rank, workers: list[Rank], settings: MpiSettings, target: RunTarget
+) -> tuple[list[Rank], tuple[Object, ...]]:
+    """Returns the ranks with a hostfile and a remote shell, and the objects that they mount."""
     hosts = [worker.hostname for worker in workers]
-    if launcher_is_worker or not workers:
+    if settings.launcher_is_worker or not workers:
         hosts.insert(0, launcher.hostname)
-    slots = spec.slots_per_worker
-    env = _mpi_variables(spec)
+    slots = settings.slots
+    env = _mpi_variables(settings)
     objects: list[Object] = []
     files: dict[str, str] = {}
 
@@ -41,9 +79,9 @@ def read_mpi(manifest: MpiJob, target: RunTarget) -> Job:
         hosts, slots = ["localhost"], slots * len(hosts)
         launcher, workers = _as_one_process(launcher, workers), []
         env["OMPI_MCA_hwloc_base_binding_policy"] = "none"  # there may be fewer cores than slots
-    elif over_ssh:
+    elif settings.ssh_folder is not None:
         hosts = [f"{host}.{name}.{target.namespace}.svc" for host in hosts]
-        launcher, workers = _with_ssh(name, spec, launcher, workers, hosts)
+        launcher, workers = _with_ssh(name, settings.ssh_folder, launcher, workers, hosts)
         objects.append(common.secret_object(f"{name}-ssh", _ssh_keys()))
         env["OMPI_MCA_orte_keep_fqdn_hostnames"] = "true"
         options = ("OMPI_MCA_plm_rsh_args", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
@@ -57,31 +95,15 @@ def read_mpi(manifest: MpiJob, target: RunTarget) -> Job:
     if not target.local and not count_accelerators(launcher.main):
         env["NVIDIA_VISIBLE_DEVICES"] = ""  # a CUDA image would otherwise see all of its node's
 
-    line = "{} slots={}\n" if spec.mpi_implementation == "OpenMPI" else "{}:{}\n"
+    line = "{} slots={}\n" if settings.implementation == "OpenMPI" else "{}:{}\n"
     files["hostfile"] = "".join(line.format(host, slots) for host in hosts)
     files["discover_hosts.sh"] = "#!/bin/sh\n" + "".join(f"echo {h}:{slots}\n" for h in hosts)
     launcher = launcher._replace(template=common.with_env(launcher.template, env))
-    ranks = (
+    ranks = [
         r._replace(template=common.with_files(r.template, name, _FOLDER))
         for r in [launcher, *workers]
-    )
-    clean = spec.run_policy.clean_pod_policy or spec.clean_pod_policy or "None"
-    policy = replace(common.read_policy(spec.run_policy, warnings), clean=clean)
-    if workers and policy.clean == "None":
-        warnings.append(
-            "cleanPodPolicy is None, so the workers keep their GPUs after a success, until the job "
-            "is deleted; set runPolicy.cleanPodPolicy to Running"
-        )
-    return Job(
-        name,
-        target.namespace,
-        manifest.kind,
-        tuple(ranks),
-        policy,
-        (common.files_config_map(name, files), *objects),
-        suspended=spec.run_policy.suspend,
-        warnings=tuple(warnings),
-    )
+    ]
+    return ranks, (common.files_config_map(name, files), *objects)
 
 
 def _read_ranks(
@@ -114,15 +136,15 @@ def _read_ranks(
     return launcher, [Rank(role, f"{name}-{role.name}", template) for role in roles]
 
 
-def _mpi_variables(spec: MpiSpec) -> dict[str, object]:
+def _mpi_variables(settings: MpiSettings) -> dict[str, object]:
     """Returns the variables that point the chosen MPI implementation at the hostfile."""
-    if spec.mpi_implementation == "Intel":
-        return {"I_MPI_HYDRA_HOST_FILE": _HOSTFILE, "I_MPI_PERHOST": spec.slots_per_worker}
-    if spec.mpi_implementation == "MPICH":
+    if settings.implementation == "Intel":
+        return {"I_MPI_HYDRA_HOST_FILE": _HOSTFILE, "I_MPI_PERHOST": settings.slots}
+    if settings.implementation == "MPICH":
         return {"HYDRA_HOST_FILE": _HOSTFILE}
     return {
         "OMPI_MCA_orte_default_hostfile": _HOSTFILE,
-        "OMPI_MCA_orte_set_default_slots": spec.slots_per_worker,
+        "OMPI_MCA_orte_set_default_slots": settings.slots,
     }
 
 
@@ -166,10 +188,10 @@ def _with_remote_shell(name: str, launcher: Rank, workers: list[Rank]) -> tuple[
 
 
 def _with_ssh(
-    name: str, spec: MpiSpec, launcher: Rank, workers: list[Rank], hosts: list[str]
+    name: str, folder: str, launcher: Rank, workers: list[Rank], hosts: list[str]
 ) -> tuple[Rank, list[Rank]]:
     """Connects the ranks by ssh, and makes the launcher wait until the workers' names resolve."""
-    folder = spec.ssh_auth_mount_path.rstrip("/")
+    folder = folder.rstrip("/")
     # ssh refuses a key of its own user's that others can read, and only root owns a mounted file.
     mode = 0o600 if folder == "/root/.ssh" else 0o644
     keys = {"secret": {"secretName": f"{name}-ssh", "defaultMode": mode}}
