@@ -87,6 +87,14 @@ def controller(cluster):
     assert "headrace-jobs" not in names(cluster.get("headrace-system", "deployments,clusterroles"))
 
 
+@pytest.fixture
+def runtime_crds(cluster):
+    cluster.kubectl("apply", "-f", jobs.RUNTIME_CRDS)
+    cluster.wait_for_condition("default", "Established", "-f", str(jobs.RUNTIME_CRDS))
+    yield
+    cluster.kubectl("delete", "-f", jobs.RUNTIME_CRDS)
+
+
 def with_tools(**volumes):
     """Returns the fields of a pod and of its container that mount Open MPI, JAX and Ray."""
     jobs.require_tools()
@@ -159,7 +167,7 @@ def test_mpi_ranks_sum_across_pods(job, version, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_job_runs_on_its_own_runtime_from_the_files_and_from_the_cluster(job):
+def test_a_job_runs_on_its_own_runtime_from_the_files_and_from_the_cluster(job, runtime_crds):
     torchrun = ["python3", "-m", "torch.distributed.run", "--no-python"]
     greeting = "import os; print(os.environ['TEAM'], os.environ['JOB_COMPLETION_INDEX'])"
     node = replicated_job(
@@ -172,8 +180,6 @@ def test_a_job_runs_on_its_own_runtime_from_the_files_and_from_the_cluster(job):
     assert done.returncode == 0, done.stdout + done.stderr
     assert {"[node-0] sum 3", "[node-1] search 1"} <= set(done.stdout.splitlines())
 
-    job.cluster.kubectl("apply", "-f", jobs.RUNTIME_CRDS)
-    job.cluster.wait_for_condition("default", "Established", "-f", str(jobs.RUNTIME_CRDS))
     job.cluster.apply(job.namespace, runtime)
     trainer = {"numNodes": 3, "env": [{"name": "TEAM", "value": "ads"}]}
     generated = {"metadata": {"generateName": "again-"}}
