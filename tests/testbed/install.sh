@@ -7,6 +7,7 @@
 #   install.sh images  the layers of the cluster's images, which its first test would build
 #   install.sh browser Debian's Chromium, unless one is on PATH
 #   install.sh prometheus (needs Debian)
+#   install.sh registry  a container registry, for model images (needs Debian)
 #   install.sh node    the openai client for Node.js (needs npm)
 # and for the slow suite:
 #   install.sh training  Open MPI, OpenSSH, JAX and Ray (needs micromamba)
@@ -37,6 +38,15 @@ debian() { # PACKAGE...
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}"
   fi
 }
+
+unpack_debian() ( # FOLDER PACKAGE COMMAND: unpacks a package, so that no service of it starts
+  [ -x "$TESTBED/$1/bin/$3" ] && exit
+  rm -rf "${TESTBED:?}/$1" && mkdir "$TESTBED/$1" && cd "$TESTBED/$1"
+  apt-get update -qq
+  apt-get download -qq "$2"
+  dpkg --extract "$2"_*.deb .
+  ln -s usr/bin bin
+)
 
 install_minio() {
   [ -x "$TESTBED/minio/bin/minio" ] || conda minio minio-server
@@ -74,14 +84,9 @@ install_images() (
 
 install_browser() { debian chromium; }
 
-install_prometheus() ( # unpacked, so that no service starts
-  [ -x "$TESTBED/prometheus/bin/promtool" ] && exit
-  rm -rf "${TESTBED:?}/prometheus" && mkdir "$TESTBED/prometheus" && cd "$TESTBED/prometheus"
-  apt-get update -qq
-  apt-get download -qq prometheus
-  dpkg --extract prometheus_*.deb .
-  ln -s usr/bin bin
-)
+install_prometheus() { unpack_debian prometheus prometheus promtool; }
+
+install_registry() { unpack_debian registry docker-registry docker-registry; }
 
 install_node() {
   command -v npm >/dev/null || debian npm
