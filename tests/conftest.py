@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.testbed import TESTBED, isolate, models, s3
+from tests.testbed import TESTBED, isolate, models, registries, s3
 from tests.testbed.rig import Rig
 
 # The folders with the longest tests, which start first so that none is left to run alone.
@@ -33,7 +33,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=_start_order)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_worker_group(item)))
-        if "s3_server" in item.fixturenames:  # each is quick, but there are many
+        # Each of these is quick, but there are many.
+        if {"s3_server", "registry", "private_registry"} & set(item.fixturenames):
             item.add_marker(pytest.mark.heavy)
 
 
@@ -95,6 +96,18 @@ def strict_bucket(s3_server, bucket):
     if not s3_server.strict:
         pytest.skip("needs MinIO: tests/testbed/install.sh minio")
     return bucket
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with registries.running(tmp_path_factory.mktemp("registry")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def private_registry(tmp_path_factory):
+    with registries.running(tmp_path_factory.mktemp("registry"), private=True) as server:
+        yield server
 
 
 @pytest.fixture

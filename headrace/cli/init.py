@@ -23,7 +23,9 @@ _SMALL_MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 )
 def init(
     file: Annotated[str, Argument(help="A new file, or - to print. Default: NAME.yaml.")] = "",
-    weights: Annotated[str, Option(help="s3://, hf://, pvc:// or a folder.")] = _SMALL_MODEL,
+    weights: Annotated[
+        str, Option(help="s3://, hf://, oci://, pvc:// or a folder.")
+    ] = _SMALL_MODEL,
     name: Annotated[str, Option(help="The service's name. Default: from the weights.")] = "",
     gpus: Annotated[int, Option(min=0, help="GPUs for each replica.")] = 0,
     min_replicas: Annotated[int, Option(min=0, help="0 scales to zero.")] = 1,

@@ -65,7 +65,9 @@ MemoryLimit = Annotated[
 MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for each service.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 Timeout = Annotated[float, Option(min=1, help="Seconds to wait.")]
-WeightsUri = Annotated[str, Argument(help="s3://BUCKET/PATH, hf://OWNER/MODEL, file:// or a path.")]
+WeightsUri = Annotated[
+    str, Argument(help="s3://BUCKET/PATH, hf://OWNER/MODEL, oci://IMAGE, file:// or a path.")
+]
 
 
 def examples(*command_lines: str) -> str:

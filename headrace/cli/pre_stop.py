@@ -23,4 +23,18 @@ def pre_stop(port: int, send_sigterm: Annotated[bool, Option("--signal")] = Fals
     while not is_listening(port):
         time.sleep(_POLL_S)
     if send_sigterm:
-        os.kill(1, signal.SIGTERM)
+        os.kill(_server_pid(port), signal.SIGTERM)
+
+
+def _server_pid(port: int) -> int:
+    """Returns the id of the container's `headrace serve`.
+
+    That is 1 unless the pod's containers share their processes, as with a model image. Process 1
+    is then the pod's sandbox, whose end would kill them all.
+    """
+    import psutil
+
+    for process in psutil.process_iter(["cmdline"]):
+        if {"serve", f"--port={port}"} <= set(process.info["cmdline"] or ()):
+            return process.pid
+    return 1

@@ -15,13 +15,18 @@ from headrace_core.text import strip_controls
 from headrace_core.units import format_bytes
 
 if TYPE_CHECKING:
-    from serve.weights.download import Progress
-    from serve.weights.source import File
+    from serve.weights.source import File, Progress
 
 app = Typer()
 
 
-@app.command(rich_help_panel="Weights", epilog=examples("headrace pull s3://models/llama ./llama"))
+@app.command(
+    rich_help_panel="Weights",
+    epilog=examples(
+        "headrace pull s3://models/llama ./llama",
+        "headrace pull oci://registry.example.com/models/llama:1 ./llama",
+    ),
+)
 def pull(uri: WeightsUri, folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Download a model's weights into a folder."""
     from serve.weights import fetch

@@ -19,7 +19,7 @@ app = Typer()
     epilog=examples("headrace serve s3://models/llama --name llama -- --max-model-len 8192"),
 )
 def serve(
-    uri: Annotated[str, Argument(help="The weights: s3://, hf://, file:// or a path.")],
+    uri: Annotated[str, Argument(help="The weights: s3://, hf://, oci://, file:// or a path.")],
     engine_flags: Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]")] = None,
     name: Annotated[str, Option(help="The model's name in requests. Default: from URI.")] = "",
     host: Host = "127.0.0.1",
@@ -67,7 +67,7 @@ def serve(
         if engine != EngineChoice.synthetic and not upstream:
             parse_uri(uri)  # a bad URI fails before anything starts
         listener = listen(host, port)
-        served_name = name or Path(uri).name.partition(":")[0] or "model"
+        served_name = name or Path(uri).name.partition(":")[0].removesuffix("@sha256") or "model"
         rank = int(os.environ[RANK_VARIABLE]) if gang else 0
         hosts = tuple(os.environ[HOSTS_VARIABLE].split(",")) if gang else ()
         engine_settings = EngineSettings(

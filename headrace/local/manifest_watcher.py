@@ -19,7 +19,7 @@ from manifests.kinds.inference_service.api_key_sources import (
     may_change_api_keys,
 )
 from manifests.parse.documents import Document, find_object, is_named, manifest_files
-from manifests.parse.uri import FolderUri, parse_uri
+from manifests.parse.uri import parse_uri
 from manifests.read import (
     find_runtime,
     is_inference_service,
@@ -29,6 +29,7 @@ from manifests.read import (
     service_specs_in,
 )
 from manifests.spec import ServiceSpec
+from manifests.stores.folders import FolderUri
 
 log = logging.getLogger(__name__)
 _DocumentsByFile = dict[Path, list[Document]]

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from headrace_core.kube.objects import Object
-from manifests.parse.uri import ClaimUri, FolderUri, parse_uri
-from manifests.render.credentials import Credentials
+from manifests.parse.uri import parse_uri
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
+from manifests.stores.folders import FolderUri
+from manifests.stores.image import ImageUri
+from manifests.stores.store import Credentials, StoreVolume
 
 CACHE_PATH = "/var/cache/headrace"
 CA_PATH = "/etc/headrace/ca"
@@ -36,30 +38,32 @@ class WeightVolumes(NamedTuple):
     """The volumes for a service's weights, and the arguments by which its replica fills them."""
 
     volumes: list[Volume]  # the cache comes first, if anything is pulled
-    uri: str  # the model's URI for the replica: a plain path if a claim is mounted there
+    uri: str  # the model's URI for the replica: a plain path if the pod has the files there
     pull_options: list[str]  # make `headrace serve` pull into the cache, and link from there
 
 
 def weight_volumes(service: ServiceSpec, settings: Settings) -> WeightVolumes:
     """Returns a volume for the model and for each other mount, and the cache if one is needed."""
-    volumes, pull_options = [], []
+    volumes: list[Volume] = []
+    pull_options = []
     model_uri = service.storage_uri or ""
-    # Mounts of one claim share a volume, since the kubelet hangs on a pod that lists it twice.
-    volume_name_by_claim: dict[str, str] = {}
-    for index, (path, uri) in enumerate(service.sources):
+    for index, (path, text) in enumerate(service.sources):
         name = "models" if index == 0 else f"models-{index}"
         is_model = index == 0 and bool(service.storage_uri)
-        match parse_uri(uri):
-            case ClaimUri(claim, folder):
-                name = volume_name_by_claim.setdefault(claim, name)
-                volumes.append(_claim_volume(name, claim, folder, path))
-                if is_model:
-                    model_uri = path
-            case FolderUri() if is_model:
-                pass  # it is in the image, or in a volume that the manifest mounts itself
-            case _:
-                volumes.append(Volume(name, {"emptyDir": {}}, {"mountPath": path}))
-                pull_options.append(f"--link-dir={path}" if is_model else f"--mount={path}={uri}")
+        uri = parse_uri(text)
+        if is_model and isinstance(uri, FolderUri):
+            continue  # it is in the image, or in a volume that the manifest mounts itself
+        stored = uri.volume()
+        if stored:
+            # Mounts of one claim share a volume: the kubelet hangs on a pod that lists it twice.
+            name = next((other.name for other in volumes if other.source == stored.source), name)
+            volumes.append(_read_only_volume(name, stored, path))
+        else:
+            volumes.append(Volume(name, {"emptyDir": {}}, {"mountPath": path}))
+        if not stored and not isinstance(uri, ImageUri):  # a modelcar fills an image's emptyDir
+            pull_options.append(f"--link-dir={path}" if is_model else f"--mount={path}={text}")
+        elif is_model:
+            model_uri = path
     if pull_options:
         volumes.insert(0, _cache_volume(service, settings))
     return WeightVolumes(volumes, model_uri, pull_options)
@@ -92,11 +96,11 @@ def cache_init_container(cache: Volume, image: str) -> Object:
     }
 
 
-def _claim_volume(name: str, claim: str, folder: str, mount_path: str) -> Volume:
+def _read_only_volume(name: str, stored: StoreVolume, mount_path: str) -> Volume:
     mount = {"mountPath": mount_path, "readOnly": True}
-    if folder:
-        mount["subPath"] = folder
-    return Volume(name, {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}, mount)
+    if stored.folder:
+        mount["subPath"] = stored.folder
+    return Volume(name, stored.source, mount)
 
 
 def _cache_volume(service: ServiceSpec, settings: Settings) -> Volume:

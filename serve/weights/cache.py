@@ -3,6 +3,7 @@
     ROOT/v1/models/DIGEST/files/      a complete model; the folder appears by one rename
     ROOT/v1/models/DIGEST/index.json  the files' paths, sizes and versions; touched on each use
     ROOT/v1/models/DIGEST/unsynced    exists until the files have reached the disk
+    ROOT/v1/models/DIGEST/archives.json  for a model image, its layers; DIGEST is then theirs
     ROOT/v1/partial/DIGEST/           a download in progress
     ROOT/v1/sources/HASH              the digest that a source last had
     ROOT/v1/locks/                    `flock` files, which the kernel unlocks when a process dies
@@ -26,13 +27,14 @@ from pathlib import Path
 from headrace_core.errors import BadInput
 from headrace_core.units import parse_quantity
 from serve.cache_folder import cache_folder
-from serve.weights.download import Progress, download, require_space, translate_disk_errors
+from serve.weights.download import download, require_space, translate_disk_errors
 from serve.weights.fsync import mark_unsynced, may_have_lost_writes, sync_in_background
-from serve.weights.source import File, Source, digest_of, total_bytes
+from serve.weights.source import File, PackedSource, Progress, Source, digest_of, total_bytes
 
 _FORMAT_VERSION = "v1"
 _DEFAULT_MAX_SIZE = "200Gi"
 _LOCK_POLL_S = 0.1
+_ARCHIVES = "archives.json"
 
 
 class WeightCache:
@@ -56,50 +58,75 @@ class WeightCache:
     @contextmanager
     def pin(self, source: Source, files: Sequence[File], progress: Progress) -> Iterator[Path]:
         """Yields a folder with these files, downloaded if need be, and keeps it from eviction."""
-        digest = digest_of(files)
-        entry = self._root / "models" / digest
-        model_bytes = total_bytes(files)
+        entry = self._root / "models" / digest_of(files)
+
+        def fetch_if_missing() -> None:
+            if not _is_intact(entry, files):
+                self._fetch(source, files, entry, progress)
+
+        with self._use(source, entry, total_bytes(files), progress, fetch_if_missing):
+            yield entry / "files"
+
+    @contextmanager
+    def pin_unpacked(
+        self, source: PackedSource, archives: Sequence[File], progress: Progress
+    ) -> Iterator[tuple[Path, list[File]]]:
+        """Is `pin` for what these archives hold. It yields the folder and its files."""
+        entry = self._root / "models" / digest_of(archives)
+
+        def unpack_if_missing() -> None:
+            if not _intact_files(entry):
+                self._unpack(source, archives, entry, progress)
+
+        with self._use(source, entry, total_bytes(archives), progress, unpack_if_missing):
+            yield entry / "files", _read_index(entry)
+
+    @contextmanager
+    def _use(
+        self,
+        source: Source | PackedSource,
+        entry: Path,
+        download_bytes: int,
+        progress: Progress,
+        complete: Callable[[], None],
+    ) -> Iterator[None]:
+        """Keeps an entry from eviction, after one process at a time has called `complete`."""
+        digest = entry.name
 
         def report_other_download() -> None:
             done_bytes = _bytes_on_disk(self._root / "partial" / digest)
-            progress(min(done_bytes, model_bytes), model_bytes)
+            progress(min(done_bytes, download_bytes), download_bytes)
 
         with self._lock(f"{digest}.use", fcntl.LOCK_SH):
             with translate_disk_errors(self._root):
                 with self._lock(f"{digest}.fetch", fcntl.LOCK_EX, report_other_download):
-                    if not _is_intact(entry, files):
-                        self._fetch(source, files, entry, progress)
+                    complete()
                 (entry / "index.json").touch()
                 self._source_record(source).write_text(digest)
             sync_in_background(entry)
-            progress(model_bytes, model_bytes)
-            yield entry / "files"
+            progress(download_bytes, download_bytes)
+            yield
 
-    def last_listing(self, source: Source) -> list[File] | None:
-        """Returns the files that the source had when it was last used, if they are still cached."""
+    def last_listing(self, source: Source | PackedSource) -> list[File] | None:
+        """Returns the files or archives that the source last had, if they are still cached."""
         with suppress(OSError):
             entry = self._root / "models" / self._source_record(source).read_text()
-            files = _read_index(entry)
-            if files and _is_intact(entry, files):
-                return files
+            if files := _intact_files(entry):
+                return _read_index(entry, _ARCHIVES) or files
         return None
 
-    def _source_record(self, source: Source) -> Path:
+    def _source_record(self, source: Source | PackedSource) -> Path:
         return self._root / "sources" / hashlib.sha256(source.identity.encode()).hexdigest()
 
     def _fetch(
         self, source: Source, files: Sequence[File], entry: Path, progress: Progress
     ) -> None:
-        """Downloads into partial/, and renames the result to `entry`."""
-        partial = self._root / "partial" / entry.name
-        for leftover in (partial, entry):
-            shutil.rmtree(leftover, ignore_errors=True)
-        try:
+        with self._partial(entry) as partial:
             with self._lock("space", fcntl.LOCK_EX):
                 (partial / "files").mkdir(parents=True)
                 missing = self._link_cached_files(files, partial / "files")
                 self._free_space(total_bytes(files), total_bytes(missing))
-                (partial / "index.json").write_text(json.dumps([astuple(f) for f in files]))
+                _write_index(partial, files)
             mark_unsynced(partial)
             linked_bytes = total_bytes(files) - total_bytes(missing)
             download(
@@ -108,6 +135,39 @@ class WeightCache:
                 partial / "files",
                 lambda done, total: progress(linked_bytes + done, linked_bytes + total),
             )
+
+    def _unpack(
+        self, source: PackedSource, archives: Sequence[File], entry: Path, progress: Progress
+    ) -> None:
+        """Unpacks into an entry. Until its files are known, the archives stand for their size."""
+
+        def make_room(needed_bytes: int) -> None:
+            if shutil.disk_usage(self._root).free < needed_bytes:
+                with self._lock("space", fcntl.LOCK_EX):
+                    _write_index(partial, [])  # the estimate has proved too low
+                    self._free_space(0, needed_bytes)
+
+        with self._partial(entry) as partial:
+            with self._lock("space", fcntl.LOCK_EX):
+                (partial / "files").mkdir(parents=True)
+                self._free_space(total_bytes(archives), total_bytes(archives))
+                _write_index(partial, archives)
+            mark_unsynced(partial)
+            files = source.unpack(archives, partial / "files", progress, make_room)
+            _write_index(partial, archives, _ARCHIVES)
+            with self._lock("space", fcntl.LOCK_EX):
+                _write_index(partial, [])
+                self._free_space(total_bytes(files), 0)
+                _write_index(partial, files)
+
+    @contextmanager
+    def _partial(self, entry: Path) -> Iterator[Path]:
+        """Yields a path in partial/, and renames it to `entry` once it has been filled."""
+        partial = self._root / "partial" / entry.name
+        for leftover in (partial, entry):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            yield partial
             partial.rename(entry)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -180,9 +240,13 @@ def _try_lock(descriptor: int, mode: int) -> bool:
     return True
 
 
-def _read_index(entry: Path) -> list[File]:
+def _write_index(entry: Path, files: Sequence[File], name: str = "index.json") -> None:
+    (entry / name).write_text(json.dumps([astuple(file) for file in files]))
+
+
+def _read_index(entry: Path, name: str = "index.json") -> list[File]:
     try:
-        return [File(*row) for row in json.loads((entry / "index.json").read_text())]
+        return [File(*row) for row in json.loads((entry / name).read_text())]
     except (OSError, ValueError):
         return []
 
@@ -199,6 +263,12 @@ def _is_intact(entry: Path, files: Sequence[File]) -> bool:
         return sizes_match and not may_have_lost_writes(entry)
     except OSError:
         return False
+
+
+def _intact_files(entry: Path) -> list[File]:
+    """Returns the files of an entry's index, or none if any of them is damaged."""
+    files = _read_index(entry)
+    return files if _is_intact(entry, files) else []
 
 
 def _last_used_ns(entry: Path) -> int:

@@ -5,7 +5,7 @@ import errno
 import itertools
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +18,7 @@ from headrace_core.errors import HeadraceError
 from headrace_core.units import format_bytes
 from serve.memory import free_memory_bytes
 from serve.weights.fsync import sync_to_disk
-from serve.weights.source import File, Source, StoreUnreachable, total_bytes
+from serve.weights.source import File, Progress, Source, StoreUnreachable, total_bytes
 
 RANGE_BYTES = 32 << 20
 # S3 limits the speed of each connection, so the threads are doubled while the CPU has time to
@@ -27,11 +27,9 @@ _INITIAL_THREADS = 8
 MAX_THREADS = 64
 _MAX_CPU_PERCENT = 75
 _GROWTH_INTERVAL_S = 0.1
-_MAX_ATTEMPTS = 4  # for each range
-_RETRY_BACKOFF = Backoff(first_s=0.2, max_s=0.8)
+MAX_ATTEMPTS = 4  # for each range
+RETRY_BACKOFF = Backoff(first_s=0.2, max_s=0.8)
 _FALLOCATE = getattr(ctypes.CDLL(None), "fallocate", None)  # only Linux has it
-
-Progress = Callable[[int, int], None]  # is called with the bytes done and the bytes in all
 
 
 def require_space(folder: Path, needed_bytes: int, reclaimable_bytes: int = 0) -> None:
@@ -101,7 +99,7 @@ class _Downloader:
         self._ranges = _split_into_ranges(files)
         self._lock = threading.Lock()
         self._done_bytes, self._total_bytes = 0, total_bytes(files)
-        self._dirty_pages = _DirtyPageLimiter()
+        self._dirty_pages = DirtyPageLimiter()
         self.stop = threading.Event()
 
     def run_worker(self) -> None:
@@ -122,9 +120,9 @@ class _Downloader:
         path = self._folder / file.path
         position = start
         with path.open("r+b") as target:
-            _preallocate(target.fileno(), start, end)
+            preallocate(target.fileno(), start, end)
             target.seek(start)
-            for attempt in range(1, _MAX_ATTEMPTS + 1):
+            for attempt in range(1, MAX_ATTEMPTS + 1):
                 try:
                     for chunk in self._source.read(file, position, end):
                         if self.stop.is_set():
@@ -139,9 +137,9 @@ class _Downloader:
                         raise StoreUnreachable(f"{file.path} ended {end - position} bytes early")
                     return
                 except StoreUnreachable as error:
-                    if attempt == _MAX_ATTEMPTS:
-                        raise StoreUnreachable(f"{error} (tried {_MAX_ATTEMPTS} times)") from None
-                    if self.stop.wait(_RETRY_BACKOFF.delay_s(attempt)):
+                    if attempt == MAX_ATTEMPTS:
+                        raise StoreUnreachable(f"{error} (tried {MAX_ATTEMPTS} times)") from None
+                    if self.stop.wait(RETRY_BACKOFF.delay_s(attempt)):
                         return
 
     def _report_progress(self, new_bytes: int) -> None:
@@ -150,7 +148,7 @@ class _Downloader:
             self._progress(self._done_bytes, self._total_bytes)
 
 
-class _DirtyPageLimiter:
+class DirtyPageLimiter:
     """Bounds the bytes that are written but not yet on disk, which count towards a memory limit."""
 
     def __init__(self) -> None:
@@ -196,7 +194,7 @@ def _split_into_ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]
                 yield file, start, min(start + RANGE_BYTES, file.size)
 
 
-def _preallocate(descriptor: int, start: int, end: int) -> None:
+def preallocate(descriptor: int, start: int, end: int) -> None:
     """Allocates a range's disk blocks, which makes the writes to it cheaper.
 
     A failure is ignored: if it matters, the writes fail too. `os.posix_fallocate` is not used,

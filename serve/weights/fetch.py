@@ -1,22 +1,25 @@
 """Pulls weights by their URI: into the cache for a replica, or into a folder of the user's."""
 
-import importlib
 import logging
 import os
+import pkgutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from headrace_core.errors import BadInput
-from manifests.parse.uri import ClaimUri, FolderUri, HubUri, S3Uri, parse_uri
+from manifests.parse.uri import parse_uri
 from serve.weights.cache import WeightCache
-from serve.weights.download import Progress, download, require_space, translate_disk_errors
+from serve.weights.download import download, require_space, translate_disk_errors
 from serve.weights.folder import FolderSource
 from serve.weights.selection import require_model, select_files
 from serve.weights.source import (
     File,
+    PackedSource,
+    Progress,
     Source,
     SourceChanged,
     StoreUnreachable,
@@ -27,16 +30,18 @@ from serve.weights.source import (
 log = logging.getLogger(__name__)
 _MAX_LISTINGS = 3  # a source that keeps changing under a download is being written to
 
-# Is called with a source's files and its name before the download, and raises to reject them.
+# Is called with a source's files and its name, and raises to reject them. That is before the
+# download, unless the files are in archives.
 ListingCheck = Callable[[list[File], str], None]
 
 
 @dataclass(frozen=True)
 class LocalWeights:
-    """A model's folder on this machine, and the digest of its listing."""
+    """A model's folder on this machine, its files, and their digest."""
 
     folder: Path
     digest: str
+    files: list[File]
 
 
 def import_client(uri: str) -> None:
@@ -44,60 +49,68 @@ def import_client(uri: str) -> None:
 
     It reads no credentials, since they may change before a spare is used.
     """
-    match parse_uri(uri):
-        case S3Uri():
-            importlib.import_module("serve.weights.s3")
-        case HubUri():
-            importlib.import_module("serve.weights.hub")
+    pkgutil.resolve_name(parse_uri(uri).reader)
 
 
-def open_source(uri: str) -> Source:
-    # Imported here because each client library takes a good part of a second to load.
-    match parse_uri(uri):
-        case S3Uri() as s3:
-            from serve.weights.s3 import S3Source
-
-            return S3Source(s3)
-        case HubUri() as hub:
-            from serve.weights.hub import HubSource
-
-            return HubSource(hub)
-        case ClaimUri(claim):
-            raise BadInput(f"the claim {claim} exists only in a cluster; here, name a folder")
-        case FolderUri(path):
-            return FolderSource(path)
+def open_source(uri: str) -> Source | PackedSource:
+    """Returns the reader that the table of stores names for an address."""
+    address = parse_uri(uri)
+    source: Source | PackedSource = pkgutil.resolve_name(address.reader)(address)
+    return source
 
 
 @contextmanager
 def model_weights(
-    uri: str, progress: Progress, check: ListingCheck = require_model
+    uri: str, progress: Progress, check: ListingCheck = require_model, *, allow_stale: bool = True
 ) -> Iterator[LocalWeights]:
     """Yields a local copy of the weights, which the cache does not evict meanwhile.
 
     A local folder is used in place. A source that changes during the download is listed again.
+    With `allow_stale`, the copy last used serves while the store is unreachable.
     """
     source = open_source(uri)
     with ExitStack() as stack:
         for attempt in range(1, _MAX_LISTINGS + 1):
-            files = _list_or_use_cached(source)
-            check(files, source.name)
-            if isinstance(source, FolderSource):
-                folder = source.path
-                break
+            listing = _list_or_use_cached(source) if allow_stale else _list(source)
             try:
-                cache = WeightCache.from_environment()
-                folder = stack.enter_context(cache.pin(source, files, progress))
+                folder, files = stack.enter_context(_local_copy(source, listing, progress, check))
                 break
             except SourceChanged:
                 if attempt == _MAX_LISTINGS:
                     raise
-        yield LocalWeights(folder, digest_of(files))
+        yield LocalWeights(folder, digest_of(files), files)
 
 
-def _list_or_use_cached(source: Source) -> list[File]:
+@contextmanager
+def _local_copy(
+    source: Source | PackedSource, listing: list[File], progress: Progress, check: ListingCheck
+) -> Iterator[tuple[Path, list[File]]]:
+    """Yields a folder with the source's files, and those, which are checked as soon as known."""
+    if isinstance(source, PackedSource):
+        cache = WeightCache.from_environment()
+        with cache.pin_unpacked(source, listing, progress) as (folder, files):
+            check(files, source.name)
+            yield folder, files
+        return
+    check(listing, source.name)
+    if isinstance(source, FolderSource):
+        yield source.path, listing
+    else:
+        with WeightCache.from_environment().pin(source, listing, progress) as folder:
+            yield folder, listing
+
+
+def _list(source: Source | PackedSource) -> list[File]:
+    """Returns what there is to download: the files that are needed, or else the archives."""
+    if isinstance(source, PackedSource):
+        return source.list_archives()
+    return select_files(source.list_files(), source.name)
+
+
+def _list_or_use_cached(source: Source | PackedSource) -> list[File]:
     """Lists the source or, while its store is unreachable, returns the listing last cached."""
     try:
-        return select_files(source.list_files(), source.name)
+        return _list(source)
     except StoreUnreachable as error:
         files = WeightCache.from_environment().last_listing(source)
         if not files:
@@ -132,7 +145,7 @@ def _link_into(target: Path, folder: Path, all_targets: Collection[Path]) -> Non
 def pull(uri: str, target: Path, progress: Progress) -> list[File]:
     """Copies a source into `target`. No file appears there until all have arrived."""
     source = open_source(uri)
-    files = select_files(source.list_files(), source.name)
+    files = _list(source)
     target = target.resolve()
     if target.exists() and not target.is_dir():
         raise BadInput(f"{target} is a file; name a folder")
@@ -141,7 +154,11 @@ def pull(uri: str, target: Path, progress: Progress) -> list[File]:
         staging_parent = _staging_parent(target)
         require_space(staging_parent, total_bytes(files))
         with tempfile.TemporaryDirectory(prefix=".headrace-", dir=staging_parent) as staging:
-            download(source, files, Path(staging), progress)
+            if isinstance(source, PackedSource):
+                make_room = partial(require_space, staging_parent)
+                files = source.unpack(files, Path(staging), progress, make_room)
+            else:
+                download(source, files, Path(staging), progress)
             for file in files:
                 (target / file.path).parent.mkdir(parents=True, exist_ok=True)
                 Path(staging, file.path).replace(target / file.path)

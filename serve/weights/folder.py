@@ -3,17 +3,24 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from headrace_core.errors import BadInput
+from manifests.stores.folders import ClaimUri, FolderUri
 from serve.weights.source import CHUNK_BYTES, File
+
+
+def refuse_claim(uri: ClaimUri) -> NoReturn:
+    """Stands for the reader of a claim. In a pod, a claim is mounted and read as a folder."""
+    raise BadInput(f"the claim {uri.claim} exists only in a cluster; here, name a folder")
 
 
 class FolderSource:
     """Implements `Source` for a folder. A file's version is its modification time."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, uri: FolderUri) -> None:
         # `Path.expanduser` would raise for an unknown user.
-        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+        self.path = Path(os.path.expanduser(uri.path)).absolute()  # noqa: PTH111
         self.name = self.identity = str(self.path)
 
     def list_files(self) -> list[File]:

@@ -13,7 +13,7 @@ from huggingface_hub.hf_api import RepoFile, RepoFolder
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from headrace_core.errors import BadInput, HeadraceError
-from manifests.parse.uri import HubUri
+from manifests.stores.hub import HubUri
 from serve.weights.source import CHUNK_BYTES, File, StoreUnreachable
 
 _CONNECT_TIMEOUT_S = 15

@@ -2,20 +2,17 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from boto3.s3.transfer import TransferConfig
 
 from headrace_core.errors import BadInput
-from manifests.parse.uri import S3Uri, parse_uri
-from serve.weights.cache import WeightCache
-from serve.weights.download import RANGE_BYTES, Progress
-from serve.weights.fetch import open_source
-from serve.weights.folder import FolderSource
+from manifests.parse.uri import parse_uri
+from manifests.stores.s3 import S3Uri
+from serve.weights.download import RANGE_BYTES
+from serve.weights.fetch import model_weights
 from serve.weights.s3_client import S3Bucket
-from serve.weights.selection import select_files
-from serve.weights.source import File, total_bytes
+from serve.weights.source import File, Progress, total_bytes
 
 _UPLOAD_THREADS = 8  # each holds a whole part in memory
 
@@ -28,17 +25,9 @@ def push(
     if not isinstance(target, S3Uri):
         raise BadInput(f"cannot push to {destination}; write s3://BUCKET/PATH")
     bucket = S3Bucket(target)
-    source = open_source(uri)
-    files = select_files(source.list_files(), source.name)
-    with ExitStack() as stack:
-        if isinstance(source, FolderSource):
-            folder = source.path
-        else:
-            folder = stack.enter_context(
-                WeightCache.from_environment().pin(source, files, pull_progress)
-            )
-        _upload(folder, files, bucket, push_progress)
-    return files
+    with model_weights(uri, pull_progress, lambda files, name: None, allow_stale=False) as weights:
+        _upload(weights.folder, weights.files, bucket, push_progress)
+    return weights.files
 
 
 def _upload(folder: Path, files: Sequence[File], bucket: S3Bucket, progress: Progress) -> None:

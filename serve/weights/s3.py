@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from headrace_core.errors import BadInput, HeadraceError
-from manifests.parse.uri import S3Uri
+from manifests.stores.s3 import S3Uri
 from serve.weights.s3_client import S3Bucket
 from serve.weights.source import CHUNK_BYTES, File, SourceChanged
 

@@ -14,7 +14,7 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from headrace_core.errors import BadInput, HeadraceError
-from manifests.parse.uri import S3Uri
+from manifests.stores.s3 import S3Uri
 from serve.weights.download import MAX_THREADS
 from serve.weights.source import SourceChanged, StoreUnreachable
 

@@ -1,14 +1,18 @@
-"""Defines the interface of a source of weights, and the digest of its listing."""
+"""Defines the interfaces of a source of weights, and the digest of its listing."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from headrace_core.errors import HeadraceError
 
 CHUNK_BYTES = 1 << 20
+
+Progress = Callable[[int, int], None]  # is called with the bytes done and the bytes in all
+MakeRoom = Callable[[int], None]  # returns when the disk has so many bytes free, or raises
 
 
 class StoreUnreachable(HeadraceError):
@@ -43,6 +47,27 @@ class Source(Protocol):
 
     def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
         """Yields the bytes from `start` up to `end`, of exactly the version that was listed."""
+
+
+@runtime_checkable
+class PackedSource(Protocol):
+    """Unpacks one model from archives, whose files are known only once they have been read."""
+
+    @property
+    def name(self) -> str:
+        """Returns the name that messages use."""
+
+    @property
+    def identity(self) -> str:
+        """Returns a key that tells this source from one of the same name on another server."""
+
+    def list_archives(self) -> list[File]:
+        """Returns the archives, whose versions together decide every file of the model."""
+
+    def unpack(
+        self, archives: Sequence[File], folder: Path, progress: Progress, make_room: MakeRoom
+    ) -> list[File]:
+        """Writes the model's files into an empty folder, and returns them."""
 
 
 def digest_of(files: Sequence[File]) -> str:

@@ -9,13 +9,15 @@ PROJECT = Path(__file__).parents[2]
 
 def isolate():
     """Hides the user's credentials and cluster, and switches off libraries' outside calls."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "S3_", "HF_TOKEN"))]:
+    prefixes = ("AWS_", "S3_", "HF_TOKEN", "KSERVE_OCI_", "REGISTRY_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ.update(
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_ENDPOINT_URL="http://127.0.0.1:1",
+        DOCKER_CONFIG=os.devnull,
         KUBECONFIG=os.devnull,
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",

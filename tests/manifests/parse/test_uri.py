@@ -1,16 +1,36 @@
 """Tests the parsing of storage URIs."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from headrace_core.errors import BadField
-from manifests.parse.uri import FolderUri, HubUri, S3Uri, parse_uri
+from headrace_core.errors import BadField, BadInput
+from manifests.parse.uri import parse_uri
+from manifests.stores.folders import FolderUri
+from manifests.stores.hub import HubUri
+from manifests.stores.image import ImageUri
+from manifests.stores.s3 import S3Uri
 from tests.manifests.builders import parse_with_args
+
+DIGEST = "sha256:" + "a" * 64
 
 
 @pytest.mark.parametrize(
     ("uri", "message"),
     [
-        ("oci://registry.example.com/m:1", "podman cp.*headrace push"),
+        ("gs://b/m", "use s3://, hf://, oci://, pvc://, file:// or a path.*headrace push"),
+        ("oci+fetch://r.example/m:1", "write oci://, or oci.native://"),
+        ("oci:/r.example/m", "write oci://r.example/m"),
+        ("oci://", "names no image"),
+        ("oci://r.example/Model:1", "lowercase"),
+        ("oci://r.example/a/../m", "names no image"),
+        ("oci://r.example/m:", "tag is wrong"),
+        ("oci://r.example/m:1?sig=hidden", "tag is wrong"),
+        ("oci://r.example/m@sha256:abc", "64 hexadecimal"),
+        ("oci://r.example:99999/m", "no HOST or HOST:PORT"),
+        ("oci://https://r.example/m", "only one scheme"),
+        ("oci://me:hidden@r.example/m", "imagePullSecrets"),
+        ("oci://r.example/" + "m" * 300, "limit of 255"),
         ("modelscope://a/b", "with hf://"),
         ("https://huggingface.co/org/model/tree/main", "write hf://org/model$"),
         ("https://me:hidden@example.com/m.zip?sig=hidden", "download and unpack"),
@@ -32,8 +52,22 @@ def test_unsupported_uris_are_refused_with_a_workaround(uri, message):
         ("hf://org/model", HubUri("org/model", "main")),
         ("hf://org/model:refs/pr/1", HubUri("org/model", "refs/pr/1")),
         ("file:///my%20models/a", FolderUri("/my models/a")),
+        ("oci://r.example:5000/a/m:1.5", ImageUri("r.example:5000", "a/m", "1.5")),
+        ("oci://localhost:5000/m", ImageUri("localhost:5000", "m")),
+        ("oci://[::1]:5000/m", ImageUri("[::1]:5000", "m")),
+        ("OCI+native://team/m:1", ImageUri("", "team/m", "1", native=True)),
+        (f"oci://r.example/m:1@{DIGEST}", ImageUri("r.example", "m", "1", DIGEST)),
         ("models/a", FolderUri("models/a")),
     ],
 )
 def test_supported_uris_are_parsed(text, uri):
     assert parse_uri(text) == uri
+
+
+@given(st.lists(st.sampled_from([*"a/:@._-A1 ", "r.example", "5000", DIGEST]), max_size=8))
+def test_an_image_s_address_is_refused_or_survives_being_printed(pieces):
+    try:
+        uri = parse_uri("oci://" + "".join(pieces))
+    except BadInput:
+        return
+    assert parse_uri(str(uri)) == uri

@@ -7,8 +7,10 @@ import pytest
 
 from autoscaler.fleets.local.environment import replica_environment
 from headrace.local.manifest_watcher import ManifestWatcher
+from manifests.stores.logins import LOGINS_VARIABLE
 from tests.manifests.builders import account, secret
 from tests.testbed.product import manifest, write
+from tests.testbed.registries import USER, pull_secret
 
 SHELL = {"AWS_ENDPOINT_URL": "http://shell", "AWS_SESSION_TOKEN": "shell", "TOKEN": "shell"}
 
@@ -94,3 +96,38 @@ def test_a_variable_that_cannot_be_resolved_is_left_to_the_shell_with_a_warning(
 def test_the_credentials_of_an_unreadable_account_are_left_to_the_shell(load_service, others):
     (warning,) = load_service(manifest(serviceAccountName="a"), *others).warnings
     assert warning.startswith("storage credentials are taken from this shell")
+
+
+def test_pull_secrets_are_the_pod_s_or_else_its_account_s(load_service):
+    uri = "oci://r.example/m:1"
+    others = [
+        account() | {"imagePullSecrets": [{"name": "pull"}]},
+        pull_secret("r.example", "account's"),
+        pull_secret("r.example", "pod's", name="own"),
+        pull_secret("elsewhere.example", "unrelated", name="other"),
+    ]
+
+    def logins(**pod):
+        service = load_service(manifest(uri=uri, **pod), *others)
+        return json.loads(replica_environment(service, {})[LOGINS_VARIABLE])
+
+    assert logins() == {"r.example/m": [[USER, "account's"]]}
+    own = [{"name": "other"}, {"name": "own"}]
+    assert logins(imagePullSecrets=own) == {"r.example/m": [[USER, "pod's"]]}
+    assert load_service(manifest(), *others).resolved_env == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "not among the manifests"),
+        ("hidden", "needs the key .dockerconfigjson"),
+        ('{"auths": ["hidden"]}', "not a JSON object"),
+        ('{"auths": {"r.example": {"auth": "hidden"}}}', "USER:PASSWORD in base64"),
+    ],
+)
+def test_an_unusable_pull_secret_is_skipped_with_a_warning(load_service, text, cause):
+    others = [data_object("pull", **{".dockerconfigjson": text})] if text else []
+    body = manifest(uri="oci://r.example/m:1", imagePullSecrets=[{"name": "pull"}])
+    (warning,) = load_service(body, *others).warnings
+    assert "the pull secret pull" in warning and cause in warning and "hidden" not in warning
