@@ -15,6 +15,7 @@ from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
+from manifests.render.modelcar import with_modelcars
 from manifests.render.settings import Settings
 from manifests.render.volumes import (
     CA_PATH,
@@ -90,7 +91,7 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
         "serviceAccountName": service_account(service, settings),
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
     }
-    spec = with_accelerators(spec)
+    spec = with_accelerators(with_modelcars(spec, service))
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 

@@ -10,7 +10,7 @@ from manifests.kinds.inference_service.schema import PREDICTOR_PATH, ModelSpec, 
 from manifests.kinds.inference_service.server_inputs import ServerInputs
 from manifests.names import MODELS_PATH
 from manifests.parse.command_line import flag_value, paths_pattern
-from manifests.parse.uri import validate_uri
+from manifests.parse.uri import parse_uri, validate_uri
 from manifests.spec import Mount
 
 _STORAGE_URIS_PATH: FieldPath = (*PREDICTOR_PATH, "storageUris")
@@ -177,7 +177,7 @@ def _read_storage_uris(entries: list[StorageUri]) -> list[Mount]:
             raise BadField((*entry_path, "mountPath"), problem)
         mounts.append(Mount(folder, validate_uri(entry.uri, (*entry_path, "uri"))))
 
-    claims = [mount for mount in mounts if mount.uri.lower().startswith("pvc://")]
+    claims = [mount for mount in mounts if parse_uri(mount.uri).volume()]
     for index, mount in enumerate(mounts):
         for claim in claims:
             if mount.path.startswith(f"{claim.path}/"):
