@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from manifests.spec import RolloutLimits
 from serve.protocol import ReplicaStatus
 
 
@@ -54,12 +55,17 @@ def scale_down_order(replicas: Iterable[ReplicaInfo]) -> list[ReplicaInfo]:
 
 
 def plan_replicas(
-    replicas: Sequence[ReplicaInfo], revision: str, wanted: int, free_slots: int
+    replicas: Sequence[ReplicaInfo],
+    revision: str,
+    wanted: int,
+    free_slots: int,
+    limits: RolloutLimits | None = None,
 ) -> ReplicaPlan:
     """Plans the next step towards `wanted` replicas of `revision`, as a rolling update.
 
     `free_slots` is how many more replicas the hardware can hold. A replica of an old revision is
-    drained only when one of the new revision has become ready to replace it.
+    drained only when one of the new revision has become ready to replace it, unless
+    `limits` allow it sooner.
     """
     live = scale_down_order(replica for replica in replicas if not replica.draining)
     current = [replica for replica in live if replica.revision == revision]
@@ -68,11 +74,13 @@ def plan_replicas(
     current_ready = sum(replica.ready for replica in current)
 
     surplus = max(0, len(current) - wanted)
-    old_needed = max(0, wanted - current_ready)
+    unavailable, surge = limits.counts(wanted) if limits else (0, len(old))
+    old_needed = max(0, wanted - unavailable - current_ready)
     old_surplus = max(0, len(old_ready) - old_needed)
     drain = current[:surplus] + [r for r in old if not r.ready] + old_ready[:old_surplus]
 
-    missing = max(0, wanted - len(current))
+    old_staying = len(old_ready) - old_surplus
+    missing = max(0, wanted - len(current) - max(0, old_staying - surge))
     in_progress = bool(drain) or current_ready < len(current) or len(live) < len(replicas)
     if missing and not free_slots and not in_progress:
         # Drain one old replica to free its GPUs, but never the last: the new one may fail to load.
@@ -83,7 +91,10 @@ def plan_replicas(
 
 
 def plan_revisions(
-    replicas: Sequence[ReplicaInfo], sizes: Mapping[str, int], free_slots: Mapping[str, int]
+    replicas: Sequence[ReplicaInfo],
+    sizes: Mapping[str, int],
+    free_slots: Mapping[str, int],
+    limits: RolloutLimits | None = None,
 ) -> dict[str, ReplicaPlan]:
     """Plans each revision in `sizes`. The first of them replaces all that are not in `sizes`."""
     first = next(iter(sizes))
@@ -91,7 +102,7 @@ def plan_revisions(
     for replica in replicas:
         by_revision.get(replica.revision, by_revision[first]).append(replica)
     return {
-        revision: plan_replicas(by_revision[revision], revision, size, free_slots[revision])
+        revision: plan_replicas(by_revision[revision], revision, size, free_slots[revision], limits)
         for revision, size in sizes.items()
     }
 

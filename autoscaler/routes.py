@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.replica_plan import ReplicaInfo
-from manifests.names import predictor_name
+from manifests.names import service_name
 from serve.protocol import Endpoint, Route, RouteTable
 
 
@@ -83,7 +83,7 @@ def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int =
         namespace=service.namespace,
         name=service.name,
         served_name=served_name,
-        host=predictor_name(service.name),
+        host=service_name(service.kind, service.name),
         owns_bare_name=state.bare_name_allowed,
         token=replica_token(install_token, service.key),
         timeout_s=service.timeout_s,
@@ -108,6 +108,7 @@ def build_route(state: ServiceState, install_token: str, waiting_for_gpus: int =
         cors=service.cors,
         forces_usage=service.forces_usage,
         continuous_usage=service.continuous_usage,
+        publication=service.publication,
     )
 
 

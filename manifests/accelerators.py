@@ -12,8 +12,10 @@ from headrace_core.units import parse_quantity
 NVIDIA_GPU = "nvidia.com/gpu"
 AMD_GPU = "amd.com/gpu"
 TPU = "google.com/tpu"
+# The pool's name for the GPUs that pods get through `resourceClaims`. No pod requests it.
+CLAIMED_GPU = "headrace.dev/claimed-gpu"
 
-_ACCELERATOR_PREFIXES = (NVIDIA_GPU, "nvidia.com/mig-", AMD_GPU, TPU)
+_ACCELERATOR_PREFIXES = (NVIDIA_GPU, "nvidia.com/mig-", AMD_GPU, TPU, CLAIMED_GPU)
 # HAMi's resources, such as nvidia.com/gpumem, measure a share of one GPU and count no devices.
 _GPU_SHARE_SUFFIXES = ("mem", "cores", "percentage")
 _STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")

@@ -12,7 +12,7 @@ def name_clash_warnings(services: Iterable[ServiceSpec]) -> dict[str, list[str]]
     warnings: dict[str, list[str]] = defaultdict(list)
     for service in services:
         for name in dict.fromkeys((service.served_name, *service.aliases, *service.adapters)):
-            if other := next((s for s in claims[name] if not _keys_differ(s, service)), None):
+            if other := next((s for s in claims[name] if _clash(s, service)), None):
                 warnings[service.key].append(
                     f"the model name {name} is ambiguous: {other.key} has it too, and only one of "
                     "them gets the callers whose key does not tell them apart; call this one "
@@ -20,6 +20,13 @@ def name_clash_warnings(services: Iterable[ServiceSpec]) -> dict[str, list[str]]
                 )
             claims[name].append(service)
     return warnings
+
+
+def _clash(one: ServiceSpec, other: ServiceSpec) -> bool:
+    """Returns whether a common name is a mistake. The services of a group mean to share it."""
+    group, other_group = (s.publication and s.publication.group for s in (one, other))
+    share_traffic = group and (one.namespace, group) == (other.namespace, other_group)
+    return not share_traffic and not _keys_differ(one, other)
 
 
 def _keys_differ(one: ServiceSpec, other: ServiceSpec) -> bool:

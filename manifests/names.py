@@ -12,6 +12,17 @@ Group = Literal["serving.kserve.io", "headrace.dev"]
 KSERVE_GROUP: Group = "serving.kserve.io"
 OWN_GROUP: Group = "headrace.dev"
 
+INFERENCE_KIND, LLM_KIND = "InferenceService", "LLMInferenceService"
+
+# What KServe's callers of an LLMInferenceService rely on.
+KSERVE_NAMESPACE = "kserve"
+DEFAULT_GATEWAY = "kserve-ingress-gateway"  # the Gateway API's, in that namespace
+MODEL_HEADER = "X-Gateway-Model-Name"
+PUBLISHERS = "publishers"
+WORKLOAD_PORT = 8000
+# The gateway's own paths start with these, so no namespace of such a name is a path prefix.
+RESERVED_PATH_SEGMENTS = ("v1", "v2", "openai", PUBLISHERS)
+
 # The objects of an installation.
 SYSTEM_NAMESPACE = "headrace-system"
 GATEWAY = "headrace-gateway"
@@ -32,6 +43,7 @@ GANG_LABEL = "headrace.dev/gang"
 RECORD_ANNOTATION = "headrace.dev/record"
 DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 FABRIC_ANNOTATION = "headrace.dev/fabric"
+CLAIMED_GPUS_ANNOTATION = "headrace.dev/claimed-gpus"
 
 # Names inside a replica's pod.
 MODEL_CONTAINER = "kserve-container"
@@ -53,6 +65,32 @@ def shorten(name: str, suffix: str = "", limit: int = 63) -> str:
 def predictor_name(name: str) -> str:
     """Returns the name of the Kubernetes Service that KServe's clients expect for a predictor."""
     return shorten(name, "-predictor")
+
+
+def kserve_child_name(parent: str, suffix: str) -> str:
+    """Joins two names as KServe's `ChildName` does, which puts an MD5 into one that is too long."""
+    if len(parent + suffix) <= 63:
+        return parent + suffix
+    digest = hashlib.md5(parent.encode(), usedforsecurity=False).hexdigest()
+    return parent[: max(0, 63 - len(digest) - len(suffix))] + digest + suffix
+
+
+def service_name(kind: str, name: str) -> str:
+    """Returns the name of the Kubernetes Service that KServe's clients expect for either kind."""
+    if kind == LLM_KIND:
+        return kserve_child_name(name, "-kserve-workload-svc")
+    return predictor_name(name)
+
+
+def published_name(namespace: str, model: str) -> str:
+    """Returns the name of an LLMInferenceService's model or adapter in `MODEL_HEADER`."""
+    return f"{PUBLISHERS}/{namespace}/models/{model}"
+
+
+def path_prefixes(namespace: str, name: str, model: str) -> list[str]:
+    """Returns the paths under which the gateway serves an LLMInferenceService."""
+    own = [] if namespace in RESERVED_PATH_SEGMENTS else [f"/{namespace}/{name}"]
+    return [*own, f"/{published_name(namespace, model)}"]
 
 
 def known_pod_fields(name: str, namespace: str, pod: Mapping[str, Any]) -> dict[str, str]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from headrace_core.errors import BadField, BadInput, bounded_warnings, closest
+from headrace_core.errors import BadField, BadInput, bounded_warnings
 from headrace_core.kube.objects import Object, dig
 from manifests.accelerators import allocatable
+from manifests.kinds.bases import BadBaseField, BaseName
 from manifests.kinds.inference_service.api_key_sources import refuse_key_file
-from manifests.kinds.inference_service.interpret import parse_inference_service
-from manifests.kinds.inference_service.runtime import RUNTIME_KINDS, runtime_name
 from manifests.kinds.inference_service.server_inputs import UnknownSetting
+from manifests.kinds.table import Kind, kind_of
 from manifests.name_clashes import name_clash_warnings
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
@@ -57,7 +58,7 @@ def require_service_specs(
 def service_specs_in(
     documents: Sequence[Document], for_cluster: bool = False, local: bool = False
 ) -> list[ServiceSpec]:
-    """Parses each InferenceService among the documents, in order. Raises `BadInput`.
+    """Parses each service among the documents, in order. Raises `BadInput`.
 
     `for_cluster` refuses what works only on one machine. `local` replaces custom containers with
     Headrace's own engine, since `headrace up` runs no images.
@@ -66,16 +67,15 @@ def service_specs_in(
     location_by_key: dict[str, str] = {}
     scalers = [document for document in documents if document.body.get("kind") in _SCALER_KINDS]
     classes = _priority_classes(documents)
-    for document in filter(is_inference_service, documents):
+    for document, kind in service_documents(documents):
         try:
-            service = parse_inference_service(
-                document.body,
-                find_runtime(documents, document),
-                local,
-                lookup_for(documents, document),
-            )
+            bases, lookup = find_bases(documents, document), lookup_for(documents, document)
+            service = kind.parse(document.body, bases, local, lookup)
             if for_cluster:
                 refuse_key_file(service)
+        except BadBaseField as error:
+            base = next(each for each in documents if each.body is error.base)
+            raise BadField((), f"{base.locate(error.base_path)}: {error}") from None
         except BadField as error:
             located = UnknownSetting if isinstance(error, UnknownSetting) else BadField
             raise located((), f"{document.locate(error.path)}: {error}") from None
@@ -94,28 +94,26 @@ def service_specs_in(
 
 
 def is_inference_service(document: Document) -> bool:
-    """Returns whether a document is meant to be an InferenceService.
-
-    That includes one whose kind is misspelt or missing, so that it is reported, not skipped.
-    """
-    kind = document.body.get("kind")
-    return not isinstance(kind, str) or closest(kind, [_KIND]) is not None
+    """Returns whether a document is meant to be a service, of either kind."""
+    return kind_of(document.body) is not None
 
 
-def find_runtime(documents: Sequence[Document], manifest: Document) -> Object | None:
-    """Finds the ServingRuntime that a manifest names, or else that ClusterServingRuntime."""
-    name = runtime_name(manifest.body)
-    if not name:
-        return None
-    namespaced_kind, cluster_kind = RUNTIME_KINDS
-    namespace = dig(manifest.body, "metadata", "namespace") or "default"
-    if runtime := find_object(documents, namespaced_kind, namespace, name):
-        return runtime
-    for document in documents:
-        body = document.body
-        if body.get("kind") == cluster_kind and dig(body, "metadata", "name") == name:
-            return body
-    return None
+def service_documents(documents: Iterable[Document]) -> list[tuple[Document, Kind]]:
+    """Returns the documents that are meant to be services, each with its kind."""
+    return [(document, kind) for document in documents if (kind := kind_of(document.body))]
+
+
+def find_bases(documents: Sequence[Document], manifest: Document) -> list[Object]:
+    """Finds the runtime or the configs that a service's manifest names."""
+    kind = kind_of(manifest.body)
+    return kind.find_bases(manifest.body, partial(find_base, documents)) if kind else []
+
+
+def find_base(documents: Sequence[Document], place: BaseName) -> Object | None:
+    if place.namespace:
+        return find_object(documents, place.kind, place.namespace, place.name)
+    of_kind = (document.body for document in documents if document.body.get("kind") == place.kind)
+    return next((body for body in of_kind if dig(body, "metadata", "name") == place.name), None)
 
 
 def lookup_for(documents: Sequence[Document], manifest: Document) -> ObjectLookup:

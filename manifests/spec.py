@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from headrace_core.units import parse_quantity
 from manifests.accelerators import count_accelerators
-from manifests.names import MODELS_PATH
+from manifests.names import INFERENCE_KIND, MODELS_PATH
 
 EngineName = Literal["auto", "vllm", "transformers", "synthetic"]
 
@@ -73,6 +74,28 @@ class Cors(NamedTuple):
     credentials: bool = False
 
 
+class Publication(NamedTuple):
+    """How callers find an LLMInferenceService under `publishers/NAMESPACE/models/`."""
+
+    model_name: str
+    group: str = ""  # the services of a namespace's group share the requests for a common name
+    weight: int = 0  # its part of those
+
+
+class RolloutLimits(NamedTuple):
+    """How far a rollout may go below and above the replica count: `1`, say, or `25%`."""
+
+    max_unavailable: str
+    max_surge: str
+
+    def counts(self, replicas: int) -> tuple[int, int]:
+        """Returns both as numbers of replicas, rounded as for a Deployment."""
+        unavailable, surge = (
+            int(text[:-1]) * replicas / 100 if text.endswith("%") else int(text) for text in self
+        )
+        return max(math.floor(unavailable), 0 if surge else 1), math.ceil(surge)
+
+
 @dataclass(frozen=True)
 class KeySources:
     """The places that a service's API keys come from.
@@ -129,6 +152,14 @@ class ServiceSpec:
     adapters: tuple[str, ...] = ()  # the names of the LoRA adapters in requests
     parallelism: Parallelism | None = None  # None leaves it to the engine's flags
     wants_fabric: bool = False
+    claimed_gpus: int = 0  # of each pod, through `resourceClaims`
+    kind: str = INFERENCE_KIND
+    rollout_limits: RolloutLimits | None = None  # None starts all new replicas at once
+    publication: Publication | None = None
+    http_route: dict[str, Any] | None = None  # the `parentRefs` and `hostnames` of its HTTPRoute
+    configs: tuple[tuple[str, str], ...] = ()  # the namespace and the name of each that is merged
+    # An LLMInferenceService with its configs merged in and without keys, for a revision's record.
+    merged_manifest: dict[str, Any] = field(default_factory=dict, repr=False)
     # Set only outside a cluster: the variables, with the values from Secrets and ConfigMaps.
     resolved_env: dict[str, str] = field(default_factory=dict, repr=False)
     # Likewise: the value of its PriorityClass, or None if that is not among the manifests.
@@ -159,7 +190,7 @@ class ServiceSpec:
     @property
     def gpus(self) -> int:
         """Returns the number of GPUs or TPU chips of each pod."""
-        return count_accelerators(self.container)
+        return count_accelerators(self.container) or self.claimed_gpus
 
     @property
     def pods(self) -> int:
@@ -201,6 +232,7 @@ class ServiceSpec:
             "mounts": self.mounts,
             "parallelism": self.parallelism,
             "wants_fabric": self.wants_fabric,
+            "kind": "" if self.kind == INFERENCE_KIND else self.kind,
         }
         text = json.dumps({name: part for name, part in parts.items() if part}, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:8]

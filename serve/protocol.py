@@ -11,7 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import orjson
 from pydantic import BaseModel, ConfigDict, FailFast, Field
 
+from manifests.names import published_name
 from manifests.spec import Cors as Cors
+from manifests.spec import Publication
 
 TOKEN_VARIABLE = "HEADRACE_TOKEN"
 DIGEST_VARIABLE = "HEADRACE_TOKEN_DIGEST"
@@ -178,6 +180,7 @@ class Route(ProtocolModel):
     cors: Cors | None = None
     forces_usage: bool = False  # callers get the usage in every chunk, asked or not
     continuous_usage: bool = True  # whether its engine may be asked for the usage in every chunk
+    publication: Publication | None = None  # an LLMInferenceService's, which has more addresses
 
     @property
     def key(self) -> str:
@@ -191,9 +194,18 @@ class Route(ProtocolModel):
         others = {f"{self.key}/{name}": name for name in (*self.aliases, *self.adapters)}
         return {self.key: self.served_name} | others
 
+    def published_names(self) -> list[str]:
+        """Returns the names of the model and its adapters under `publishers/`, if it has any."""
+        names = (self.publication.model_name, *self.adapters) if self.publication else ()
+        return [published_name(self.namespace, name) for name in names]
+
     def name_on_replicas(self, model: str | None) -> str:
         """Returns what replicas call a model. They know neither namespaces nor aliases."""
         name = (model or self.key).removeprefix(f"{self.key}/")
+        if self.publication:
+            name = name.removeprefix(published_name(self.namespace, ""))
+            if name == self.publication.model_name:  # while a rename rolls out, too
+                return self.served_name
         return self.served_name if name == self.key or name in self.aliases else name
 
 

@@ -15,7 +15,10 @@ from headrace_core.kube.objects import Object, dig
 from headrace_core.text import strip_controls
 
 if TYPE_CHECKING:
+    from headrace.cli.cluster import InstalledState
     from headrace_core.kube.client import KubeClient
+    from manifests.kinds.bases import BaseName
+    from manifests.kinds.table import Kind
     from manifests.parse.documents import Document
     from manifests.spec import ServiceSpec
 
@@ -64,17 +67,24 @@ async def _prepare(
     Namespaces go first and services last, so that what an object refers to exists. A runtime
     whose CRD the cluster lacks is not applied, but embedded in the services that use it.
     """
-    from autoscaler.fleets.kubernetes.resources import RUNTIMES, inference_services
+    from autoscaler.fleets.kubernetes.resources import RUNTIMES
     from headrace.cli.cluster import read_installed_state
     from manifests.kinds.inference_service.runtime import RUNTIME_ANNOTATION, embed_runtime
-    from manifests.kinds.inference_service.schema import validate_inference_service
+    from manifests.kinds.llm_inference_service.schema import CONFIG_KIND
     from manifests.name_clashes import name_clash_warnings
-    from manifests.read import find_runtime, is_inference_service, service_specs_in
+    from manifests.names import LLM_KIND
+    from manifests.read import find_bases, is_inference_service, service_documents, service_specs_in
     from manifests.render.children import spec_of
 
-    group = (await read_installed_state(api)).group
-    if not group:
+    installed = await read_installed_state(api)
+    if not (group := installed.group):
         raise HeadraceError(f"Headrace is not in {api.context}; run `headrace install`")
+    for document in documents:
+        if document.body.get("kind") in (LLM_KIND, CONFIG_KIND) and not installed.serves_llm_kind:
+            raise BadInput(
+                f"{document.locate(('kind',))}: this kind is KServe's in {group}; to run it beside "
+                "KServe, uninstall Headrace and install it with --group=headrace.dev"
+            )
     discovery = await api.get(RUNTIMES["ServingRuntime"].root) or {}
     missing_kinds = RUNTIMES.keys() - {item["kind"] for item in discovery.get("resources", [])}
     objects = [
@@ -84,27 +94,31 @@ async def _prepare(
     ]
     objects.sort(key=lambda item: item["kind"] != "Namespace")
 
-    from_cluster = []
-    for document in filter(is_inference_service, documents):
+    for index, item in enumerate(objects):
+        if item["kind"] == CONFIG_KIND:  # a config of KServe's own may be in use there
+            objects[index] = _in_group(item, group)
+
+    from_cluster: list[Document] = []
+    for document, kind in service_documents(documents):
         try:
-            manifest = validate_inference_service(document.body).to_object()
+            manifest = kind.validate(document.body)
         except BadField as error:
             raise BadInput(f"{document.locate(error.path)}: {error}") from None
-        service: Object = spec_of(manifest) | {"apiVersion": inference_services(group).api_version}
+        service = _in_group(spec_of(manifest), group)
         service["metadata"]["labels"] = manifest["metadata"].get("labels", {})
-        runtime = find_runtime(documents, document)
-        if not runtime:
-            if cluster_runtime := await _read_cluster_runtime(api, document):
-                from_cluster.append(cluster_runtime)
-        elif runtime["kind"] in missing_kinds:
-            service["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(runtime)
+        for base in find_bases(documents, document):
+            if base["kind"] in missing_kinds:
+                service["metadata"]["annotations"][RUNTIME_ANNOTATION] = embed_runtime(base)
+        from_cluster += await _read_cluster_bases(api, group, document, kind, documents)
         objects.append(service)
-        from_cluster += await _read_cluster_sources(api, document, [*documents, *from_cluster])
+        from_cluster += await _read_cluster_sources(
+            api, document, kind, [*documents, *from_cluster]
+        )
     specs = service_specs_in([*documents, *from_cluster], for_cluster=True)
     # A manifest without a namespace reads as `default`, and goes to the kubeconfig's.
     applied = {(ns, each.name) for each in specs for ns in (each.namespace, api.namespace)}
     running = [
-        s for s in await _running_services(api, group) if (s.namespace, s.name) not in applied
+        s for s in await _running_services(api, installed) if (s.namespace, s.name) not in applied
     ]
     warnings = []
     for spec in specs:
@@ -113,52 +127,68 @@ async def _prepare(
     return objects, warnings
 
 
-async def _running_services(api: "KubeClient", group: str) -> list["ServiceSpec"]:
+def _in_group(body: Object, group: str) -> Object:
+    """Moves an object to an API group, in the version that it has."""
+    return body | {"apiVersion": f"{group}/{str(body['apiVersion']).rpartition('/')[2]}"}
+
+
+async def _running_services(api: "KubeClient", installed: "InstalledState") -> list["ServiceSpec"]:
     """Returns the cluster's services, as far as the user may list them and they can be read."""
-    from autoscaler.fleets.kubernetes.resources import inference_services
+    from headrace.cli.cluster import list_services
     from headrace_core.kube.client import ignore_status
-    from manifests.kinds.inference_service.interpret import parse_inference_service
+    from manifests.kinds.table import KINDS
     from manifests.render.children import spec_of
 
     services = []
     with ignore_status(403):
-        for manifest in (await api.list_all(inference_services(group).path())).items:
+        for manifest in await list_services(api, installed):
             with suppress(BadInput):
-                services.append(parse_inference_service(spec_of(manifest)))
+                services.append(KINDS[manifest["kind"]].parse(spec_of(manifest)))
     return services
 
 
-async def _read_cluster_runtime(api: "KubeClient", service: "Document") -> "Document | None":
-    """Returns the runtime that a service names, if the cluster has it and the user may read it."""
-    from autoscaler.fleets.kubernetes.resources import RUNTIMES
-    from headrace_core.kube.client import ignore_status
-    from manifests.kinds.inference_service.runtime import runtime_name
-    from manifests.parse.documents import Document
-
-    name = runtime_name(service.body)
-    if not name:
-        return None
-    namespace = service.body["metadata"].get("namespace")
-    scopes = {"ServingRuntime": namespace or api.namespace, "ClusterServingRuntime": None}
-    for kind, scope in scopes.items():
-        with ignore_status(403):
-            if runtime := await api.get(RUNTIMES[kind].path(scope, quote(name, safe=""))):
-                runtime["metadata"]["namespace"] = namespace
-                return Document(runtime, api.context, {(): 1})
-    return None
-
-
-async def _read_cluster_sources(
-    api: "KubeClient", service: "Document", known: Sequence["Document"]
+async def _read_cluster_bases(
+    api: "KubeClient", group: str, service: "Document", kind: "Kind", known: Sequence["Document"]
 ) -> list["Document"]:
-    """Returns the Secrets and ConfigMaps that a service's settings need, and the files lack.
+    """Returns the runtime or the configs that a service names, and that the files lack.
 
     It leaves out those that the user may not read.
     """
-    from headrace_core.kube.client import CONFIG_MAPS, SECRETS, ignore_status
-    from manifests.kinds.inference_service.interpret import parse_inference_service
+    from autoscaler.fleets.kubernetes.resources import base_resources
+    from headrace_core.kube.client import ignore_status
+    from manifests.parse.documents import Document
+    from manifests.read import find_base
+
+    async def read(place: "BaseName") -> Object | None:
+        # A manifest without a namespace reads as `default`, and goes to the kubeconfig's.
+        is_implied = place.namespace == "default" and not service.body["metadata"].get("namespace")
+        namespace = api.namespace if is_implied else place.namespace
+        for resource in base_resources(group)[place.kind]:
+            with ignore_status(403):
+                if base := await api.get(resource.path(namespace, quote(place.name, safe=""))):
+                    base["metadata"]["namespace"] = place.namespace
+                    return base
+        return None
+
+    bases = []
+    for places in kind.base_names(service.body):
+        if not any(find_base(known, place) for place in places):
+            found = filter(None, [await read(place) for place in places])
+            bases += [Document(base, api.context, {(): 1}) for base in found]
+    return bases
+
+
+async def _read_cluster_sources(
+    api: "KubeClient", service: "Document", kind: "Kind", known: Sequence["Document"]
+) -> list["Document"]:
+    """Returns the Secrets, ConfigMaps and claims that a service's settings need, and the files lack.
+
+    It leaves out those that the user may not read.
+    """
+    from autoscaler.fleets.kubernetes.resources import REFERENCED_KINDS
+    from headrace_core.kube.client import ignore_status
     from manifests.parse.documents import Document, find_object
-    from manifests.read import find_runtime
+    from manifests.read import find_bases
 
     namespace = service.body["metadata"].get("namespace")
     missing: set[tuple[str, str]] = set()
@@ -170,15 +200,15 @@ async def _read_cluster_sources(
         return found
 
     with suppress(BadInput):  # it is reported with its line once the objects have been read
-        parse_inference_service(service.body, find_runtime(known, service), lookup=note_missing)
+        kind.parse(service.body, find_bases(known, service), lookup=note_missing)
     sources = []
-    for kind, name in sorted(missing):
-        resource = SECRETS if kind == "Secret" else CONFIG_MAPS
+    for source_kind, name in sorted(missing):
+        resource = REFERENCED_KINDS[source_kind]
         with ignore_status(403):
             if found := await api.get(
                 resource.path(namespace or api.namespace, quote(name, safe=""))
             ):
-                identity = {"kind": kind, "metadata": {"name": name, "namespace": namespace}}
+                identity = {"kind": source_kind, "metadata": {"name": name, "namespace": namespace}}
                 sources.append(Document(found | identity, api.context, {(): 1}))
     return sources
 

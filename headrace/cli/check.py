@@ -50,6 +50,7 @@ def check(files: Files, as_json: Json = False) -> None:
 def _service_row(service: "ServiceSpec") -> dict[str, object]:
     return {
         "name": service.name,
+        "kind": service.kind,
         "namespace": service.namespace,
         "served_name": service.served_name,
         "storage_uri": service.storage_uri,
@@ -113,7 +114,7 @@ def _service_summary(service: "ServiceSpec") -> dict[str, str]:
     if service.custom:
         container = service.container
         command = [*container.get("command", []), *container.get("args", [])]
-        summary["server"] = " ".join([container["image"], *command])
+        summary["server"] = " ".join([container.get("image", "(the vLLM image)"), *command])
     else:
         summary["engine"] = " ".join([service.engine, *service.engine_args])
     summary["replicas"] = f"{service.scaling.min_replicas} to {service.scaling.max_replicas}"
@@ -130,6 +131,9 @@ def _service_summary(service: "ServiceSpec") -> dict[str, str]:
     summary["timeout"] = f"{service.timeout_s} s"
     if service.canary_percent is not None:
         summary["canary"] = f"{service.canary_percent}% of requests go to a new revision"
+    if service.publication and service.publication.group:
+        summary["group"] = f"{service.publication.group}, with weight {service.publication.weight}"
+    summary["configs"] = ", ".join(name for _, name in service.configs)
     summary["keys"] = ", ".join(_describe_key_sources(service))
     return summary
 

@@ -5,23 +5,25 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.resources import inference_services
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.kube import pods
 from headrace_core.kube.client import (
     CONFIG_MAPS,
+    CRDS,
     DEPLOYMENTS,
     PODS,
     KubeClient,
-    Resource,
     ignore_status,
 )
 from headrace_core.kube.objects import Object
 from manifests import names
+from manifests.kinds.table import KINDS
 from manifests.names import KSERVE_GROUP, OWN_GROUP, SYSTEM_NAMESPACE, Group
+from manifests.render.crd import LLM_PLURALS, is_own_llm_crd
 from manifests.render.installation import is_part_of_headrace
 from manifests.render.settings import Settings, read_settings
 
-_CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 _POLL_S = 0.5
 
 
@@ -32,10 +34,16 @@ class InstalledState(NamedTuple):
     foreign_groups: tuple[Group, ...] = ()  # groups whose CRD somebody else has installed
     settings: Settings = Settings()
     job_controller: bool = False
+    foreign_llm_groups: tuple[Group, ...] = ()  # likewise, for LLMInferenceService or its config
+
+    @property
+    def serves_llm_kind(self) -> bool:
+        return self.group not in self.foreign_llm_groups
 
     def choose_group(self, requested: Group | None) -> Group:
         """Returns the API group to install in. Raises `BadInput` if it cannot be used."""
-        default = OWN_GROUP if KSERVE_GROUP in self.foreign_groups else KSERVE_GROUP
+        has_kserve = KSERVE_GROUP in (*self.foreign_groups, *self.foreign_llm_groups)
+        default = OWN_GROUP if has_kserve else KSERVE_GROUP
         group = requested or self.group or default
         if group in self.foreign_groups:
             raise BadInput(
@@ -49,8 +57,12 @@ class InstalledState(NamedTuple):
 
 async def read_installed_state(api: KubeClient) -> InstalledState:
     crds: dict[Group, Object] = {}
+    foreign_llm_groups: list[Group] = []
     for group in (KSERVE_GROUP, OWN_GROUP):
-        if crd := await api.get(_CRDS.path(None, f"inferenceservices.{group}")):
+        llm_crds = [await api.get(CRDS.path(None, f"{plural}.{group}")) for plural in LLM_PLURALS]
+        if not all(map(is_own_llm_crd, filter(None, llm_crds))):
+            foreign_llm_groups.append(group)
+        if crd := await api.get(CRDS.path(None, f"inferenceservices.{group}")):
             crds[group] = crd
     config_map = await api.get(CONFIG_MAPS.path(SYSTEM_NAMESPACE, names.SETTINGS))
     return InstalledState(
@@ -58,7 +70,19 @@ async def read_installed_state(api: KubeClient) -> InstalledState:
         foreign_groups=tuple(group for group, crd in crds.items() if not is_part_of_headrace(crd)),
         settings=read_settings(config_map or {}),
         job_controller=await has_job_controller(api),
+        foreign_llm_groups=tuple(foreign_llm_groups),
     )
+
+
+async def list_services(api: KubeClient, installed: InstalledState) -> list[Object]:
+    """Lists the services of every kind that Headrace serves in a cluster."""
+    services = []
+    for kind in KINDS.values():
+        if installed.group and (kind.name != names.LLM_KIND or installed.serves_llm_kind):
+            with ignore_status(404):  # an earlier release did not install this kind
+                resource = inference_services(installed.group, kind)
+                services += (await api.list_all(resource.path())).items
+    return services
 
 
 async def has_job_controller(api: KubeClient) -> bool:

@@ -120,8 +120,13 @@ def install(
                 fields[name] = _TAG_AND_DIGEST.sub("", fields[name], count=1) + f":{tag}"
         api_group = installed.choose_group(group.value if group else None)
         with_controller = installed.job_controller if job_controller is None else job_controller
+        llm_crds = api_group not in installed.foreign_llm_groups
+        if not llm_crds:
+            print_warning(
+                f"the LLMInferenceServices of {api_group} are KServe's, and are left alone"
+            )
         return installation_objects(
-            validate_settings(fields | overrides), api_group, with_controller
+            validate_settings(fields | overrides), api_group, with_controller, llm_crds
         )
 
     async def read_installed(api: "KubeClient") -> InstalledState:

@@ -15,6 +15,7 @@ from headrace_core.text import strip_controls
 from manifests import names
 
 if TYPE_CHECKING:
+    from headrace.cli.cluster import InstalledState
     from headrace_core.kube.client import KubeClient
 
 app = Typer()
@@ -28,14 +29,14 @@ def uninstall(
     context: Context = None,
 ) -> None:
     """Remove Headrace from a cluster, with all its services."""
-    from headrace.cli.cluster import read_installed_state
+    from headrace.cli.cluster import list_services, read_installed_state
     from headrace_core.kube.client import connect
 
     async def main() -> None:
         async with connect(context) as api:
-            group = (await read_installed_state(api)).group
-            services = await _list_services(api, group) if group else []
-            _print_plan(api.context, group, services)
+            installed = await read_installed_state(api)
+            services = await list_services(api, installed)
+            _print_plan(api.context, installed, services)
             if dry_run:
                 return
             if services and not yes:
@@ -44,25 +45,21 @@ def uninstall(
                         f"nothing was removed; add --yes to remove {len(services)} service(s)"
                     )
                 confirm("Remove them?", abort=True)
-            await _delete_installation(api, group, timeout)
+            await _delete_installation(api, installed, timeout)
             out.print("Removed.")
 
     asyncio.run(main())
 
 
-async def _list_services(api: "KubeClient", group: names.Group) -> list[Object]:
-    from autoscaler.fleets.kubernetes.resources import inference_services
-
-    return (await api.list_all(inference_services(group).path())).items
-
-
-def _print_plan(context: str, group: names.Group | None, services: Sequence[Object]) -> None:
+def _print_plan(context: str, installed: "InstalledState", services: Sequence[Object]) -> None:
     lines = [
         f"From {context}, this removes:",
         f"the namespace {names.SYSTEM_NAMESPACE}, and Headrace's roles and PriorityClass",
     ]
-    if group:
-        lines.append(f"the CRD inferenceservices.{group}")
+    if installed.group:
+        lines.append(f"the CRD inferenceservices.{installed.group}")
+        if installed.serves_llm_kind:
+            lines.append("the CRDs of LLMInferenceService and of its config, with every config")
     for service in services:
         metadata = service["metadata"]
         lines.append(f"the service {metadata['namespace']}/{metadata['name']}")
@@ -70,11 +67,11 @@ def _print_plan(context: str, group: names.Group | None, services: Sequence[Obje
 
 
 async def _delete_installation(
-    api: "KubeClient", group: names.Group | None, timeout_s: float
+    api: "KubeClient", installed: "InstalledState", timeout_s: float
 ) -> None:
     """Deletes the services, then Headrace's Deployments, then its cluster-scoped objects."""
-    from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, inference_services
-    from headrace.cli.cluster import wait_until
+    from autoscaler.fleets.kubernetes.resources import CHILD_KINDS
+    from headrace.cli.cluster import list_services, wait_until
     from headrace_core.kube.apply import object_path
     from headrace_core.kube.client import DEPLOYMENTS, PODS
     from manifests.render.installation import installation_objects, is_part_of_headrace
@@ -95,9 +92,9 @@ async def _delete_installation(
 
     # Services go before their CRD: without it, the garbage collector may never take their children.
     # They are listed again, since one may have been created while the user was being asked.
-    if group and (services := await _list_services(api, group)):
+    if services := await list_services(api, installed):
         await delete(
-            [inference_services(group).path_of(service) for service in services],
+            [await object_path(api, service) for service in services],
             child_lists=[kind.path() for kind in CHILD_KINDS.values()],
             selector=names.SERVICE_LABEL,
         )
@@ -108,7 +105,9 @@ async def _delete_installation(
         child_lists=[PODS.path(names.SYSTEM_NAMESPACE)],
         selector=f"{names.PART_OF}=headrace",
     )
-    objects = installation_objects(Settings(), group or names.KSERVE_GROUP, job_controller=True)
+    group = installed.group or names.KSERVE_GROUP
+    llm_crds = group not in installed.foreign_llm_groups
+    objects = installation_objects(Settings(), group, job_controller=True, llm_crds=llm_crds)
     cluster_scoped = [
         await object_path(api, item) for item in objects if "namespace" not in item["metadata"]
     ]

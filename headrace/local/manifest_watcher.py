@@ -14,18 +14,17 @@ from headrace.local.key_files import KeyFileWatcher
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object
 from manifests.kinds.inference_service.api_key_sources import (
-    gives_server_a_key,
     keep_protected,
-    may_change_api_keys,
 )
 from manifests.parse.documents import Document, find_object, is_named, manifest_files
 from manifests.parse.uri import FolderUri, parse_uri
 from manifests.read import (
-    find_runtime,
+    find_bases,
     is_inference_service,
     lookup_for,
     read_manifests,
     read_service_specs,
+    service_documents,
     service_specs_in,
 )
 from manifests.spec import ServiceSpec
@@ -105,15 +104,15 @@ class ManifestWatcher:
             for file, error in self._rejected.items()
             for document in self._last_parsed.get(file, [])
         }
-        for manifest in filter(is_inference_service, documents):
+        for manifest, kind in service_documents(documents):
             if not is_named(manifest, service.namespace, service.name):
                 continue
-            lookup, runtime = lookup_for(documents, manifest), find_runtime(documents, manifest)
+            lookup, bases = lookup_for(documents, manifest), find_bases(documents, manifest)
             if error := errors.get(id(manifest)):
-                if may_change_api_keys(manifest.body, service.key_sources, lookup, runtime):
+                if kind.may_change_api_keys(manifest.body, bases, service.key_sources, lookup):
                     return error
-            # The edit may be of a Secret, a ConfigMap or a runtime in another file.
-            elif not service.key_sources and gives_server_a_key(manifest.body, lookup, runtime):
+            # The edit may be of a Secret, a ConfigMap, a runtime or a config in another file.
+            elif not service.key_sources and kind.gives_server_a_key(manifest.body, bases, lookup):
                 return next(iter(self._rejected.values()))
         return None
 

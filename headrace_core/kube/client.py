@@ -73,6 +73,7 @@ SECRETS = Resource("v1", "secrets")
 CONFIG_MAPS = Resource("v1", "configmaps")
 PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "priorityclasses")
 DEPLOYMENTS = Resource("apps/v1", "deployments")
+CRDS = Resource("apiextensions.k8s.io/v1", "customresourcedefinitions")
 
 
 class Listing(NamedTuple):

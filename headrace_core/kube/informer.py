@@ -208,15 +208,20 @@ class Informer:
 class OptionalInformer(Informer):
     """Watches a resource that the cluster may lack, gain or lose. An absent one is empty."""
 
+    is_served = False  # whether its last list was answered
+
     async def _list(self) -> None:
         while True:
             try:
-                return await super()._list()
+                await super()._list()
+                self.is_served = True
+                return
             except KubeError as error:
                 # A new image may run under the role of a release that did not read this resource.
                 never_allowed = error.status == HTTPStatus.FORBIDDEN and not self.groups
                 if error.status != HTTPStatus.NOT_FOUND and not never_allowed:
                     raise
+            self.is_served = False
             self._replace([], self._version)
             await asyncio.sleep(_ABSENT_RETRY_S)
 

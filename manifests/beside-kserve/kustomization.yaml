@@ -4,12 +4,24 @@ kind: Kustomization
 resources:
   - ../install
 patches:
-  - target: {kind: CustomResourceDefinition}
+  - target: {kind: CustomResourceDefinition, name: inferenceservices.serving.kserve.io}
     options: {allowNameChange: true}
     patch: |
       - {op: replace, path: /metadata/name, value: inferenceservices.headrace.dev}
       - {op: replace, path: /spec/group, value: headrace.dev}
       - {op: replace, path: /spec/names/shortNames, value: [hisvc]}
+  - target: {kind: CustomResourceDefinition, name: llminferenceservices.serving.kserve.io}
+    options: {allowNameChange: true}
+    patch: |
+      - {op: replace, path: /metadata/name, value: llminferenceservices.headrace.dev}
+      - {op: replace, path: /spec/group, value: headrace.dev}
+      - {op: replace, path: /spec/names/shortNames, value: [hllmisvc]}
+  - target: {kind: CustomResourceDefinition, name: llminferenceserviceconfigs.serving.kserve.io}
+    options: {allowNameChange: true}
+    patch: |
+      - {op: replace, path: /metadata/name, value: llminferenceserviceconfigs.headrace.dev}
+      - {op: replace, path: /spec/group, value: headrace.dev}
+      - {op: replace, path: /spec/names/shortNames, value: [hllmisvcconfig]}
   - target: {kind: ClusterRole}
     patch: |
       - {op: replace, path: /rules/0/apiGroups, value: [headrace.dev]}

@@ -896,3 +896,135 @@ spec:
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: the name must be lower-case letters, digits and dashes, starting with a letter
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: llminferenceservices.serving.kserve.io
+  labels:
+    app.kubernetes.io/part-of: headrace
+spec:
+  group: serving.kserve.io
+  scope: Namespaced
+  names:
+    kind: LLMInferenceService
+    plural: llminferenceservices
+    shortNames:
+    - llmisvc
+  versions:
+  - name: v1alpha2
+    storage: true
+    served: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Served by Headrace.
+        properties:
+          spec:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          metadata:
+            type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: the name must be lower-case letters, digits and dashes, starting with a letter
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: URL
+      type: string
+      jsonPath: .status.url
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=='Ready')].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=='Ready')].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+  - name: v1alpha1
+    storage: false
+    served: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Served by Headrace.
+        properties:
+          spec:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          metadata:
+            type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: the name must be lower-case letters, digits and dashes, starting with a letter
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: URL
+      type: string
+      jsonPath: .status.url
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=='Ready')].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=='Ready')].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: llminferenceserviceconfigs.serving.kserve.io
+  labels:
+    app.kubernetes.io/part-of: headrace
+spec:
+  group: serving.kserve.io
+  scope: Namespaced
+  names:
+    kind: LLMInferenceServiceConfig
+    plural: llminferenceserviceconfigs
+    shortNames:
+    - llmisvcconfig
+  versions:
+  - name: v1alpha2
+    storage: true
+    served: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Served by Headrace.
+        properties:
+          spec:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+  - name: v1alpha1
+    storage: false
+    served: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Served by Headrace.
+        properties:
+          spec:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+          status:
+            type: object
+            x-kubernetes-preserve-unknown-fields: true

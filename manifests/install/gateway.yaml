@@ -76,6 +76,7 @@ spec:
   selector: {app.kubernetes.io/name: headrace-gateway}
   ports:
     - {name: http, port: 80, targetPort: http}
+    - {name: http-workload, port: 8000, targetPort: http}  # where an LLMInferenceService is called
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -13,10 +13,10 @@ metadata:
   labels: {app.kubernetes.io/part-of: headrace}
 rules:
   - apiGroups: [serving.kserve.io]
-    resources: [inferenceservices]
+    resources: [inferenceservices, llminferenceservices, llminferenceserviceconfigs]
     verbs: [list, watch]
   - apiGroups: [serving.kserve.io]
-    resources: [inferenceservices/status]
+    resources: [inferenceservices/status, llminferenceservices/status]
     verbs: [patch]
   # Some clusters let only those who may delete an object set its owner reference.
   - apiGroups: [apps]
@@ -57,8 +57,19 @@ rules:
     verbs: [list, watch]
   # Read only if the cluster has these kinds. They stay in KServe's group, whichever Headrace uses.
   - apiGroups: [serving.kserve.io]
-    resources: [servingruntimes, clusterservingruntimes]
+    resources: [servingruntimes, clusterservingruntimes, llminferenceserviceconfigs]
     verbs: [list, watch]
+  # LLMInferenceServices are served only while their CRD is Headrace's own, and not KServe's.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  # The rest is used only where the cluster has these APIs.
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [httproutes]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -87,6 +98,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create]
+  # These let a namespace's HTTPRoutes name the gateway's Service.
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [referencegrants]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -11,8 +11,8 @@ from headrace_core.kube.objects import Object, decode_secret, dig, text_entries
 from manifests.parse.command_line import replace_references
 from manifests.parse.documents import Document, find_object
 
-# Finds a Secret or a ConfigMap, by kind and name, in the container's namespace. It returns None for
-# one that is known not to exist, and raises `UnresolvedReference` if it cannot tell.
+# Finds a Secret, a ConfigMap or a device claim, by kind and name, in the container's namespace. It
+# returns None for one that is known not to exist, and raises `UnresolvedReference` if it cannot tell.
 ObjectLookup = Callable[[str, str], Object | None]
 
 # The kind of object that each field of a source refers to.

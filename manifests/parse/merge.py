@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from headrace_core.kube.objects import Object, dig
 
 # The lists that are merged item by item, each with the field that identifies an item.
-_MERGE_KEYS = {
+MERGE_KEYS = {
     **dict.fromkeys(("env", "volumes", "imagePullSecrets", "containers", "initContainers"), "name"),
     "volumeMounts": "mountPath",
     "ports": "containerPort",
@@ -23,10 +23,30 @@ def merge(base: Object, patch: Object) -> Object:
         base_value = base.get(name)
         if isinstance(base_value, dict) and isinstance(value, dict):
             merged[name] = merge(base_value, value)
-        elif name in _MERGE_KEYS and isinstance(base_value, list) and isinstance(value, list):
-            merged[name] = deduplicate([*base_value, *value], _MERGE_KEYS[name])
+        elif name in MERGE_KEYS and isinstance(base_value, list) and isinstance(value, list):
+            merged[name] = deduplicate([*base_value, *value], MERGE_KEYS[name])
         elif value not in (None, "", []) or base_value is None:
             merged[name] = value
+    return merged
+
+
+def strategic_merge(base: Object, patch: Object) -> Object:
+    """Is `merge`, except that two containers of one name are merged field by field."""
+    merged = merge(base, patch)
+    for name, value in patch.items():
+        base_value = base.get(name)
+        if isinstance(base_value, dict) and isinstance(value, dict):
+            merged[name] = strategic_merge(base_value, value)
+        elif name in ("containers", "initContainers") and isinstance(base_value, list):
+            earlier = {
+                str(dig(item, "name")): item for item in base_value if isinstance(item, dict)
+            }
+            if isinstance(merged[name], list):
+                merged[name] = [
+                    merge(earlier.get(str(item.get("name")), {}), item)
+                    for item in merged[name]
+                    if isinstance(item, dict)
+                ]
     return merged
 
 

@@ -1,4 +1,4 @@
-"""Renders the Kubernetes objects that one InferenceService owns.
+"""Renders the Kubernetes objects that one service owns.
 
 Each revision has one object that stands for it: a Deployment, or for gangs a headless Service, with
 a StatefulSet for each replica. All revisions share a Service, a PodDisruptionBudget and a
@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from headrace_core.kube.objects import Object, dig
 from manifests import names
-from manifests.kinds.inference_service.api_key_sources import without_api_keys
-from manifests.names import predictor_name, selector, shorten
+from manifests.kinds.table import KINDS
+from manifests.names import selector, service_name, shorten
 from manifests.render.gang import GangNetwork, gang_pod_template, headless_service
 from manifests.render.hardware import NO_FABRIC_WARNING, find_fabric, with_fabric
+from manifests.render.http_route import GATEWAY_API, http_route_spec
 from manifests.render.pod import PodContext, pod_spec
 from manifests.render.settings import Settings
 from manifests.spec import KeySources, ServiceSpec
@@ -43,7 +44,7 @@ class RevisionRecord(NamedTuple):
     @classmethod
     def new(cls, manifest: Object, service: ServiceSpec, template: Object) -> "RevisionRecord":
         return cls(
-            manifest=without_api_keys(spec_of(manifest), service),
+            manifest=KINDS[service.kind].to_record(spec_of(manifest), service),
             template=template,
             key_sources=service.key_sources,
             pods=service.pods,
@@ -98,9 +99,10 @@ def revision_of(service: ServiceSpec, context: PodContext) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def revision_name(name: str, revision: str) -> str:
+def revision_name(name: str, revision: str, kind: str = names.INFERENCE_KIND) -> str:
     """Returns the name of the object that stands for a revision of the service `name`."""
-    return shorten(name, f"-predictor-{revision}")
+    role = "kserve" if kind == names.LLM_KIND else "predictor"
+    return shorten(name, f"-{role}-{revision}")
 
 
 def gang_name(name: str, revision: str, number: int) -> str:
@@ -125,9 +127,12 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
     """Returns the pod template of a new revision, with its labels and the cluster's fabric."""
     labels = _revision_labels(service.name, revision_of(service, context))
     # In Headrace's own group a real KServe may be installed, whose webhook acts on this label.
-    if manifest["apiVersion"].startswith(names.KSERVE_GROUP):
+    is_own_group = manifest["apiVersion"].startswith(names.OWN_GROUP)
+    if service.kind == names.INFERENCE_KIND and not is_own_group:
         labels[names.KSERVE_SERVICE_LABEL] = shorten(service.name)
     annotations = {names.DEFAULT_CONTAINER_ANNOTATION: names.MODEL_CONTAINER}
+    if service.claimed_gpus:  # the pool counts by it
+        annotations[names.CLAIMED_GPUS_ANNOTATION] = str(service.claimed_gpus)
     spec = pod_spec(service, context)
     fabric = find_fabric(context.nodes, spec) if service.wants_fabric else None
     if fabric:
@@ -152,7 +157,8 @@ def revision_object(owner: Object, revision: str, record: RevisionRecord) -> Obj
     The Deployment has no `replicas`, which is written through /scale alone.
     """
     owner_name = owner["metadata"]["name"]
-    name, labels = revision_name(owner_name, revision), _revision_labels(owner_name, revision)
+    name = revision_name(owner_name, revision, owner["kind"])
+    labels = _revision_labels(owner_name, revision)
     if record.pods == 1:
         spec = {
             "selector": {"matchLabels": labels},
@@ -180,7 +186,8 @@ def stateful_set(owner: Object, revision: str, record: RevisionRecord, name: str
     owner_name = owner["metadata"]["name"]
     labels = _revision_labels(owner_name, revision) | {names.GANG_LABEL: name}
     hostnames = tuple(f"{name}-{rank}" for rank in range(record.pods))
-    gang = GangNetwork(name=name, domain=revision_name(owner_name, revision), hostnames=hostnames)
+    domain = revision_name(owner_name, revision, owner["kind"])
+    gang = GangNetwork(name=name, domain=domain, hostnames=hostnames)
     spec = {
         "replicas": record.pods,
         "serviceName": gang.domain,
@@ -220,12 +227,18 @@ def shared_children(owner: Object, settings: Settings) -> list[Object]:
             {"from": [{"podSelector": gang_pods}]},
         ],
     }
-    name = predictor_name(owner["metadata"]["name"])
+    name = service_name(owner["kind"], owner["metadata"]["name"])
     return [
         _child(owner, "v1", "Service", alias, name),
         _child(owner, "policy/v1", "PodDisruptionBudget", budget, name),
         _child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy, name),
     ]
+
+
+def http_route(owner: Object, service: ServiceSpec) -> Object | None:
+    """Returns the HTTPRoute of a service that asks for one."""
+    spec, name = http_route_spec(service), names.kserve_child_name(service.name, "-kserve-route")
+    return _child(owner, f"{GATEWAY_API}/v1", "HTTPRoute", spec, name) if spec else None
 
 
 def _revision_labels(name: str, revision: str) -> dict[str, str]:

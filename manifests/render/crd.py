@@ -1,10 +1,11 @@
-"""Generates the CustomResourceDefinition of InferenceService from the schema."""
+"""Generates the CustomResourceDefinitions of the kinds of service, and of their configs."""
 
 from typing import Any
 
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import Object, dig
 from manifests.kinds.inference_service.schema import InferenceServiceSpec
-from manifests.names import KSERVE_GROUP, PART_OF
+from manifests.kinds.llm_inference_service.schema import CONFIG_KIND, VERSIONS
+from manifests.names import KSERVE_GROUP, LLM_KIND, PART_OF
 from manifests.render.yaml_output import to_yaml
 
 _HEADER = "# Generated from manifests/kinds/inference_service/schema.py by `make crd`.\n"
@@ -26,15 +27,60 @@ _PRINTER_COLUMNS = {
     "Desired": ("integer", ".status.desiredReplicas"),
     "Age": ("date", ".metadata.creationTimestamp"),
 }
+_LLM_PRINTER_COLUMNS = {
+    "URL": _PRINTER_COLUMNS["URL"],
+    "Ready": _PRINTER_COLUMNS["Ready"],
+    "Reason": ("string", ".status.conditions[?(@.type=='Ready')].reason"),
+    "Age": _PRINTER_COLUMNS["Age"],
+}
+_LLM_DESCRIPTION = "Served by Headrace."  # a stored format
+_LLM_SHORT_NAMES = {LLM_KIND: "llmisvc", CONFIG_KIND: "llmisvcconfig"}
+LLM_PLURALS = tuple(f"{kind.lower()}s" for kind in _LLM_SHORT_NAMES)
 
 
 def crd_text() -> str:
     """Returns the text of install/crd.yaml."""
-    return _HEADER + to_yaml([crd()])
+    return _HEADER + to_yaml([crd(), *map(_llm_crd, _LLM_SHORT_NAMES)])
+
+
+def is_own_llm_crd(definition: Object) -> bool:
+    """Returns whether a CRD is Headrace's. A label would outlast KServe's being applied over it."""
+    versions = dig(definition, "spec", "versions") or [{}]
+    return bool(dig(versions[0], "schema", "openAPIV3Schema", "description") == _LLM_DESCRIPTION)
+
+
+def _llm_crd(kind: str) -> Object:
+    """Leaves `spec` open, so that a field which is unknown is reported, and never pruned."""
+    schema: Object = {
+        "type": "object",
+        "description": _LLM_DESCRIPTION,
+        "properties": {"spec": _ANY_OBJECT, "status": _ANY_OBJECT},
+    }
+    version: Object = {"served": True, "schema": {"openAPIV3Schema": schema}}
+    if kind == LLM_KIND:
+        schema["properties"]["metadata"] = {"type": "object"}
+        schema |= {"required": ["spec"], "x-kubernetes-validations": [_NAME_RULE]}
+        version["subresources"] = {"status": {}}
+        version["additionalPrinterColumns"] = [
+            {"name": name, "type": column_type, "jsonPath": path}
+            for name, (column_type, path) in _LLM_PRINTER_COLUMNS.items()
+        ]
+    plural = f"{kind.lower()}s"
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{KSERVE_GROUP}", "labels": {PART_OF: "headrace"}},
+        "spec": {
+            "group": KSERVE_GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural, "shortNames": [_LLM_SHORT_NAMES[kind]]},
+            "versions": [{"name": v, "storage": v == VERSIONS[0], **version} for v in VERSIONS],
+        },
+    }
 
 
 def crd() -> Object:
-    """Returns the CustomResourceDefinition, in KServe's API group."""
+    """Returns the CustomResourceDefinition of InferenceService, in KServe's API group."""
     schema = {
         "type": "object",
         "required": ["spec"],

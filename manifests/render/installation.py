@@ -6,6 +6,7 @@ import yaml
 
 from headrace_core.kube.objects import Object, dig
 from manifests.names import AUTOSCALER, KSERVE_GROUP, OWN_GROUP, PART_OF, Group
+from manifests.render.crd import is_own_llm_crd
 from manifests.render.settings import SETTINGS_KEY, Settings
 from manifests.render.yaml_output import to_yaml
 
@@ -13,15 +14,17 @@ INSTALL_DIR = Path(__file__).parents[1] / "install"
 
 
 def installation_objects(
-    settings: Settings, group: Group, job_controller: bool = False
+    settings: Settings, group: Group, job_controller: bool = False, llm_crds: bool = True
 ) -> list[Object]:
     """Returns the objects of an installation in the API group `group`, in the order to apply them.
 
-    With the default settings they equal those of the kustomizations.
+    With the default settings they equal those of the kustomizations. `llm_crds` is false where
+    the CRDs of LLMInferenceService in that group are KServe's.
     """
     files = yaml.safe_load((INSTALL_DIR / "kustomization.yaml").read_text())["resources"]
     text = "\n---\n".join((INSTALL_DIR / file).read_text() for file in files)
     objects: list[Object] = list(yaml.safe_load_all(text.replace(KSERVE_GROUP, group)))
+    objects = [item for item in objects if llm_crds or not is_own_llm_crd(item)]
     if job_controller:
         objects += job_controller_objects()
     for item in objects:
@@ -29,9 +32,10 @@ def installation_objects(
         if kind == "ConfigMap" and settings != Settings():
             item["data"][SETTINGS_KEY] = to_yaml([settings.to_stored()])
         elif kind == "CustomResourceDefinition" and group == OWN_GROUP:
-            item["spec"]["names"]["shortNames"] = ["hisvc"]  # `isvc` stays KServe's
+            crd_names = item["spec"]["names"]  # `isvc` and `llmisvc` stay KServe's
+            crd_names["shortNames"] = [f"h{short}" for short in crd_names["shortNames"]]
         elif kind == "ClusterRole" and name == AUTOSCALER:
-            # ServingRuntimes are KServe's in any installation, so their rule gets its group back.
+            # KServe's runtimes and configs are read in any installation, so that rule gets its group back.
             rule = next(rule for rule in item["rules"] if "servingruntimes" in rule["resources"])
             rule["apiGroups"] = [KSERVE_GROUP]
         elif kind == "Deployment":

@@ -15,7 +15,7 @@ from manifests.spec import ServiceSpec
 async def render_offline(
     documents: Sequence[Document], settings: Settings
 ) -> tuple[list[Object], list[str]]:
-    """Returns the children of every InferenceService among the documents, and the warnings.
+    """Returns the children of every service among the documents, and the warnings.
 
     Secrets, ServiceAccounts and Nodes are looked for among the documents too.
     """
@@ -30,6 +30,7 @@ async def render_offline(
         revision = children.revision_of(service, context)
         objects += _revision_objects(owner, service, revision, template)
         objects += children.shared_children(owner, settings)
+        objects += filter(None, [children.http_route(owner, service)])
         for warning in (*service.warnings, *children.fabric_warnings(service, template)):
             warnings.append(f"{service.name}: {warning}")
     return objects, warnings

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace_core.kube.objects import Object
-from manifests.accelerators import TPU, requested_accelerators
+from manifests.accelerators import NVIDIA_GPU, TPU, requested_accelerators
 from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
 from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
@@ -31,6 +31,7 @@ from manifests.spec import EngineName, ServiceSpec
 
 _GRACE_PAST_TIMEOUT_S = 30
 _DEFAULT_PORT = 8080
+_GPU_TOLERATION = {"key": NVIDIA_GPU, "operator": "Exists", "effect": "NoSchedule"}
 _SIDECAR_PORT = 9080
 _SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 # The sidecar pulls the weights, so it gets those of the custom container's variables.
@@ -70,6 +71,7 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
     if service.custom:
         init_containers.append(_sidecar_container(service, context, weights, support_volumes))
         main = _custom_container(service, weights)
+        main.setdefault("image", settings.vllm_image)  # an LLMInferenceService need name none
     else:
         main = _engine_container(service, context, weights, [*support_volumes, SHARED_MEMORY])
     if (
@@ -91,6 +93,8 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
     }
     spec = with_accelerators(spec)
+    if service.claimed_gpus and _GPU_TOLERATION not in spec["tolerations"]:
+        spec["tolerations"].append(_GPU_TOLERATION)
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from headrace_core.cpus import cgroup_quotas
 from serve.api.app import model_card, openai_app, with_inference
 from serve.api.errors import ApiError
+from serve.gateway.addresses import with_addresses
 from serve.gateway.cors import ROUTE, with_cors
 from serve.gateway.keys import require_key
 from serve.gateway.metrics import LoadCollector, MemoryCollector, RequestCollector, UsageCollector
@@ -64,7 +65,7 @@ def public_app(router: Router, proxy: Proxy) -> ASGIApp:
         return card | {"name": name, "ready": not route.failure}
 
     # Completions, chats and embeddings bypass FastAPI, and go straight to the proxy.
-    return with_cors(with_inference(app, proxy.handle), router)
+    return with_addresses(with_cors(with_inference(app, proxy.handle), router), router)
 
 
 def _admits(service: Service, digest: str) -> bool:

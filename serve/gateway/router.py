@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -52,9 +53,11 @@ class Router:
         self.budget = budget
         self.teams = Teams()
         self.has_cors = False  # whether any service has
+        self.has_publications = False  # likewise
         self._max_waiting = max_waiting
         self._by_host_and_namespace: dict[str, dict[str, Service]] = {}
         self._by_model_name: dict[str, list[Service]] = {}  # all that claim it, its owner first
+        self._by_published_name: dict[str, list[Service]] = {}
         self._by_tag: dict[str, Service] = {}
         self._keys_of_routes: list[tuple[str, tuple[ApiKey, ...] | None]] = []
         self._key_digests: set[str] = set()
@@ -91,8 +94,12 @@ class Router:
         if not model:
             raise ApiError(400, "model is missing; GET /v1/models lists the names.", param="model")
         if service := self._by_name(model, digest):
-            return service
+            return _draw_from_group(service, self._by_model_name[model], digest)
         raise model_not_found(model)
+
+    def find_published(self, name: str, digest: str) -> Service | None:
+        """Returns the service for a name of the form `publishers/NAMESPACE/models/MODEL`."""
+        return self.find("", name, digest) if name in self._by_published_name else None
 
     def find_by_response(self, response_id: str) -> Service:
         """Returns the service that made a stored response."""
@@ -189,10 +196,14 @@ class Router:
         for route, service in routes:  # an alias takes no name from a service whose own it is
             for name in route.aliases if route.claims_adapter_names else ():
                 claims[name].append(service)
+        self._by_published_name = {}
+        for route, service in routes:
+            for name in route.published_names():
+                self._by_published_name.setdefault(name, []).append(service)
+        self.has_publications = bool(self._by_published_name)
         # Full names win, or a served name with a slash could take another's traffic.
-        self._by_model_name = dict(claims) | {
-            name: [service] for route, service in routes for name in route.full_names()
-        }
+        full_names = {name: [service] for route, service in routes for name in route.full_names()}
+        self._by_model_name = dict(claims) | full_names | self._by_published_name
 
     def _update_keys(self, table: RouteTable, now_s: float) -> None:
         by_namespace = defaultdict(list)
@@ -210,3 +221,26 @@ class Router:
         self.teams.update(limits, now_s)
         self._all_need_keys = bool(table.routes) and all(r.keys is not None for r in table.routes)
         self.budget.protects_keys = bool(self._key_digests)
+
+
+def _draw_from_group(owner: Service, claimants: list[Service], digest: str) -> Service:
+    """Returns one of the claimants of a name that are in its owner's group, by their weights."""
+    route = owner.queue.route
+    if not route.publication or not route.publication.group:
+        return owner
+    weights = {}
+    for service in claimants:
+        other = service.queue.route
+        if not other.publication or other.failure or other.namespace != route.namespace:
+            continue
+        admits = service.keys is None or digest in service.keys
+        if (
+            admits
+            and other.publication.group == route.publication.group
+            and other.publication.weight
+        ):
+            weights[service] = other.publication.weight
+    # One at zero must get a request to start. While it starts, the others take its share.
+    members = [s for s in weights if s.queue.route.endpoints or not s.queue.route.starting]
+    members = members or list(weights)
+    return random.choices(members, [weights[s] for s in members])[0] if members else owner

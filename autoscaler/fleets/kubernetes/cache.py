@@ -8,22 +8,27 @@ from typing import NamedTuple
 
 from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory
 from autoscaler.fleets.kubernetes.replicas import Suspension, pod_url, revision_label
-from autoscaler.fleets.kubernetes.resources import CHILD_KINDS, RUNTIMES, inference_services
+from autoscaler.fleets.kubernetes.resources import (
+    CHILD_KINDS,
+    HTTP_ROUTES,
+    base_resources,
+    inference_services,
+)
 from headrace_core.errors import BadInput
-from headrace_core.kube.client import CONFIG_MAPS, PODS, KubeClient
+from headrace_core.kube.client import CONFIG_MAPS, CRDS, PODS, KubeClient
 from headrace_core.kube.informer import Informer, OptionalInformer
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, diagnose, has_ended
 from manifests import names
+from manifests.kinds.bases import BaseName
 from manifests.kinds.inference_service.api_key_sources import (
     keep_protected,
-    may_change_api_keys,
     refuse_key_file,
 )
-from manifests.kinds.inference_service.interpret import parse_inference_service
-from manifests.kinds.inference_service.runtime import runtime_name
+from manifests.kinds.table import INFERENCE_SERVICE, KINDS, LLM_INFERENCE_SERVICE, Kind
 from manifests.parse.environment import ObjectLookup, UnresolvedReference
 from manifests.render.children import RevisionRecord, spec_of
+from manifests.render.crd import is_own_llm_crd
 from manifests.render.settings import Settings, read_settings
 from manifests.spec import KeySources, ServiceSpec
 
@@ -34,7 +39,7 @@ _Version = tuple[str, str]  # an object's uid and resourceVersion
 
 
 class ObjectName(NamedTuple):
-    """Names a Secret or a ConfigMap."""
+    """Names a Secret, a ConfigMap or a device claim."""
 
     kind: str
     namespace: str
@@ -47,7 +52,7 @@ Reading = Object | str | None
 
 @dataclass(frozen=True)
 class ServiceSnapshot:
-    """One InferenceService and its children, as the informers had them at one moment.
+    """One service and its children, as the informers had them at one moment.
 
     Each revision has a *revision object*: its Deployment or, if its replicas are gangs, the
     headless Service that their StatefulSets share.
@@ -61,6 +66,11 @@ class ServiceSnapshot:
     gangs: list[Object]  # StatefulSets
     pods: list[Object]
     references: frozenset[ObjectName] = frozenset()  # what the parse of its manifest asked for
+    namesakes: tuple[Object, ...] = ()  # manifests of another kind, which wait for its name
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.manifest["kind"]]
 
     @property
     def key(self) -> str:
@@ -117,7 +127,7 @@ class _ParsedManifest(NamedTuple):
 class _CachedParse(NamedTuple):
     """A parsed manifest, with all that it was parsed from."""
 
-    versions: list[_Version]  # of the manifest and its runtime
+    versions: list[_Version]  # of the manifest and its bases
     readings: dict[ObjectName, Reading]
     result: _ParsedManifest
 
@@ -132,12 +142,26 @@ class ClusterCache:
         def mark_all(_key: str) -> None:
             self.mark_all_dirty()
 
-        self.services = Informer(api, inference_services(group), _manifest_key, mark)
+        self.services: dict[str, Informer] = {}  # by kind
+        for name, row in KINDS.items():
+            informer = Informer if row is INFERENCE_SERVICE else OptionalInformer
+            self.services[name] = informer(api, inference_services(group, row), _manifest_key, mark)
+        self._llm_crd = OptionalInformer(
+            api,
+            CRDS,
+            lambda crd: str(is_own_llm_crd(crd)),
+            mark_all,
+            fieldSelector=f"metadata.name={LLM_INFERENCE_SERVICE.plural}.{group}",
+        )
         self.pods = Informer(api, PODS, _child_key, mark, labelSelector=managed)
         self.children: dict[str, Informer] = {}  # by kind
         for kind, resource in CHILD_KINDS.items():
             informer = OptionalInformer if kind == "StatefulSet" else Informer
             self.children[kind] = informer(api, resource, _child_key, mark, labelSelector=managed)
+        self.http_routes = OptionalInformer(
+            api, HTTP_ROUTES, _child_key, mark, labelSelector=managed
+        )
+        self.children["HTTPRoute"] = self.http_routes
         self._settings_informer = Informer(
             api,
             CONFIG_MAPS,
@@ -146,19 +170,19 @@ class ClusterCache:
             names.SYSTEM_NAMESPACE,
             fieldSelector=f"metadata.name={names.SETTINGS}",
         )
-        self._runtimes, self._cluster_runtimes = (
-            OptionalInformer(api, RUNTIMES[kind], _namespaced_name, mark_all)
-            for kind in ("ServingRuntime", "ClusterServingRuntime")
-        )
+        self._bases = {
+            kind: [OptionalInformer(api, each, _namespaced_name, mark_all) for each in resources]
+            for kind, resources in base_resources(group).items()
+        }
         self.inventory = ClusterInventory(api, self._is_replica)
         self.informers = [
             *self.inventory.informers,
-            self.services,
+            *self.services.values(),
+            self._llm_crd,
             self.pods,
             *self.children.values(),
             self._settings_informer,
-            self._runtimes,
-            self._cluster_runtimes,
+            *(informer for informers in self._bases.values() for informer in informers),
         ]
         self._settings = Settings()
         self.has_valid_settings = False  # whether `settings` has ever come from the ConfigMap
@@ -202,18 +226,19 @@ class ClusterCache:
         return [url for pod in self.gateway_pods() if (url := pod_url(pod, "admin"))]
 
     def mark_all_dirty(self) -> None:
-        self.dirty.update(self.services.groups)
+        for informer in self.services.values():
+            self.dirty.update(informer.groups)
 
     def snapshot(self, key: str, read: Callable[[ObjectName], Reading]) -> ServiceSnapshot | None:
         """Returns the service with this `owner_key`, or None if it is gone or being deleted.
 
         `read` gives the Secrets and ConfigMaps that its manifest refers to.
         """
-        live = [m for m in self.services.of(key) if "deletionTimestamp" not in m["metadata"]]
+        live = self._manifests(key)
         if not live:
             self._parsed.pop(key, None)
             return None
-        manifest = live[0]
+        manifest, *namesakes = live
 
         def children(kind: str) -> list[Object]:
             return [item for item in self.children[kind].of(key) if is_child(item, manifest)]
@@ -237,14 +262,33 @@ class ClusterCache:
             gangs=children("StatefulSet"),
             pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
             references=frozenset(readings),
+            namesakes=tuple(namesakes),
         )
+
+    def _manifests(self, key: str) -> list[Object]:
+        """Returns the live manifests of a name. The first holds it, and only that one is served.
+
+        That is the one that has children already, or else the oldest.
+        """
+        is_own_crd = bool(self._llm_crd.of(str(True)))  # or else its objects are KServe's
+        live = [
+            manifest
+            for kind, informer in self.services.items()
+            if kind == INFERENCE_SERVICE.name or is_own_crd
+            for manifest in informer.of(key)
+            if "deletionTimestamp" not in manifest["metadata"]
+        ]
+
+        def precedence(manifest: Object) -> tuple[bool, str]:
+            has_children = any(is_child(s, manifest) for s in self.children["Service"].of(key))
+            return not has_children, manifest["metadata"]["creationTimestamp"]
+
+        return sorted(live, key=precedence) if len(live) > 1 else live
 
     def _is_replica(self, pod: Object) -> bool:
         """Returns whether a pod belongs to a service that exists."""
-        manifests = self.services.of(_child_key(pod))
-        return pod["metadata"]["labels"].get(names.MANAGED_BY) == "headrace" and any(
-            "deletionTimestamp" not in manifest["metadata"] for manifest in manifests
-        )
+        is_managed = pod["metadata"]["labels"].get(names.MANAGED_BY) == "headrace"
+        return is_managed and bool(self._manifests(_child_key(pod)))
 
     def _parse(
         self,
@@ -254,8 +298,8 @@ class ClusterCache:
         read: Callable[[ObjectName], Reading],
     ) -> _CachedParse:
         """Parses a manifest, unless nothing that it depends on has changed since the last time."""
-        runtime, cached = self._runtime_of(manifest), self._parsed.get(key)
-        versions = [_version(item) for item in (manifest, runtime) if item]
+        bases = KINDS[manifest["kind"]].find_bases(manifest, self._find_base)
+        cached, versions = self._parsed.get(key), list(map(_version, (manifest, *bases)))
         if (
             cached
             and cached.versions == versions
@@ -279,16 +323,14 @@ class ClusterCache:
         # A record lags behind the last parse, and is all that a new autoscaler has.
         before = cached.result.service if cached else next(iter(records), None)
         result = _parse_manifest(
-            manifest, runtime, records, lookup, before.key_sources if before else None
+            manifest, bases, records, lookup, before.key_sources if before else None
         )
         self._parsed[key] = _CachedParse(versions, readings, result)
         return self._parsed[key]
 
-    def _runtime_of(self, manifest: Object) -> Object | None:
-        """Returns the ServingRuntime that a manifest names, or else the ClusterServingRuntime."""
-        name, namespace = runtime_name(manifest), manifest["metadata"]["namespace"]
-        matches = self._runtimes.of(f"{namespace}/{name}") or self._cluster_runtimes.of(f"/{name}")
-        return matches[0] if matches else None
+    def _find_base(self, place: BaseName) -> Object | None:
+        key = f"{place.namespace or ''}/{place.name}"
+        return next((base for each in self._bases[place.kind] for base in each.of(key)), None)
 
 
 def owner_key(namespace: str, name: str) -> str:
@@ -318,39 +360,29 @@ def _of_revision(items: list[Object], revision_object: Object | None) -> list[Ob
 
 def _parse_manifest(
     manifest: Object,
-    runtime: Object | None,
+    bases: list[Object],
     records: list[RevisionRecord],
     lookup: ObjectLookup,
     keys_before: KeySources | None,
 ) -> _ParsedManifest:
     """Parses a manifest. For an invalid one, it falls back to the first record that is valid."""
+    kind = KINDS[manifest["kind"]]
     try:
-        service = parse_inference_service(spec_of(manifest), runtime, lookup=lookup)
+        service = kind.parse(spec_of(manifest), bases, lookup=lookup)
         refuse_key_file(service)
         return _ParsedManifest(keep_protected(service, keys_before))
     except Exception as error:  # whatever one object holds, the others must go on
-        rejection = Problem("InvalidPredictorSpec", str(error))
+        rejection = Problem(kind.rejection_reason(error), str(error))
     for record in records:
         with suppress(Exception):
-            service = replace(
-                _parse_record(record, runtime, lookup), key_sources=record.key_sources
-            )
+            service = kind.parse_record(record.manifest, bases, lookup, record.resolved_settings)
+            service = replace(service, key_sources=record.key_sources)
             if service.key == _namespaced_name(manifest):
-                changes_keys = may_change_api_keys(
-                    spec_of(manifest), record.key_sources, lookup, runtime
+                changes_keys = kind.may_change_api_keys(
+                    spec_of(manifest), bases, record.key_sources, lookup
                 )
                 return _ParsedManifest(service, rejection, changes_keys)
     return _ParsedManifest(None, rejection)
-
-
-def _parse_record(
-    record: RevisionRecord, runtime: Object | None, lookup: ObjectLookup
-) -> ServiceSpec:
-    """Parses a revision's manifest. Its pods exist already, so it can do without a bad runtime."""
-    recorded = record.resolved_settings
-    with suppress(BadInput):
-        return parse_inference_service(record.manifest, runtime, lookup=lookup, recorded=recorded)
-    return parse_inference_service(record.manifest, lookup=lookup, recorded=recorded)
 
 
 def _version(item: Object) -> _Version:

@@ -55,7 +55,7 @@ _CLUSTER = "the cluster"  # in the place of a service's key, for an error that i
 
 @dataclass
 class _TrackedService:
-    """What the fleet keeps for one InferenceService between observations."""
+    """What the fleet keeps for one service between observations."""
 
     snapshot: ServiceSnapshot
     prober: Prober

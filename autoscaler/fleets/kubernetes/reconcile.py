@@ -7,7 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 from autoscaler.fleets.interface import Access, ServiceState
-from autoscaler.fleets.kubernetes.cache import ClusterCache, ServiceSnapshot, has_gangs
+from autoscaler.fleets.kubernetes.cache import (
+    ClusterCache,
+    ServiceSnapshot,
+    has_gangs,
+    is_child,
+    owner_key,
+)
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.fleets.kubernetes.resize import Resizer
@@ -20,6 +26,7 @@ from autoscaler.fleets.kubernetes.status import (
     GPUS_CONDITION,
     GpuStatus,
     StatusInputs,
+    namesake_inputs,
     render_status,
 )
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer, timestamp
@@ -87,6 +94,8 @@ class Reconciler:
         service, replicas = snapshot.service, state.replicas if state else ()
         split = read_split(snapshot, latest, replicas, time.time())
         warnings = service_warnings(service, latest) if service else ()
+        if service and service.http_route and not self._cache.http_routes.is_served:
+            warnings += ("router.route makes no HTTPRoute: this cluster has no Gateway API",)
         access = state.access if state else Access()
         if access.keys and access.problem:
             warnings += (access.problem,)
@@ -109,10 +118,12 @@ class Reconciler:
             learnt=state.learnt if state else None,
         )
         # The status comes first: it holds the rollout's history, which must survive a crash below.
-        await self._write_status(snapshot.manifest, inputs)
+        await self._write_status(snapshot.manifest, service, inputs)
         if latest:
             await self._resizer.resize(snapshot, latest, split, replicas, decision, grant)
             await self._delete_unused_revisions(snapshot, split)
+        for namesake in snapshot.namesakes:
+            await self._write_status(namesake, None, namesake_inputs(snapshot.manifest))
 
     async def _ensure_children(
         self, snapshot: ServiceSnapshot, wanted: int
@@ -126,6 +137,7 @@ class Reconciler:
         try:
             for child in children.shared_children(manifest, self._cache.settings):
                 await self._writer.ensure(child, manifest)
+            await self._ensure_http_route(manifest, service)
             return await self._ensure_revision(snapshot, service, wanted), None
         except MissingSecret as error:
             problem = Problem("MissingSecret", str(error))
@@ -138,6 +150,17 @@ class Reconciler:
             problem = Problem("InvalidPredictorSpec", f"the cluster refused it: {error}")
         self._blocked = _BlockedEdit(service, self._clock.time() + _RECHECK_PROBLEM_S, problem)
         return None, problem
+
+    async def _ensure_http_route(self, manifest: Object, service: ServiceSpec) -> None:
+        """Applies the HTTPRoute that a service asks for, or deletes the one that it had."""
+        informer = self._cache.http_routes
+        if not (route := children.http_route(manifest, service)):
+            for former in informer.of(owner_key(service.namespace, service.name)):
+                if is_child(former, manifest):
+                    await self._writer.delete("HTTPRoute", former)
+        elif informer.is_served:
+            await self._writer.grant_reference(service.namespace)
+            await self._writer.ensure(route, manifest)
 
     async def _ensure_revision(
         self, snapshot: ServiceSnapshot, service: ServiceSpec, wanted: int
@@ -190,10 +213,12 @@ class Reconciler:
             return None
         return await self._api.get(_CREDENTIAL_KINDS[kind].path(namespace, name))
 
-    async def _write_status(self, manifest: Object, inputs: StatusInputs) -> None:
+    async def _write_status(
+        self, manifest: Object, service: ServiceSpec | None, inputs: StatusInputs
+    ) -> None:
         """Writes the status, and records an event for a problem that it did not show before."""
         previous_reason = dig(manifest, "status", "modelStatus", "lastFailureInfo", "reason")
-        status = render_status(manifest, inputs, self._cache.settings, timestamp())
+        status = render_status(manifest, service, inputs, self._cache.settings, timestamp())
         await self._writer.set_status(manifest, status)
         problem = inputs.problem
         if problem and problem.reason != previous_reason:

@@ -17,15 +17,15 @@ from autoscaler.api_keys import (
 )
 from autoscaler.fleets.interface import Access
 from autoscaler.fleets.kubernetes.cache import ObjectName, Reading, ServiceSnapshot
+from autoscaler.fleets.kubernetes.resources import REFERENCED_KINDS
 from autoscaler.jitter import delay_until_next_s
-from headrace_core.kube.client import CONFIG_MAPS, SECRETS, KubeClient, KubeError
+from headrace_core.kube.client import KubeClient, KubeError
 from headrace_core.kube.objects import Object
 
 _POLL_EVERY_S = 2
 _FIRST_READ_WAIT_S = 1  # after this, a Secret that has not been read closes its services
 # An API server that has just started may answer 403 to everybody until it has loaded its RBAC.
 _MAX_REFUSALS = 5
-_RESOURCES = {"Secret": SECRETS, "ConfigMap": CONFIG_MAPS}
 _VALID_NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
 _NOT_READ_YET = "has not been read yet"
 
@@ -120,7 +120,7 @@ class ReferencePoller:
             self._store(polled, None)
             return
         clock = asyncio.get_running_loop()
-        path = _RESOURCES[name.kind].path(name.namespace, name.name)
+        path = REFERENCED_KINDS[name.kind].path(name.namespace, name.name)
         refusals = 0
         while True:
             try:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.gpus.claims import requests_with_claims
 from autoscaler.fleets.kubernetes.gpus.inventory import node_id
 from autoscaler.replica_plan import ReplicaInfo
 from headrace_core.kube.objects import Object, dig
@@ -18,7 +19,6 @@ from headrace_core.kube.pods import (
     scheduled_at_s,
     stuck_from_s,
 )
-from headrace_core.kube.scheduling import pod_requests
 from manifests.accelerators import is_accelerator
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
 from manifests.render.gang import ORDINAL_LABEL
@@ -167,7 +167,7 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
 
 def _held_gpus(pod: Object) -> tuple[tuple[str, int], ...]:
     node = pod["spec"].get("nodeName")
-    requests = pod_requests(pod["spec"]) if node else {}
+    requests = requests_with_claims(pod) if node else {}
     return tuple(
         (node_id(node, r), int(count)) for r, count in requests.items() if is_accelerator(r)
     )

@@ -42,7 +42,8 @@ class Resizer:
     ) -> None:
         """Sets each revision's count. A replaced one shrinks as its successor becomes ready."""
         sizes, staying = split.sizes(decision), grant.staying(replicas)
-        plans = plan_revisions(staying, sizes, free_slots=sizes)
+        limits = snapshot.service.rollout_limits if snapshot.service else None
+        plans = plan_revisions(staying, sizes, sizes, limits)
         drain = {replica.id for plan in plans.values() for replica in plan.drain}
         drain |= {preemption.replica for preemption in grant.preemptions}
         if not drain and split.stable == split.latest:
@@ -53,6 +54,8 @@ class Resizer:
             own = [r for r in replicas if r.revision == revision and not r.draining]
             remaining = sum(replica.id not in drain for replica in own)
             count = sizes.get(revision, min(remaining, snapshot.replica_count(revision_object)))
+            if limits and revision in plans:
+                count = min(count, len(own) + plans[revision].start)
             if len(grant.staying(own)) < len(own):
                 # Any other replica comes later, or the count would not fall and nothing would go.
                 count = min(count, sum(r.placed and r.id not in drain for r in own))

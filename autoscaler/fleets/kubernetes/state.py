@@ -21,7 +21,7 @@ from autoscaler.fleets.kubernetes.status import (
 from autoscaler.probe import Probe
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import TrafficSplit, resolve_split
-from headrace_core.kube.objects import Object, dig
+from headrace_core.kube.objects import Object
 from headrace_core.kube.pods import Problem, has_running_container
 from manifests.names import GANG_LABEL
 from manifests.render.children import RevisionRecord, fabric_warnings
@@ -71,7 +71,7 @@ def read_split(
     # The percentage is not taken from the manifest, which may be an edit ahead: a rollback that
     # also removes it would for a moment read as a promotion.
     record = RevisionRecord.from_object(latest)
-    percent = dig(record.manifest, "spec", "predictor", "canaryTrafficPercent") if record else None
+    percent = snapshot.kind.canary_percent(record.manifest) if record else None
     faulty = []
     for revision_object in snapshot.revision_objects:
         problem = snapshot.problem_of(revision_object)

@@ -1,6 +1,7 @@
-"""Renders an InferenceService's status in KServe's shape, and reads back what is stored there.
+"""Renders a service's status in KServe's shape, and reads back what is stored there.
 
 The status also stores the rollout's history, and tells a standby what the leader has found.
+Every kind has those fields, and adds its own.
 """
 
 from contextlib import suppress
@@ -14,9 +15,11 @@ from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.revisions import RolloutHistory, TrafficSplit
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, condition
-from manifests.names import predictor_name
+from manifests.kinds.table import KINDS
+from manifests.names import service_name
 from manifests.render.children import revision_name
 from manifests.render.settings import Settings
+from manifests.spec import ServiceSpec
 
 GPUS_CONDITION = "GPUsAvailable"
 _INVALID_SPEC = "InvalidSpec"
@@ -55,9 +58,41 @@ class StatusInputs(NamedTuple):
     gpus: GpuStatus | None  # None if it asks for none, or if GPUs are not shared
 
 
-def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, now: str) -> Object:
+def render_status(
+    manifest: Object,
+    service: ServiceSpec | None,
+    inputs: StatusInputs,
+    settings: Settings,
+    now: str,
+) -> Object:
+    common = _common_status(manifest, inputs, settings, now)
+    return KINDS[manifest["kind"]].status(manifest, service, common, settings.external_url, now)
+
+
+def namesake_inputs(holder: Object) -> StatusInputs:
+    """Returns the inputs for a manifest that is not served, since `holder` has its name."""
+    message = (
+        f"the {holder['kind']} {holder['metadata']['name']} has this name; rename or delete one"
+    )
+    return StatusInputs(
+        split=TrafficSplit(),
+        traffic_shares={},
+        desired=0,
+        ready=0,
+        ready_latest=0,
+        stopped=False,
+        problem=Problem("NameTaken", message),
+        blocked=True,
+        key_problem="",
+        warnings=(),
+        learnt=None,
+        gpus=None,
+    )
+
+
+def _common_status(manifest: Object, inputs: StatusInputs, settings: Settings, now: str) -> Object:
     metadata = manifest["metadata"]
-    host = f"{predictor_name(metadata['name'])}.{metadata['namespace']}"
+    host = f"{service_name(manifest['kind'], metadata['name'])}.{metadata['namespace']}"
     address = {"url": f"http://{host}.svc.{settings.cluster_domain}"}
     url = settings.external_url or address["url"]
 
@@ -80,7 +115,7 @@ def render_status(manifest: Object, inputs: StatusInputs, settings: Settings, no
     ]
     conditions.append(_condition(manifest, "Stopped", inputs.stopped, None, now))
 
-    predictor = {"url": url, "address": address, **_revision_fields(metadata["name"], inputs)}
+    predictor = {"url": url, "address": address, **_revision_fields(manifest, inputs)}
     status = {
         "observedGeneration": metadata["generation"],
         "url": url,
@@ -175,11 +210,15 @@ def _model_status(inputs: StatusInputs, standby: bool, up_to_date: bool) -> Obje
     return status
 
 
-def _revision_fields(service_name: str, inputs: StatusInputs) -> Object:
+def _revision_fields(manifest: Object, inputs: StatusInputs) -> Object:
     """Returns the revisions' part of `components.predictor`, by object name as in KServe."""
 
     def object_name(revision: str) -> str:
-        return revision_name(service_name, revision) if revision else ""
+        return (
+            revision_name(manifest["metadata"]["name"], revision, manifest["kind"])
+            if revision
+            else ""
+        )
 
     latest, history = inputs.split.latest, inputs.split.history
     fields: Object = {

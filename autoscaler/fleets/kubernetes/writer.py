@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from autoscaler.fleets.kubernetes.cache import ClusterCache, is_child, owner_key
+from autoscaler.fleets.kubernetes.resources import REFERENCE_GRANTS
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.client import (
     DEPLOYMENTS,
@@ -19,6 +20,7 @@ from headrace_core.kube.client import (
 from headrace_core.kube.leader_election import LeaderElection
 from headrace_core.kube.objects import Object, dig
 from manifests.names import AUTOSCALER
+from manifests.render.http_route import reference_grant
 
 _DELETION_COST_ANNOTATION = "controller.kubernetes.io/pod-deletion-cost"
 _APPLIED_ANNOTATION = "headrace.dev/applied"  # a hash by which a new leader knows what was applied
@@ -44,6 +46,7 @@ class Writer:
         # By path: what we last applied to a child, and what the API server made of it. The server
         # fills in defaults, so only the second can tell a hand edit from no change.
         self._applied: dict[str, tuple[Object, list[Any]]] = {}
+        self._has_granted = False
 
     @property
     def _api(self) -> KubeClient:
@@ -74,6 +77,13 @@ class Writer:
         self._applied[path] = child, _managed_state(live, child)
         return live
 
+    async def grant_reference(self, namespace: str) -> None:
+        """Lets a namespace's HTTPRoutes name the gateway. All its services share that grant."""
+        if not self._has_granted:
+            grant = reference_grant(namespace)
+            await self._api.apply(REFERENCE_GRANTS.path_of(grant), grant)
+            self._has_granted = True
+
     async def scale(self, deployment: Object, count: int) -> None:
         if deployment["spec"]["replicas"] != count:
             path = DEPLOYMENTS.path_of(deployment)
@@ -101,13 +111,14 @@ class Writer:
 
     async def set_status(self, manifest: Object, status: Object) -> None:
         if manifest.get("status") != status:
-            path = f"{self._cache.services.resource.path_of(manifest)}/status"
+            informer = self._cache.services[manifest["kind"]]
+            path = f"{informer.resource.path_of(manifest)}/status"
             change = [
                 # The service may have been deleted, and another created with its name.
                 {"op": "test", "path": "/metadata/uid", "value": manifest["metadata"]["uid"]},
                 {"op": "add", "path": "/status", "value": status},
             ]
-            self._cache.services.upsert(await self._api.patch(path, change))
+            informer.upsert(await self._api.patch(path, change))
 
     async def record_event(
         self, manifest: Object, event_type: str, reason: str, message: str

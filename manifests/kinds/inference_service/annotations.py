@@ -72,6 +72,7 @@ _IGNORED_ANNOTATIONS = {
     r"storage\.kserve\.io/readonly": "the weights are always read-only",
     r"opendatahub\.io/connections": "name the Secret in storage.key",
     r"(serving|storage)\.kserve\.io/.*": "it is meant for KServe's controller",
+    r"serving\.kubeflow\.org/.*": "it is KFServing's; KServe's start with serving.kserve.io/",
     r"(?!internal)[\w.]*knative[\w.]*/.*": "there is no Knative here",
 }
 # Notes for people, and the bookkeeping of tools. No pod needs them, so they get no warning.

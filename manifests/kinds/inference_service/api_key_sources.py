@@ -171,7 +171,7 @@ def without_api_keys(manifest: Object, service: ServiceSpec) -> Object:
     if not service.key_sources:
         return manifest
     variable_names = service.key_variables
-    predictor = _without_key_annotations(raw_predictor(manifest))
+    predictor = without_key_annotations(raw_predictor(manifest))
     if field := model_field(manifest):
         model = predictor[field]
         predictor[field] = model | {
@@ -179,12 +179,13 @@ def without_api_keys(manifest: Object, service: ServiceSpec) -> Object:
             "env": [item for item in model.get("env", []) if item["name"] not in variable_names],
         }
     return manifest | {
-        "metadata": _without_key_annotations(manifest["metadata"]),
+        "metadata": without_key_annotations(manifest["metadata"]),
         "spec": manifest["spec"] | {"predictor": predictor},
     }
 
 
-def _without_key_annotations(part: Object) -> Object:
+def without_key_annotations(part: Object) -> Object:
+    """Returns metadata, or another part with annotations, without those about API keys."""
     annotations = {
         name: value
         for name, value in part.get("annotations", {}).items()

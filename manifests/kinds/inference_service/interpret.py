@@ -55,6 +55,7 @@ from manifests.parse.command_line import (
     split_flags,
     without_flags,
 )
+from manifests.parse.device_claims import count_claimed_gpus
 from manifests.parse.environment import ObjectLookup
 from manifests.parse.metadata import (
     CACHE_PER_KEY_ANNOTATION,
@@ -159,7 +160,10 @@ def parse_inference_service(
         model, custom = _replace_custom_server(model, custom_flags, warnings), False
     validate_model(model, model_path, custom, warnings)
 
-    predictor, model, parallelism = read_parallelism(predictor, model, inputs, model_path, warnings)
+    claimed_gpus = count_claimed_gpus(inputs.container, inputs.pod, lookup, warnings)
+    predictor, model, parallelism = read_parallelism(
+        predictor, model, inputs, claimed_gpus, model_path, warnings
+    )
     if custom:
         model_args = read_custom_args(custom_flags, inputs, args_path)
     else:
@@ -233,6 +237,7 @@ def parse_inference_service(
         adapters=tuple(adapters),
         parallelism=parallelism,
         wants_fabric=annotations.get(NETWORK_TIER_ANNOTATION) == "best",
+        claimed_gpus=claimed_gpus,
         warnings=bounded_warnings(warnings),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
+from manifests.kinds.bases import BaseName
 from manifests.kinds.inference_service.api_key_sources import USE_A_SECRET_HINT
 from manifests.kinds.inference_service.schema import (
     ModelSpec,
@@ -33,9 +34,13 @@ _REFUSED_FIELDS = {
 _PLACEHOLDER = re.compile(r"\{\{-?\s*((?:\.|index\s)[^{}]*)\}\}")
 
 
-def runtime_name(manifest: Object) -> str:
-    """Returns the name of the runtime that a manifest asks for, or "". It may be invalid."""
-    return str(raw_predictor(manifest, model_field(manifest), "runtime") or "")
+def runtime_names(manifest: Object) -> list[list[BaseName]]:
+    """Returns the places of the runtime that a manifest asks for, if any. It may be invalid."""
+    name = str(raw_predictor(manifest, model_field(manifest), "runtime") or "")
+    namespace = str(dig(manifest, "metadata", "namespace") or "default")
+    namespaced_kind, cluster_kind = RUNTIME_KINDS
+    places = [BaseName(namespaced_kind, namespace, name), BaseName(cluster_kind, None, name)]
+    return [places] if name else []
 
 
 def embed_runtime(runtime: Object) -> str:

@@ -125,7 +125,10 @@ class InferenceServiceSpec(SchemaModel):
 
 
 class InferenceService(SchemaModel):
-    api_version: Literal["serving.kserve.io/v1beta1", "headrace.dev/v1beta1"]
+    # The last is KServe's group from when it was KFServing, with the same fields.
+    api_version: Literal[
+        "serving.kserve.io/v1beta1", "headrace.dev/v1beta1", "serving.kubeflow.org/v1beta1"
+    ]
     kind: Literal["InferenceService"]
     metadata: Metadata
     spec: InferenceServiceSpec
@@ -155,9 +158,9 @@ class RuntimeSpec(PodFields):
 
 def validate_inference_service(body: Object) -> InferenceService:
     """Checks the names and types of a manifest's fields. Raises `BadField`."""
-    if body.get("kind") == "LLMInferenceService":
-        fix = "`headrace init --weights URI` writes an InferenceService for its model"
-        raise BadField(("kind",), f"LLMInferenceService is not supported; {fix}")
+    if body.get("apiVersion") == "serving.kubeflow.org/v1alpha2":
+        fix = "write serving.kserve.io/v1beta1, and move spec.default.predictor to spec.predictor"
+        raise BadField(("apiVersion",), f"v1alpha2 has other fields; {fix}")
     return validate_as(InferenceService, body)
 
 

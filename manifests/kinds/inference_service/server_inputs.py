@@ -57,7 +57,7 @@ class ServerInputs:
         lookup: ObjectLookup,
         recorded: Mapping[str, str] | None = None,
     ) -> None:
-        self.container, self._volumes, self._lookup = container, pod.get("volumes", []), lookup
+        self.container, self.pod, self._lookup = container, pod, lookup
         self.environment = Environment(_without_unused_sources(container), lookup, pod_fields)
         self.resolved: dict[str, str] = {}
         self._recorded = recorded
@@ -186,7 +186,7 @@ class ServerInputs:
         return "$(" in name or "://" in (self.environment.expand(value).text or "")
 
     def _read_file(self, path: str) -> bytes | None:
-        return read_mounted_file(path, self.container, self._volumes, self._lookup)
+        return read_mounted_file(path, self.container, self.pod.get("volumes", []), self._lookup)
 
 
 def _references(item: str) -> str:

@@ -38,6 +38,7 @@ def read_parallelism(
     predictor: Predictor,
     model: ModelSpec,
     inputs: ServerInputs,
+    claimed_gpus: int,
     model_path: FieldPath,
     warnings: list[str],
 ) -> tuple[Predictor, ModelSpec, Parallelism | None]:
@@ -54,7 +55,7 @@ def read_parallelism(
 
     tensor = _read_size("tensorParallelSize", workers, model, inputs, model_path)
     pipeline = _read_size("pipelineParallelSize", workers, model, inputs, model_path)
-    gpus_per_pod = count_accelerators(model.to_object())
+    gpus_per_pod = count_accelerators(model.to_object()) or claimed_gpus
     if hosts:
         tensor, pipeline = _sizes_for_tpu_slice(tensor, pipeline, chips=hosts * gpus_per_pod)
     else:

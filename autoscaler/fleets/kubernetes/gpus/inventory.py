@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.gpus.claims import DeviceClaims, requests_with_claims
 from autoscaler.pool.model import Inventory
 from headrace_core.kube.client import NODES, PODS, PRIORITY_CLASSES, KubeClient, Resource
 from headrace_core.kube.informer import Informer, OptionalInformer
@@ -17,7 +18,6 @@ from headrace_core.kube.scheduling import (
     matches_expression,
     node_allows,
     parse_amount,
-    pod_requests,
 )
 from manifests.accelerators import is_accelerator
 
@@ -80,12 +80,16 @@ class ClusterInventory:
             transform=_trim_pod,
             fieldSelector="status.phase!=Succeeded,status.phase!=Failed",
         )
-        self.informers: list[Informer] = [self._nodes, self._pods, self._quotas, self._classes]
+        self._required = [self._nodes, self._pods, self._quotas, self._classes]
+        self._claims = DeviceClaims(
+            api, on_rule, lambda _pod: self._changed_nodes.update(self.nodes)
+        )
+        self.informers: list[Informer] = [*self._required, *self._claims.informers]
 
     @property
     def unreadable(self) -> list[str]:
         """The resources that the autoscaler has no right to list and watch."""
-        return [informer.resource.plural for informer in self.informers if informer.is_forbidden]
+        return [informer.resource.plural for informer in self._required if informer.is_forbidden]
 
     @property
     def all_nodes(self) -> list[Object]:
@@ -145,7 +149,8 @@ class ClusterInventory:
         if not self._rules_changed:
             return False
         self._rules_changed = False
-        nodes = {_name(n): n for n in self.all_nodes if any(map(is_accelerator, n["allocatable"]))}
+        all_nodes = map(self._claims.with_gpus, self.all_nodes)
+        nodes = {_name(n): n for n in all_nodes if any(map(is_accelerator, n["allocatable"]))}
         # Their resource versions move on with every heartbeat, and every pod that is counted.
         rules: list[object] = [
             {
@@ -163,7 +168,7 @@ class ClusterInventory:
 
     def _read_usage(self, name: str) -> NodeUsage:
         usage = NodeUsage(Counter(), Counter(), [])
-        for pod in self._pods.of(name):
+        for pod in map(self._claims.with_claims, self._pods.of(name)):
             usage.total.update(pod["requests"])
             if not self._is_replica(pod):
                 if not _is_job(pod):
@@ -248,7 +253,7 @@ def _trim_pod(pod: Object) -> Object:
     return {
         "metadata": _trim_metadata(pod),
         "spec": {field: spec[field] for field in fields if field in spec},
-        "requests": pod_requests(spec),
+        "requests": requests_with_claims(pod),
         "waitsForGpus": bool(problem and problem.reason == "NoFreeGPUs"),
     }
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from autoscaler.fleets.interface import ServiceState
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot, has_gangs
+from autoscaler.fleets.kubernetes.gpus.claims import requests_with_claims
 from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory, Quota, node_id
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.pool.model import Inventory, ReplicaShape
 from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import Problem, has_ended
-from headrace_core.kube.scheduling import REQUIRED, matches_selector, pod_requests
+from headrace_core.kube.scheduling import REQUIRED, matches_selector
 from manifests.accelerators import is_accelerator
 from manifests.parse.priority import Priority, resolve_priority
 from manifests.render.children import RevisionRecord
@@ -154,7 +155,7 @@ class ClusterGpus:
 
     def _describe(self, known: _Revision, namespace: str, pods: int) -> None:
         spec, cluster = known.template["spec"], self._cluster
-        known.requests = pod_requests(spec)
+        known.requests = requests_with_claims(known.template)
         resources = [name for name in known.requests if is_accelerator(name)]
         if not resources:
             return

@@ -42,7 +42,6 @@ def test_an_export_from_kserve_reads_like_what_was_applied():
     [
         (manifest(sklearn={"storageUri": "s3://b/m"}), "sklearn: is not supported: .*on KServe"),
         (manifest(model={"modelFormat": {"name": "XGBoost"}}), "XGBoost is not supported"),
-        (manifest() | {"kind": "LLMInferenceService"}, "kind: .*headrace init"),
         ({"apiVersion": "serving.kubeflow.org/v1alpha2", "spec": {"default": 1}}, "apiVersion"),
     ],
 )
