@@ -7,6 +7,7 @@ from autoscaler.policy.decision import Decision
 from autoscaler.pool.model import Grant, Preemption
 from autoscaler.replica_plan import ReplicaInfo, ReplicaPlan, plan_revisions
 from autoscaler.revisions import ServiceDecision
+from manifests.spec import RolloutLimits
 
 
 class ServiceGrant(NamedTuple):
@@ -29,18 +30,22 @@ class ServiceGrant(NamedTuple):
         return [replica for replica in replicas if replica.id not in preempted]
 
     def plan(
-        self, replicas: Sequence[ReplicaInfo], sizes: Mapping[str, int]
+        self,
+        replicas: Sequence[ReplicaInfo],
+        sizes: Mapping[str, int],
+        limits: RolloutLimits | None = None,
     ) -> dict[str, ReplicaPlan]:
         """Plans the revisions of a fleet that places replicas itself, and so has none Pending."""
         replicas, free_slots = self.staying(replicas), dict(sizes)
         for revision in sizes.keys() & self.revisions.keys():
             live = sum(r.revision == revision and not r.draining for r in replicas)
             free_slots[revision] = max(0, self.revisions[revision].replicas - live)
-        plans = plan_revisions(replicas, sizes, free_slots)
+        plans = plan_revisions(replicas, sizes, free_slots, limits)
         for revision, grant in self.revisions.items():
             # While GPUs are being freed for it, no old replica need give up its own.
             if revision in plans and grant.nominations and not free_slots[revision]:
-                plans[revision] = plan_revisions(replicas, sizes, sizes)[revision]._replace(start=0)
+                unhurried = plan_revisions(replicas, sizes, sizes, limits)[revision]
+                plans[revision] = unhurried._replace(start=0)
         return plans
 
     def limit(self, decision: ServiceDecision) -> ServiceDecision:

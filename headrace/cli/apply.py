@@ -160,7 +160,6 @@ async def _read_cluster_bases(
     from manifests.read import find_base
 
     async def read(place: "BaseName") -> Object | None:
-        # A manifest without a namespace reads as `default`, and goes to the kubeconfig's.
         is_implied = place.namespace == "default" and not service.body["metadata"].get("namespace")
         namespace = api.namespace if is_implied else place.namespace
         for resource in base_resources(group)[place.kind]:

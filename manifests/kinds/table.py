@@ -1,4 +1,4 @@
-"""Lists the kinds of manifest that describe a service. Nothing outside `kinds` reads their fields."""
+"""Lists the kinds of service. Nothing outside `kinds` reads the fields of their specs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Counts the GPUs that a container gets through `resourceClaims`, by dynamic resource allocation."""
+"""Counts the GPUs that a container gets through `resourceClaims`."""
 
 import re
 from typing import Any

@@ -12,7 +12,7 @@ from manifests.parse.command_line import replace_references
 from manifests.parse.documents import Document, find_object
 
 # Finds a Secret, a ConfigMap or a device claim, by kind and name, in the container's namespace. It
-# returns None for one that is known not to exist, and raises `UnresolvedReference` if it cannot tell.
+# returns None for one that does not exist, and raises `UnresolvedReference` if it cannot tell.
 ObjectLookup = Callable[[str, str], Object | None]
 
 # The kind of object that each field of a source refers to.

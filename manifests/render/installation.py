@@ -18,8 +18,8 @@ def installation_objects(
 ) -> list[Object]:
     """Returns the objects of an installation in the API group `group`, in the order to apply them.
 
-    With the default settings they equal those of the kustomizations. `llm_crds` is false where
-    the CRDs of LLMInferenceService in that group are KServe's.
+    With the default settings they equal those of the kustomizations. Without `llm_crds`, the
+    CRDs of LLMInferenceService are left out, since those in that group are KServe's.
     """
     files = yaml.safe_load((INSTALL_DIR / "kustomization.yaml").read_text())["resources"]
     text = "\n---\n".join((INSTALL_DIR / file).read_text() for file in files)

@@ -1,4 +1,7 @@
+import pytest
+
 from autoscaler.replica_plan import ReplicaInfo, plan_replicas
+from manifests.spec import RolloutLimits
 from serve.protocol import ReplicaStatus
 
 
@@ -42,3 +45,26 @@ def test_without_free_gpus_one_old_replica_is_drained_but_never_the_last():
     assert plan([old[1], replica("c", "loading")], 2, free_slots=0) == (0, "", False)
     assert plan([old[1], replica("c")], 2, free_slots=0) == (0, "b", False)
     assert plan(old[:1], 1, free_slots=0) == (0, "", True)
+
+
+@pytest.mark.parametrize(
+    ("limits", "least_ready", "most_live"),
+    [(("0", "1"), 4, 5), (("1", "0"), 3, 4), (("25%", "30%"), 3, 6), (("10%", "0"), 3, 4)],
+)
+def test_a_rollout_stays_within_its_limits_and_ends(limits, least_ready, most_live):
+    def of(revision, phase, count):
+        status = ReplicaStatus(phase=phase)
+        return [ReplicaInfo(f"{revision}{n}", revision, "", status, 0) for n in range(count)]
+
+    old, new, seen = 4, 0, []
+    for _ in range(6):
+        replicas = of("old", "ready", old) + of("new", "ready", new)
+        planned = plan_replicas(replicas, "new", 4, 9, RolloutLimits(*limits))
+        old -= len(planned.drain)
+        seen.append((old + new, old + new + planned.start))
+        new += planned.start
+    assert (old, new) == (0, 4)
+    assert (min(ready for ready, _ in seen), max(live for _, live in seen)) == (
+        least_ready,
+        most_live,
+    )

@@ -127,7 +127,7 @@ class LocalFleet:
         grant = grant or NO_LIMIT
         for preemption in grant.preemptions:
             self._drain(self._processes[preemption.replica])
-        plans = grant.plan(state.replicas, sizes)
+        plans = grant.plan(state.replicas, sizes, state.service.rollout_limits)
         is_rolling_out = any(replica.revision != split.latest for replica in state.replicas)
         if plans[split.latest].blocked and is_rolling_out and split.latest not in split.failing:
             self._unschedulable.add((key, split.latest))

@@ -68,7 +68,7 @@ def merge_configs(
 
 
 def at_origin(error: BadField, spec: Object, body: Object, configs: Sequence[Object]) -> BadField:
-    """Moves an error in the merged `spec` to the object, and the place in it, that set the field."""
+    """Moves an error in the merged `spec` to where the field was written."""
     strongest_first = [body, *reversed(configs)]
     paths = [_path_in(source, {"spec": spec}, error.path) for source in strongest_first]
     path = max(paths, key=len)

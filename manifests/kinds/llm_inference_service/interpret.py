@@ -116,9 +116,9 @@ def _interpret(
     predictor = pod | scaling.predictor | {"model": model, "containers": sidecars}
     predictor["volumes"] = [*features.volumes, *pod.get("volumes", [])]
     if spec.worker and features.is_gang:
-        predictor["workerSpec"] = _worker_spec(spec, spec.worker, main)
+        predictor["workerSpec"] = _worker_spec(spec, spec.worker, warnings)
     service = _parse_predictor(metadata, spec, predictor, main_path, local, lookup, recorded)
-    _refuse_unchecked_keys(spec, features, service)
+    _refuse_unchecked_keys(spec, service)
 
     # Requests are routed by the name that a command gives its server, if it gives one.
     command_line = " ".join([*model.get("command", []), *model.get("args", [])])
@@ -218,9 +218,29 @@ def _without_preset_containers(
     return template.to_object(PodFields) | {"initContainers": kept}, main
 
 
-def _worker_spec(spec: LlmSpec, worker: PodSpec, main: Object) -> Object:
-    """Returns a predictor's `workerSpec`. Every rank gets the flags of the template's `main`."""
-    pod, _ = _without_preset_containers(worker, main, warnings=[])
+def _worker_spec(spec: LlmSpec, worker: PodSpec, warnings: list[str]) -> Object:
+    """Returns a predictor's `workerSpec`."""
+    own, leaders = (
+        [
+            item
+            for container in pod.containers
+            for item in container.env
+            if item.name == ARGS_VARIABLE
+        ]
+        for pod in (worker, spec.template)
+    )
+    if own and own != leaders:
+        warnings.append(f"the workers' {ARGS_VARIABLE} is ignored: every rank has the template's")
+    sizes = spec.parallelism
+    return _worker_pod(worker) | {
+        "tensorParallelSize": sizes.tensor,
+        "pipelineParallelSize": sizes.pipeline,
+    }
+
+
+def _worker_pod(worker: PodSpec) -> Object:
+    """Returns the workers' pod with `main` first, without what each rank has from the template."""
+    pod, _ = _without_preset_containers(worker, {}, warnings=[])
     containers = [
         container.to_object()
         | {"env": [item.to_object() for item in container.env if item.name != ARGS_VARIABLE]}
@@ -228,11 +248,7 @@ def _worker_spec(spec: LlmSpec, worker: PodSpec, main: Object) -> Object:
     ]
     for container in containers[:1]:
         container.pop("image", None)
-    return pod | {
-        "containers": containers,
-        "tensorParallelSize": spec.parallelism.tensor,
-        "pipelineParallelSize": spec.parallelism.pipeline,
-    }
+    return pod | {"containers": containers}
 
 
 def _parse_predictor(
@@ -279,12 +295,11 @@ def _parse_predictor(
         raise type(error)(path, problem) from None
 
 
-def _refuse_unchecked_keys(spec: LlmSpec, features: Features, service: ServiceSpec) -> None:
-    """Refuses an open service that has a key in a part from which no pod is made."""
+def _refuse_unchecked_keys(spec: LlmSpec, service: ServiceSpec) -> None:
+    """Refuses an open service that has a key anywhere but in its template."""
     unused = {"prefill": spec.prefill, "worker": spec.worker, "workload": spec.workload}
     for name, part in unused.items():
-        is_used = name == "worker" and features.is_gang
-        if not service.key_sources and not is_used and API_KEY_MENTION.search(repr(part)):
+        if not service.key_sources and API_KEY_MENTION.search(repr(part)):
             problem = f"has an API key that nothing would check; remove it, {USE_A_SECRET_HINT}"
             raise BadField(("spec", name), problem)
 
@@ -305,8 +320,8 @@ def _to_store(
         fields["prefill"] = spec.prefill.model_dump(
             by_alias=True, exclude_unset=True, include={"replicas", "scaling"}
         )
-    if spec.worker and not features.is_gang:
-        fields["worker"] = {}
+    if spec.worker:
+        fields["worker"] = _worker_pod(spec.worker) if features.is_gang else {}
     annotations = {
         name: value
         for name, value in metadata.annotations.items()

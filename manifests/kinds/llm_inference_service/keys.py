@@ -1,4 +1,4 @@
-"""Finds the API keys in an LLMInferenceService that is refused, and removes them from one to store."""
+"""Finds the API keys in a manifest that is refused, and removes them from one to be stored."""
 
 import shlex
 from collections.abc import Collection, Sequence

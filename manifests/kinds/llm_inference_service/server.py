@@ -1,7 +1,7 @@
 """Decides what runs in the container `main`, and with which flags.
 
-With a `command`, that runs. With only an `image`, `vllm serve` runs in it, as under KServe. Both are
-custom containers. With neither, Headrace's own engine runs.
+With a `command`, that runs. With only an `image`, `vllm serve` runs in it, as under KServe. Both
+are custom containers. With neither, Headrace's own engine runs.
 """
 
 import re
@@ -24,7 +24,7 @@ _PROBE_HANDLERS = {"httpGet", "exec", "tcpSocket", "grpc"}
 _START_TIMEOUT_S = 600  # KServe's
 _KSERVE_TLS = "/var/run/kserve/tls"
 _KSERVE_TLS_FLAG = re.compile(
-    rf"--ssl[-_][\w-]{{1,20}}[=\s]\s{{0,80}}[\"']?{_KSERVE_TLS}/[\w.]+[\"']?|--enable-ssl-refresh"
+    rf"--ssl[-_][\w-]{{1,20}}[=\s\0]\s{{0,80}}[\"']?{_KSERVE_TLS}/[\w.]+[\"']?|--enable-ssl-refresh"
 )
 _BARE_JSON = re.compile(r"(--[\w.-]+=)?[\[{]")
 _SHORT_FLAGS = {"tp": "tensor-parallel-size", "pp": "pipeline-parallel-size"}
@@ -34,12 +34,12 @@ def with_plain_args(main: Object, inputs: ServerInputs, path: FieldPath) -> Obje
     """Moves the words of VLLM_ADDITIONAL_ARGS into `args`, whose items a shell would split too."""
     env, variables = main.get("env", []), inputs.environment.variables
     names = [variable["name"] for variable in env]
+    # A value of one word stays a reference, so that a variable with an API key is known for one.
     known = {
         name: value.text
         for name, value in variables.items()
-        # A key has to stay a reference, so that its variable is kept from the replica.
-        if value.text is not None
-        and not (value.problem or value.is_secret or "KEY" in name.upper())
+        if value.text is not None and len(value.text.split()) != 1
+        if not value.problem and not value.is_secret
     }
 
     def split(text: str, text_path: FieldPath) -> list[str]:
@@ -140,13 +140,10 @@ def _without_llm_d_flags(main: Object, spec: LlmSpec, warnings: list[str]) -> li
 
 def _without_tls(main: Object, path: FieldPath, warnings: list[str]) -> Object:
     """Removes the flags for the certificate that KServe mounts, and refuses any other TLS."""
-    cleaned = dict(main)
-    for field in ("command", "args"):
-        # The items are joined, so that a flag is found with its value in the next one too.
-        text, count = _KSERVE_TLS_FLAG.subn("\0", "\x1f".join(main.get(field, [])))
+
+    def cleaned(text: str, field: str) -> str:
+        text, count = _KSERVE_TLS_FLAG.subn("", text)
         if count:
-            items = [item.replace("\0", "") for item in text.split("\x1f") if item != "\0"]
-            cleaned[field] = items
             warnings.append(
                 f"the flags for KServe's certificate in {_KSERVE_TLS} are dropped: the gateway "
                 "reaches replicas by plain HTTP, with a token and a NetworkPolicy"
@@ -157,7 +154,20 @@ def _without_tls(main: Object, path: FieldPath, warnings: list[str]) -> Object:
                 "encrypt traffic between pods in your mesh or CNI"
             )
             raise BadField((*path, field), problem)
-    return cleaned
+        return text
+
+    def cleaned_items(field: str) -> list[str]:
+        items: list[str] = main.get(field, [])
+        text = cleaned("\0".join(items), field)  # joined, since a flag's value may be the next item
+        return items if text == "\0".join(items) else list(filter(None, text.split("\0")))
+
+    env = [
+        item | {"value": cleaned(item["value"], "env")}
+        if item["name"] == ARGS_VARIABLE and item.get("value")
+        else item
+        for item in main.get("env", [])
+    ]
+    return main | {"command": cleaned_items("command"), "args": cleaned_items("args"), "env": env}
 
 
 def _as_custom_container(main: Object, path: FieldPath) -> Object:

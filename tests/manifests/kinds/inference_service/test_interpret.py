@@ -3,6 +3,7 @@
 import pytest
 
 from headrace_core.errors import BadInput
+from manifests.kinds.inference_service.interpret import parse_inference_service
 from tests.manifests.builders import read_one
 from tests.testbed.product import manifest
 
@@ -48,3 +49,8 @@ def test_an_export_from_kserve_reads_like_what_was_applied():
 def test_other_kinds_of_model_are_refused_with_the_cause(body, message):
     with pytest.raises(BadInput, match=message):
         read_one(body)
+
+
+def test_kfservings_group_is_read_where_its_fields_are_the_same():
+    old = manifest() | {"apiVersion": "serving.kubeflow.org/v1beta1"}
+    assert parse_inference_service(old) == parse_inference_service(manifest())
