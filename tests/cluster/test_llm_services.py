@@ -42,10 +42,10 @@ def assert_serves(cluster, namespace, length):
 def test_it_serves_scales_and_rolls_out_at_each_address(cluster, namespace, store):
     model = {"uri": f"s3://{store.name}/tiny", "name": MODEL}
     service = llm_service(annotations=SCALING, configs=["base"], model=model)
-    cluster.apply(namespace, *s3_account(store), config(101), service)
+    cluster.apply(namespace, *s3_account(store), config(701), service)
     cluster.wait_for_condition(namespace, "Ready", "llmisvc/demo")
     cluster.wait_for(namespace, ready=1)
-    assert_serves(cluster, namespace, 101)
+    assert_serves(cluster, namespace, 701)
 
     client = cluster.openai.with_options(
         base_url=str(cluster.http.base_url.join(f"/{namespace}/demo/v1"))
@@ -53,7 +53,7 @@ def test_it_serves_scales_and_rolls_out_at_each_address(cluster, namespace, stor
     with steady_streams(client, 4, MODEL, max_tokens=40) as streams:
         cluster.wait_for(namespace, ready=2)
         old = names(cluster.pods(namespace))
-        cluster.apply(namespace, config(102))
+        cluster.apply(namespace, config(702))
         cluster.wait_until_gone(namespace, old)
     assert streams.answers and streams.failures == []
-    assert_serves(cluster, namespace, 102)
+    assert_serves(cluster, namespace, 702)
