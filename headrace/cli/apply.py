@@ -180,7 +180,7 @@ async def _read_cluster_bases(
 async def _read_cluster_sources(
     api: "KubeClient", service: "Document", kind: "Kind", known: Sequence["Document"]
 ) -> list["Document"]:
-    """Returns the Secrets, ConfigMaps and claims that a service's settings need, and the files lack.
+    """Returns the Secrets, ConfigMaps and claims that a service needs, and the files lack.
 
     It leaves out those that the user may not read.
     """

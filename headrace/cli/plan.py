@@ -30,14 +30,6 @@ if TYPE_CHECKING:
 app = Typer()
 _SERVICE_SEEDS = 20
 _POOL_SEEDS = 3  # fewer, since each run simulates every service
-_MANIFEST_SNIPPET = """\
-spec:
-  predictor:
-    minReplicas: {min_replicas}
-    maxReplicas: {max_replicas}
-    scaleTarget: {scale_target}
-    scaleMetric: concurrency
-"""
 
 
 @app.command(
@@ -145,7 +137,7 @@ def _plan_service(
     if as_json:
         _print_json(result, target_is_ceiling, bool(made_up_latencies(setup.profile)))
     else:
-        _print_text(result, objective, target_is_ceiling)
+        _print_text(result, objective, target_is_ceiling, setup.service.kind)
     return result.best is not None
 
 
@@ -161,8 +153,11 @@ def _print_json(result: "CapacityPlan", target_is_ceiling: bool, made_up: bool) 
     print(json.dumps(document, indent=2))
 
 
-def _print_text(result: "CapacityPlan", objective: Objective, target_is_ceiling: bool) -> None:
+def _print_text(
+    result: "CapacityPlan", objective: Objective, target_is_ceiling: bool, kind: str
+) -> None:
     from loadtest.report.figures import format_percent
+    from manifests.kinds.table import KINDS
 
     best, fixed = result.best, result.fixed
     if not best:
@@ -175,7 +170,7 @@ def _print_text(result: "CapacityPlan", objective: Objective, target_is_ceiling:
         )
         return
     out.print(f"The cheapest found for which {objective}:\n", style="bold green")
-    out.print(_MANIFEST_SNIPPET.format_map(best._asdict()))
+    out.print(KINDS[kind].scaling_snippet.format_map(best._asdict()))
     if target_is_ceiling:
         out.print(
             "The manifest has a latency objective, so scaleTarget is only a ceiling on the target "

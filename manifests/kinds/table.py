@@ -26,6 +26,22 @@ from manifests.parse.environment import ObjectLookup
 from manifests.parse.validation import validate_as
 from manifests.spec import KeySources, ServiceSpec
 
+_PREDICTOR_SCALING = """\
+spec:
+  predictor:
+    minReplicas: {min_replicas}
+    maxReplicas: {max_replicas}
+    scaleTarget: {scale_target}
+    scaleMetric: concurrency
+"""
+_ANNOTATED_SCALING = """\
+metadata:
+  annotations:
+    headrace.dev/min-replicas: "{min_replicas}"
+    headrace.dev/max-replicas: "{max_replicas}"
+    headrace.dev/scale-target: "{scale_target}"
+"""
+
 
 class Parser(Protocol):
     def __call__(
@@ -54,6 +70,7 @@ class Kind(NamedTuple):
     as_predictor: Callable[[Object, Sequence[Object]], tuple[Object, Object | None]]
     to_record: Callable[[Object, ServiceSpec], Object]  # what a revision stores: no API key
     canary_percent: Callable[[Object], int | None]  # of a manifest that is stored so
+    scaling_snippet: str  # the YAML that sets its bounds and its target, as a format string
     # Completes the status that all kinds have, given the gateway's external URL and the time.
     status: Callable[[Object, ServiceSpec | None, Object, str, str], Object]
 
@@ -117,6 +134,7 @@ INFERENCE_SERVICE = Kind(
     as_predictor=lambda body, bases: (body, next(iter(bases), None)),
     to_record=api_key_sources.without_api_keys,
     canary_percent=lambda stored: raw_predictor(stored, "canaryTrafficPercent"),
+    scaling_snippet=_PREDICTOR_SCALING,
     status=lambda manifest, service, common, external_url, now: common,
 )
 LLM_INFERENCE_SERVICE = Kind(
@@ -131,6 +149,7 @@ LLM_INFERENCE_SERVICE = Kind(
     as_predictor=lambda body, bases: (as_raw_predictor(body, bases), None),
     to_record=lambda body, service: service.merged_manifest,
     canary_percent=lambda stored: None,  # its canary is another service of its group
+    scaling_snippet=_ANNOTATED_SCALING,
     status=llm_status,
 )
 KINDS = {kind.name: kind for kind in (INFERENCE_SERVICE, LLM_INFERENCE_SERVICE)}

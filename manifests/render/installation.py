@@ -35,7 +35,7 @@ def installation_objects(
             crd_names = item["spec"]["names"]  # `isvc` and `llmisvc` stay KServe's
             crd_names["shortNames"] = [f"h{short}" for short in crd_names["shortNames"]]
         elif kind == "ClusterRole" and name == AUTOSCALER:
-            # KServe's runtimes and configs are read in any installation, so that rule gets its group back.
+            # Any installation reads KServe's runtimes and configs, so their rule keeps that group.
             rule = next(rule for rule in item["rules"] if "servingruntimes" in rule["resources"])
             rule["apiGroups"] = [KSERVE_GROUP]
         elif kind == "Deployment":

@@ -171,6 +171,14 @@ def test_annotations_win_over_replicas_and_zero_replicas_stop_it():
     assert read(llm_service(annotations={"serving.kserve.io/stop": "true"})).stopped
 
 
+def test_what_plan_suggests_sets_the_bounds_and_the_target():
+    text = LLM_INFERENCE_SERVICE.scaling_snippet.format(
+        min_replicas=0, max_replicas=3, scale_target=6
+    )
+    scaling = read(llm_service(annotations=yaml.safe_load(text)["metadata"]["annotations"])).scaling
+    assert (scaling.min_replicas, scaling.max_replicas, scaling.target) == (0, 3, 6)
+
+
 def test_prefill_and_data_parallel_groups_become_ordinary_replicas():
     nixl = pod("""--seed 1 --kv-transfer-config '{"kv_connector": "NixlConnector"}'""")
     service = read(llm_service(template=nixl, prefill={"replicas": 2, "template": nixl}))
