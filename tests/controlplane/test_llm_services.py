@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.testbed import controlplane
 from tests.testbed.cluster_client import SYSTEM
 from tests.testbed.llm_services import MODEL, addresses, llm_config, llm_service, pod
 from tests.testbed.product import write
@@ -155,3 +156,24 @@ def test_once_the_crd_is_kserves_its_objects_are_left_alone(cluster, namespace, 
         assert "this kind is KServe's" in refused.stderr
     finally:
         set_versions(ours)
+
+
+def test_beside_kserves_crds_it_uses_its_own_group_and_their_configs(tmp_path_factory, tmp_path):
+    kinds = ("LLMInferenceService", "LLMInferenceServiceConfig")
+    theirs = [open_crd(kind, "serving.kserve.io", "v1alpha2") for kind in kinds]
+    service = llm_service(annotations=SYNTHETIC, configs=["base"])
+    with controlplane.running(tmp_path_factory.mktemp("controlplane")) as cluster:
+        cluster.apply("default", *theirs)
+        cluster.wait_for_condition("default", "Established", "crd", "--all")
+        cluster.apply("default", llm_config(template=pod("--max-model-len 901")), service)
+        cluster.install()
+        done = cluster.headrace("apply", write(tmp_path / "m.yaml", service))
+        assert done.returncode == 0, done.stderr
+        cluster.wait_for_condition("default", "Ready", "hllmisvc/demo")
+        cluster.wait_for("default", ready=1)
+        assert all("901" in text for text in refusals(cluster, "default"))
+
+        assert cluster.headrace("uninstall", "--yes").returncode == 0
+        assert names(cluster.get("default", "crds")) == names(theirs)
+        assert not cluster.get("default", "deployments")
+        assert not status_of(cluster, "default", LLM_CRD)

@@ -175,7 +175,7 @@ def _as_custom_container(main: Object, path: FieldPath) -> Object:
     ports = main.get("ports", [])
     served = [port for port in ports if port.get("containerPort") == WORKLOAD_PORT]
     others = [port for port in ports if port not in served]
-    container = main | {"ports": [*(served or [{"containerPort": WORKLOAD_PORT}]), *others]}
+    container: Object = main | {"ports": [*(served or [{"containerPort": WORKLOAD_PORT}]), *others]}
     for name in _PROBES:
         if (probe := main.get(name)) is None:
             continue
