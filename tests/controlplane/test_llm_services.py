@@ -95,6 +95,29 @@ def test_a_service_follows_its_config_at_each_address(cluster, namespace, tmp_pa
     assert all("902" in text for text in refusals(cluster, namespace))
 
 
+def test_a_rollout_without_surge_replaces_one_replica_at_a_time(cluster, namespace):
+    def revision(length):
+        template, strategy = pod(f"--max-model-len {length}"), {"maxSurge": 0, "maxUnavailable": 1}
+        return llm_service(
+            annotations=SYNTHETIC, replicas=2, template=template, rolloutStrategy=strategy
+        )
+
+    cluster.apply(namespace, revision(901))
+    cluster.wait_for(namespace, ready=2)
+    (old,) = names(cluster.get(namespace, "deployments"))
+    cluster.apply(namespace, revision(902))
+    seen = set()  # the counts of the old and of the new revision
+
+    def is_replaced():
+        deployments = cluster.get(namespace, "deployments")
+        counts = {d["metadata"]["name"] == old: d["spec"]["replicas"] for d in deployments}
+        seen.add((counts.get(True, 0), counts.get(False, 0)))
+        return (0, 2) in seen
+
+    wait_until(is_replaced, "the rollout")
+    assert (1, 1) in seen and (2, 2) not in seen
+
+
 def test_of_two_kinds_with_one_name_the_first_keeps_it(cluster, namespace, tmp_path):
     old = synthetic() | {"apiVersion": "serving.kubeflow.org/v1beta1"}
     old["metadata"]["namespace"] = namespace

@@ -187,7 +187,8 @@ class Reconciler:
         # One that is still paused was left by a reconcile that failed or was cancelled.
         needs_grant = service.gpus and not self._gpus.warning
         is_new = not live or (live["spec"].get("paused") and not snapshot.pods_of(live))
-        if is_new and (needs_grant or not wanted) and not has_gangs(child):
+        must_wait = needs_grant or not wanted or service.rollout_limits
+        if is_new and must_wait and not has_gangs(child):
             paused = child | {"spec": child["spec"] | {"paused": True}}
             await self._writer.scale(await self._writer.ensure(paused, manifest), 0)
         return await self._writer.ensure(child, manifest)
