@@ -56,6 +56,7 @@ def test_check_prints_only_json(tmp_path):
     (service,) = json.loads(result.stdout)
     assert service == {
         "name": "demo",
+        "kind": "InferenceService",
         "namespace": "default",
         "served_name": "demo",
         "storage_uri": "s3://models/demo",
