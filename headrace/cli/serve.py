@@ -52,6 +52,7 @@ def serve(
     async def main(stop: asyncio.Event) -> None:
         from manifests.parse.uri import parse_uri
         from manifests.render.gang import HOSTS_VARIABLE, RANK_VARIABLE
+        from manifests.render.modelcar import IMAGES_VARIABLE
         from manifests.spec import Mount
         from serve.engines.choose import build_engine
         from serve.engines.engine import Engine, EngineSettings
@@ -97,6 +98,7 @@ def serve(
             subfolder=subfolder,
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
             engine_args=engine_settings.args,
+            images=os.environ.get(IMAGES_VARIABLE, ""),
         )
         replica: Replica
         if gang:

@@ -11,6 +11,8 @@ from manifests.parse.uri import parse_uri
 from manifests.spec import ServiceSpec
 from manifests.stores.image import MODEL_FOLDER, ImageUri
 
+# A mounted image's files tell only their sizes and times, which two builds may have in common.
+IMAGES_VARIABLE = "HEADRACE_MODEL_IMAGES"
 _LINKS_PATH = "/headrace-links"
 _DONE = f"{_LINKS_PATH}/.linked"  # a hidden folder, since a replica leaves those out of its listing
 _DEFAULT_USER, _DEFAULT_GROUP = 2000, 0  # those of Headrace's images
@@ -34,6 +36,14 @@ fi
 mkdir -p {_DONE}
 exec sleep 2147483647
 """
+
+
+def image_variables(service: ServiceSpec) -> list[Object]:
+    """Tells a replica which images its files are from, so that it resumes no other's streams."""
+    images = [text for _, text in service.sources if isinstance(parse_uri(text), ImageUri)]
+    return (
+        [{"name": IMAGES_VARIABLE, "value": escape_variables(" ".join(images))}] if images else []
+    )
 
 
 def with_modelcars(spec: Object, service: ServiceSpec) -> Object:

@@ -15,7 +15,7 @@ from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
-from manifests.render.modelcar import with_modelcars
+from manifests.render.modelcar import image_variables, with_modelcars
 from manifests.render.settings import Settings
 from manifests.render.volumes import (
     CA_PATH,
@@ -126,6 +126,7 @@ def _engine_container(
     container = _serve_container(
         service, context, weights, other_volumes, user_fields, _DEFAULT_PORT, options
     )
+    container["env"] += image_variables(service)
     if not service.gpus:
         # torch would start a thread for each core of the node, whatever the pod may use.
         cpu_limit = {"resourceFieldRef": {"resource": "limits.cpu"}}

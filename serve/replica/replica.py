@@ -52,6 +52,7 @@ class ReplicaSettings:
     subfolder: str = ""  # the folder inside the weights that holds the model
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
     engine_args: tuple[str, ...] = ()
+    images: str = ""  # in a pod, the model images from which its folders are mounted
 
 
 class Watchdog:
@@ -196,7 +197,7 @@ class Replica:
         refuse_key_in_config(self.settings.engine_args)  # only now: it may be among the weights
         await self._load(folder)
         settings = self.settings
-        weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}"
+        weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}{settings.images}"
         self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
         if self.phase == "loading":  # a drain may have begun meanwhile
             self._start_s = round(time.monotonic() - self._launched_s, 3)

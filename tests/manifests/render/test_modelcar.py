@@ -56,6 +56,9 @@ def test_a_custom_container_and_its_proxy_start_after_the_image():
 
 def test_a_native_image_is_a_volume_and_needs_no_sidecar():
     spec = pod_of(manifest(uri=f"oci+native://{IMAGE}"))
+    assert {"name": "HEADRACE_MODEL_IMAGES", "value": f"oci+native://{IMAGE}"} in spec[
+        "containers"
+    ][0]["env"]
     assert {"name": "headrace-models", "image": {"reference": IMAGE}} in spec["volumes"]
     mount = {"name": "headrace-models", "mountPath": "/mnt/models", "subPath": "models"}
     assert mount | {"readOnly": True} in spec["containers"][0]["volumeMounts"]
