@@ -19,6 +19,9 @@ from manifests.parse.validation import validate_as
 
 _MAX_CONFIGS = 32
 _PRESET = re.compile(r"(.*-)?kserve-config-llm-(template|scheduler|router-route|tokenizer)")
+_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
+# On a config's own metadata these would do nothing, and some would leave its services open.
+_SERVICE_SETTINGS = ("headrace.dev/", _AUTH_ANNOTATION)
 
 
 class ConfigNotFound(UnknownSetting):
@@ -67,6 +70,21 @@ def merge_configs(
     return strategic_merge(merged, {"model": {"name": name}})
 
 
+def validate_config(body: Object) -> LlmInferenceServiceConfig:
+    """Checks all of a config that depends on no service. Raises `BadField`."""
+    config = validate_as(LlmInferenceServiceConfig, without_nulls(body))
+    if config.spec.base_refs:
+        problem = "a config cannot have any; list them in the service's baseRefs"
+        raise BadField(("spec", "baseRefs"), problem)
+    metadata = config.metadata
+    for section, entries in (("annotations", metadata.annotations), ("labels", metadata.labels)):
+        for name, value in entries.items():
+            if name.startswith(_SERVICE_SETTINGS) and (name, value) != (_AUTH_ANNOTATION, "false"):
+                problem = "does not pass from a config to its services; put it on each of them"
+                raise BadField(("metadata", section, name), problem)
+    return config
+
+
 def at_origin(error: BadField, spec: Object, body: Object, configs: Sequence[Object]) -> BadField:
     """Moves an error in the merged `spec` to where the field was written."""
     strongest_first = [body, *reversed(configs)]
@@ -94,13 +112,9 @@ def _namespaces(own: str) -> list[str]:
 
 def _config_spec(config: Object) -> Object:
     try:
-        spec = validate_as(LlmInferenceServiceConfig, without_nulls(config)).spec
+        return validate_config(config).spec.to_object()
     except BadField as error:
         raise BadBaseField(config, error.path, error.problem) from None
-    if spec.base_refs:
-        problem = "a config cannot have any; list them in the service's baseRefs"
-        raise BadBaseField(config, ("spec", "baseRefs"), problem)
-    return spec.to_object()
 
 
 def _path_in(source: Any, merged: Any, path: FieldPath) -> FieldPath:

@@ -244,3 +244,17 @@ def test_any_value_in_any_field_is_accepted_or_refused_by_name():
             refusals -= 1
         assert LLM_INFERENCE_SERVICE.may_change_api_keys(body, [config], None, no_objects)
     assert 100 < refusals < 300
+
+
+@pytest.mark.parametrize(
+    "name", ["headrace.dev/api-keys-secret", "security.opendatahub.io/enable-auth"]
+)
+def test_protection_asked_for_on_a_configs_own_metadata_is_refused(name):
+    body, config = llm_service(configs=["base"]), llm_config()
+    config["metadata"]["annotations"] = {name: "true"}
+    with pytest.raises(BadInput, match=rf"1.yaml:5: .*{name}: does not pass"):
+        read(body, config)
+    if "api-keys" in name:
+        assert LLM_INFERENCE_SERVICE.may_change_api_keys(body, [config], None, no_objects)
+    config["metadata"]["annotations"] = {"security.opendatahub.io/enable-auth": "false"}
+    assert not read(body, config).warnings
