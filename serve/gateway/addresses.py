@@ -19,7 +19,7 @@ def with_addresses(app: ASGIApp, router: Router) -> ASGIApp:
     """
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        if not router.has_publications:
+        if not router.has_table.is_set():
             await app(scope, receive, send)
             return
         service, path = _by_prefix(router, scope)

@@ -53,7 +53,6 @@ class Router:
         self.budget = budget
         self.teams = Teams()
         self.has_cors = False  # whether any service has
-        self.has_publications = False  # likewise
         self._max_waiting = max_waiting
         self._by_host_and_namespace: dict[str, dict[str, Service]] = {}
         self._by_model_name: dict[str, list[Service]] = {}  # all that claim it, its owner first
@@ -200,7 +199,6 @@ class Router:
         for route, service in routes:
             for name in route.published_names():
                 self._by_published_name.setdefault(name, []).append(service)
-        self.has_publications = bool(self._by_published_name)
         # Full names win, or a served name with a slash could take another's traffic.
         full_names = {name: [service] for route, service in routes for name in route.full_names()}
         self._by_model_name = dict(claims) | full_names | self._by_published_name

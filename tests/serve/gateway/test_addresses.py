@@ -65,3 +65,9 @@ def test_a_group_shares_its_model_name_by_weight():
         counts = Counter(router.find("", name).queue.route.name for _ in range(2000))
         assert counts.keys() == {"old", "new"} and 420 < counts["new"] < 580
     assert router.find("", "default/drained").queue.route.name == "drained"
+
+
+async def test_the_header_of_a_service_that_is_gone_reaches_no_other(rig):
+    await rig.route_to(echo)
+    assert (await rig.ask()).status_code == 200
+    assert (await rig.ask({"x-gateway-model-name": PUBLISHED})).status_code == 404
