@@ -36,7 +36,7 @@ from manifests.names import KSERVE_GROUP, LLM_KIND, MODELS_PATH, known_pod_field
 from manifests.parse.environment import ObjectLookup
 from manifests.parse.merge import with_default_env
 from manifests.parse.metadata import ENGINE_ANNOTATION, validate_names
-from manifests.parse.schema import Metadata, PodFields
+from manifests.parse.schema import Container, Metadata, PodFields
 from manifests.parse.uri import validate_uri
 from manifests.parse.validation import API_KEY_MENTION, validate_as
 from manifests.spec import ServiceSpec
@@ -221,16 +221,13 @@ def _without_preset_containers(
 def _worker_spec(spec: LlmSpec, worker: PodSpec, warnings: list[str]) -> Object:
     """Returns a predictor's `workerSpec`."""
     own, leaders = (
-        [
-            item
-            for container in pod.containers
-            for item in container.env
-            if item.name == ARGS_VARIABLE
-        ]
+        [item for item in _main_of(pod).env if item.name == ARGS_VARIABLE]
         for pod in (worker, spec.template)
     )
     if own and own != leaders:
         warnings.append(f"the workers' {ARGS_VARIABLE} is ignored: every rank has the template's")
+    if (image := _main_of(worker).image) and image != _main_of(spec.template).image:
+        warnings.append(f"the workers' image {image} is ignored: Headrace's own engine serves this")
     sizes = spec.parallelism
     return _worker_pod(worker) | {
         "tensorParallelSize": sizes.tensor,
@@ -241,14 +238,19 @@ def _worker_spec(spec: LlmSpec, worker: PodSpec, warnings: list[str]) -> Object:
 def _worker_pod(worker: PodSpec) -> Object:
     """Returns the workers' pod with `main` first, without what each rank has from the template."""
     pod, _ = _without_preset_containers(worker, {}, warnings=[])
+    main = _main_of(worker)
     containers = [
         container.to_object()
         | {"env": [item.to_object() for item in container.env if item.name != ARGS_VARIABLE]}
-        for container in sorted(worker.containers, key=lambda item: item.name != MAIN_CONTAINER)
+        for container in (main, *(other for other in worker.containers if other is not main))
     ]
-    for container in containers[:1]:
-        container.pop("image", None)
+    containers[0].pop("image", None)
     return pod | {"containers": containers}
+
+
+def _main_of(pod: PodSpec) -> Container:
+    named = (container for container in pod.containers if container.name == MAIN_CONTAINER)
+    return next(named, Container(name=MAIN_CONTAINER))
 
 
 def _parse_predictor(
@@ -278,10 +280,7 @@ def _parse_predictor(
                 problem = f"is false, and no volume is mounted at {MODELS_PATH}; mount the weights"
             case ("spec", "predictor", "model", "args" | "env" as field, *_):
                 # Items have been added and split, so their positions no longer hold.
-                has_field = any(
-                    c.name == MAIN_CONTAINER and c.args for c in spec.template.containers
-                )
-                path = (*main_path, field if has_field else "env")
+                path = (*main_path, field if _main_of(spec.template).args else "env")
             case ("spec", "predictor", "model", *rest):
                 path = (*main_path, *rest)
             case ("spec", "predictor", "workerSpec", *rest):

@@ -258,3 +258,14 @@ def test_protection_asked_for_on_a_configs_own_metadata_is_refused(name):
         assert LLM_INFERENCE_SERVICE.may_change_api_keys(body, [config], None, no_objects)
     config["metadata"]["annotations"] = {"security.opendatahub.io/enable-auth": "false"}
     assert not read(body, config).warnings
+
+
+def test_what_a_gang_leaves_out_of_worker_is_warned_of():
+    def gang(worker):
+        template = pod(resources=GPUS)
+        return read(llm_service(template=template, worker=worker, parallelism={"pipeline": 2}))
+
+    assert "the workers' image other is ignored" in gang(pod(image="other")).warnings[0]
+    sidecar = {"name": "logs", "image": "logs", "env": [{"name": "OF_LOGS", "value": "1"}]}
+    service = gang({"containers": [sidecar]})
+    assert "sidecars are ignored" in service.warnings[0] and "OF_LOGS" not in service.env
