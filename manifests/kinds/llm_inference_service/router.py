@@ -36,6 +36,8 @@ def read_http_route(router: RouterSpec, warnings: list[str]) -> Object | None:
         return None
     http = router.route.http
     if http.refs:
+        if http.spec.to_object():
+            raise BadField((*_ROUTE_PATH, "http", "spec"), "cannot be combined with refs; keep one")
         warnings.append(
             "the HTTPRoutes in router.route.http.refs are left as they are; point their "
             "backendRefs at headrace-gateway"
@@ -55,6 +57,8 @@ def read_http_route(router: RouterSpec, warnings: list[str]) -> Object | None:
         )
     refs = router.gateway.refs if router.gateway else []
     parents = [{name: value for name, value in ref.to_object().items() if value} for ref in refs]
+    if parents and http.spec.parent_refs:
+        warnings.append("router.route.http.spec.parentRefs is ignored: router.gateway.refs wins")
     default = {"name": DEFAULT_GATEWAY, "namespace": KSERVE_NAMESPACE}
     fields = {
         "parentRefs": parents or http.spec.parent_refs or [default],

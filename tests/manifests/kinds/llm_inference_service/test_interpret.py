@@ -269,3 +269,11 @@ def test_what_a_gang_leaves_out_of_worker_is_warned_of():
     sidecar = {"name": "logs", "image": "logs", "env": [{"name": "OF_LOGS", "value": "1"}]}
     service = gang({"containers": [sidecar]})
     assert "sidecars are ignored" in service.warnings[0] and "OF_LOGS" not in service.env
+
+
+def test_a_routes_spec_is_not_dropped_in_silence():
+    spec = {"parentRefs": [{"name": "inner"}]}
+    with pytest.raises(BadInput, match=r"http\.spec: cannot be combined with refs"):
+        read(llm_service(router={"route": {"http": {"spec": spec, "refs": [{"name": "own"}]}}}))
+    router = {"route": {"http": {"spec": spec}}, "gateway": {"refs": [{"name": "edge"}]}}
+    assert "parentRefs is ignored" in read(llm_service(router=router)).warnings[0]
