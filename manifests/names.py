@@ -4,6 +4,7 @@ They are a stored format: an upgraded autoscaler finds the objects of an older o
 """
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -91,6 +92,12 @@ def path_prefixes(namespace: str, name: str, model: str) -> list[str]:
     """Returns the paths under which the gateway serves an LLMInferenceService."""
     own = [] if namespace in RESERVED_PATH_SEGMENTS else [f"/{namespace}/{name}"]
     return [*own, f"/{published_name(namespace, model)}"]
+
+
+def is_route_path(path: str) -> bool:
+    """Returns whether the Gateway API takes a path in an HTTPRoute's match."""
+    is_plain = re.fullmatch(r"[-\w/.~!$&'()*+,;=:@]{1,1024}", path, re.ASCII)
+    return bool(is_plain) and not re.search(r"//|/\.\.?(/|$)", path)
 
 
 def known_pod_fields(name: str, namespace: str, pod: Mapping[str, Any]) -> dict[str, str]:

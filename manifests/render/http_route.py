@@ -17,7 +17,10 @@ def http_route_spec(service: ServiceSpec) -> Object | None:
         return None
     model_name = service.publication.model_name
     prefixes = names.path_prefixes(service.namespace, service.name, model_name)
-    matches: list[Object] = [{"path": {"type": "PathPrefix", "value": p}} for p in prefixes]
+    matches: list[Object] = [
+        {"path": {"type": "PathPrefix", "value": prefix}}
+        for prefix in filter(names.is_route_path, prefixes)
+    ]
     for name in (model_name, *service.adapters):
         value = names.published_name(service.namespace, name)
         header = {"type": "Exact", "name": names.MODEL_HEADER, "value": value}

@@ -3,7 +3,13 @@
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object
 from manifests.kinds.llm_inference_service.schema import LlmSpec, RouterSpec, RouteSpec
-from manifests.names import DEFAULT_GATEWAY, KSERVE_NAMESPACE, RESERVED_PATH_SEGMENTS
+from manifests.names import (
+    DEFAULT_GATEWAY,
+    KSERVE_NAMESPACE,
+    RESERVED_PATH_SEGMENTS,
+    is_route_path,
+    published_name,
+)
 from manifests.spec import Publication
 
 _ROUTE_PATH: FieldPath = ("spec", "router", "route")
@@ -21,6 +27,11 @@ def read_publication(spec: LlmSpec, namespace: str, warnings: list[str]) -> Publ
         )
     if namespace in RESERVED_PATH_SEGMENTS:
         warnings.append(f"/{namespace}/NAME is no address here, since the API's paths start so")
+    prefix = f"/{published_name(namespace, spec.model.name)}"
+    if spec.router.route and not is_route_path(prefix):
+        warnings.append(
+            f"the HTTPRoute leaves out {prefix}, which the Gateway API takes for no path"
+        )
     return Publication(spec.model.name, route.group, route.weight or 0)
 
 

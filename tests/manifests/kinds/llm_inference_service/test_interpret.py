@@ -277,3 +277,11 @@ def test_a_routes_spec_is_not_dropped_in_silence():
         read(llm_service(router={"route": {"http": {"spec": spec, "refs": [{"name": "own"}]}}}))
     router = {"route": {"http": {"spec": spec}}, "gateway": {"refs": [{"name": "edge"}]}}
     assert "parentRefs is ignored" in read(llm_service(router=router)).warnings[0]
+
+
+@pytest.mark.parametrize("name", ["/mnt/models", "My Model", "../../other/models/chat"])
+def test_a_model_name_that_is_no_path_stays_out_of_the_routes_paths(name):
+    body = llm_service(model=WEIGHTS | {"name": name}, router={"route": {}})
+    (rule,) = by_kind(body)["HTTPRoute"]["spec"]["rules"]
+    assert [match["path"]["value"] for match in rule["matches"]] == ["/default/demo", "/v1"]
+    assert "the HTTPRoute leaves out" in read(body).warnings[0]
