@@ -69,6 +69,8 @@ def _add_adapters(spec: LlmSpec, features: Features) -> None:
         "max-loras": lora.max_adapters or len(folders),
         "max-cpu-loras": lora.max_cpu_adapters,
     }
+    if not lora.max_cpu_adapters and 0 < (lora.max_adapters or 0) < len(folders):
+        sizes["max-cpu-loras"] = len(folders)  # KServe's default; vLLM's is --max-loras
     if folders:
         features.flags["enable-lora"] = []
         features.flags["lora-modules"] = [f"{name}={folder}" for name, folder in folders.items()]

@@ -285,3 +285,9 @@ def test_a_model_name_that_is_no_path_stays_out_of_the_routes_paths(name):
     (rule,) = by_kind(body)["HTTPRoute"]["spec"]["rules"]
     assert [match["path"]["value"] for match in rule["matches"]] == ["/default/demo", "/v1"]
     assert "the HTTPRoute leaves out" in read(body).warnings[0]
+
+
+def test_every_adapter_stays_in_ram_unless_the_spec_says_otherwise():
+    lora = {"maxAdapters": 1, "adapters": [{"name": n, "uri": f"hf://a/{n}"} for n in "xyz"]}
+    flags = read(llm_service(model=WEIGHTS | {"lora": lora})).engine_args
+    assert flags[-4:] == ("--max-loras", "1", "--max-cpu-loras", "3")
