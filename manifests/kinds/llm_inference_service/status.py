@@ -22,6 +22,18 @@ def llm_status(
         "RouterReady": by_type["IngressReady"],
         "Ready": latest if is_refused else by_type["Ready"],
     }
+    # Each part that the spec asks for is reported by what stands in for it.
+    spec = service.merged_manifest["spec"] if service else {}
+    parts = {
+        "WorkerWorkloadReady": (("worker",), workload),
+        "PrefillWorkloadReady": (("prefill",), workload),
+        "SchedulerWorkloadReady": (("router", "scheduler"), sources["RouterReady"]),
+        "ScalingReady": (("scaling",), sources["PresetsCombined"]),
+        "PrefillScalingReady": (("prefill", "scaling"), sources["PresetsCombined"]),
+    }
+    sources |= {
+        name: source for name, (path, source) in parts.items() if dig(spec, *path) is not None
+    }
     for name, source in sources.items():
         previous = condition(manifest, name)
         since = (

@@ -291,3 +291,23 @@ def test_every_adapter_stays_in_ram_unless_the_spec_says_otherwise():
     lora = {"maxAdapters": 1, "adapters": [{"name": n, "uri": f"hf://a/{n}"} for n in "xyz"]}
     flags = read(llm_service(model=WEIGHTS | {"lora": lora})).engine_args
     assert flags[-4:] == ("--max-loras", "1", "--max-cpu-loras", "3")
+
+
+def test_the_status_has_a_condition_for_each_part_that_is_asked_for():
+    def conditions(body):
+        states = {"PredictorReady": "False", "IngressReady": "True"}
+        states |= {"LatestDeploymentReady": "False", "Ready": "False"}
+        common = {
+            "conditions": [{"type": name, "status": state} for name, state in states.items()],
+            "address": {"url": "http://demo"},
+            "readyReplicas": 0,
+        }
+        status = LLM_INFERENCE_SERVICE.status(body, read(body), common, "", "now")
+        return {(item["type"], item["status"]) for item in status["conditions"]}
+
+    body = llm_service(prefill={}, scaling={"maxReplicas": 2}, router={"scheduler": {}})
+    assert conditions(body) - conditions(llm_service()) == {
+        ("PrefillWorkloadReady", "False"),
+        ("SchedulerWorkloadReady", "True"),
+        ("ScalingReady", "True"),
+    }
