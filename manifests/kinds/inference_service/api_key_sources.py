@@ -32,11 +32,11 @@ from manifests.spec import KeySources, ServiceSpec
 
 API_KEYS_SECRET_ANNOTATION = "headrace.dev/api-keys-secret"
 API_KEYS_FILE_ANNOTATION = "headrace.dev/api-keys-file"
-_OPENSHIFT_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
+OPENSHIFT_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
 API_KEY_ANNOTATIONS = (
     API_KEYS_SECRET_ANNOTATION,
     API_KEYS_FILE_ANNOTATION,
-    _OPENSHIFT_AUTH_ANNOTATION,
+    OPENSHIFT_AUTH_ANNOTATION,
 )
 API_KEY_PATTERN = re.compile(r"[!-~]{1,512}")
 API_KEY_RULE = "a key is at most 512 ASCII characters, without spaces"
@@ -90,12 +90,12 @@ def read_api_keys(
             env_from=tuple(dict.fromkeys(value.env_from for value, _ in keys if value.env_from)),
         )
         return ApiKeyConfig(sources, frozenset().union(*(value.variables for value, _ in keys)))
-    if annotations.get(_OPENSHIFT_AUTH_ANNOTATION, "").lower() == "true":
+    if annotations.get(OPENSHIFT_AUTH_ANNOTATION, "").lower() == "true":
         if model and (cause := model.environment.unread_source_of(API_KEY_VARIABLE)):
             problem = f"no API key is known, and {cause}; add that"
-            raise UnknownSetting((*_ANNOTATIONS_PATH, _OPENSHIFT_AUTH_ANNOTATION), problem)
+            raise UnknownSetting((*_ANNOTATIONS_PATH, OPENSHIFT_AUTH_ANNOTATION), problem)
         problem = f"no API key is set, so the service would be open; {USE_A_SECRET_HINT}"
-        raise BadField((*_ANNOTATIONS_PATH, _OPENSHIFT_AUTH_ANNOTATION), problem)
+        raise BadField((*_ANNOTATIONS_PATH, OPENSHIFT_AUTH_ANNOTATION), problem)
     return ApiKeyConfig(None, frozenset())
 
 

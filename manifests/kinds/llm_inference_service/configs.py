@@ -7,6 +7,7 @@ from typing import Any
 from headrace_core.errors import BadField, FieldPath
 from headrace_core.kube.objects import Object, dig
 from manifests.kinds.bases import BadBaseField, BaseName
+from manifests.kinds.inference_service.api_key_sources import OPENSHIFT_AUTH_ANNOTATION
 from manifests.kinds.inference_service.server_inputs import UnknownSetting
 from manifests.kinds.llm_inference_service.schema import (
     CONFIG_KIND,
@@ -19,9 +20,6 @@ from manifests.parse.validation import validate_as
 
 _MAX_CONFIGS = 32
 _PRESET = re.compile(r"(.*-)?kserve-config-llm-(template|scheduler|router-route|tokenizer)")
-_AUTH_ANNOTATION = "security.opendatahub.io/enable-auth"
-# On a config's own metadata these would do nothing, and some would leave its services open.
-_SERVICE_SETTINGS = ("headrace.dev/", _AUTH_ANNOTATION)
 
 
 class ConfigNotFound(UnknownSetting):
@@ -79,7 +77,8 @@ def validate_config(body: Object) -> LlmInferenceServiceConfig:
     metadata = config.metadata
     for section, entries in (("annotations", metadata.annotations), ("labels", metadata.labels)):
         for name, value in entries.items():
-            if name.startswith(_SERVICE_SETTINGS) and (name, value) != (_AUTH_ANNOTATION, "false"):
+            asks_for_auth = name == OPENSHIFT_AUTH_ANNOTATION and value.lower() == "true"
+            if asks_for_auth or name.startswith("headrace.dev/"):
                 problem = "does not pass from a config to its services; put it on each of them"
                 raise BadField(("metadata", section, name), problem)
     return config

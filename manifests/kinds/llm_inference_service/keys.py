@@ -34,8 +34,7 @@ def as_raw_predictor(body: Object, configs: Sequence[Object]) -> Object:
         "annotations": spec.get("annotations"),
     }
     original = [body.get("spec"), *(config.get("spec") for config in configs)]
-    # Only names, since kubectl keeps a copy of the whole config in the value of one annotation.
-    original += [list(_mapping(dig(config, "metadata", "annotations"))) for config in configs]
+    original += [dig(config, "metadata", "annotations") for config in configs]
     return {
         "metadata": body.get("metadata"),
         "spec": {"predictor": predictor, "original": original},

@@ -254,8 +254,7 @@ def test_protection_asked_for_on_a_configs_own_metadata_is_refused(name):
     config["metadata"]["annotations"] = {name: "true"}
     with pytest.raises(BadInput, match=rf"1.yaml:5: .*{name}: does not pass"):
         read(body, config)
-    if "api-keys" in name:
-        assert LLM_INFERENCE_SERVICE.may_change_api_keys(body, [config], None, no_objects)
+    assert LLM_INFERENCE_SERVICE.may_change_api_keys(body, [config], None, no_objects)
     config["metadata"]["annotations"] = {"security.opendatahub.io/enable-auth": "false"}
     assert not read(body, config).warnings
 
