@@ -4,7 +4,7 @@ A node pulls the image with the pod's `imagePullSecrets`, so a replica there nee
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from headrace_core.errors import BadInput
@@ -12,6 +12,8 @@ from manifests.stores.store import StoreUri, StoreVolume
 
 MODEL_FOLDER = "models"
 DIGEST_PATTERN = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
+# Docker Hub goes by several names. Only the last serves the API.
+DOCKER_HUB_HOSTS = ("docker.io", "index.docker.io", "registry-1.docker.io")
 _FORM = "oci://REGISTRY/REPOSITORY:TAG"
 _MAX_NAME_CHARACTERS = 255
 _HOST = r"([a-zA-Z0-9-]{1,63}(\.[a-zA-Z0-9-]{1,63})*|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?"
@@ -63,6 +65,13 @@ class ImageUri(StoreUri):
     def image(self) -> str:
         """Returns the reference as a pod's `image` has it."""
         return self.name + (self.tag and f":{self.tag}") + (self.digest and f"@{self.digest}")
+
+    def completed(self) -> Self:
+        """Returns the address at which the API has the image. A short name is Docker Hub's."""
+        if self.registry not in ("", *DOCKER_HUB_HOSTS):
+            return self
+        repository = self.repository if "/" in self.repository else f"library/{self.repository}"
+        return replace(self, registry=DOCKER_HUB_HOSTS[-1], repository=repository)
 
     def volume(self) -> StoreVolume | None:
         if not self.native:

@@ -5,7 +5,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from manifests.stores.image import ImageUri
+from manifests.stores.image import DOCKER_HUB_HOSTS, ImageUri
 
 # `up` gives a replica its pull secrets here: a JSON object with a list of logins by image name.
 LOGINS_VARIABLE = "HEADRACE_REGISTRY_LOGINS"
@@ -30,9 +30,15 @@ def find_logins(auths: object, uri: ImageUri) -> list[Login]:
     if not isinstance(auths, dict):
         raise ValueError("its logins are not a JSON object")
     matches = [(_without_api(key), entry) for key, entry in auths.items()]
-    matches = [(key, entry) for key, entry in matches if _applies(key, uri)]
+    matches = [(key, entry) for key, entry in matches if _applies(key, uri.completed())]
     matches.sort(key=lambda match: match[0], reverse=True)  # a path or a name before a * for it
     return [login for _, entry in matches if (login := _read_login(entry))]
+
+
+def login_server(uri: ImageUri) -> str:
+    """Returns the name under which `docker login` keeps the login for an image."""
+    is_docker_hub = uri.completed().registry in DOCKER_HUB_HOSTS
+    return "https://index.docker.io/v1/" if is_docker_hub else uri.registry
 
 
 def _without_api(key: str) -> str:
@@ -43,6 +49,8 @@ def _without_api(key: str) -> str:
 def _applies(key: str, uri: ImageUri) -> bool:
     """Matches a host, in which a * stands for one label, and then whole parts of the path."""
     host, _, path = key.lower().partition("/")
+    if host in DOCKER_HUB_HOSTS:
+        host = DOCKER_HUB_HOSTS[-1]
     patterns, labels = re.split("[.:]", host), re.split("[.:]", uri.registry)
     same_host = host == uri.registry or (
         len(patterns) == len(labels)

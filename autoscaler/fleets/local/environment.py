@@ -98,7 +98,7 @@ def _registry_logins(
 ) -> dict[str, list[Login]]:
     """Returns the logins that a service's pull secrets have for its model images, by image name."""
     uris = [parse_uri(source.uri) for source in service.sources]
-    images = {uri.name: uri for uri in uris if isinstance(uri, ImageUri)}
+    images = {uri.completed().name: uri for uri in uris if isinstance(uri, ImageUri)}
     if not images:
         return {}
     logins: dict[str, list[Login]] = {}

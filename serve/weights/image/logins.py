@@ -10,7 +10,7 @@ from pathlib import Path
 from headrace_core.errors import BadInput
 from headrace_core.kube.objects import Object, dig
 from manifests.stores.image import ImageUri
-from manifests.stores.logins import LOGINS_VARIABLE, Login, find_logins
+from manifests.stores.logins import LOGINS_VARIABLE, Login, find_logins, login_server
 
 _HELPER_TIMEOUT_S = 60  # it may wait for the user to unlock a keychain
 
@@ -32,7 +32,7 @@ def machine_logins(uri: ImageUri) -> Iterator[Login]:
             raise BadInput(f"{file} cannot be read: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{file} is no Docker config: {error}; log in again") from None
-        if login := _ask_helper(config, uri.registry):
+        if login := _ask_helper(config, login_server(uri)):
             yield login
 
 

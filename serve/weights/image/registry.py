@@ -15,7 +15,7 @@ import httpx
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.stores.image import DIGEST_PATTERN, ImageUri
-from manifests.stores.logins import IDENTITY_TOKEN_USER, Login
+from manifests.stores.logins import IDENTITY_TOKEN_USER, Login, login_server
 from serve.weights.download import MAX_ATTEMPTS, RANGE_BYTES, RETRY_BACKOFF
 from serve.weights.image.logins import machine_logins
 from serve.weights.source import File, StoreUnreachable
@@ -191,7 +191,7 @@ class Registry:
         if status in _REFUSED:  # many registries do not tell a private image from a missing one
             return BadInput(
                 f"{uri} was refused ({status}); check the name, and for a private image name a "
-                f"Secret in imagePullSecrets or run `docker login {uri.registry}`"
+                f"Secret in imagePullSecrets or run `docker login {login_server(uri)}`"
             )
         if status == 404 and path.startswith("blobs/"):
             digest = path.removeprefix("blobs/")

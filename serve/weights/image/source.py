@@ -27,11 +27,7 @@ class ImageSource:
     """Implements `PackedSource` for an image. Its archives are the image's layers."""
 
     def __init__(self, uri: ImageUri) -> None:
-        if not uri.registry:
-            raise BadInput(
-                f"{uri} names no registry, and only a node has a default one; "
-                f"write oci://REGISTRY/{uri.image}"
-            )
+        uri = uri.completed()
         self._uri, self._registry = uri, Registry(uri)
         self.name = str(uri)
         self.identity = f"{machine_platform()} {uri}"

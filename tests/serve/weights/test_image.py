@@ -179,7 +179,6 @@ def test_what_is_no_model_image_is_refused_with_the_cause(registry, pulled):
         registry.repository().uri(): "not found; check the repository",
         registry.push(WEIGHTS, compression=""): "no tar archive",
         registry.push(WEIGHTS, media_type="application/x.gguf"): "type 'application/x.gguf'",
-        "oci://team/model:1": "names no registry.*oci://REGISTRY/team/model:1",
     }
     for uri, message in refusals.items():
         with pytest.raises(BadInput, match=message):

@@ -14,7 +14,9 @@ import trustme
 
 from headrace_core.errors import BadInput
 from manifests.parse.uri import parse_uri
-from manifests.stores.logins import LOGINS_VARIABLE, find_logins
+from manifests.stores.image import DOCKER_HUB_HOSTS
+from manifests.stores.logins import LOGINS_VARIABLE, find_logins, login_server
+from serve.weights.image.source import ImageSource
 from serve.weights.source import StoreUnreachable
 from tests.serve.weights.test_cache import pull_to_cache
 from tests.serve.weights.test_image import FILES, MODEL
@@ -78,6 +80,19 @@ def serving(answer):
 def test_a_login_applies_only_to_its_registry_and_path(key, applies):
     auths = {key: {"username": "u", "password": "p"}}
     assert bool(find_logins(auths, parse_uri("oci://r.example.com/team/m"))) == applies
+
+
+@pytest.mark.parametrize("host", ["", *(f"{host}/" for host in DOCKER_HUB_HOSTS)])
+def test_every_name_of_docker_hub_leads_to_its_api_and_its_login(host):
+    api = DOCKER_HUB_HOSTS[-1]
+    uri = parse_uri(f"oci://{host}team/m:1")
+    assert uri.image == f"{host}team/m:1"  # a node completes it by its own settings
+    assert ImageSource(uri).name == f"oci://{api}/team/m:1"
+    assert parse_uri(f"oci://{host}m").completed().name == f"{api}/library/m"
+    auths = {login_server(uri): {"username": "u", "password": "p"}}
+    assert find_logins(auths, uri) == [("u", "p")]
+    assert not find_logins(auths, parse_uri("oci://r.example.com/team/m"))
+    assert not find_logins({"r.example.com": {"username": "u"}}, uri)
 
 
 def test_each_login_is_tried_in_turn(private_registry, config, monkeypatch):
