@@ -11,12 +11,15 @@ from manifests.accelerators import allocatable
 from manifests.kinds.bases import BadBaseField, BaseName
 from manifests.kinds.inference_service.api_key_sources import refuse_key_file
 from manifests.kinds.inference_service.server_inputs import UnknownSetting
+from manifests.kinds.llm_inference_service.configs import validate_config
+from manifests.kinds.llm_inference_service.schema import CONFIG_KIND
 from manifests.kinds.table import Kind, kind_of
 from manifests.name_clashes import name_clash_warnings
 from manifests.names import predictor_name
 from manifests.parse.documents import Document, find_object, manifest_files, read_documents
 from manifests.parse.environment import ObjectLookup, lookup_in
 from manifests.parse.priority import resolve_priority
+from manifests.parse.schema import Metadata
 from manifests.spec import ServiceSpec
 
 EXAMPLE = Path(__file__).parent / "examples" / "smollm2.yaml"
@@ -51,6 +54,8 @@ def require_service_specs(
         message = f"{', '.join(map(str, paths))}: no {_KIND} found"
         if any(str(document.body["kind"]).endswith("Job") for document in documents):
             message += "; a training job is for `headrace job`"
+        elif any(document.body["kind"] == CONFIG_KIND for document in documents):
+            message += "; add the file of a service that names this config in its baseRefs"
         raise BadInput(message)
     return services
 
@@ -91,6 +96,18 @@ def service_specs_in(
         services.append(replace(service, warnings=warnings, priority=value, preempts=preempts))
     clashes = name_clash_warnings(services)
     return [replace(s, warnings=s.warnings + bounded_warnings(clashes[s.key])) for s in services]
+
+
+def configs_in(documents: Iterable[Document]) -> list[Metadata]:
+    """Validates each LLMInferenceServiceConfig by itself, and returns their metadata."""
+    configs = []
+    for document in documents:
+        if document.body.get("kind") == CONFIG_KIND:
+            try:
+                configs.append(validate_config(document.body).metadata)
+            except BadField as error:
+                raise BadInput(f"{document.locate(error.path)}: {error}") from None
+    return configs
 
 
 def is_inference_service(document: Document) -> bool:

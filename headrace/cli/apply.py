@@ -32,12 +32,13 @@ def apply(files: Files, context: Context = None) -> None:
     from headrace_core.kube.apply import apply_all
     from headrace_core.kube.client import connect
     from manifests.kinds.inference_service.server_inputs import UnknownSetting
-    from manifests.read import read_manifests, service_specs_in
+    from manifests.read import configs_in, read_manifests, service_specs_in
 
     documents = read_manifests(files)
     # A bad manifest is reported without a cluster, unless that may have the value that it lacks.
     with suppress(UnknownSetting):
         service_specs_in(documents, for_cluster=True)
+    configs_in(documents)  # the services that use one may be in the cluster alone
     for document in documents:
         require_identity(document)
 

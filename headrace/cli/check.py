@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from typer import Typer
 
@@ -14,6 +14,7 @@ from headrace_core.text import strip_controls
 
 if TYPE_CHECKING:
     from headrace.training.job import Job
+    from manifests.parse.documents import Document
     from manifests.spec import ServiceSpec
 
 app = Typer()
@@ -28,10 +29,18 @@ def check(files: Files, as_json: Json = False) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
     from headrace.training.job import RunTarget
     from headrace.training.read import jobs_in
-    from manifests.read import read_manifests, require_service_specs, service_specs_in
+    from manifests.read import (
+        read_manifests,
+        require_service_specs,
+        service_documents,
+        service_specs_in,
+    )
 
     documents = read_manifests(files)
     jobs = jobs_in(documents, RunTarget())
+    if not jobs and not service_documents(documents) and (bases := _read_bases(documents)):
+        _print_bases(bases, as_json)
+        return
     services = service_specs_in(documents) if jobs else require_service_specs(documents, files)
     if as_json:
         # The list never holds both, so that a program finds the same keys in every row.
@@ -45,6 +54,43 @@ def check(files: Files, as_json: Json = False) -> None:
         _print_summary(f"{job.namespace}/{job.name}", _job_summary(job), job.warnings)
     for service in services:
         _print_summary(service.key, _service_summary(service), service.warnings)
+
+
+class _Base(NamedTuple):
+    """A config or a training runtime, which runs nothing until a service or a job names it."""
+
+    name: str
+    namespace: str
+    kind: str
+    warnings: tuple[str, ...] = ()
+
+
+def _read_bases(documents: Sequence["Document"]) -> list[_Base]:
+    """Validates the configs and the training runtimes among the documents. Raises `BadInput`."""
+    from headrace.training.runtimes.catalog import Catalog
+    from headrace.training.runtimes.read import read_runtime
+    from manifests.kinds.llm_inference_service.schema import CONFIG_KIND
+    from manifests.read import configs_in
+
+    configs = [
+        _Base(each.name, each.namespace or "", CONFIG_KIND) for each in configs_in(documents)
+    ]
+    return configs + [
+        _Base(entry.name, entry.namespace, entry.kind, read_runtime(entry).warnings)
+        for entry in Catalog(documents).entries()
+        if entry.source == "file"
+    ]
+
+
+def _print_bases(bases: Sequence[_Base], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([base._asdict() for base in bases], indent=2))
+        return
+    for base in bases:
+        summary = {"kind": base.kind, "runs": "nothing by itself; check it with what names it"}
+        _print_summary(
+            strip_controls(f"{base.namespace}/{base.name}".lstrip("/")), summary, base.warnings
+        )
 
 
 def _service_row(service: "ServiceSpec") -> dict[str, object]:

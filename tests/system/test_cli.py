@@ -14,6 +14,8 @@ from typer.main import get_command
 
 from headrace.cli import app
 from headrace_core.version import VERSION
+from tests.testbed.jobs import replicated_job, training_runtime
+from tests.testbed.llm_services import llm_config
 from tests.testbed.product import HEADRACE, headrace, manifest, write
 
 BASH_COMPLETION = {
@@ -172,3 +174,18 @@ def test_python_m_imports_no_file_of_the_working_directory(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["failed"] == 0
+
+
+def test_a_config_and_a_training_runtime_are_checked_by_themselves(tmp_path):
+    config = write(tmp_path / "c.yaml", llm_config(replicas=2))
+    runtime = write(tmp_path / "r.yaml", training_runtime(replicated_job(), suspend=True))
+    rows = json.loads(headrace("check", "--json", config, runtime).stdout)
+    assert [(row["name"], row["kind"]) for row in rows] == [
+        ("base", "LLMInferenceServiceConfig"),
+        ("team", "ClusterTrainingRuntime"),
+    ]
+    assert "suspend is ignored" in rows[1]["warnings"][0]
+    write(config, llm_config(replica=2))
+    no_cluster = {"KUBECONFIG": str(tmp_path / "none")}
+    for command in ("check", "apply"):
+        assert "c.yaml:6: spec.replica" in headrace(command, config, env=no_cluster).stderr
