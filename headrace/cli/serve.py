@@ -19,7 +19,7 @@ app = Typer()
     epilog=examples("headrace serve s3://models/llama --name llama -- --max-model-len 8192"),
 )
 def serve(
-    uri: Annotated[str, Argument(help="The weights: s3://, hf://, file:// or a path.")],
+    uri: Annotated[str, Argument(help="The weights: s3://, hf://, oci://, file:// or a path.")],
     engine_flags: Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]")] = None,
     name: Annotated[str, Option(help="The model's name in requests. Default: from URI.")] = "",
     host: Host = "127.0.0.1",
@@ -52,6 +52,7 @@ def serve(
     async def main(stop: asyncio.Event) -> None:
         from manifests.parse.uri import parse_uri
         from manifests.render.gang import HOSTS_VARIABLE, RANK_VARIABLE
+        from manifests.render.modelcar import IMAGES_VARIABLE
         from manifests.spec import Mount
         from serve.engines.choose import build_engine
         from serve.engines.engine import Engine, EngineSettings
@@ -67,7 +68,7 @@ def serve(
         if engine != EngineChoice.synthetic and not upstream:
             parse_uri(uri)  # a bad URI fails before anything starts
         listener = listen(host, port)
-        served_name = name or Path(uri).name.partition(":")[0] or "model"
+        served_name = name or Path(uri).name.partition(":")[0].removesuffix("@sha256") or "model"
         rank = int(os.environ[RANK_VARIABLE]) if gang else 0
         hosts = tuple(os.environ[HOSTS_VARIABLE].split(",")) if gang else ()
         engine_settings = EngineSettings(
@@ -97,6 +98,7 @@ def serve(
             subfolder=subfolder,
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
             engine_args=engine_settings.args,
+            images=os.environ.get(IMAGES_VARIABLE, ""),
         )
         replica: Replica
         if gang:

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace_core.kube.objects import Object
-from manifests.accelerators import TPU, requested_accelerators
+from manifests.accelerators import NVIDIA_GPU, TPU, requested_accelerators
 from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
 from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
 from manifests.render.hardware import tpu_variables, with_accelerators
+from manifests.render.modelcar import image_variables, with_modelcars
 from manifests.render.settings import Settings
 from manifests.render.volumes import (
     CA_PATH,
@@ -31,6 +32,7 @@ from manifests.spec import EngineName, ServiceSpec
 
 _GRACE_PAST_TIMEOUT_S = 30
 _DEFAULT_PORT = 8080
+_GPU_TOLERATION = {"key": NVIDIA_GPU, "operator": "Exists", "effect": "NoSchedule"}
 _SIDECAR_PORT = 9080
 _SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 # The sidecar pulls the weights, so it gets those of the custom container's variables.
@@ -70,6 +72,7 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
     if service.custom:
         init_containers.append(_sidecar_container(service, context, weights, support_volumes))
         main = _custom_container(service, weights)
+        main.setdefault("image", settings.vllm_image)  # an LLMInferenceService need name none
     else:
         main = _engine_container(service, context, weights, [*support_volumes, SHARED_MEMORY])
     if (
@@ -90,7 +93,9 @@ def pod_spec(service: ServiceSpec, context: PodContext) -> Object:
         "serviceAccountName": service_account(service, settings),
         "terminationGracePeriodSeconds": max(grace_s, pod.get("terminationGracePeriodSeconds", 0)),
     }
-    spec = with_accelerators(spec)
+    spec = with_accelerators(with_modelcars(spec, service))
+    if service.claimed_gpus and _GPU_TOLERATION not in spec["tolerations"]:
+        spec["tolerations"].append(_GPU_TOLERATION)
     return {name: value for name, value in spec.items() if value not in ("", [], {})}
 
 
@@ -121,6 +126,7 @@ def _engine_container(
     container = _serve_container(
         service, context, weights, other_volumes, user_fields, _DEFAULT_PORT, options
     )
+    container["env"] += image_variables(service)
     if not service.gpus:
         # torch would start a thread for each core of the node, whatever the pod may use.
         cpu_limit = {"resourceFieldRef": {"resource": "limits.cpu"}}
