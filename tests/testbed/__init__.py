@@ -17,7 +17,7 @@ def isolate():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_ENDPOINT_URL="http://127.0.0.1:1",
-        DOCKER_CONFIG=os.devnull,
+        DOCKER_CONFIG=str(Path(__file__).with_name("no_logins")),  # buildah needs the file to exist
         KUBECONFIG=os.devnull,
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",
