@@ -94,6 +94,7 @@ def parse_inference_service(
     local: bool = False,
     lookup: ObjectLookup = no_objects,
     recorded: Mapping[str, str] | None = None,
+    default_served_name: str = "",
 ) -> ServiceSpec:
     """Turns an InferenceService into a `ServiceSpec`. Raises `BadField`.
 
@@ -178,7 +179,7 @@ def parse_inference_service(
         problem = "is missing; add one such as s3://BUCKET/PATH or hf://OWNER/MODEL"
         raise BadField((*model_path, "storageUri"), problem)
 
-    served_name = model_args.served_name or metadata.name
+    served_name = model_args.served_name or default_served_name or metadata.name
     engine = cast(EngineName, annotations.get(ENGINE_ANNOTATION, model_args.engine))
     engine_args = model_args.engine_args
     adapters = adapter_paths(custom_flags if custom else engine_args)

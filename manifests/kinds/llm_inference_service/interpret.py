@@ -1,6 +1,5 @@
 """Decides what an LLMInferenceService means: what runs, what is ignored and what is refused."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -108,7 +107,7 @@ def _interpret(
         inputs = ServerInputs(main, pod, known_pod_fields(metadata.name, namespace, pod), lookup)
         main = with_plain_args(main, inputs, main_path)
     engine = (metadata.annotations | spec.annotations).get(ENGINE_ANNOTATION, "auto")
-    needs_own_engine = features.is_gang or engine != "auto"
+    needs_own_engine = local or features.is_gang or engine != "auto"
     model = server_container(main, spec, features, needs_own_engine, main_path, warnings)
     if spec.storage_initializer.enabled:
         model["storageUri"] = _model_uri(spec)
@@ -120,11 +119,8 @@ def _interpret(
     service = _parse_predictor(metadata, spec, predictor, main_path, local, lookup, recorded)
     _refuse_unchecked_keys(spec, service)
 
-    # Requests are routed by the name that a command gives its server, if it gives one.
-    command_line = " ".join([*model.get("command", []), *model.get("args", [])])
-    is_named = re.search("--served[-_]model[-_]name", command_line)
-    served_name = service.served_name if is_named else spec.model.name
-    aliases = [name for name in (spec.model.name, *service.aliases) if name != served_name]
+    # The server's flags may give it another name than the model's, which callers use too.
+    aliases = [name for name in (spec.model.name, *service.aliases) if name != service.served_name]
     delay_s = max(service.scaling.scale_to_zero_delay_s, scaling.scale_to_zero_delay_s)
     container = dict(service.container)
     if container.get("image") == DEFAULT_IMAGE:
@@ -132,7 +128,6 @@ def _interpret(
     service = replace(
         service,
         kind=LLM_KIND,
-        served_name=served_name,
         aliases=tuple(dict.fromkeys(aliases)),
         container=container,
         mounts=(*service.mounts, *features.adapters),
@@ -271,7 +266,7 @@ def _parse_predictor(
         "spec": {"predictor": predictor},
     }
     try:
-        return parse_inference_service(body, None, local, lookup, recorded)
+        return parse_inference_service(body, None, local, lookup, recorded, spec.model.name)
     except BadField as error:
         path, problem = error.path, _in_own_words(error.problem)
         match error.path:

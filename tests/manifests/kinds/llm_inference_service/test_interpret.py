@@ -310,3 +310,15 @@ def test_the_status_has_a_condition_for_each_part_that_is_asked_for():
         ("SchedulerWorkloadReady", "True"),
         ("ScalingReady", "True"),
     }
+
+
+def test_a_served_name_that_only_a_shell_knows_is_taken_for_the_model_s():
+    command = ["sh", "-c", "N=$(cat /name); vllm serve /mnt/models --served-model-name $N"]
+    service = read(llm_service(model=WEIGHTS, template=pod(image="vllm", command=command)))
+    assert (service.served_name, service.aliases) == (MODEL, ())
+
+
+def test_on_a_machine_an_image_draws_one_warning_and_keeps_its_flags():
+    service = read(llm_service(model=WEIGHTS, template=pod("--seed 1", image="vllm")), local=True)
+    assert service.warnings == ("the image vllm is ignored: Headrace's own engine serves this",)
+    assert service.engine_args == ("--seed", "1")
