@@ -185,6 +185,7 @@ class RequestContext:
                 finally:
                     if self._disconnect_watcher:
                         self._disconnect_watcher.cancel()
+                        self._disconnect_watcher = None  # its traceback would make a cycle
         except _ClientLeft:
             pass
         except TimeoutError:
