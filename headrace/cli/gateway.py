@@ -1,6 +1,7 @@
 """Defines `headrace gateway`, which runs one gateway."""
 
 import asyncio
+import gc
 from typing import Annotated
 
 from typer import Option, Typer
@@ -44,6 +45,9 @@ def gateway(
         from serve.memory import container_limit_bytes
         from serve.server import listen
 
+        # Only a failed attempt leaves cycles. At the threshold that suits imports, 7 MiB of them
+        # would gather before a collection.
+        gc.set_threshold(5_000)
         start_heartbeat()
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: notify_draining())
