@@ -78,6 +78,16 @@ class RequestTiming:
     prefill_after_tokens: Count  # and from then on
 
 
+class StartTimes(ProtocolModel):
+    """How long each part of a replica's start took, or has taken so far."""
+
+    waiting_s: Seconds = 0  # for a node, and for the other ranks of its gang
+    image_s: Seconds = 0  # from its node to its container's start; only the autoscaler knows it
+    pull_s: Seconds = 0
+    load_s: Seconds = 0  # the engine's imports after the pull, and the weights' way into memory
+    warm_up_s: Seconds = 0  # compiling, and capturing graphs
+
+
 class ReplicaStatus(ProtocolModel):
     """What a replica reports about itself when the autoscaler probes it."""
 
@@ -87,6 +97,8 @@ class ReplicaStatus(ProtocolModel):
     adapters: tuple[str, ...] = ()
     pulled_bytes: int = 0
     total_bytes: int = 0
+    pull_wait: str = ""  # why the pull waits for its store, while it does
+    pull_wait_s: Seconds = 0
     weights_digest: str = ""
     # Replicas with the same one can resume each other's streams, whatever their revisions.
     model_digest: str = ""
@@ -99,6 +111,7 @@ class ReplicaStatus(ProtocolModel):
     # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
     # None until then, and from a replica of the first release.
     start_s: Seconds | None = None
+    start_times: StartTimes = StartTimes()
     context_tokens: int = Field(0, ge=0, le=MAX_REPORTED)  # max_model_len; 0 where unknown
     kv_cache_tokens: Count = 0  # the size of its KV cache; 0 where that is unknown
     # The requests that ended in the last few seconds, oldest first. Only in `/status?timings=true`.

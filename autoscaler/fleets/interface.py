@@ -13,7 +13,7 @@ from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
-from serve.protocol import ApiKey
+from serve.protocol import ApiKey, StartTimes
 
 
 class Access(NamedTuple):
@@ -58,6 +58,18 @@ class ServiceState:
         ):
             return ()
         return (describe_unreachable(learnt.unreachable),)
+
+    @property
+    def pull_wait(self) -> str:
+        """Says why a replica's pull waits for its store, if one does."""
+        return next(filter(None, (replica.status.pull_wait for replica in self.starting)), "")
+
+    @property
+    def last_start(self) -> StartTimes | None:
+        """Returns the parts of the start of the newest ready replica that reports them."""
+        timed = [replica for replica in self.ready if replica.status.start_s is not None]
+        newest = min(timed, key=lambda replica: (replica.placed_for_s, replica.id), default=None)
+        return newest.status.start_times if newest else None
 
     @cached_property
     def ready(self) -> list[ReplicaInfo]:

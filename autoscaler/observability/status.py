@@ -129,6 +129,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
             for revision, percent in traffic_shares(state).items()
         ],
         "notes": list(dict.fromkeys([*state.notes, *objective_notes, *replica_notes])),
+        "last_start": state.last_start.model_dump() if state.last_start else None,
         "replicas": [
             {
                 "id": replica.id,

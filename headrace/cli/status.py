@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from rich.table import Table
@@ -18,6 +19,14 @@ from manifests.names import AUTOSCALER
 app = Typer()
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
 _SHOW_PREEMPTION_FOR_S = 600
+_START_PARTS = {
+    "waiting_s": "waiting",
+    "image_s": "image",
+    "pull_s": "pull",
+    "load_s": "load",
+    "warm_up_s": "warm-up",
+}
+_STARTING_PHASES = ("pending", "pulling", "loading")
 
 
 @app.command(
@@ -57,6 +66,22 @@ def _describe_objective(objective: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
+def _describe_start(times: dict[str, float]) -> str:
+    return ", ".join(f"{name} {times[key]:g} s" for key, name in _START_PARTS.items())
+
+
+def _describe_starts(service: dict[str, Any]) -> Iterator[str]:
+    """Yields a line for each start in progress or, without one, for the last start."""
+    starting = [r for r in service.get("replicas", []) if r["phase"] in _STARTING_PHASES]
+    for replica in starting:
+        if times := replica.get("start_times"):
+            yield f"{replica['id']} is {replica['phase']}: {_describe_start(times)}"
+        if cause := replica.get("pull_wait"):
+            yield f"{replica['id']} has waited {replica['pull_wait_s']:g} s for its store: {cause}"
+    if not starting and (times := service.get("last_start")):
+        yield f"the last start took {sum(times.values()):.1f} s: {_describe_start(times)}"
+
+
 def _print_services(services: list[dict[str, Any]]) -> None:
     counts = {count.upper(): count for count in _COUNTS}
     if any(service.get("gpus") or service.get("waiting_for_gpus") for service in services):
@@ -72,6 +97,8 @@ def _print_services(services: list[dict[str, Any]]) -> None:
         if objective := service.get("objective"):
             for line in filter(None, (_describe_objective(objective), objective["unreachable"])):
                 out.print(strip_controls(f"{service['name']}: {line}"))
+        for line in _describe_starts(service):
+            out.print(strip_controls(f"{service['name']}: {line}"))
         if wait := service.get("gpu_wait"):
             out.print(
                 strip_controls(f"{service['name']}: for {wait['seconds']} s, {wait['reason']}")

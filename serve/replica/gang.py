@@ -96,10 +96,10 @@ class GangReplica(Replica):
 
     async def _load(self, folder: Path) -> None:
         log.info("rank %d waits for the other ranks of its gang", self._rank)
-        waiting_since_s = time.monotonic()
+        self._timer.begin("waiting_s")  # a peer may be waiting for a node
         while not (members := self._rendezvous()):
             await asyncio.sleep(_RENDEZVOUS_POLL_S)
-        self._launched_s += time.monotonic() - waiting_since_s  # a peer may have waited for a node
+        self._timer.begin("load_s")
         self._members = members
         log.info("the gang is complete")
         await super()._load(folder)

@@ -6,12 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from headrace_core.errors import HeadraceError
 from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
+from serve.engines.compile_cache import CompilingEngine
 from serve.engines.engine import Engine, EngineStats
 from serve.protocol import (
     ISOLATE_HEADER,
@@ -24,6 +26,7 @@ from serve.protocol import (
 )
 from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
+from serve.replica.start_timer import StartTimer
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
@@ -92,7 +95,7 @@ class Replica:
         self.refused = 0
         self._requests: dict[asyncio.Timeout, None] = {}  # expiring one aborts its request
         self._phase_start_s = time.monotonic()
-        self._launched_s = settings.launched_s  # moved on by the waits that are no part of a start
+        self._timer = StartTimer(settings.launched_s)
         self._start_s: float | None = None
         self._pulled_bytes = self._total_bytes = 0
         self._weights_digest = self._model_digest = ""
@@ -130,6 +133,7 @@ class Replica:
             cause=self._failure_cause,
             notes=tuple(self.engine.notes),
             start_s=self._start_s,
+            start_times=self._timer.times(),
             context_tokens=int(min(self.engine.context_tokens, MAX_REPORTED)),
             kv_cache_tokens=min(self.engine.kv_cache_tokens, MAX_REPORTED),
         )
@@ -195,12 +199,16 @@ class Replica:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         refuse_key_in_config(self.settings.engine_args)  # only now: it may be among the weights
-        await self._load(folder)
         settings = self.settings
         weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}{settings.images}"
         self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
+        if isinstance(self.engine, CompilingEngine):
+            self.engine.on_warm_up = partial(self._timer.begin, "warm_up_s")
+            await asyncio.to_thread(self.engine.use_compile_cache, weights)
+        await self._load(folder)
+        self._timer.begin(None)
         if self.phase == "loading":  # a drain may have begun meanwhile
-            self._start_s = round(time.monotonic() - self._launched_s, 3)
+            self._start_s = self._timer.own_s
             self._set_phase("ready")
         while True:
             stats = await self.engine.stats()
@@ -222,6 +230,7 @@ class Replica:
             return Path()
         if self.settings.hold_file:
             await self._wait_as_spare(self.settings.hold_file)
+        self._timer.begin("pull_s")
         # Mounts come first: they are small, and a wrong address should not wait for the model.
         links = {}
         for path, uri in self.settings.mounts:
@@ -232,6 +241,7 @@ class Replica:
         if self.settings.link_dir:
             links[self.settings.link_dir] = weights
         link_all({target: part.folder for target, part in links.items()})
+        self._timer.begin("load_s")
         self._set_phase("loading", f"into {self.engine.name}")
         return weights.folder / self.settings.subfolder
 
@@ -258,7 +268,8 @@ class Replica:
         await asyncio.to_thread(import_client, self.settings.uri)
         while hold_file.exists():
             await asyncio.sleep(_HOLD_FILE_POLL_S)
-        self._launched_s = self._phase_start_s = time.monotonic()
+        self._phase_start_s = time.monotonic()
+        self._timer = StartTimer(self._phase_start_s)
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
         """Waits for `stop`, and then for the running requests, up to the drain timeout."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from autoscaler.fleets.kubernetes.evictions import eviction_problem, is_evicted
 from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory
 from autoscaler.fleets.kubernetes.replicas import Suspension, pod_url, revision_label
 from autoscaler.fleets.kubernetes.resources import (
@@ -67,6 +68,7 @@ class ServiceSnapshot:
     pods: list[Object]
     references: frozenset[ObjectName] = frozenset()  # what the parse of its manifest asked for
     namesakes: tuple[Object, ...] = ()  # manifests of another kind, which wait for its name
+    evicted_pods: tuple[Object, ...] = ()
 
     @property
     def kind(self) -> Kind:
@@ -110,6 +112,15 @@ class ServiceSnapshot:
             if suspension and suspension.problem:
                 return suspension.problem
         return diagnose(revision_object, self.pods_of(revision_object))
+
+    def eviction_of(self, revision_object: Object | None, now_s: float) -> Problem | None:
+        """Returns the eviction for which a revision lacks a replica, if there is one."""
+        if not revision_object or not self.evicted_pods:
+            return None
+        evicted = _of_revision(list(self.evicted_pods), revision_object)
+        pods = self.pods_of(revision_object)
+        wanted = len(pods) if has_gangs(revision_object) else self.replica_count(revision_object)
+        return eviction_problem(evicted, pods, wanted, now_s)
 
     def pods_of(self, revision_object: Object | None) -> list[Object]:
         return _of_revision(self.pods, revision_object)
@@ -263,6 +274,7 @@ class ClusterCache:
             pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
             references=frozenset(readings),
             namesakes=tuple(namesakes),
+            evicted_pods=tuple(filter(is_evicted, self.pods.of(key))),
         )
 
     def _manifests(self, key: str) -> list[Object]:

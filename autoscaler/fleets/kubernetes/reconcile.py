@@ -110,12 +110,14 @@ class Reconciler:
             ready=sum(replica.ready for replica in replicas),
             ready_latest=sum(r.ready and r.revision == split.latest for r in replicas),
             stopped=bool(service and service.stopped),
-            problem=blocker or rollout_problem(snapshot, split) or pool_problem,
+            problem=blocker or rollout_problem(snapshot, split, time.time()) or pool_problem,
             blocked=blocker is not None,
             key_problem="" if access.keys else access.problem,
             warnings=warnings + pool_warnings + (state.objective_warnings if state else ()),
             gpus=gpus,
             learnt=state.learnt if state else None,
+            pull_wait=state.pull_wait if state else "",
+            last_start=state.last_start if state else None,
         )
         # The status comes first: it holds the rollout's history, which must survive a crash below.
         await self._write_status(snapshot.manifest, service, inputs)

@@ -22,10 +22,11 @@ from headrace_core.kube.pods import (
 from manifests.accelerators import is_accelerator
 from manifests.names import GANG_LABEL, REPLICA_PORT_NAME, REVISION_LABEL
 from manifests.render.gang import ORDINAL_LABEL
-from serve.protocol import Phase, ReplicaStatus
+from serve.protocol import Phase, ReplicaStatus, StartTimes
 
 SUSPENSION_ANNOTATION = "headrace.dev/rest"
 _STARTING_PHASES = ("pulling", "loading")
+_STARTED = ("running", "terminated")  # the states of a container
 
 
 class Suspension(NamedTuple):
@@ -72,11 +73,12 @@ def pod_replica(pod: Object, reported: ReplicaStatus | None, now_s: float) -> Re
     # node, and after a failed readiness probe.
     running_s = _running_for_s(pod, now_s) if status.phase in _STARTING_PHASES else 0
     unready_since = ready.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+    start_times = _with_pod_times(status.start_times, pod, now_s)
     return ReplicaInfo(
         id=pod["metadata"]["name"],
         revision=revision_label(pod),
         url=pod_url(pod),
-        status=status.model_copy(update={"phase": phase}),
+        status=status.model_copy(update={"phase": phase, "start_times": start_times}),
         start_s=status.start_s or running_s,
         unready_s=0 if ready.get("status") == "True" else _elapsed_s(unready_since, now_s),
         placed=bool(node),
@@ -110,6 +112,9 @@ def gang_replica(
         phase = "failed"
     elif phase == "ready" and phases.count("ready") < stateful_set["spec"]["replicas"]:
         phase = "draining" if "draining" in phases else "loading"
+    # Rank 0 shows only that it waits for the others, so a rank whose pull waits speaks for all.
+    held_up = max((rank.status for _, rank in ranks), key=lambda s: s.pull_wait_s, default=status)
+    wait = {"pull_wait": held_up.pull_wait, "pull_wait_s": held_up.pull_wait_s}
     labelled = stateful_set or ranks[0][0]
     age_s = _elapsed_s(labelled["metadata"]["creationTimestamp"], now_s)
     has_all_ranks = stateful_set and len(ranks) >= stateful_set["spec"]["replicas"]
@@ -125,7 +130,7 @@ def gang_replica(
         id=name,
         revision=revision_label(labelled),
         url=rank_zero.url if rank_zero else "",
-        status=status.model_copy(update={"phase": phase}),
+        status=status.model_copy(update={"phase": phase, **wait}),
         start_s=start_s,
         unready_s=max((rank.unready_s for _, rank in ranks), default=age_s),
         placed=all_placed or phase == "draining",
@@ -163,6 +168,31 @@ def gpu_wait_s(pod: Object, now_s: float) -> float | None:
     if not problem or problem.reason != "NoFreeGPUs" or "deletionTimestamp" in pod["metadata"]:
         return None
     return max(0.0, now_s - parse_timestamp_s(pod["metadata"]["creationTimestamp"]))
+
+
+def _with_pod_times(reported: StartTimes, pod: Object, now_s: float) -> StartTimes:
+    """Adds the wait for a node and for the image. A container that restarted had neither."""
+    container = replica_container(pod).get("name")
+    status = next((c for c in container_statuses(pod) if c["name"] == container), {})
+    if status.get("restartCount"):
+        return reported
+    created_s = parse_timestamp_s(pod["metadata"]["creationTimestamp"])
+    placed_s = scheduled_at_s(pod) if pod["spec"].get("nodeName") else now_s
+    started = next(filter(None, (dig(status, "state", s, "startedAt") for s in _STARTED)), None)
+    started_s = parse_timestamp_s(started) if started else now_s
+    waiting_s = reported.waiting_s + max(0, round(placed_s - created_s))
+    return reported.model_copy(
+        update={"waiting_s": waiting_s, "image_s": max(0, round(started_s - placed_s))}
+    )
+
+
+def replica_container(pod: Object) -> Object:
+    """Returns the container that runs `headrace serve`: the main one, or a sidecar."""
+    spec = pod["spec"]
+    for container in [*spec["containers"], *spec.get("initContainers", [])]:
+        if any(port.get("name") == REPLICA_PORT_NAME for port in container.get("ports", [])):
+            return dict(container)
+    return {}
 
 
 def _held_gpus(pod: Object) -> tuple[tuple[str, int], ...]:

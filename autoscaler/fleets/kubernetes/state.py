@@ -42,7 +42,7 @@ def read_state(
     reported = {uid: status for uid, probe in probes.items() if (status := probe.status)}
     replicas = _read_replicas(snapshot, reported, now_s)
     split = read_split(snapshot, snapshot.latest, replicas, now_s)
-    problem = read_blocking_problem(snapshot.manifest) or rollout_problem(snapshot, split)
+    problem = read_blocking_problem(snapshot.manifest) or rollout_problem(snapshot, split, now_s)
     starting = any(replica.starting for replica in replicas)
     counts = [snapshot.replica_count(item) for item in snapshot.revision_objects]
     namespaces = settings.bare_name_namespaces
@@ -112,13 +112,18 @@ def unschedulable_replicas(
     return {*waits_s, *suspensions} if pod_timed_out or gang_timed_out else set()
 
 
-def rollout_problem(snapshot: ServiceSnapshot, split: TrafficSplit) -> Problem | None:
+def rollout_problem(snapshot: ServiceSnapshot, split: TrafficSplit, now_s: float) -> Problem | None:
     """Returns the latest revision's problem, or else that of another that is meant to serve.
 
     If a rollout lacks GPUs, the message also says whether old replicas will free any.
     """
-    problems = (snapshot.problem_of(snapshot.revision_object(r)) for r in reversed(split.revisions))
-    problem = next(filter(None, problems), None)
+    serving = [snapshot.revision_object(revision) for revision in reversed(split.revisions)]
+    problem = next(filter(None, map(snapshot.problem_of, serving)), None)
+    eviction = next(filter(None, (snapshot.eviction_of(item, now_s) for item in serving)), None)
+    if eviction and not problem:
+        return eviction
+    if eviction and problem and problem.reason == "Unschedulable":  # by the node's new taint
+        return eviction._replace(message=f"{eviction.message}; {problem.message}")
     if not problem or problem.reason != "NoFreeGPUs" or not snapshot.service:
         return problem
     has_old_pods = any(revision_label(pod) != split.latest for pod in snapshot.pods)

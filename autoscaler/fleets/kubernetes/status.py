@@ -20,6 +20,7 @@ from manifests.names import service_name
 from manifests.render.children import revision_name
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
+from serve.protocol import StartTimes
 
 GPUS_CONDITION = "GPUsAvailable"
 _INVALID_SPEC = "InvalidSpec"
@@ -56,6 +57,8 @@ class StatusInputs(NamedTuple):
     warnings: tuple[str, ...]
     learnt: Learnt | None
     gpus: GpuStatus | None  # None if it asks for none, or if GPUs are not shared
+    pull_wait: str = ""  # why a replica's pull waits for its store
+    last_start: StartTimes | None = None
 
 
 def render_status(
@@ -97,8 +100,11 @@ def _common_status(manifest: Object, inputs: StatusInputs, settings: Settings, n
     url = settings.external_url or address["url"]
 
     standby = _is_standby(manifest, inputs)
-    unready = None if inputs.ready or standby else inputs.problem or _STARTING
-    latest_unready = inputs.problem or (None if inputs.ready_latest or standby else _STARTING)
+    starting = _STARTING
+    if inputs.pull_wait:
+        starting = Problem("WaitingForStore", f"the pull waits: {inputs.pull_wait}", transient=True)
+    unready = None if inputs.ready or standby else inputs.problem or starting
+    latest_unready = inputs.problem or (None if inputs.ready_latest or standby else starting)
     if inputs.stopped:
         unready = latest_unready = _STOPPED
     no_keys = Problem("NoUsableKeys", inputs.key_problem) if inputs.key_problem else None
@@ -128,6 +134,11 @@ def _common_status(manifest: Object, inputs: StatusInputs, settings: Settings, n
     }
     if inputs.warnings:
         status["warnings"] = list(inputs.warnings)
+    if inputs.pull_wait:  # a service that scales up is Ready meanwhile, so no condition says it
+        status["pullWait"] = inputs.pull_wait
+    # It is kept at zero replicas, where it says what the next start may cost.
+    if last_start := _start_fields(inputs.last_start) or dig(manifest, "status", "lastStart"):
+        status["lastStart"] = last_start
     if inputs.learnt:
         status["learnt"] = inputs.learnt.to_json()
     if inputs.gpus:
@@ -233,6 +244,18 @@ def _revision_fields(manifest: Object, inputs: StatusInputs) -> Object:
     if history.withdrawn:
         fields["withdrawnRevisions"] = [object_name(revision) for revision in history.withdrawn]
     return fields
+
+
+def _start_fields(times: StartTimes | None) -> Object:
+    if not times:
+        return {}
+    return {
+        "waitingSeconds": round(times.waiting_s),
+        "imageSeconds": round(times.image_s),
+        "pullSeconds": round(times.pull_s),
+        "loadSeconds": round(times.load_s),
+        "warmUpSeconds": round(times.warm_up_s),
+    }
 
 
 def _gpu_fields(gpus: GpuStatus) -> Object:

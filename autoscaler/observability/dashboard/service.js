@@ -27,7 +27,7 @@ function replicaItem(replica, shares) {
   }
   const share = shares.find(({ revision }) => revision === replica.revision);
   if (share && shares.length > 1) detail.push(`${share.percent}% of traffic`);
-  item.append(element("span", "detail", replica.cause || detail.filter(Boolean).join(" · ")));
+  item.append(element("span", "detail", replica.cause || replica.pull_wait || detail.filter(Boolean).join(" · ")));
   return item;
 }
 

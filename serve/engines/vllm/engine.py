@@ -4,6 +4,7 @@ import asyncio
 import json
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +19,12 @@ from serve.api.errors import ApiError
 from serve.api.json_body import JsonBody
 from serve.api.paths import TOKENIZE
 from serve.api.request_context import RequestContext
+from serve.engines.compile_cache import CompileCache
 from serve.engines.engine import EngineSettings, EngineStats, pop_delivered
 from serve.engines.hardware import require_memory
 from serve.engines.relay_timer import RelayTimer
 from serve.engines.timings import TimingLog
+from serve.engines.vllm.compile_cache import open_cache
 from serve.engines.vllm.context_length import require_fits_context
 from serve.engines.vllm.metrics import (
     exported_metrics,
@@ -63,12 +66,20 @@ class VllmEngine:
         self._temp_folder = tempfile.TemporaryDirectory(prefix="vllm-")
         self._socket = str(Path(self._temp_folder.name, "s"))  # a socket's path holds ~100 bytes
         self._session = upstream_session(self._socket)
-        self._process = VllmProcess(executable, Path(self._temp_folder.name))
+        self.on_warm_up: Callable[[], None] = lambda: None
+        self._process = VllmProcess(
+            executable, Path(self._temp_folder.name), lambda: self.on_warm_up()
+        )
         self._last_stats = EngineStats(busy=False, progress=0)
         self._healthy = True
 
     async def prepare(self) -> None:
         await self._process.start_launcher()
+
+    def use_compile_cache(self, weights: str) -> CompileCache:
+        process = self._process
+        cache, process.variables = open_cache(process.executable, self._settings, weights)
+        return cache
 
     def require_fit(self, weight_bytes: int) -> None:
         if flag_value(self._settings.args, *_MEMORY_SAVING_FLAGS) is not None:

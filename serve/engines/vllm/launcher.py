@@ -2,14 +2,15 @@
 
 Usage: python launcher.py COMMAND_FILE
 
-The replica writes the command line to that file as a JSON list, and the launcher accepts it by
-deleting the file. If the launcher exits before that, the replica runs plain `vllm serve` instead.
+The replica writes the command line and further variables to that file as JSON, and the launcher
+accepts them by deleting the file. If it exits before that, the replica runs plain `vllm serve`.
 vLLM's interpreter runs this script, so it imports nothing of Headrace.
 """
 
 import gc
 import importlib
 import json
+import os
 import sys
 import time
 from contextlib import suppress
@@ -37,7 +38,8 @@ def main(command_file: Path) -> None:
                 raise
     while not command_file.exists():
         time.sleep(_POLL_S)
-    sys.argv = json.loads(command_file.read_bytes())
+    sys.argv, variables = json.loads(command_file.read_bytes())
+    os.environ.update(variables)
     command_file.unlink()
     sys.exit(vllm_main())
 

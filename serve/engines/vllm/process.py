@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from headrace_core.errors import HeadraceError
 from headrace_core.gpus import nvidia_smi
 from headrace_core.logs import wants_json, write_json
 from headrace_core.parent_death import tie_to_parent
-from serve.cache_folder import cache_folder
+from serve.engines.vllm.compile_cache import cache_variables
 
 log = logging.getLogger(__name__)
 _LAUNCHER = Path(__file__).with_name("launcher.py")
@@ -30,36 +30,31 @@ _STDOUT = 1
 _OLD_DRIVER = re.compile(
     "driver on your system is too old|driver version is insufficient|Error 80[34]"
 )
-# The variables that tell vLLM and its libraries where to cache what they compile, with our folders.
-_CACHE_FOLDERS = {
-    "VLLM_CACHE_ROOT": "vllm",
-    "TRITON_CACHE_DIR": "triton",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-    "CUDA_CACHE_PATH": "cuda",
-}
+_WEIGHTS_LOADED = "Model loading took"  # vLLM logs this before it compiles anything
 
 
 class VllmProcess:
     """Runs `vllm serve`, if possible through a launcher that does its imports during the pull."""
 
-    def __init__(self, executable: str, temp_folder: Path) -> None:
-        self._executable = executable
+    def __init__(self, executable: str, temp_folder: Path, on_loaded: Callable[[], None]) -> None:
+        self.variables: dict[str, str] = {}  # those that are known only after the imports
+        self.executable, self._on_loaded = executable, on_loaded
         self._command_file = temp_folder / "command.json"
         self._child: _ChildProcess | None = None
 
     async def start_launcher(self) -> None:
         """Starts vLLM's imports, unless the `vllm` command is a wrapper of the user's own."""
-        if python := _interpreter_of(Path(self._executable)):
+        if python := _interpreter_of(Path(self.executable)):
             # Without -P, the modules beside the launcher would shadow vLLM's own.
             command = [python, "-P", str(_LAUNCHER), str(self._command_file)]
-            self._child = await _ChildProcess.start(command)
+            self._child = await _ChildProcess.start(command, {}, self._on_loaded)
 
     async def serve(self, args: Sequence[str]) -> None:
         """Hands the command line to the launcher, or runs it directly if there is none alive."""
-        command = [self._executable, *args]
+        command = [self.executable, *args]
         if launcher := self._child:
             temp_file = self._command_file.with_suffix(".new")
-            temp_file.write_text(json.dumps(command))
+            temp_file.write_text(json.dumps([command, self.variables]))
             temp_file.replace(self._command_file)
             while True:
                 exit_status = await launcher.exit_status()
@@ -70,13 +65,13 @@ class VllmProcess:
                 await asyncio.sleep(_LAUNCHER_POLL_S)
             log.warning("vLLM's launcher %s; starting plain `vllm serve`", exit_status)
             await launcher.stop(grace_s=0)
-        self._child = await _ChildProcess.start(command)
+        self._child = await _ChildProcess.start(command, self.variables, self._on_loaded)
 
     async def require_alive(self) -> None:
         """Raises an error with the cause and the end of the log if vLLM has exited."""
         if self._child and (exit_status := await self._child.exit_status()):
             lines = list(self._child.last_lines)
-            message = await asyncio.to_thread(_explain_exit, exit_status, lines, self._executable)
+            message = await asyncio.to_thread(_explain_exit, exit_status, lines, self.executable)
             raise HeadraceError(message)
 
     async def stop(self) -> None:
@@ -87,7 +82,8 @@ class VllmProcess:
 class _ChildProcess(asyncio.SubprocessProtocol):
     """Runs a process group that dies with the replica, and copies its output to our log."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_loaded: Callable[[], None]) -> None:
+        self._on_loaded = on_loaded
         self.last_lines: deque[str] = deque(maxlen=_MAX_KEPT_LINES)
         self._partial_line = b""
         self._exited = asyncio.Event()
@@ -95,13 +91,15 @@ class _ChildProcess(asyncio.SubprocessProtocol):
         self._transport: asyncio.SubprocessTransport
 
     @classmethod
-    async def start(cls, command: list[str]) -> "_ChildProcess":
+    async def start(
+        cls, command: list[str], variables: Mapping[str, str], on_loaded: Callable[[], None]
+    ) -> "_ChildProcess":
         transport, child = await asyncio.get_running_loop().subprocess_exec(
-            cls,
+            lambda: cls(on_loaded),
             *tie_to_parent(command),
             stdin=asyncio.subprocess.PIPE,  # never written to; it closes when this process dies
             stderr=asyncio.subprocess.STDOUT,
-            env=_environment(Path(command[0]).parent),
+            env=_environment(Path(command[0]).parent) | dict(variables),
             start_new_session=True,
         )
         child._transport = transport
@@ -112,6 +110,8 @@ class _ChildProcess(asyncio.SubprocessProtocol):
         *raw_lines, self._partial_line = buffered.split(b"\n")
         lines = [line.decode(errors="replace").rstrip() for line in raw_lines if line.strip()]
         self.last_lines.extend(lines)
+        if any(_WEIGHTS_LOADED in line for line in lines):
+            self._on_loaded()
         if not wants_json():
             sys.stderr.write(data.decode(errors="replace"))
             return
@@ -171,8 +171,7 @@ def _environment(programs: Path) -> dict[str, str]:
     `programs` is vLLM's own folder of them, which goes on PATH: FlashInfer needs its `ninja`.
     """
     path = {"PATH": os.pathsep.join([str(programs), *os.get_exec_path()])}
-    caches = {name: str(cache_folder() / folder) for name, folder in _CACHE_FOLDERS.items()}
-    defaults = caches | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    defaults = cache_variables() | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     return defaults | dict(os.environ) | path
 
 

@@ -230,7 +230,8 @@ def test_vllm_is_imported_once_and_during_the_pull(bucket, tmp_path, cache_home)
             imported.set()
             assert server.process.wait(timeout=300) == 1
             (folder,) = cache_home.glob("**/files")
-            ran = f"ran serve {folder} {cache_home}/headrace/vllm"
+            (compiled,) = cache_home.glob("headrace/compiled/*")
+            ran = f"ran serve {folder} {compiled}"
             assert server.output.endswith(f"exited with 3. Its last lines:\nimported\n{ran}\n")
 
 
