@@ -32,7 +32,7 @@ def pull(uri: WeightsUri, folder: Annotated[Path, Argument(metavar="DIR")]) -> N
     from serve.weights import fetch
 
     with progress_bars("pulling") as (on_progress,):
-        files = fetch.pull(uri, folder, on_progress)
+        files = fetch.pull(uri, folder, on_progress).files
     print_transfer_summary("Pulled", files, uri, str(folder))
 
 

@@ -6,6 +6,7 @@ from typer import Argument, Typer
 
 from headrace.cli.options import WeightsUri, examples
 from headrace.cli.pull import print_transfer_summary, progress_bars
+from headrace.cli.waits import print_waits
 
 app = Typer()
 
@@ -21,5 +22,5 @@ def push(
     from serve.weights.push import push as push_weights
 
     with progress_bars("pulling", "pushing") as (on_pull_progress, on_push_progress):
-        files = push_weights(source, destination, on_pull_progress, on_push_progress)
+        files = push_weights(source, destination, on_pull_progress, on_push_progress, print_waits())
     print_transfer_summary("Pushed", files, source, destination)

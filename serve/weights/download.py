@@ -1,78 +1,55 @@
 """Downloads files as parallel byte ranges, written straight into place, in constant memory."""
 
-import ctypes
-import errno
-import itertools
-import shutil
+import logging
+import resource
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from headrace_core.backoff import Backoff
 from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
-from headrace_core.units import format_bytes
-from serve.memory import free_memory_bytes
-from serve.weights.fsync import sync_to_disk
-from serve.weights.source import File, Progress, Source, StoreUnreachable, total_bytes
+from serve.weights.disk import DirtyPageLimiter
+from serve.weights.partial_file import PartialFile
+from serve.weights.range_queue import RangeQueue
+from serve.weights.ranges import JOURNAL_FOLDER, Arrived, Range, split_into_ranges
+from serve.weights.retry import PullStopped, Retries
+from serve.weights.source import Checksum, File, Progress, Source, StoreUnreachable, total_bytes
+from serve.weights.supplier import Advice, Offer, Supplier
+from serve.weights.verify import BadFile
 
-RANGE_BYTES = 32 << 20
+log = logging.getLogger(__name__)
+
 # S3 limits the speed of each connection, so the threads are doubled while the CPU has time to
 # spare. Once it has none, more threads only slow each other down.
 _INITIAL_THREADS = 8
-MAX_THREADS = 64
+MAX_THREADS = 128
 _MAX_CPU_PERCENT = 75
 _GROWTH_INTERVAL_S = 0.1
-MAX_ATTEMPTS = 4  # for each range
-RETRY_BACKOFF = Backoff(first_s=0.2, max_s=0.8)
-_FALLOCATE = getattr(ctypes.CDLL(None), "fallocate", None)  # only Linux has it
+_DESCRIPTORS_PER_THREAD = 4  # a socket, the file, its journal, and one for the rest of the process
+MAX_FETCHES = 3  # of a file that does not match its hash
+_MAX_FAILED_OFFERS = 3  # of one range
 
 
-def require_space(folder: Path, needed_bytes: int, reclaimable_bytes: int = 0) -> None:
-    free_bytes = shutil.disk_usage(folder).free + reclaimable_bytes
-    if needed_bytes > free_bytes:
-        raise HeadraceError(
-            f"not enough disk space in {folder}: the weights need {format_bytes(needed_bytes)} "
-            f"and {format_bytes(free_bytes)} is free"
-        )
+def download(
+    source: Source,
+    files: Sequence[File],
+    folder: Path,
+    progress: Progress,
+    retries: Retries,
+    supplier: Supplier | None = None,
+) -> None:
+    """Downloads and verifies the files in `folder`/files, going on from what is there.
 
-
-@contextmanager
-def translate_disk_errors(folder: Path) -> Iterator[None]:
-    """Turns an `OSError` into an error that names the folder and the cause."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause = "the disk is full"
-        else:
-            cause = error.strerror or str(error)
-        raise HeadraceError(f"cannot write to {folder}: {cause}") from None
-
-
-def download(source: Source, files: Sequence[File], folder: Path, progress: Progress) -> None:
-    """Downloads the files into `folder`, which nobody else may read until this returns."""
-    progress(0, total_bytes(files))
-    for file in files:
-        path = folder / file.path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    downloader = _Downloader(source, files, folder, progress)
-    with ThreadPoolExecutor(MAX_THREADS, "download") as pool:
-        try:
-            workers = [pool.submit(downloader.run_worker) for _ in range(_INITIAL_THREADS)]
-            cpu = _CpuMeter()
-            while len(workers) < MAX_THREADS and not wait(workers, _GROWTH_INTERVAL_S).done:
-                if cpu.busy_percent() < _MAX_CPU_PERCENT:
-                    workers += [pool.submit(downloader.run_worker) for _ in workers]
-            for worker in workers:
-                worker.result()
-        finally:
-            downloader.stop.set()
+    Until this returns, only the ranges that the folder's journal counts may be read.
+    """
+    (folder / JOURNAL_FOLDER).mkdir(parents=True, exist_ok=True)
+    _Downloader(source, files, folder, progress, retries, supplier).run()
 
 
 class _CpuMeter:
@@ -87,118 +64,190 @@ class _CpuMeter:
         return max(psutil.cpu_percent(), self._process.cpu_percent() / self._cpus)
 
 
+def _max_threads() -> int:
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if descriptors == resource.RLIM_INFINITY:
+        return MAX_THREADS
+    return min(MAX_THREADS, descriptors // _DESCRIPTORS_PER_THREAD)
+
+
 class _Downloader:
-    """Hands the ranges of one download to its worker threads, and counts their progress."""
+    """Runs the threads of one download, and counts their progress."""
 
     def __init__(
-        self, source: Source, files: Sequence[File], folder: Path, progress: Progress
+        self,
+        source: Source,
+        files: Sequence[File],
+        folder: Path,
+        progress: Progress,
+        retries: Retries,
+        supplier: Supplier | None,
     ) -> None:
-        self._source = source
-        self._folder = folder
-        self._progress = progress
-        self._ranges = _split_into_ranges(files)
+        self._source, self._supplier = source, supplier
+        self._progress, self._retries = progress, retries
+        self._stop = threading.Event()
+        self._targets = {f: PartialFile(f, folder, partial(self._checksums, f)) for f in files}
+        self._queue = RangeQueue(split_into_ranges(files), self._advise)
         self._lock = threading.Lock()
-        self._done_bytes, self._total_bytes = 0, total_bytes(files)
+        self._total_bytes = total_bytes(files)
+        self._done_bytes = sum(a.size for t in self._targets.values() for a in t.arrived.values())
+        self._unverified = {file for file in files if file.size}
+        self._failed_offers: Counter[Range] = Counter()
+        self._bad_fetches: Counter[File] = Counter()
+        self._store_only: set[File] = set()
+        self._errors: list[BaseException] = []
         self._dirty_pages = DirtyPageLimiter()
-        self.stop = threading.Event()
 
-    def run_worker(self) -> None:
-        """Fetches ranges until none is left. A failure stops the other workers too."""
-        try:
-            while not self.stop.is_set():
-                with self._lock:
-                    next_range = next(self._ranges, None)
-                if next_range is None:
-                    return
-                self._fetch_range(*next_range)
-        except BaseException:
-            self.stop.set()
-            raise
+    def run(self) -> None:
+        self._count(0)
+        if self._unverified:
+            self._run_threads()
+        if self._errors:
+            raise self._errors[0]
 
-    def _fetch_range(self, file: File, start: int, end: int) -> None:
-        """Fetches one range. A retry continues from the last byte that was written."""
-        path = self._folder / file.path
-        position = start
-        with path.open("r+b") as target:
-            preallocate(target.fileno(), start, end)
-            target.seek(start)
-            for attempt in range(1, MAX_ATTEMPTS + 1):
-                try:
-                    for chunk in self._source.read(file, position, end):
-                        if self.stop.is_set():
-                            return
-                        if position + len(chunk) > end:
-                            raise HeadraceError(f"{file.path} is longer than it was listed")
-                        target.write(chunk)
-                        position += len(chunk)
-                        self._report_progress(len(chunk))
-                        self._dirty_pages.add(path, len(chunk))
-                    if position < end:
-                        raise StoreUnreachable(f"{file.path} ended {end - position} bytes early")
-                    return
-                except StoreUnreachable as error:
-                    if attempt == MAX_ATTEMPTS:
-                        raise StoreUnreachable(f"{error} (tried {MAX_ATTEMPTS} times)") from None
-                    if self.stop.wait(RETRY_BACKOFF.delay_s(attempt)):
+    def _run_threads(self) -> None:
+        max_threads, threads, cpu = _max_threads(), 0, _CpuMeter()
+        with ThreadPoolExecutor(max_threads, "download") as pool:
+            try:
+                wanted = _INITIAL_THREADS
+                while True:
+                    for _ in range(threads, wanted):
+                        pool.submit(self._work)
+                    threads = wanted
+                    if self._stop.wait(_GROWTH_INTERVAL_S):
                         return
+                    self._count(0)  # lets the caller stop a download in which nothing arrives
+                    if cpu.busy_percent() < _MAX_CPU_PERCENT and self._queue.needs_threads:
+                        wanted = min(2 * threads, max_threads)
+            finally:
+                self._end()
 
-    def _report_progress(self, new_bytes: int) -> None:
+    def _end(self) -> None:
+        self._stop.set()
+        self._queue.close()
+
+    def _work(self) -> None:
+        """Fetches ranges until the download ends. A failure ends it."""
+        try:
+            while taken := self._queue.take():
+                self._fetch(*taken)
+        except BaseException as error:
+            self._errors.append(error)
+            self._end()
+
+    def _advise(self, part: Range) -> Offer | Advice:
+        if (
+            self._supplier is None
+            or self._targets[part.file].arrived[part].size
+            or part.file in self._store_only
+            or self._failed_offers[part] >= _MAX_FAILED_OFFERS
+        ):
+            return Advice.ORIGIN
+        return self._supplier.offer(part)
+
+    def _fetch(self, part: Range, offer: Offer | None) -> None:
+        target = self._targets[part.file]
+        if target.arrived[part].size and not target.is_as_recorded(part):
+            self._discard(part)
+        if offer and not self._take_offer(part, offer):
+            self._queue.put_back([part])
+            return
+        if target.arrived[part].size < part.size:
+            self._read_store(part)
+        try:
+            if not target.finish(part, self._stop):
+                return
+        except BadFile as error:
+            self._fetch_again(target, error)
+            return
+        with self._lock:
+            self._unverified.remove(part.file)
+            is_last = not self._unverified
+        if is_last:
+            self._end()
+
+    def _read_store(self, part: Range) -> None:
+        """Reads the rest of a range from the store. A retry goes on from the last byte written."""
+        arrived = self._targets[part.file].arrived
+        with self._retries.attempts(self._stop) as attempts:
+            while arrived[part].size < part.size:
+                try:
+                    chunks = self._source.read(part.file, part.start + arrived[part].size, part.end)
+                    for _ in self._write(part, chunks, supplied=False):
+                        attempts.note_progress()
+                except StoreUnreachable as error:
+                    attempts.wait_after(error)
+
+    def _take_offer(self, part: Range, offer: Offer) -> bool:
+        """Writes a supplier's bytes. Returns whether they all came, and had the CRC it gave."""
+        target = self._targets[part.file]
+        try:
+            with closing(offer.chunks):
+                for _ in self._write(part, offer.chunks, supplied=True):
+                    pass
+            if offer.crc32 not in (None, target.arrived[part].crc32):
+                raise BadFile("its bytes do not match their CRC-32")
+        except (HeadraceError, OSError) as error:  # an error of this disk returns with the store's
+            if self._stop.is_set():
+                raise
+            self._failed_offers[part] += 1
+            self._reject(part, str(error))
+            return False
+        target.record(part, target.arrived[part])
+        return True
+
+    def _write(self, part: Range, chunks: Iterator[bytes], *, supplied: bool) -> Iterator[None]:
+        """Adds chunks to a range until it is whole, and yields after each."""
+        target = self._targets[part.file]
+        with target.appending(part, supplied=supplied) as append:
+            for chunk in filter(None, chunks):
+                if target.arrived[part].size + len(chunk) > part.size:
+                    raise HeadraceError(f"{part.file.path} is longer than it was listed")
+                append(chunk)
+                if self._stop.is_set():
+                    raise PullStopped
+                self._count(len(chunk))
+                self._dirty_pages.add(target.path, len(chunk))
+                yield
+        if missing_bytes := part.size - target.arrived[part].size:
+            raise StoreUnreachable(f"{part.file.path} ended {missing_bytes} bytes early")
+
+    def _fetch_again(self, target: PartialFile, error: BadFile) -> None:
+        """Drops a bad file's supplied ranges or, if it has none, all of it."""
+        file = target.file
+        self._store_only.add(file)
+        if parts := [part for part, arrived in target.arrived.items() if arrived.supplied]:
+            for part in parts:
+                self._reject(part, f"{file.path} is damaged: {error}")
+            target.restart_hash()
+        else:
+            parts = list(target.arrived)
+            target.start_over()
+            self._count(-file.size)
+            self._bad_fetches[file] += 1
+            if self._bad_fetches[file] == MAX_FETCHES:
+                raise BadFile(
+                    f"{file.path} of {self._source.name} was damaged in each of "
+                    f"{MAX_FETCHES} downloads: {error}"
+                )
+        log.warning("%s arrived damaged, and is fetched again: %s", file.path, error)
+        self._queue.put_back(parts)
+
+    def _reject(self, part: Range, reason: str) -> None:
+        self._discard(part)
+        if self._supplier:
+            self._supplier.reject(part, reason)
+
+    def _discard(self, part: Range) -> None:
+        target = self._targets[part.file]
+        lost_bytes = target.arrived[part].size
+        target.record(part, Arrived())
+        self._count(-lost_bytes)
+
+    def _checksums(self, file: File) -> list[Checksum]:
+        return self._retries.call(partial(self._source.checksums, file), self._stop)
+
+    def _count(self, new_bytes: int) -> None:
         with self._lock:
             self._done_bytes += new_bytes
             self._progress(self._done_bytes, self._total_bytes)
-
-
-class DirtyPageLimiter:
-    """Bounds the bytes that are written but not yet on disk, which count towards a memory limit."""
-
-    def __init__(self) -> None:
-        self._max_bytes = free_memory_bytes() // 4
-        self._dirty_bytes = 0
-        self._dirty_paths: set[Path] = set()
-        self._count_lock = threading.Lock()
-        self._sync_lock = threading.Lock()
-
-    def add(self, path: Path, written_bytes: int) -> None:
-        """Counts a write. Past half the bound one writer syncs, and past the bound all wait."""
-        with self._count_lock:
-            self._dirty_bytes += written_bytes
-            self._dirty_paths.add(path)
-        if not self._needs_sync:
-            return
-        if self._sync_lock.acquire(blocking=self._dirty_bytes > self._max_bytes):
-            try:
-                if self._needs_sync:  # another writer may have synced meanwhile
-                    self._sync()
-            finally:
-                self._sync_lock.release()
-
-    @property
-    def _needs_sync(self) -> bool:
-        return self._dirty_bytes > self._max_bytes // 2
-
-    def _sync(self) -> None:
-        with self._count_lock:
-            synced_bytes = self._dirty_bytes
-            paths, self._dirty_paths = self._dirty_paths, set()
-        sync_to_disk(paths)
-        with self._count_lock:
-            self._dirty_bytes -= synced_bytes
-
-
-def _split_into_ranges(files: Sequence[File]) -> Iterator[tuple[File, int, int]]:
-    """Yields (file, start, end) round-robin over the files, as writers to one file contend."""
-    starts_by_file = [range(0, file.size, RANGE_BYTES) for file in files]
-    for starts in itertools.zip_longest(*starts_by_file):
-        for file, start in zip(files, starts, strict=True):
-            if start is not None:
-                yield file, start, min(start + RANGE_BYTES, file.size)
-
-
-def preallocate(descriptor: int, start: int, end: int) -> None:
-    """Allocates a range's disk blocks, which makes the writes to it cheaper.
-
-    A failure is ignored: if it matters, the writes fail too. `os.posix_fallocate` is not used,
-    because it writes to every block on a file system that cannot preallocate.
-    """
-    if _FALLOCATE:
-        _FALLOCATE(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(end - start))

@@ -1,9 +1,6 @@
 """Pulls weights by their URI: into the cache for a replica, or into a folder of the user's."""
 
-import logging
-import os
 import pkgutil
-import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,22 +9,29 @@ from pathlib import Path
 
 from headrace_core.errors import BadInput
 from manifests.parse.uri import parse_uri
+from serve.weights import verify
 from serve.weights.cache import WeightCache
-from serve.weights.download import download, require_space, translate_disk_errors
+from serve.weights.disk import bytes_on_disk, require_space, translate_disk_errors
+from serve.weights.download import download
 from serve.weights.folder import FolderSource
+from serve.weights.listing import list_or_use_cached, list_source, read_from_folder, read_from_store
+from serve.weights.ranges import Journal
+from serve.weights.retry import OnWait, Retries, ignore_wait
 from serve.weights.selection import require_model, select_files
 from serve.weights.source import (
     File,
     PackedSource,
     Progress,
+    ReadFile,
+    Select,
     Source,
     SourceChanged,
-    StoreUnreachable,
     digest_of,
     total_bytes,
 )
+from serve.weights.staging import has_staging_folder, staging_folder
+from serve.weights.supplier import SupplierFor
 
-log = logging.getLogger(__name__)
 _MAX_LISTINGS = 3  # a source that keeps changing under a download is being written to
 
 # Is called with a source's files and its name, and raises to reject them. That is before the
@@ -42,6 +46,12 @@ class LocalWeights:
     folder: Path
     digest: str
     files: list[File]
+    left_out: list[File]  # the rest of the source's listing
+    checks: dict[str, str]  # how each file was verified, by its path
+
+
+def _select_for_any_engine(listing: list[File], source_name: str, read: ReadFile) -> list[File]:
+    return select_files(listing, source_name)
 
 
 def import_client(uri: str) -> None:
@@ -61,62 +71,79 @@ def open_source(uri: str) -> Source | PackedSource:
 
 @contextmanager
 def model_weights(
-    uri: str, progress: Progress, check: ListingCheck = require_model, *, allow_stale: bool = True
+    uri: str,
+    progress: Progress,
+    check: ListingCheck = require_model,
+    *,
+    select: Select = _select_for_any_engine,
+    on_wait: OnWait = ignore_wait,
+    supplier_for: SupplierFor | None = None,
+    allow_stale: bool = True,
 ) -> Iterator[LocalWeights]:
-    """Yields a local copy of the weights, which the cache does not evict meanwhile.
+    """Yields a verified local copy of the weights, which the cache does not evict meanwhile.
 
     A local folder is used in place. A source that changes during the download is listed again.
     With `allow_stale`, the copy last used serves while the store is unreachable.
     """
-    source = open_source(uri)
+    source, retries = open_source(uri), Retries(on_wait)
     with ExitStack() as stack:
+
+        def local_copy() -> LocalWeights:
+            if isinstance(source, FolderSource):
+                listing = source.list_files()
+                files = select(listing, source.name, partial(read_from_folder, source.path))
+                check(files, source.name)
+                return _local_weights(source.path, listing, files, lambda file: verify.BY_SIZE)
+            cache = WeightCache.from_environment()
+            listing = list_or_use_cached(source, select, cache, retries, allow_stale)
+            if isinstance(source, PackedSource):
+                unpacked = cache.pin_unpacked(source, listing, progress, retries)
+                folder, listing = stack.enter_context(unpacked)
+                files = select(listing, source.name, partial(read_from_folder, folder))
+                check(files, source.name)
+                return _local_weights(folder, listing, files, lambda file: verify.BY_LAYER)
+            files = select(listing, source.name, partial(read_from_store, source, retries, cache))
+            check(files, source.name)
+            supplier = supplier_for(digest_of(files), files) if supplier_for else None
+            folder = stack.enter_context(cache.pin(source, files, progress, retries, supplier))
+            cache.record_listing(source, listing, digest_of(files))
+            return _local_weights(folder, listing, files, partial(_recorded_check, folder.parent))
+
         for attempt in range(1, _MAX_LISTINGS + 1):
-            listing = _list_or_use_cached(source) if allow_stale else _list(source)
             try:
-                folder, files = stack.enter_context(_local_copy(source, listing, progress, check))
+                weights = local_copy()
                 break
             except SourceChanged:
                 if attempt == _MAX_LISTINGS:
                     raise
-        yield LocalWeights(folder, digest_of(files), files)
+        _refuse_cut_files(weights, source.name)
+        yield weights
 
 
-@contextmanager
-def _local_copy(
-    source: Source | PackedSource, listing: list[File], progress: Progress, check: ListingCheck
-) -> Iterator[tuple[Path, list[File]]]:
-    """Yields a folder with the source's files, and those, which are checked as soon as known."""
-    if isinstance(source, PackedSource):
-        cache = WeightCache.from_environment()
-        with cache.pin_unpacked(source, listing, progress) as (folder, files):
-            check(files, source.name)
-            yield folder, files
-        return
-    check(listing, source.name)
-    if isinstance(source, FolderSource):
-        yield source.path, listing
-    else:
-        with WeightCache.from_environment().pin(source, listing, progress) as folder:
-            yield folder, listing
+def _local_weights(
+    folder: Path, listing: list[File], files: list[File], check_of: Callable[[File], str]
+) -> LocalWeights:
+    left_out = sorted(set(listing).difference(files))
+    checks = {file.path: check_of(file) for file in files}
+    return LocalWeights(folder, digest_of(files), files, left_out, checks)
 
 
-def _list(source: Source | PackedSource) -> list[File]:
-    """Returns what there is to download: the files that are needed, or else the archives."""
-    if isinstance(source, PackedSource):
-        return source.list_archives()
-    return select_files(source.list_files(), source.name)
+def _recorded_check(folder: Path, file: File) -> str:
+    check = Journal(folder, file).read_check()
+    return check.method if check else verify.BY_SIZE
 
 
-def _list_or_use_cached(source: Source | PackedSource) -> list[File]:
-    """Lists the source or, while its store is unreachable, returns the listing last cached."""
-    try:
-        return _list(source)
-    except StoreUnreachable as error:
-        files = WeightCache.from_environment().last_listing(source)
-        if not files:
-            raise
-        log.warning("%s; using the cached copy", error)
-        return files
+def _refuse_cut_files(weights: LocalWeights, source_name: str) -> None:
+    """Rejects a file that was cut short before it was stored, which its hash cannot show."""
+    for file in weights.files:
+        try:
+            verify.check_structure(weights.folder / file.path)
+        except verify.CutShort as error:
+            raise BadInput(
+                f"{file.path} of {source_name} is cut short: {error}; copy it there again"
+            ) from None
+        except (verify.BadFile, OSError):
+            pass  # a custom server may have another use for the name
 
 
 def link_all(folders: Mapping[Path, Path]) -> None:
@@ -142,34 +169,39 @@ def _link_into(target: Path, folder: Path, all_targets: Collection[Path]) -> Non
             _link_into(link, item, all_targets)
 
 
-def pull(uri: str, target: Path, progress: Progress) -> list[File]:
-    """Copies a source into `target`. No file appears there until all have arrived."""
-    source = open_source(uri)
-    files = _list(source)
+def pull(
+    uri: str,
+    target: Path,
+    progress: Progress,
+    *,
+    select: Select = _select_for_any_engine,
+    on_wait: OnWait = ignore_wait,
+) -> LocalWeights:
+    """Copies a source into `target`, going on from an earlier pull that did not finish.
+
+    No file appears there until all have arrived and been verified.
+    """
+    source, retries = open_source(uri), Retries(on_wait)
     target = target.resolve()
+    is_new = not has_staging_folder(target)
+    files = listing = retries.call(partial(list_source, source), first_contact=is_new)
+    if not isinstance(source, PackedSource):
+        files = select(listing, source.name, partial(read_from_store, source, retries, None))
     if target.exists() and not target.is_dir():
         raise BadInput(f"{target} is a file; name a folder")
-    with translate_disk_errors(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        staging_parent = _staging_parent(target)
-        require_space(staging_parent, total_bytes(files))
-        with tempfile.TemporaryDirectory(prefix=".headrace-", dir=staging_parent) as staging:
-            if isinstance(source, PackedSource):
-                make_room = partial(require_space, staging_parent)
-                files = source.unpack(files, Path(staging), progress, make_room)
-            else:
-                download(source, files, Path(staging), progress)
-            for file in files:
-                (target / file.path).parent.mkdir(parents=True, exist_ok=True)
-                Path(staging, file.path).replace(target / file.path)
-    return files
-
-
-def _staging_parent(target: Path) -> Path:
-    """Returns where to download to: beside the target if possible, and otherwise inside it.
-
-    It must be on the target's file system, so that files move by renaming.
-    """
-    if target.exists() and (target.is_mount() or not os.access(target.parent, os.W_OK)):
-        return target
-    return target.parent
+    with translate_disk_errors(target), staging_folder(target, files) as staging:
+        folder = staging / "files"
+        folder.mkdir(exist_ok=True)
+        require_space(staging.parent, total_bytes(files) - bytes_on_disk(folder))
+        if isinstance(source, PackedSource):
+            make_room = partial(require_space, staging.parent)
+            listing = source.unpack(files, folder, progress, make_room, retries)
+            files = select(listing, source.name, partial(read_from_folder, folder))
+            weights = _local_weights(target, listing, files, lambda file: verify.BY_LAYER)
+        else:
+            download(source, files, staging, progress, retries)
+            weights = _local_weights(target, listing, files, partial(_recorded_check, staging))
+        for file in files:
+            (target / file.path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file.path).replace(target / file.path)
+    return weights

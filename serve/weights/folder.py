@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from headrace_core.errors import BadInput
 from manifests.stores.folders import ClaimUri, FolderUri
-from serve.weights.source import CHUNK_BYTES, File
+from serve.weights.source import Checksum, File, SourceChanged
+from serve.weights.verify import crc32_of, read_chunks
 
 
 def refuse_claim(uri: ClaimUri) -> NoReturn:
@@ -50,7 +51,11 @@ class FolderSource:
                 yield File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))
 
     def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
-        with (self.path / file.path).open("rb") as stream:
-            stream.seek(start)
-            while chunk := stream.read(min(CHUNK_BYTES, end - stream.tell())):
-                yield chunk
+        yield from read_chunks(self.path / file.path, start, end)
+        # A shorter file would otherwise be taken for a broken connection, and waited for.
+        if (self.path / file.path).stat().st_size != file.size:
+            raise SourceChanged(f"cannot read {self.path / file.path}: it changed during the copy")
+
+    def checksums(self, file: File) -> list[Checksum]:
+        """Reads the file a second time, so that a copy can be checked."""
+        return [Checksum("crc32", f"{crc32_of(self.path / file.path, 0, file.size):08x}")]

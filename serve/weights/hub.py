@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from huggingface_hub import HfApi, constants, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
@@ -13,11 +12,24 @@ from huggingface_hub.hf_api import RepoFile, RepoFolder
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.text import abridge
 from manifests.stores.hub import HubUri
-from serve.weights.source import CHUNK_BYTES, File, StoreUnreachable
+from serve.weights.download import MAX_THREADS
+from serve.weights.listing import call_with_deadline
+from serve.weights.source import (
+    CHUNK_BYTES,
+    MAX_REASON_CHARACTERS,
+    Checksum,
+    File,
+    StoreBusy,
+    StoreSwitchedOff,
+    StoreUnreachable,
+    is_busy_status,
+)
 
 _CONNECT_TIMEOUT_S = 15
 _MIN_READ_TIMEOUT_S = 30  # HF_HUB_DOWNLOAD_TIMEOUT may raise it
+_EXPIRED_STATUSES = (400, 401, 403, 404, 410)
 
 
 class HubSource:
@@ -32,15 +44,18 @@ class HubSource:
         token = get_token()
         self._api = HfApi(self._endpoint, token=token)
         self._read_timeout_s = max(_MIN_READ_TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        self._login = {"authorization": f"Bearer {token}"} if token else {}
+        self._locations: dict[File, httpx.URL] = {}
+        self._resolve_locks: dict[File, threading.Lock] = {}
         self._http = httpx.Client(
-            headers={"authorization": f"Bearer {token}"} if token else {},
-            follow_redirects=True,
+            follow_redirects=True,  # which drops the token on the way to another host
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=MAX_THREADS),
             timeout=httpx.Timeout(self._read_timeout_s, connect=_CONNECT_TIMEOUT_S),
         )
 
     def list_files(self) -> list[File]:
         if constants.HF_HUB_OFFLINE:
-            raise StoreUnreachable(f"cannot list {self.name}: HF_HUB_OFFLINE is set")
+            raise StoreSwitchedOff(f"cannot list {self.name}: HF_HUB_OFFLINE is set")
         with self._translate_errors():
             # This call does not retry, so an outage falls back to the cached copy at once.
             info = self._api.model_info(
@@ -64,29 +79,53 @@ class HubSource:
         `list_repo_tree` takes no timeout, and waits out a rate limit for minutes. So it runs on a
         daemon thread, which is abandoned at the deadline.
         """
-        tree: Future[list[RepoFile | RepoFolder]] = Future()
 
-        def list_tree() -> None:
-            try:
-                items = self._api.list_repo_tree(
-                    self._uri.repository, recursive=True, revision=self._commit
-                )
-                tree.set_result(list(items))
-            except Exception as error:
-                tree.set_exception(error)
+        def list_tree() -> list[RepoFile | RepoFolder]:
+            repository = self._uri.repository
+            return list(self._api.list_repo_tree(repository, recursive=True, revision=self._commit))
 
-        threading.Thread(target=list_tree, name="hub-listing", daemon=True).start()
-        return tree.result(self._read_timeout_s)
+        return call_with_deadline(list_tree, self._read_timeout_s)
+
+    def checksums(self, file: File) -> list[Checksum]:
+        """Returns the version, which is the SHA-256 of an LFS file or else Git's id of the blob."""
+        candidates = (Checksum.from_hex(name, file.version) for name in ("sha256", "git-sha1"))
+        return [checksum for checksum in candidates if checksum]
 
     def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
-        url = hf_hub_url(self._uri.repository, file.path, revision=self._commit)
         headers = {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
-        with self._translate_errors(), self._http.stream("GET", url, headers=headers) as response:
+        with self._translate_errors(), closing(self._get(file, headers)) as response:
             if response.is_error:
-                raise self._status_error(response.status_code)
+                raise self._status_error(response)
             if response.status_code != 206 and end - start != file.size:
                 raise HeadraceError(f"{self._endpoint} does not serve ranges of {file.path}")
             yield from response.iter_bytes(CHUNK_BYTES)
+
+    def _get(self, file: File, headers: dict[str, str]) -> httpx.Response:
+        """Requests a file where the Hub last sent us, since the Hub counts each of its redirects.
+
+        One thread at a time asks the Hub: at first, and when the signed address has expired.
+        """
+        expired = None
+        while True:
+            with self._resolve_locks.setdefault(file, threading.Lock()):
+                location = self._locations.get(file)
+                if location is None or location is expired:
+                    url = hf_hub_url(self._uri.repository, file.path, revision=self._commit)
+                    response = self._send(httpx.URL(url), headers)
+                    if response.is_success:
+                        self._locations[file] = response.url
+                    return response
+            response = self._send(location, headers)
+            if response.status_code not in _EXPIRED_STATUSES:
+                return response
+            response.close()
+            expired = location
+
+    def _send(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response:
+        hub = httpx.URL(self._endpoint)
+        login = self._login if (url.scheme, url.netloc) == (hub.scheme, hub.netloc) else {}
+        request = self._http.build_request("GET", url, headers=headers | login)
+        return self._http.send(request, stream=True)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -96,7 +135,7 @@ class HubSource:
         except HFValidationError as error:
             raise BadInput(f"{self._uri} names no model: {error}") from None
         except HfHubHTTPError as error:
-            raise self._status_error(error.response.status_code) from None
+            raise self._status_error(error.response) from None
         except (httpx.TransportError, TimeoutError) as error:
             cause = str(error) or "timed out"
             raise StoreUnreachable(
@@ -107,13 +146,16 @@ class HubSource:
                 f"cannot read {self.name}: {self._endpoint} did not answer as the Hub does: {error}"
             ) from None
 
-    def _status_error(self, status: int) -> HeadraceError:
+    def _status_error(self, response: httpx.Response) -> HeadraceError:
+        status = response.status_code
+        reason = abridge(response.headers.get("x-error-message", ""), MAX_REASON_CHARACTERS)
+        answer = f"{status}: {reason}" if reason else str(status)
         if status in (401, 403, 404):  # the Hub does not tell a private model from a missing one
             return BadInput(
-                f"{self._uri} was not found ({status}); check the name and revision, "
+                f"{self._uri} was not found ({answer}); check the name and revision, "
                 "and for a private or gated model set HF_TOKEN"
             )
-        message = f"cannot read {self.name}: {self._endpoint} answered {status}"
-        if status >= 500 or status == 429:
-            return StoreUnreachable(message)
+        message = f"cannot read {self.name}: {self._endpoint} answered {answer}"
+        if is_busy_status(status):
+            return StoreBusy(message, response.headers)
         return HeadraceError(message)

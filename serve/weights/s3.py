@@ -1,20 +1,17 @@
 """Reads weights from S3. It needs only the rights to list the prefix and to get its objects."""
 
-import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.stores.s3 import S3Uri
+from serve.weights.s3_checksums import MD5_ETAG, object_checksums
 from serve.weights.s3_client import S3Bucket
-from serve.weights.source import CHUNK_BYTES, File, SourceChanged
+from serve.weights.source import CHUNK_BYTES, Checksum, File, SourceChanged, StoreUnreachable
 
 if TYPE_CHECKING:
-    from mypy_boto3_s3.type_defs import ObjectTypeDef
-
-# An MD5, with the number of parts after a multipart upload.
-_CONTENT_HASH = re.compile(r'"?(?!0{32})[0-9a-fA-F]{32}(-\d+)?"?')
+    from mypy_boto3_s3.type_defs import HeadObjectRequestTypeDef, ObjectTypeDef
 
 
 class S3Source:
@@ -24,6 +21,7 @@ class S3Source:
         self._bucket = S3Bucket(uri)
         self._uri = uri = self._bucket.uri
         self._objects: dict[str, ObjectTypeDef] = {}
+        self._headers: dict[File, dict[str, str]] = {}  # of an answer, which saves a HEAD
         self.name = str(uri)
         self.identity = f"{self._bucket.endpoint} {uri}"
 
@@ -66,7 +64,7 @@ class S3Source:
     def _version(self, item: "ObjectTypeDef") -> str:
         """Returns the version of an object, which enters the cache's stored digests."""
         etag = item.get("ETag", "")
-        if _CONTENT_HASH.fullmatch(etag):
+        if MD5_ETAG.fullmatch(etag):
             return etag.strip('"')
         # Some servers' ETags are no content hash, so they identify content only at this source.
         return f"{self.identity} {etag} {item['LastModified'].isoformat()}"
@@ -90,4 +88,30 @@ class S3Source:
                         f"cannot read {object_uri}: asked for {end - start} bytes "
                         f"and was sent {response['ContentLength']}"
                     )
+                self._headers[file] = response["ResponseMetadata"]["HTTPHeaders"]
                 yield from body.iter_chunks(CHUNK_BYTES)
+
+    def checksums(self, file: File) -> list[Checksum]:
+        item = self._objects[file.path]
+
+        def head(part_number: int | None) -> dict[str, str]:
+            """Returns the headers of the object or a part, or none if the server refuses."""
+            request: HeadObjectRequestTypeDef = {
+                "Bucket": self._uri.bucket,
+                "Key": item["Key"],
+                "IfMatch": item["ETag"],
+            }
+            if part_number:
+                request["PartNumber"] = part_number
+            else:
+                request["ChecksumMode"] = "ENABLED"
+            try:
+                with self._bucket.translate_errors(f"read s3://{self._uri.bucket}/{item['Key']}"):
+                    answer = self._bucket.client.head_object(**request)
+            except (StoreUnreachable, SourceChanged):
+                raise
+            except HeadraceError:
+                return {}
+            return answer["ResponseMetadata"]["HTTPHeaders"]
+
+        return object_checksums(file.size, item["ETag"], self._headers.get(file), head)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +15,16 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.text import abridge
 from manifests.stores.s3 import S3Uri
 from serve.weights.download import MAX_THREADS
-from serve.weights.source import SourceChanged, StoreUnreachable
+from serve.weights.source import (
+    MAX_REASON_CHARACTERS,
+    SourceChanged,
+    StoreBusy,
+    StoreUnreachable,
+    is_busy_status,
+)
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -34,6 +42,10 @@ _STORAGE_CONFIG_VARIABLES = {
     "verify_ssl": "S3_VERIFY_SSL",
     "anonymous": "awsAnonymousCredential",
 }
+_BUSY_CODES = ("RequestTimeout", "Throttling", "IDPCommunicationError")  # which come with a 400
+_AWS_ENDPOINT = re.compile(
+    r"https?://s3(?:\.(?P<region>[a-z]{2}(?:-[a-z]+)+-\d))?\.amazonaws\.com/?"
+)
 _CONNECTION_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -81,17 +93,24 @@ def _bool_variable(env: Mapping[str, str], name: str) -> bool | None:
     return {"1": True, "true": True, "0": False, "false": False}.get(env.get(name, "").lower())
 
 
-def _addressing_style(env: Mapping[str, str]) -> Literal["auto", "virtual", "path"]:
+def _addressing_style(
+    env: Mapping[str, str], endpoint: str | None
+) -> Literal["auto", "virtual", "path"]:
     virtual = _bool_variable(env, "S3_USER_VIRTUAL_BUCKET")  # KServe's spelling
     if virtual is None:
-        return "auto"
+        return "path" if endpoint else "auto"
     return "virtual" if virtual else "path"
+
+
+def _was_cut_off(error: exceptions.SSLError) -> bool:
+    """Tells a connection that ended during TLS, as in a restart, from a wrong setting."""
+    return "EOF" in str(error.kwargs.get("error"))
 
 
 class S3Bucket:
     """Holds a boto3 client for one bucket, and the settings that its error messages name."""
 
-    def __init__(self, uri: S3Uri) -> None:
+    def __init__(self, uri: S3Uri, max_attempts: int = 1) -> None:
         storage_config = _read_storage_config(os.environ)
         env = {**os.environ, **storage_config}
         if "AWS_ENDPOINT_URL" in storage_config:
@@ -108,38 +127,45 @@ class S3Bucket:
             raise BadInput(f"AWS_CA_BUNDLE names {ca_bundle}, which does not exist")
         if not verify:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        endpoint = endpoint_url(env)
+        # Given an endpoint, boto3 keeps it when AWS redirects to the bucket's region. So for AWS's
+        # own it is given none, and derives the same one from the region.
+        aws = _AWS_ENDPOINT.fullmatch(endpoint or "")
+        region = (aws and aws["region"]) or storage_config.get("region") or env.get("AWS_REGION")
         try:
             session = boto3.Session(
                 aws_access_key_id=storage_config.get("access_key_id"),
                 aws_secret_access_key=storage_config.get("secret_access_key"),
-                region_name=storage_config.get("region") or env.get("AWS_REGION"),
+                region_name=region,
             )
             self._anonymous = (
                 _bool_variable(env, "awsAnonymousCredential") or not session.get_credentials()
             )
-            config = Config(
+            config = Config(  # type: ignore[call-arg]  # the stubs lack a documented option
                 signature_version=UNSIGNED if self._anonymous else None,
                 connect_timeout=float(env.get("S3_CONNECT_TIMEOUT", 15)),
                 read_timeout=float(env.get("S3_READ_TIMEOUT", 30)),
-                retries={"mode": "standard", "total_max_attempts": 3},
+                retries={"mode": "standard", "total_max_attempts": max_attempts},
+                ignore_configured_endpoint_urls=True if aws else None,
                 max_pool_connections=MAX_THREADS,
                 # Many S3-compatible servers refuse the checksums that boto3 adds by default.
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",
                 s3={
-                    "addressing_style": _addressing_style(env),
+                    "addressing_style": _addressing_style(env, endpoint),
                     "use_accelerate_endpoint": bool(_bool_variable(env, "S3_USE_ACCELERATE")),
                 },
             )
             self.client: S3Client = session.client(
                 "s3",
-                endpoint_url=endpoint_url(env),
+                endpoint_url=None if aws else endpoint,
+                use_ssl=not (aws and aws[0].startswith("http:")),
                 verify=(ca_bundle or None) if verify else False,  # None uses boto3's own CAs
                 config=config,
             )
         except (exceptions.BotoCoreError, ValueError) as error:
             raise BadInput(f"the S3 settings are wrong: {error}") from None
-        self.endpoint = self.client.meta.endpoint_url
+        self.endpoint = endpoint or self.client.meta.endpoint_url
 
     @contextmanager
     def translate_errors(self, action: str) -> Iterator[None]:
@@ -149,6 +175,11 @@ class S3Bucket:
         except exceptions.ClientError as error:
             raise self._translate_response(error, action) from None
         except exceptions.SSLError as error:
+            if _was_cut_off(error):
+                raise StoreUnreachable(
+                    f"cannot {action}: {self.endpoint} dropped the connection: "
+                    f"{error.kwargs.get('error')}"
+                ) from None
             raise HeadraceError(
                 f"cannot {action}: TLS with {self.endpoint} failed ({error.kwargs.get('error')}); "
                 "for a private CA set AWS_CA_BUNDLE, or for a plain HTTP server write http://"
@@ -162,25 +193,28 @@ class S3Bucket:
 
     def _translate_response(self, error: exceptions.ClientError, action: str) -> HeadraceError:
         code = error.response.get("Error", {}).get("Code", "")
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        metadata = error.response.get("ResponseMetadata", {})
+        status = metadata.get("HTTPStatusCode", 0)
+        said = abridge(error.response.get("Error", {}).get("Message") or "", MAX_REASON_CHARACTERS)
+        reason = f"{code} in {error.operation_name}" + (f": {said}" if said else "")
         prefix = f"cannot {action}"
         if code == "NoSuchBucket":
             return BadInput(f"{prefix}: bucket {self.uri.bucket} does not exist at {self.endpoint}")
-        if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange"):
+        if code in ("PreconditionFailed", "NoSuchKey", "InvalidRange", "412"):
             return SourceChanged(f"{prefix}: it changed during the download")
         if code in _BAD_CREDENTIAL_CODES:
             return HeadraceError(
-                f"{prefix}: {self.endpoint} refused the credentials ({code}); "
+                f"{prefix}: {self.endpoint} refused the credentials ({reason}); "
                 "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
         if status in (401, 403) and self._anonymous:
             return HeadraceError(
-                f"{prefix}: access denied without credentials; "
+                f"{prefix}: access denied without credentials ({reason}); "
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             )
         if status in (401, 403):
-            return HeadraceError(f"{prefix}: access denied to these credentials ({code})")
-        message = f"{prefix}: {self.endpoint} answered {status}: {error}"
-        if status >= 500 or status == 429:
-            return StoreUnreachable(message)
+            return HeadraceError(f"{prefix}: access denied to these credentials ({reason})")
+        message = f"{prefix}: {self.endpoint} answered {status} ({reason})"
+        if is_busy_status(status) or code in _BUSY_CODES:
+            return StoreBusy(message, metadata.get("HTTPHeaders", {}))
         return HeadraceError(message)

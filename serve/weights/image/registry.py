@@ -16,9 +16,9 @@ import httpx
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.stores.image import DIGEST_PATTERN, ImageUri
 from manifests.stores.logins import IDENTITY_TOKEN_USER, Login, login_server
-from serve.weights.download import MAX_ATTEMPTS, RANGE_BYTES, RETRY_BACKOFF
 from serve.weights.image.logins import machine_logins
-from serve.weights.source import File, StoreUnreachable
+from serve.weights.retry import Retries
+from serve.weights.source import File, StoreBusy, StoreUnreachable, is_busy_status
 
 _TIMEOUT = httpx.Timeout(30, connect=15)
 _MAX_DOCUMENT_BYTES = 4 << 20  # what registries accept of a manifest
@@ -59,25 +59,25 @@ class Registry:
                 raise self._damaged(f"the manifest {digest}")
         return body
 
-    def blob(self, layer: File, stop: threading.Event) -> Generator[bytes, None, None]:
+    def blob(
+        self, layer: File, retries: Retries, stop: threading.Event
+    ) -> Generator[bytes, None, None]:
         """Yields a layer, and raises at its end if it was damaged. A retry resumes it."""
         algorithm, _, expected = layer.version.partition(":")
-        digest, position, failures = hashlib.new(algorithm), 0, 0
-        while position < layer.size:
-            resumed_at = position
-            try:
-                for chunk in self._blob_from(layer, position):
-                    position += len(chunk)
-                    if position > layer.size:
-                        raise self._damaged(f"the layer {layer.version}")
-                    digest.update(chunk)
-                    yield chunk
-                break
-            except StoreUnreachable as error:
-                # A layer may be a whole model, so it gets as many tries as its ranges would.
-                failures = 1 if position - resumed_at >= RANGE_BYTES else failures + 1
-                if failures == MAX_ATTEMPTS or stop.wait(RETRY_BACKOFF.delay_s(failures)):
-                    raise StoreUnreachable(f"{error} (tried {failures} times)") from None
+        digest, position = hashlib.new(algorithm), 0
+        with retries.attempts(stop) as attempts:
+            while position < layer.size:
+                try:
+                    for chunk in self._blob_from(layer, position):
+                        position += len(chunk)
+                        if position > layer.size:
+                            raise self._damaged(f"the layer {layer.version}")
+                        digest.update(chunk)
+                        attempts.note_progress()
+                        yield chunk
+                    break
+                except StoreUnreachable as error:
+                    attempts.wait_after(error)
         if position != layer.size or digest.hexdigest() != expected:
             raise self._damaged(f"the layer {layer.version}")
 
@@ -102,7 +102,7 @@ class Registry:
                     response = self._log_in(response, path, headers)
             with closing(response):
                 if not response.is_success:
-                    raise self._status_error(response.status_code, path)
+                    raise self._status_error(response, path)
                 yield response
         except (httpx.RequestError, httpx.InvalidURL) as error:
             raise self._transport_error(error) from None
@@ -160,8 +160,8 @@ class Registry:
         # A redirect would carry a refresh token, which is in the body, to wherever it leads.
         follow = request.method == "GET"
         with closing(self._http.send(request, stream=True, follow_redirects=follow)) as response:
-            if response.is_server_error or response.status_code == 429:
-                raise self._status_error(response.status_code, "")
+            if is_busy_status(response.status_code):
+                raise self._status_error(response, "")
             if not response.is_success:
                 return ""
             body = self._read_document(response)
@@ -186,8 +186,8 @@ class Registry:
             f"cannot read {self._uri}: {what} does not match its digest; push the image again"
         )
 
-    def _status_error(self, status: int, path: str) -> HeadraceError:
-        uri = self._uri
+    def _status_error(self, response: httpx.Response, path: str) -> HeadraceError:
+        uri, status = self._uri, response.status_code
         if status in _REFUSED:  # many registries do not tell a private image from a missing one
             return BadInput(
                 f"{uri} was refused ({status}); check the name, and for a private image name a "
@@ -199,9 +199,9 @@ class Registry:
         if status == 404:
             return BadInput(f"{uri} was not found; check the repository and the tag")
         message = f"cannot read {uri}: {uri.registry} answered {status}"
-        return (
-            StoreUnreachable(message) if status >= 500 or status == 429 else HeadraceError(message)
-        )
+        if is_busy_status(status):
+            return StoreBusy(message, response.headers)
+        return HeadraceError(message)
 
     def _transport_error(self, error: Exception) -> HeadraceError:
         cause = str(error) or "timed out"

@@ -10,13 +10,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO
 
-from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.errors import BadInput
 from manifests.stores.image import MODEL_FOLDER, ImageUri
-from serve.weights.download import DirtyPageLimiter, preallocate
+from serve.weights.disk import DirtyPageLimiter, preallocate
 from serve.weights.image.layer import read_layer
 from serve.weights.image.manifest import list_layers, machine_platform
 from serve.weights.image.overlay import BadContent, Entry, model_files
 from serve.weights.image.registry import Registry
+from serve.weights.retry import PullStopped, Retries
 from serve.weights.selection import select_files
 from serve.weights.source import CHUNK_BYTES, File, MakeRoom, Progress, total_bytes
 
@@ -36,11 +37,18 @@ class ImageSource:
         return list_layers(self._uri, self._registry.manifest)
 
     def unpack(
-        self, archives: Sequence[File], folder: Path, progress: Progress, make_room: MakeRoom
+        self,
+        archives: Sequence[File],
+        folder: Path,
+        progress: Progress,
+        make_room: MakeRoom,
+        retries: Retries,
     ) -> list[File]:
         progress(0, total_bytes(archives))
         with tempfile.TemporaryDirectory(prefix=".layers-", dir=folder) as scratch:
-            unpacker = _Unpacker(self._registry, archives, Path(scratch), progress, make_room)
+            unpacker = _Unpacker(
+                self._registry, archives, Path(scratch), progress, make_room, retries
+            )
             try:
                 keys = model_files(unpacker.run())
             except BadContent as error:
@@ -82,8 +90,9 @@ class _Unpacker:
         folder: Path,
         progress: Progress,
         make_room: MakeRoom,
+        retries: Retries,
     ) -> None:
-        self._registry, self._layers = registry, layers
+        self._registry, self._layers, self._retries = registry, layers, retries
         self._folder, self._progress, self._make_room = folder, progress, make_room
         self._done_bytes, self._total_bytes = 0, total_bytes(layers)
         self._lock = threading.Lock()
@@ -113,7 +122,7 @@ class _Unpacker:
             return key
 
         self._raise_if_stopped()
-        with closing(self._registry.blob(layer, self._stop)) as chunks:
+        with closing(self._registry.blob(layer, self._retries, self._stop)) as chunks:
             return read_layer(self._counted(chunks), keep)
 
     def _counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -136,4 +145,4 @@ class _Unpacker:
 
     def _raise_if_stopped(self) -> None:
         if self._stop.is_set():
-            raise HeadraceError("the pull was stopped")
+            raise PullStopped

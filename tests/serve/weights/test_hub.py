@@ -1,5 +1,6 @@
 """Tests pulls from the Hugging Face Hub, against a stand-in for it on loopback."""
 
+import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_url
 
 from headrace_core.errors import BadInput, HeadraceError
-from serve.weights import download, hub
+from serve.weights import hub, ranges
 from serve.weights.fetch import open_source
 from serve.weights.source import File, StoreUnreachable
 from tests.serve.weights.test_cache import pull_to_cache
@@ -19,14 +20,16 @@ pytestmark = pytest.mark.heavy
 URI = "hf://acme/model:refs/pr/1"
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "model.safetensors": b"0123456789"}
+BLOB_ID = "9e26dfeeb6e641a33dae4961196235bdb965b21b"  # from `git hash-object`
+SHA256 = hashlib.sha256(FILES["model.safetensors"]).hexdigest()
 REVISION_PATH = "/api/models/acme/model/revision/refs%2Fpr%2F1"
 TREE_PATH = f"/api/models/acme/model/tree/{COMMIT}"
 FILES_PATH = f"/acme/model/resolve/{COMMIT}/"
 FIRST_PAGE = [
     {"type": "directory", "path": "docs", "oid": "tree-id"},
-    {"type": "file", "path": "config.json", "size": 2, "oid": "blob-id"},
+    {"type": "file", "path": "config.json", "size": 2, "oid": BLOB_ID},
 ]
-LFS = {"oid": "sha256", "size": 10, "pointerSize": 130}
+LFS = {"oid": SHA256, "size": 10, "pointerSize": 130}
 SECOND_PAGE = [{"type": "file", "path": "model.safetensors", "size": 10, "oid": "x", "lfs": LFS}]
 
 
@@ -92,13 +95,13 @@ def server(monkeypatch):
 
 def test_a_version_is_the_lfs_hash_or_else_the_blob_id(server):
     assert open_source(URI).list_files() == [
-        File("config.json", 2, "blob-id"),
-        File("model.safetensors", 10, "sha256"),
+        File("config.json", 2, BLOB_ID),
+        File("model.safetensors", 10, SHA256),
     ]
 
 
 def test_files_are_read_by_range_from_the_listed_commit_with_the_token(server, monkeypatch):
-    monkeypatch.setattr(download, "RANGE_BYTES", 4)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 4)
     assert contents(pull_to_cache(URI).folder) == FILES
     assert server.requests.count((f"{FILES_PATH}model.safetensors", "Bearer secret")) == 3
     assert {token for _, token in server.requests} == {"Bearer secret"}

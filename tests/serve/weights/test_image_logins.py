@@ -169,7 +169,10 @@ def test_a_token_is_renewed_and_does_not_follow_a_redirect(registry, config, ent
     ("status", "body", "message"),
     [(200, b"<html>", "did not answer as a registry does"), (503, b"", "answered 503")],
 )
-def test_a_server_that_is_no_working_registry_counts_as_an_outage(status, body, message):
+def test_a_server_that_is_no_working_registry_counts_as_an_outage(
+    status, body, message, monkeypatch
+):
+    monkeypatch.setenv("HEADRACE_PULL_PATIENCE", "0")
     with (
         serving(lambda request: (status, {}, body)) as host,
         pytest.raises(StoreUnreachable, match=message),

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from headrace_core.errors import BadInput, HeadraceError
-from serve.weights import download
+from serve.weights import disk, download, ranges
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push
 from serve.weights.s3_client import endpoint_url
@@ -91,8 +91,8 @@ def test_only_redundant_weights_are_skipped(bucket, pulled):
 def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypatch):
     memory_bytes, body = 16 << 20, BIG * 10
     written, synced, dirty_bytes = [0], [0], []
-    monkeypatch.setattr(download, "free_memory_bytes", lambda: memory_bytes)
-    monkeypatch.setattr(download, "sync_to_disk", lambda paths: synced.append(written[-1]))
+    monkeypatch.setattr(disk, "free_memory_bytes", lambda: memory_bytes)
+    monkeypatch.setattr(disk, "sync_to_disk", lambda paths: synced.append(written[-1]))
 
     def progress(done, total):
         written.append(done)
@@ -104,7 +104,7 @@ def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypa
 
 
 def test_ranges_are_assembled_in_constant_memory(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "RANGE_BYTES", 5_000_001)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 5_000_001)
     monkeypatch.setattr(download, "MAX_THREADS", 8)  # memory grows with these, not with the file
     body = BIG * 40
     bucket.put({"m/big": body, "warm/a": b"a"})
@@ -135,7 +135,7 @@ def test_a_connection_is_reused_for_the_next_range(strict_bucket, proxy, pulled,
         return lambda size: None
 
     proxy.pace = count_connection
-    monkeypatch.setattr(download, "RANGE_BYTES", 3_000_001)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 3_000_001)
     monkeypatch.setattr(download, "MAX_THREADS", 1)
     strict_bucket.put({"m/big": BIG * 3})
     assert pulled(strict_bucket.uri("m")) == {"big": BIG * 3}
@@ -156,12 +156,15 @@ def test_a_body_that_stalls_or_ends_early_is_resumed(
     assert proxy.bytes_down < 1.6 * len(BIG)
 
 
-def test_retries_are_bounded_and_leave_nothing(bucket, proxy, pulled, tmp_path):
-    bucket.put({"m/big": BIG, "m/small": b"x"})
-    proxy.faults = ["close"] * 100
-    with pytest.raises(StoreUnreachable, match="tried 4 times"):
-        pulled(bucket.uri("m"))
-    assert len(proxy.faults) == 96
+def test_retries_are_bounded_and_an_empty_try_leaves_nothing(bucket, proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_PULL_PATIENCE", "300ms")
+    bucket.put({"m/big": BIG})
+
+    def cut_off(done, total):
+        proxy.faults, proxy.fault_after_bytes = ["close"] * 1000, 0
+
+    with pytest.raises(StoreUnreachable, match=r"gave up after .* HEADRACE_PULL_PATIENCE"):
+        pull(bucket.uri("m"), tmp_path / "out", cut_off)
     assert list(tmp_path.iterdir()) == []
 
 
