@@ -9,7 +9,7 @@ from http import HTTPStatus
 import aiohttp
 
 from autoscaler.jitter import delay_until_next_s
-from serve.protocol import ReplicaStatus
+from serve.protocol import SIBLINGS_PATH, TOKEN_HEADER, ReplicaStatus, Siblings
 
 _WARM_START_S = 3  # a spare or a cached model is ready within this time, so it is polled fastest
 _WARM_START_EVERY_S = 0.05
@@ -47,15 +47,26 @@ class Probe:
         return self.ready and not busy and not self.unresponsive_s
 
 
+# Is given a replica's id and status, and returns its token and the siblings that it should have.
+Introduce = Callable[[str, ReplicaStatus], tuple[str, Siblings]]
+
+
 class Prober:
-    """Runs one polling task for each replica, and calls `on_change` when a status changes."""
+    """Runs one polling task for each replica, and calls `on_change` when a status changes.
+
+    With `introduce`, it also tells a replica its siblings whenever that has others.
+    """
 
     def __init__(
-        self, session: aiohttp.ClientSession, on_change: Callable[[], None] = lambda: None
+        self,
+        session: aiohttp.ClientSession,
+        on_change: Callable[[], None] = lambda: None,
+        introduce: Introduce | None = None,
     ) -> None:
         self.probes: dict[str, Probe] = {}  # by replica id
         self.wants_timings = False  # they are many, and only a latency objective has a use for them
         self._session, self._on_change = session, on_change
+        self._introduce = introduce
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._active = asyncio.Event()
         self._active.set()
@@ -68,7 +79,7 @@ class Prober:
                 del self.probes[replica_id]
         for replica_id in urls.keys() - self.probes.keys():
             probe = self.probes[replica_id] = Probe(urls[replica_id])
-            self._tasks[replica_id] = asyncio.create_task(self._poll(probe))
+            self._tasks[replica_id] = asyncio.create_task(self._poll(replica_id, probe))
 
     def close(self) -> None:
         self.set_targets({})
@@ -85,7 +96,7 @@ class Prober:
         else:
             self._active.set()
 
-    async def _poll(self, probe: Probe) -> None:
+    async def _poll(self, replica_id: str, probe: Probe) -> None:
         clock = asyncio.get_running_loop()
         began_s = last_attempt_s = clock.time()
         while True:
@@ -100,6 +111,10 @@ class Prober:
             probe.attempted.set()
             if probe.status != before:
                 self._on_change()
+            if self._introduce and reported and reported.siblings_version is not None:
+                token, siblings = self._introduce(replica_id, reported)
+                if siblings.version != reported.siblings_version:
+                    await self._put_siblings(probe.url, token, siblings)
             await self._sleep_until_next_poll(probe, age_s=last_attempt_s - began_s)
 
     async def _fetch_status(self, url: str) -> ReplicaStatus | None:
@@ -119,6 +134,20 @@ class Prober:
                 if response.status == HTTPStatus.OK and length and length <= _MAX_STATUS_BYTES:
                     return ReplicaStatus.model_validate_json(await response.read())
         return None
+
+    async def _put_siblings(self, url: str, token: str, siblings: Siblings) -> None:
+        with suppress(aiohttp.ClientError, OSError, ValueError):  # the next poll tries again
+            async with (
+                asyncio.timeout(_TIMEOUT_S),
+                self._session.put(
+                    url + SIBLINGS_PATH,
+                    json=siblings.model_dump(),
+                    headers={TOKEN_HEADER: token},
+                    allow_redirects=False,
+                    auto_decompress=False,
+                ),
+            ):
+                pass
 
     async def _sleep_until_next_poll(self, probe: Probe, age_s: float) -> None:
         clock = asyncio.get_running_loop()

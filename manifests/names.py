@@ -41,6 +41,8 @@ KSERVE_SERVICE_LABEL = "serving.kserve.io/inferenceservice"
 SERVICE_LABEL = "headrace.dev/service"
 REVISION_LABEL = "headrace.dev/revision"
 GANG_LABEL = "headrace.dev/gang"
+PREFETCH_LABEL = "headrace.dev/prefetch"  # names the service, in the place of `SERVICE_LABEL`
+PREFETCH_NODE_LABEL = "headrace.dev/prefetch-node"
 RECORD_ANNOTATION = "headrace.dev/record"
 DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 FABRIC_ANNOTATION = "headrace.dev/fabric"
@@ -49,6 +51,7 @@ CLAIMED_GPUS_ANNOTATION = "headrace.dev/claimed-gpus"
 # Names inside a replica's pod.
 MODEL_CONTAINER = "kserve-container"
 REPLICA_PORT_NAME = "replica"
+SIBLING_PORT = 9479  # on which replicas give each other weights and compile caches
 MODELS_PATH = "/mnt/models"
 
 

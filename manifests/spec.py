@@ -131,6 +131,7 @@ class ServiceSpec:
     storage_secret: str = ""
     stopped: bool = False
     runtime_version: str = ""
+    prefetch_nodes: int = 0  # how many nodes are to have its weights, whatever its replicas
     canary_percent: int | None = None  # None sends all traffic to a new revision
     node_wait_s: int = 300  # how long a rollout waits for a node before it drains an old replica
     key_sources: KeySources | None = None  # None if requests need no API key

@@ -33,6 +33,8 @@ RESERVED_HEADER = "x-headrace-reserved-slots"
 # Marks a suspect of a crash. For so long, the replica takes no other suspect, from any gateway.
 ISOLATE_HEADER = "x-headrace-isolate-ms"
 ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
+SIBLINGS_PATH = "/siblings"  # the autoscaler puts a replica's `Siblings` there, with its token
+MAX_SIBLINGS = 32
 DAY_S = 86_400  # days are counted in UTC, since 1970
 RATE_WINDOW_S = 60  # of `rpm` and `tpm`
 AGE_STEP_S = 5
@@ -88,6 +90,18 @@ class StartTimes(ProtocolModel):
     warm_up_s: Seconds = 0  # compiling, and capturing graphs
 
 
+class Siblings(ProtocolModel):
+    """The replicas that have the same rights to a model, and the key that they show each other."""
+
+    key: str = Field(min_length=1)
+    urls: tuple[str, ...] = Field((), max_length=MAX_SIBLINGS)
+    is_listed: bool = True  # whether this replica is among the others' `urls`
+
+    @property
+    def version(self) -> str:
+        return token_digest(self.model_dump_json())[:16]
+
+
 class ReplicaStatus(ProtocolModel):
     """What a replica reports about itself when the autoscaler probes it."""
 
@@ -97,6 +111,10 @@ class ReplicaStatus(ProtocolModel):
     adapters: tuple[str, ...] = ()
     pulled_bytes: int = 0
     total_bytes: int = 0
+    sibling_bytes: int = 0  # those of the weights that came from siblings
+    # That of the `Siblings` that it has, or "" before the first. None if it shares with none.
+    siblings_version: str | None = None
+    verified: str = ""  # how its files were checked
     pull_wait: str = ""  # why the pull waits for its store, while it does
     pull_wait_s: Seconds = 0
     weights_digest: str = ""

@@ -23,6 +23,18 @@ class Access(NamedTuple):
     problem: str = ""
 
 
+class Prefetched(NamedTuple):
+    """How many nodes are to have a service's weights, and those that have them."""
+
+    wanted: int
+    nodes: tuple[str, ...]
+    problem: str = ""  # why one does not
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (f"a prefetch is held up: {self.problem}",) if self.problem else ()
+
+
 @dataclass(frozen=True)
 class ServiceState:
     """The observed state of one service: its spec, its replicas and what is wrong with it."""
@@ -39,6 +51,7 @@ class ServiceState:
     traffic_split: TrafficSplit = field(default_factory=TrafficSplit)
     access: Access = field(default_factory=Access)
     learnt: Learnt | None = None  # what the fleet has stored for the service's latency objective
+    prefetched: Prefetched | None = None  # None unless the service asks for a prefetch
     # What the fleet has stored of the hand-overs to this service, by revision.
     nominations: Mapping[str, tuple[Nomination, ...]] = field(default_factory=dict)
 

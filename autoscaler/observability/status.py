@@ -130,6 +130,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
         ],
         "notes": list(dict.fromkeys([*state.notes, *objective_notes, *replica_notes])),
         "last_start": state.last_start.model_dump() if state.last_start else None,
+        "prefetch": state.prefetched._asdict() if state.prefetched else None,
         "replicas": [
             {
                 "id": replica.id,
@@ -137,7 +138,7 @@ def describe_service(state: ServiceState, scaler: ServiceScaler | None) -> dict[
                 "url": replica.url,
                 "placed": replica.placed,
             }
-            | replica.status.model_dump(exclude={"notes", "timings"})
+            | replica.status.model_dump(exclude={"notes", "timings", "siblings_version"})
             for replica in state.replicas
         ],
     }

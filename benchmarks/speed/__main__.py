@@ -22,6 +22,7 @@ ROWS = [
     "pull",
     "pull_large",
     "second_replica",
+    "siblings",
     "first_token",
     "vllm_start",
     "tokens",

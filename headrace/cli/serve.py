@@ -12,6 +12,7 @@ from headrace.cli.daemon import run_until_stopped
 from headrace.cli.options import EngineChoice, EngineOption, Host, Port, examples
 
 app = Typer()
+_SIBLINGS_VARIABLE = "HEADRACE_SIBLINGS"
 
 
 @app.command(
@@ -45,6 +46,7 @@ def serve(
     cause_file: Annotated[Path | None, Option(hidden=True)] = None,
     hold_file: Annotated[Path | None, Option(hidden=True)] = None,
     gang: Annotated[bool, Option(hidden=True)] = False,
+    prefetch: Annotated[bool, Option(hidden=True)] = False,
 ) -> None:
     """Run one replica."""
     launched_s = time.monotonic()  # before the imports, which are part of a start
@@ -54,13 +56,14 @@ def serve(
         from manifests.render.gang import HOSTS_VARIABLE, RANK_VARIABLE
         from manifests.render.modelcar import IMAGES_VARIABLE
         from manifests.spec import Mount
-        from serve.engines.choose import build_engine
+        from serve.engines.choose import build_engine, find_vllm
         from serve.engines.engine import Engine, EngineSettings
         from serve.engines.external import ExternalEngine
         from serve.protocol import DIGEST_VARIABLE
         from serve.replica.app import run_replica
         from serve.replica.gang import GangReplica
         from serve.replica.key_guard import refuse_api_key
+        from serve.replica.prefetch import PrefetchReplica
         from serve.replica.replica import Replica, ReplicaSettings
         from serve.server import listen
 
@@ -74,7 +77,7 @@ def serve(
         engine_settings = EngineSettings(
             served_name,
             tuple(engine_flags or ()),
-            gpus=gpus,
+            gpus=0 if prefetch else gpus,
             memory_limit_bytes=memory_limit,
             max_concurrency=max_concurrency,
             rank=rank,
@@ -83,6 +86,8 @@ def serve(
         model_engine: Engine
         if upstream:
             model_engine = ExternalEngine(engine_settings, upstream, bool(uri))
+        elif prefetch and gpus and engine == EngineChoice.auto and find_vllm():
+            model_engine = build_engine("vllm", engine_settings)  # as a replica with those GPUs
         else:
             model_engine = build_engine(engine.value, engine_settings)
         settings = ReplicaSettings(
@@ -99,13 +104,32 @@ def serve(
             mounts=tuple(Mount(*text.split("=", 1)) for text in mount or ()),
             engine_args=engine_settings.args,
             images=os.environ.get(IMAGES_VARIABLE, ""),
+            sibling_host=host if _shares_with_siblings() else "",
+            model_on_cpu=not gpus and not upstream,
         )
         replica: Replica
         if gang:
             rank_urls = [f"http://{rank_host}:{port}" for rank_host in hosts]
             replica = GangReplica(model_engine, settings, rank, rank_urls)
+        elif prefetch:
+            replica = PrefetchReplica(model_engine, settings)
         else:
             replica = Replica(model_engine, settings)
         await run_replica(replica, listener, stop)
 
     run_until_stopped(main, cause_file)
+
+
+def _shares_with_siblings() -> bool:
+    """Returns whether this is a pod of the autoscaler's, and sharing is not switched off.
+
+    The replicas of `up`, which hands them their sockets, share one cache instead.
+    """
+    from headrace_core.errors import BadInput
+    from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE
+
+    choice = os.environ.get(_SIBLINGS_VARIABLE) or "true"
+    if choice not in ("true", "false"):
+        raise BadInput(f"{_SIBLINGS_VARIABLE} must be true or false, not {choice!r}")
+    is_pod = all(map(os.environ.get, ("KUBERNETES_SERVICE_HOST", DIGEST_VARIABLE)))
+    return choice == "true" and is_pod and SOCKETS_VARIABLE not in os.environ

@@ -71,13 +71,17 @@ def _describe_start(times: dict[str, float]) -> str:
 
 
 def _describe_starts(service: dict[str, Any]) -> Iterator[str]:
-    """Yields a line for each start in progress or, without one, for the last start."""
+    """Yields a line for each start in progress or else the last, and for a prefetch."""
     starting = [r for r in service.get("replicas", []) if r["phase"] in _STARTING_PHASES]
     for replica in starting:
         if times := replica.get("start_times"):
             yield f"{replica['id']} is {replica['phase']}: {_describe_start(times)}"
         if cause := replica.get("pull_wait"):
             yield f"{replica['id']} has waited {replica['pull_wait_s']:g} s for its store: {cause}"
+    if prefetch := service.get("prefetch"):
+        nodes = prefetch["nodes"]
+        line = f"the weights are prefetched on {len(nodes)} of {prefetch['wanted']} node(s)"
+        yield "; ".join(filter(None, (line, ", ".join(nodes), prefetch["problem"])))
     if not starting and (times := service.get("last_start")):
         yield f"the last start took {sum(times.values()):.1f} s: {_describe_start(times)}"
 

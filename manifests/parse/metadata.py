@@ -14,6 +14,7 @@ CACHE_PER_KEY_ANNOTATION = "headrace.dev/cache-per-key"
 FORECAST_ANNOTATION = "headrace.dev/forecast"
 NETWORK_TIER_ANNOTATION = "headrace.dev/network-tier"
 NODE_WAIT_ANNOTATION = "headrace.dev/node-wait-seconds"
+PREFETCH_ANNOTATION = "headrace.dev/prefetch-nodes"
 RESERVED_SLOTS_ANNOTATION = "headrace.dev/high-priority-slots"
 
 _ANNOTATION_CHOICES = {
@@ -62,6 +63,8 @@ def validate_headrace_annotation(
         raise BadField(path, f"must be a whole number of seconds, not {value!r}")
     if name == RESERVED_SLOTS_ANNOTATION and not re.fullmatch("[0-9]{1,6}", value):
         raise BadField(path, f"must be a whole number of requests for each replica, not {value!r}")
+    if name == PREFETCH_ANNOTATION and not re.fullmatch("[0-9]{1,2}|100", value):
+        raise BadField(path, f"must be a number of nodes from 0 to 100, not {value!r}")
     choices = _ANNOTATION_CHOICES.get(name)
     if choices and value not in choices:
         raise BadField(path, f"must be one of {', '.join(choices)}, not {value!r}")

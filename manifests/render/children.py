@@ -7,7 +7,7 @@ NetworkPolicy.
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from types import MappingProxyType
 from typing import NamedTuple
@@ -20,11 +20,33 @@ from manifests.render.gang import GangNetwork, gang_pod_template, headless_servi
 from manifests.render.hardware import NO_FABRIC_WARNING, find_fabric, with_fabric
 from manifests.render.http_route import GATEWAY_API, http_route_spec
 from manifests.render.pod import PodContext, pod_spec
+from manifests.render.prefetch import (
+    node_suffix,
+    prefetch_deployment_spec,
+    prefetch_selector,
+    with_prefetch_affinity,
+)
 from manifests.render.settings import Settings
 from manifests.spec import KeySources, ServiceSpec
 
 # A label of each pod holds its StatefulSet's name, a dash and a hash of ten characters.
 _MAX_STATEFUL_SET_NAME_LENGTH = 52
+_FROM_HEADRACE = {
+    "from": [
+        {
+            "namespaceSelector": {
+                "matchLabels": {"kubernetes.io/metadata.name": names.SYSTEM_NAMESPACE}
+            },
+            "podSelector": {"matchLabels": {names.PART_OF: "headrace"}},
+        }
+    ],
+    "ports": [{"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}],
+}
+# Siblings may be of another service in the namespace. Their key decides who is one.
+_FROM_SIBLINGS = {
+    "from": [{"podSelector": {"matchLabels": {names.MANAGED_BY: "headrace"}}}],
+    "ports": [{"port": names.SIBLING_PORT, "protocol": "TCP"}],
+}
 
 
 class RevisionRecord(NamedTuple):
@@ -134,6 +156,8 @@ def pod_template(manifest: Object, service: ServiceSpec, context: PodContext) ->
     if service.claimed_gpus:  # the pool counts by it
         annotations[names.CLAIMED_GPUS_ANNOTATION] = str(service.claimed_gpus)
     spec = pod_spec(service, context)
+    if service.prefetch_nodes:
+        spec = with_prefetch_affinity(spec, service.name)
     fabric = find_fabric(context.nodes, spec) if service.wants_fabric else None
     if fabric:
         spec = with_fabric(spec, fabric)
@@ -205,26 +229,20 @@ def shared_children(owner: Object, settings: Settings) -> list[Object]:
     """Returns the Service, the PodDisruptionBudget and the NetworkPolicy of all revisions.
 
     The Service is an alias of the gateway. The policy lets only Headrace's own pods reach a
-    replica's port, and lets the ranks of gangs reach each other.
+    replica's port, lets the ranks of gangs reach each other, and admits siblings.
     """
     gateway_host = f"{names.GATEWAY}.{names.SYSTEM_NAMESPACE}.svc.{settings.cluster_domain}"
     alias = {"type": "ExternalName", "externalName": gateway_host}
     pods = {"matchLabels": selector(owner["metadata"]["name"])}
     budget = {"selector": pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
-    headrace_pods = {
-        "namespaceSelector": {
-            "matchLabels": {"kubernetes.io/metadata.name": names.SYSTEM_NAMESPACE}
-        },
-        "podSelector": {"matchLabels": {names.PART_OF: "headrace"}},
-    }
-    replica_port = {"port": names.REPLICA_PORT_NAME, "protocol": "TCP"}
     gang_pods = pods | {"matchExpressions": [{"key": names.GANG_LABEL, "operator": "Exists"}]}
     policy = {
         "podSelector": pods,
         "policyTypes": ["Ingress"],
         "ingress": [
-            {"from": [headrace_pods], "ports": [replica_port]},
+            _FROM_HEADRACE,
             {"from": [{"podSelector": gang_pods}]},
+            _FROM_SIBLINGS,
         ],
     }
     name = service_name(owner["kind"], owner["metadata"]["name"])
@@ -233,6 +251,26 @@ def shared_children(owner: Object, settings: Settings) -> list[Object]:
         _child(owner, "policy/v1", "PodDisruptionBudget", budget, name),
         _child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy, name),
     ]
+
+
+def prefetch_children(owner: Object, template: Object, nodes: Sequence[str]) -> list[Object]:
+    """Returns a NetworkPolicy for a service's prefetch pods, and a Deployment for each node."""
+    owner_name = owner["metadata"]["name"]
+    pods = {"matchLabels": prefetch_selector(owner_name)}
+    policy = {
+        "podSelector": pods,
+        "policyTypes": ["Ingress"],
+        "ingress": [_FROM_HEADRACE, _FROM_SIBLINGS],
+    }
+    name = shorten(owner_name, "-prefetch")
+    children = [_child(owner, "networking.k8s.io/v1", "NetworkPolicy", policy, name)]
+    for node in nodes:
+        spec = prefetch_deployment_spec(owner_name, template, node)
+        name = shorten(owner_name, f"-prefetch-{node_suffix(node)}")
+        children.append(_child(owner, "apps/v1", "Deployment", spec, name))
+    for child in children:
+        child["metadata"]["labels"] = child["spec"].get("selector", pods)["matchLabels"]
+    return children
 
 
 def http_route(owner: Object, service: ServiceSpec) -> Object | None:

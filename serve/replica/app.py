@@ -4,13 +4,14 @@ import asyncio
 import hmac
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
-from fastapi import Response
+from fastapi import Request, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from serve.api.app import model_card, openai_app, with_inference
@@ -19,9 +20,11 @@ from serve.api.request_context import RequestContext
 from serve.protocol import (
     ENGINE_HEALTH_PATH,
     REFUSED_HEADER,
+    SIBLINGS_PATH,
     TOKEN_HEADER,
     Phase,
     ReplicaStatus,
+    Siblings,
     token_digest,
 )
 from serve.replica.gang import GangReplica, RankState
@@ -56,11 +59,14 @@ def _replica_app(replica: Replica) -> ASGIApp:
         )
         return {name: model_card(name, created, context_tokens) for name in names}
 
-    async def handle(ctx: RequestContext) -> None:
-        token = ctx.headers.get(TOKEN_HEADER, "")
+    def require_token(headers: Mapping[str, str]) -> None:
+        token = headers.get(TOKEN_HEADER, "")
         if expected_digest and not hmac.compare_digest(token_digest(token), expected_digest):
             message = "This replica takes requests from its gateway alone."
             raise ApiError(401, message, headers={REFUSED_HEADER: "token"})
+
+    async def handle(ctx: RequestContext) -> None:
+        require_token(ctx.headers)
         await replica.handle(ctx)
 
     @app.get("/")
@@ -103,6 +109,17 @@ def _replica_app(replica: Replica) -> ASGIApp:
     async def status(timings: bool = False) -> ReplicaStatus:
         recent = replica.engine.timings.recent(time.monotonic()) if timings else ()
         return replica.status().model_copy(update={"timings": recent})
+
+    if sharing := replica.sharing:
+
+        @app.put(SIBLINGS_PATH)
+        async def siblings(request: Request) -> dict[str, str]:
+            require_token(request.headers)  # before the body is read
+            try:
+                sharing.introduce(Siblings.model_validate_json(await request.body()))
+            except ValidationError:
+                raise ApiError(400, "The body must have a key, and the siblings' urls.") from None
+            return {"version": sharing.version}
 
     if isinstance(replica, GangReplica):
 

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
+from manifests.names import SIBLING_PORT
 from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
-from serve.engines.compile_cache import CompilingEngine
+from serve.engines.compile_cache import CompileCache, CompilingEngine
 from serve.engines.engine import Engine, EngineStats
 from serve.protocol import (
     ISOLATE_HEADER,
@@ -26,10 +28,13 @@ from serve.protocol import (
 )
 from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
+from serve.replica.siblings.sharing import Sharing
 from serve.replica.start_timer import StartTimer
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
+from serve.weights.retry import Wait
 from serve.weights.selection import files_under, require_model, weight_bytes
 from serve.weights.source import File
+from serve.weights.verify import describe_checks
 
 log = logging.getLogger(__name__)
 # The prefill of a long prompt on a large model shows no progress for tens of seconds.
@@ -37,6 +42,7 @@ _DEFAULT_HANG_TIMEOUT_S = 180.0
 _STATS_INTERVAL_S = 0.5
 _HOLD_FILE_POLL_S = 0.02
 _DRAIN_START_TIMEOUT_S = 10
+_GIVING_CPU_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class ReplicaSettings:
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
     engine_args: tuple[str, ...] = ()
     images: str = ""  # in a pod, the model images from which its folders are mounted
+    sibling_host: str = ""  # the address at which it gives to siblings; empty if it shares nothing
+    model_on_cpu: bool = True  # or else the cores have time to spare while it serves
 
 
 class Watchdog:
@@ -107,6 +115,14 @@ class Replica:
         self._stopped = asyncio.Event()
         self._watchdog = Watchdog(settings.hang_timeout_s)
         self._pinned_weights = ExitStack()  # keeps the cache from evicting them
+        self._pull_wait: Wait | None = None
+        self._verified = ""
+        self.sharing: Sharing | None = None
+        if settings.sibling_host and engine.needs_weights:
+            # A step on the CPU waits for its slowest thread, so there the share is of one core.
+            cpus = _GIVING_CPU_SHARE * (1 if settings.model_on_cpu else available_cpus())
+            address = settings.sibling_host, SIBLING_PORT
+            self.sharing = Sharing(address, min(1, cpus), lambda: self.running > 0)
 
     @property
     def running(self) -> int:
@@ -117,6 +133,7 @@ class Replica:
         return min(self.settings.max_concurrency or self.engine.capacity, self.engine.capacity)
 
     def status(self) -> ReplicaStatus:
+        wait, sharing = self._pull_wait, self.sharing
         return ReplicaStatus(
             phase=self.phase,
             engine=self.engine.name,
@@ -124,6 +141,11 @@ class Replica:
             adapters=self.engine.adapters,
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
+            sibling_bytes=sharing.taken_bytes if sharing else 0,
+            siblings_version=sharing.version if sharing else None,
+            verified=self._verified,
+            pull_wait=wait.cause if wait else "",
+            pull_wait_s=round(wait.waited_s) if wait else 0,
             weights_digest=self._weights_digest,
             model_digest=self._model_digest,
             chat=self.engine.chat,
@@ -186,6 +208,8 @@ class Replica:
                 abort.reschedule(0)
             self._stopped.set()
             await self.engine.stop()  # only now, since vLLM aborts its streams on SIGTERM
+            if self.sharing:
+                await asyncio.to_thread(self.sharing.close)
             self._pinned_weights.close()
 
     async def wait_until_drained(self) -> None:
@@ -202,10 +226,10 @@ class Replica:
         settings = self.settings
         weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}{settings.images}"
         self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
-        if isinstance(self.engine, CompilingEngine):
-            self.engine.on_warm_up = partial(self._timer.begin, "warm_up_s")
-            await asyncio.to_thread(self.engine.use_compile_cache, weights)
+        compile_cache = await self._open_compile_cache(weights)
         await self._load(folder)
+        if compile_cache and self.sharing:
+            self.sharing.offer_compile_cache(compile_cache)
         self._timer.begin(None)
         if self.phase == "loading":  # a drain may have begun meanwhile
             self._start_s = self._timer.own_s
@@ -219,6 +243,16 @@ class Replica:
                     f"the engine made no progress for {self._watchdog.timeout_s:g} s"
                 )
             await asyncio.sleep(_STATS_INTERVAL_S)
+
+    async def _open_compile_cache(self, weights: str) -> CompileCache | None:
+        """Has an engine that compiles use the cache for these weights, with a sibling's entries."""
+        if not isinstance(self.engine, CompilingEngine):
+            return None
+        self.engine.on_warm_up = partial(self._timer.begin, "warm_up_s")
+        cache = await asyncio.to_thread(self.engine.use_compile_cache, weights)
+        if self.sharing:
+            await asyncio.to_thread(self.sharing.take_compile_cache, cache)
+        return cache
 
     async def _load(self, folder: Path) -> None:
         """Loads the engine. `GangReplica` overrides this to wait for the other ranks first."""
@@ -236,6 +270,8 @@ class Replica:
         for path, uri in self.settings.mounts:
             links[Path(path)] = await self._pull_and_pin(uri, check=lambda files, source: None)
         weights = await self._pull_and_pin(self.settings.uri, self._check_model_listing)
+        self._verified = describe_checks(weights.checks)
+        log.info("verified %s", self._verified)
         # The mounts count, since a stream may resume only on a replica with the same adapters.
         self._weights_digest = "+".join(part.digest for part in (weights, *links.values()))
         if self.settings.link_dir:
@@ -247,13 +283,35 @@ class Replica:
 
     async def _pull_and_pin(self, uri: str, check: ListingCheck) -> LocalWeights:
         log.info("pulling %s", uri)
-        pull = model_weights(uri, self._on_pull_progress, check)
-        return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
+        pull = model_weights(
+            uri,
+            self._on_pull_progress,
+            check,
+            on_wait=self._on_pull_wait,
+            supplier_for=self.sharing.supplier_for if self.sharing else None,
+        )
+        try:
+            return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
+        finally:
+            self._pull_wait = None
+            if self.sharing:
+                self.sharing.end_pull()
 
     def _on_pull_progress(self, done_bytes: int, total_bytes: int) -> None:
+        self._require_pulling()
+        if self.sharing and done_bytes > self._pulled_bytes:
+            self.sharing.note_progress()
+        self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
+
+    def _on_pull_wait(self, wait: Wait | None) -> None:
+        self._require_pulling()
+        if wait and not self._pull_wait:
+            log.warning("%s", wait)
+        self._pull_wait = wait
+
+    def _require_pulling(self) -> None:
         if self.phase != "pulling":  # raising here is the only way to stop the download's threads
             raise HeadraceError("the pull was stopped")
-        self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
 
     def _check_model_listing(self, files: list[File], source_name: str) -> None:
         """Rejects, before the download, files that are no model or do not fit in memory."""

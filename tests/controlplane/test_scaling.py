@@ -2,9 +2,13 @@
 
 import pytest
 
+from manifests.parse.merge import env_items
+from tests.testbed import compiling_vllm
 from tests.testbed.cluster_client import AUTOSCALERS, SYSTEM
-from tests.testbed.product import metric
+from tests.testbed.product import manifest, metric
+from tests.testbed.proxy import proxy_to
 from tests.testbed.services import SLOW_TOKENS, names, no_pod_restarted, synthetic, users
+from tests.testbed.siblings import shard
 from tests.testbed.streams import assert_finished, open_stream
 from tests.testbed.waiting import wait_until
 
@@ -129,3 +133,33 @@ def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
         assert "ScaledDown" not in cluster.kubectl("get", "-n", namespace, "events").stdout
     cluster.wait_for(namespace, ready=1)
     assert first.failures == more.failures == []
+
+
+def test_a_model_at_zero_is_prefetched_and_its_pods_take_from_each_other(
+    cluster, namespace, bucket, tmp_path
+):
+    files = {"config.json": b"{}", "model.safetensors": shard(20 << 20)}
+    bucket.put({f"m/{name}": content for name, content in files.items()})
+    with proxy_to(bucket.server.port) as store:
+        env = bucket.server.env | compiling_vllm.install(tmp_path)
+        env["AWS_ENDPOINT_URL"] = f"http://{store.address}"
+        env["HEADRACE_VLLM"] = f"/proc/self/root{env['HEADRACE_VLLM']}"  # not the pod's own /tmp
+        model = {"image": "localhost/headrace:test", "env": env_items(env)}
+        annotations = {"headrace.dev/engine": "vllm", "headrace.dev/prefetch-nodes": "1"}
+
+        def scale_to(replicas):
+            metadata, bounds = {"annotations": annotations}, {"minReplicas": replicas}
+            body = manifest("demo", bucket.uri("m"), model, metadata, maxReplicas=2, **bounds)
+            cluster.apply(namespace, body)
+            return cluster.wait_for(namespace, ready=replicas, prefetch=prefetched)["replicas"]
+
+        prefetched = {"wanted": 1, "nodes": ["node1"], "problem": ""}
+        assert scale_to(0) == []
+        store.bytes_down = 0
+        (first,) = scale_to(1)
+        replicas = scale_to(2)
+    assert store.bytes_down < 100_000
+    assert [r["sibling_bytes"] for r in replicas] == [sum(map(len, files.values()))] * 2
+    logs = {r["id"]: (cluster.folder / "pods" / namespace / r["id"] / "log") for r in replicas}
+    assert [id for id, log in logs.items() if "compiling" in log.read_text()] == [first["id"]]
+    assert cluster.get(namespace, "isvc", "demo")["status"]["prefetchedNodes"] == ["node1"]

@@ -1,12 +1,12 @@
 """Holds the informers of everything that the operator watches, and indexes them by service."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autoscaler.fleets.kubernetes.evictions import eviction_problem, is_evicted
+from autoscaler.fleets.kubernetes.evictions import eviction_problem
 from autoscaler.fleets.kubernetes.gpus.inventory import ClusterInventory
 from autoscaler.fleets.kubernetes.replicas import Suspension, pod_url, revision_label
 from autoscaler.fleets.kubernetes.resources import (
@@ -51,6 +51,17 @@ class ObjectName(NamedTuple):
 Reading = Object | str | None
 
 
+class PrefetchObjects(NamedTuple):
+    """The children of a service that keep its weights on nodes. They are no replicas."""
+
+    deployments: Sequence[Object] = ()
+    policies: Sequence[Object] = ()
+    pods: Sequence[Object] = ()  # those that have ended included
+
+
+_NO_PREFETCH = PrefetchObjects()
+
+
 @dataclass(frozen=True)
 class ServiceSnapshot:
     """One service and its children, as the informers had them at one moment.
@@ -68,7 +79,8 @@ class ServiceSnapshot:
     pods: list[Object]
     references: frozenset[ObjectName] = frozenset()  # what the parse of its manifest asked for
     namesakes: tuple[Object, ...] = ()  # manifests of another kind, which wait for its name
-    evicted_pods: tuple[Object, ...] = ()
+    ended_pods: tuple[Object, ...] = ()
+    prefetch: PrefetchObjects = _NO_PREFETCH
 
     @property
     def kind(self) -> Kind:
@@ -115,12 +127,12 @@ class ServiceSnapshot:
 
     def eviction_of(self, revision_object: Object | None, now_s: float) -> Problem | None:
         """Returns the eviction for which a revision lacks a replica, if there is one."""
-        if not revision_object or not self.evicted_pods:
+        if not revision_object or not self.ended_pods:
             return None
-        evicted = _of_revision(list(self.evicted_pods), revision_object)
+        ended = _of_revision(list(self.ended_pods), revision_object)
         pods = self.pods_of(revision_object)
         wanted = len(pods) if has_gangs(revision_object) else self.replica_count(revision_object)
-        return eviction_problem(evicted, pods, wanted, now_s)
+        return eviction_problem(ended, pods, wanted, now_s)
 
     def pods_of(self, revision_object: Object | None) -> list[Object]:
         return _of_revision(self.pods, revision_object)
@@ -251,8 +263,11 @@ class ClusterCache:
             return None
         manifest, *namesakes = live
 
-        def children(kind: str) -> list[Object]:
-            return [item for item in self.children[kind].of(key) if is_child(item, manifest)]
+        def children(kind: str, *, prefetch: bool = False) -> list[Object]:
+            items = self.children[kind].of(key)
+            return [o for o in items if is_child(o, manifest) and _is_prefetch(o) == prefetch]
+
+        pods = [pod for pod in self.pods.of(key) if not _is_prefetch(pod)]
 
         headless = [
             s for s in children("Service") if names.REVISION_LABEL in s["metadata"]["labels"]
@@ -271,10 +286,15 @@ class ClusterCache:
             rejected_edit_changes_keys=parsed.rejected_edit_changes_keys,
             revision_objects=revision_objects,
             gangs=children("StatefulSet"),
-            pods=[pod for pod in self.pods.of(key) if not has_ended(pod)],
+            pods=[pod for pod in pods if not has_ended(pod)],
             references=frozenset(readings),
             namesakes=tuple(namesakes),
-            evicted_pods=tuple(filter(is_evicted, self.pods.of(key))),
+            ended_pods=tuple(filter(has_ended, pods)),
+            prefetch=PrefetchObjects(
+                children("Deployment", prefetch=True),
+                children("NetworkPolicy", prefetch=True),
+                list(filter(_is_prefetch, self.pods.of(key))),
+            ),
         )
 
     def _manifests(self, key: str) -> list[Object]:
@@ -300,7 +320,7 @@ class ClusterCache:
     def _is_replica(self, pod: Object) -> bool:
         """Returns whether a pod belongs to a service that exists."""
         is_managed = pod["metadata"]["labels"].get(names.MANAGED_BY) == "headrace"
-        return is_managed and bool(self._manifests(_child_key(pod)))
+        return is_managed and not _is_prefetch(pod) and bool(self._manifests(_child_key(pod)))
 
     def _parse(
         self,
@@ -409,6 +429,11 @@ def _manifest_key(manifest: Object) -> str:
     return owner_key(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
 
 
+def _is_prefetch(item: Object) -> bool:
+    return names.SERVICE_LABEL not in item["metadata"].get("labels", {})
+
+
 def _child_key(item: Object) -> str:
-    name = dig(item, "metadata", "labels", names.SERVICE_LABEL) or ""
+    labels = item["metadata"].get("labels", {})
+    name = labels.get(names.SERVICE_LABEL) or labels.get(names.PREFETCH_LABEL, "")
     return f"{item['metadata']['namespace']}/{name}"

@@ -15,15 +15,12 @@ _DISK_CURE = (
 )
 
 
-def is_evicted(pod: Object) -> bool:
-    return bool(dig(pod, "status", "reason") == "Evicted")
-
-
 def eviction_problem(
-    evicted: Sequence[Object], pods: Sequence[Object], wanted: int, now_s: float
+    ended: Sequence[Object], pods: Sequence[Object], wanted: int, now_s: float
 ) -> Problem | None:
     """Names a revision's last eviction, until it has its replicas or a later pod is ready."""
     ready = [pod for pod in pods if condition(pod, "Ready").get("status") == "True"]
+    evicted = [pod for pod in ended if dig(pod, "status", "reason") == "Evicted"]
     last = max(evicted, key=lambda pod: (_evicted_at_s(pod), pod["metadata"]["name"]), default=None)
     if not last or len(ready) >= wanted or now_s - _evicted_at_s(last) > _RELEVANT_FOR_S:
         return None

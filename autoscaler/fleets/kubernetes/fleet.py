@@ -25,6 +25,7 @@ from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
 from autoscaler.fleets.kubernetes.reconcile import RESYNC_EVERY_S, Reconciler
 from autoscaler.fleets.kubernetes.references import ReferencePoller
 from autoscaler.fleets.kubernetes.replicas import pod_url
+from autoscaler.fleets.kubernetes.siblings import SiblingDirectory
 from autoscaler.fleets.kubernetes.state import read_state
 from autoscaler.fleets.kubernetes.writer import Writer
 from autoscaler.jitter import next_due_s
@@ -95,6 +96,7 @@ class KubeFleet:
         self._api, self._cache, self._election, self._session = api, cache, election, session
         self._references = ReferencePoller(api, on_change=cache.dirty.add)
         self._services: dict[str, _TrackedService] = {}
+        self._siblings = SiblingDirectory(token)
         self._errors = ServiceErrors()
         clock = asyncio.get_running_loop().time
         self._gpus = ClusterGpus(cache.inventory, lambda s: self._tracked(s).snapshot, clock)
@@ -268,21 +270,25 @@ class KubeFleet:
         if not snapshot:
             return None
         if key not in self._services:
-            prober = Prober(self._session, on_change=partial(self._stale.add, key))
+            introduce = partial(self._siblings.introduce, snapshot.key)
+            prober = Prober(self._session, partial(self._stale.add, key), introduce)
             writer = Writer(self._api, self._cache, self._election)
             self._services[key] = _TrackedService(snapshot, prober, writer)
         tracked = self._services[key]
         tracked.snapshot = snapshot
         self._references.track(key, snapshot)
-        urls = {pod["metadata"]["uid"]: url for pod in snapshot.pods if (url := pod_url(pod))}
+        pods = [*snapshot.pods, *snapshot.prefetch.pods]
+        urls = {pod["metadata"]["uid"]: url for pod in pods if (url := pod_url(pod))}
         tracked.prober.wants_timings = bool(snapshot.service and snapshot.service.scaling.objective)
         tracked.prober.set_targets(urls)
+        self._siblings.update(snapshot.key, pods, tracked.prober.probes)
         return tracked
 
     def _untrack(self, key: str) -> None:
         tracked = self._services.pop(key)
         self._changed.add(tracked.snapshot.key)
         tracked.prober.close()
+        self._siblings.update(tracked.snapshot.key, [], {})
         self._gpus.forget(tracked.snapshot.key)
         self._references.untrack(key)
 

@@ -15,6 +15,7 @@ from autoscaler.fleets.kubernetes.cache import (
     owner_key,
 )
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
+from autoscaler.fleets.kubernetes.prefetch import ensure_prefetch
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.fleets.kubernetes.resize import Resizer
 from autoscaler.fleets.kubernetes.state import (
@@ -96,6 +97,10 @@ class Reconciler:
         warnings = service_warnings(service, latest) if service else ()
         if service and service.http_route and not self._cache.http_routes.is_served:
             warnings += ("router.route makes no HTTPRoute: this cluster has no Gateway API",)
+        if service and not blocker:
+            warnings += await self._ensure_prefetch(snapshot, service)
+        if state and state.prefetched:
+            warnings += state.prefetched.warnings
         access = state.access if state else Access()
         if access.keys and access.problem:
             warnings += (access.problem,)
@@ -117,6 +122,7 @@ class Reconciler:
             gpus=gpus,
             learnt=state.learnt if state else None,
             pull_wait=state.pull_wait if state else "",
+            prefetched=state.prefetched if state else None,
             last_start=state.last_start if state else None,
         )
         # The status comes first: it holds the rollout's history, which must survive a crash below.
@@ -169,9 +175,7 @@ class Reconciler:
     ) -> Object:
         """Applies the revision object of the present manifest and credentials, and returns it."""
         manifest = snapshot.manifest
-        digest = token_digest(replica_token(self._token, service.key))
-        credentials = await self._credentials(snapshot, service)
-        context = PodContext(self._cache.settings, credentials, digest)
+        context = await self._pod_context(snapshot, service)
         revision = children.revision_of(service, context)
         live = snapshot.revision_object(revision)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
@@ -194,6 +198,25 @@ class Reconciler:
             paused = child | {"spec": child["spec"] | {"paused": True}}
             await self._writer.scale(await self._writer.ensure(paused, manifest), 0)
         return await self._writer.ensure(child, manifest)
+
+    async def _ensure_prefetch(
+        self, snapshot: ServiceSnapshot, service: ServiceSpec
+    ) -> tuple[str, ...]:
+        """Applies the prefetch objects. A failure is only a warning, since replicas need none."""
+        try:
+            template = None
+            if service.prefetch_nodes and not service.stopped:
+                context = await self._pod_context(snapshot, service)
+                template = children.pod_template(snapshot.manifest, service, context)
+            await ensure_prefetch(self._writer, self._cache.inventory, snapshot, template)
+        except (KubeError, MissingSecret, NameTaken) as error:
+            return (f"the prefetch pods cannot be made: {error}",)
+        return ()
+
+    async def _pod_context(self, snapshot: ServiceSnapshot, service: ServiceSpec) -> PodContext:
+        digest = token_digest(replica_token(self._token, service.key))
+        credentials = await self._credentials(snapshot, service)
+        return PodContext(self._cache.settings, credentials, digest)
 
     async def _credentials(self, snapshot: ServiceSnapshot, service: ServiceSpec) -> Credentials:
         """Returns the storage credentials, read again at each resync and sooner after a failure."""

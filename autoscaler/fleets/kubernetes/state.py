@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from autoscaler.fleets.interface import Access, ServiceState
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
+from autoscaler.fleets.kubernetes.prefetch import read_prefetched
 from autoscaler.fleets.kubernetes.replicas import (
     Suspension,
     gang_replica,
@@ -58,6 +59,7 @@ def read_state(
         traffic_split=split,
         access=access,
         learnt=read_learnt(snapshot.manifest) if service.scaling.objective else None,
+        prefetched=read_prefetched(snapshot, now_s),
         nominations=read_nominations(snapshot.manifest),
     )
 

@@ -7,6 +7,7 @@ Every kind has those fields, and adds its own.
 from contextlib import suppress
 from typing import NamedTuple
 
+from autoscaler.fleets.interface import Prefetched
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.policy.objective.learnt import Learnt
@@ -59,6 +60,7 @@ class StatusInputs(NamedTuple):
     gpus: GpuStatus | None  # None if it asks for none, or if GPUs are not shared
     pull_wait: str = ""  # why a replica's pull waits for its store
     last_start: StartTimes | None = None
+    prefetched: Prefetched | None = None
 
 
 def render_status(
@@ -139,6 +141,8 @@ def _common_status(manifest: Object, inputs: StatusInputs, settings: Settings, n
     # It is kept at zero replicas, where it says what the next start may cost.
     if last_start := _start_fields(inputs.last_start) or dig(manifest, "status", "lastStart"):
         status["lastStart"] = last_start
+    if inputs.prefetched:
+        status["prefetchedNodes"] = list(inputs.prefetched.nodes)
     if inputs.learnt:
         status["learnt"] = inputs.learnt.to_json()
     if inputs.gpus:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from autoscaler.fleets.interface import FleetState, ServiceState
 from autoscaler.fleets.local.learnt_store import LearntStore
 from autoscaler.fleets.local.machine import Machine
+from autoscaler.fleets.local.prefetch import Prefetches
 from autoscaler.fleets.local.process import Launcher, is_alive, send_signal
 from autoscaler.fleets.local.run_dir import LocalService, ReplicaProcess, Rollout, RunDir
 from autoscaler.fleets.local.spares import Spares
@@ -30,7 +31,7 @@ _BACKOFF_RESET_S = 60  # a replica that served this long wipes out the failures 
 _MAX_UNRESPONSIVE_S = 20
 _MAX_UNRESPONSIVE_LOADING_S = 120  # imports and loading can keep a healthy replica from answering
 _EXIT_GRACE_S = 20
-_SPARES = "the spares"  # in the place of a service's key
+_SPARES, _PREFETCHES = "the spares", "the prefetches"  # in the place of a service's key
 _RevisionKey = tuple[str, str]  # a service's key, and one of its revisions
 
 
@@ -70,6 +71,7 @@ class LocalFleet:
         self._learnt_store = learnt_store
         self._run_dir, self._machine, self._launcher = run_dir, machine, launcher
         self._prober, self._spares = prober, Spares(run_dir, machine, launcher)
+        self._prefetches = Prefetches(run_dir, machine, launcher)
         self._processes = {process.id: process for process in run_dir.replica_processes()}
         self._rollouts = run_dir.rollouts()
         self._sizes: dict[str, int] = {}  # the count last asked for, by service key
@@ -91,8 +93,11 @@ class LocalFleet:
                 with self._errors.catch(process.id, "drain it"):
                     self._drain(process)
         self._reap()
+        with self._errors.catch(_PREFETCHES, "start or stop one"):
+            self._prefetches.reconcile(served.service for served in services.values())
         self._prober.wants_timings = any(s.service.scaling.objective for s in services.values())
-        self._prober.set_targets({p.id: p.url for p in self._processes.values()})
+        urls = {process.id: process.url for process in self._processes.values()}
+        self._prober.set_targets(urls | self._prefetches.urls)
         if not self._has_synced:  # or the first route table would lack the adopted replicas
             await self._prober.wait_for_first_attempts()
             self._has_synced = True
@@ -102,7 +107,7 @@ class LocalFleet:
         removed = self._sizes.keys() - services.keys()
         for key in removed:
             del self._sizes[key]
-        self._errors.retain({*services, *self._processes, _SPARES})
+        self._errors.retain({*services, *self._processes, _SPARES, _PREFETCHES})
         states = self._states = {
             key: state
             for key, served in services.items()
@@ -146,6 +151,7 @@ class LocalFleet:
     async def drain_all(self) -> None:
         """Drains every replica, kills the spares, and returns when the replicas have exited."""
         self._spares.reconcile([], [])
+        self._prefetches.reconcile([])
         for process in self._processes.values():
             self._drain(process)
         while self._processes:
@@ -205,6 +211,7 @@ class LocalFleet:
             notes=(*service.warnings, *fit.notes),
             traffic_split=split,
             access=served.access,
+            prefetched=self._prefetches.status(service, self._prober.probes),
             learnt=self._learnt_store.load(key, fit.engine) if service.scaling.objective else None,
         )
 

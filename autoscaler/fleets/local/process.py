@@ -51,8 +51,13 @@ class Launcher:
         self._token, self._parent_pipe = token, parent_pipe
         self._children: dict[str, subprocess.Popen[bytes]] = {}  # adopted replicas are not here
 
-    def start(self, service: ServiceSpec, gpus: list[str], spare: bool = False) -> ReplicaProcess:
-        """Starts a replica. A spare waits before its pull until its hold file is removed."""
+    def start(
+        self, service: ServiceSpec, gpus: list[str], spare: bool = False, prefetch: bool = False
+    ) -> ReplicaProcess:
+        """Starts a replica. A spare waits before its pull until its hold file is removed.
+
+        With `prefetch` it only pulls, and `gpus` is empty.
+        """
         replica_id = f"{service.name[:50]}-{secrets.token_hex(3)}"
         env = self._environment(service, gpus)
         # The socket is opened here and handed over, so nothing can take the port in between.
@@ -75,6 +80,9 @@ class Launcher:
             engine = self._machine.fit(service).engine
             uri = service.storage_uri or ""
             real_gpus = 0 if engine == "synthetic" else len(gpus)
+            if prefetch:
+                options.append("--prefetch")
+                real_gpus = self._machine.fit(service).gpus  # they decide which engine `auto` is
             args = service.serve_args(*options, engine=engine, gpus=real_gpus, uri=uri)
             child = self._children[replica_id] = subprocess.Popen(
                 tie_to_parent([*self._command, *args, *flags]),

@@ -75,11 +75,16 @@ class RunDir:
         self._write("services.json", _SERVICES.dump_json(services))
 
     def replica_processes(self) -> list[ReplicaProcess]:
-        file = self.path / "replicas.json"
-        return _RECORDS.validate_json(file.read_bytes()) if file.exists() else []
+        return self._read_records("replicas.json")
 
     def save_replica_processes(self, records: list[ReplicaProcess]) -> None:
         self._write("replicas.json", _RECORDS.dump_json(records))
+
+    def prefetch_processes(self) -> list[ReplicaProcess]:
+        return self._read_records("prefetches.json")
+
+    def save_prefetch_processes(self, records: list[ReplicaProcess]) -> None:
+        self._write("prefetches.json", _RECORDS.dump_json(records))
 
     def rollouts(self) -> dict[str, Rollout]:
         file = self.path / "rollouts.json"
@@ -115,6 +120,10 @@ class RunDir:
 
     def hold_files(self) -> list[Path]:
         return list(self.path.glob("*.hold"))
+
+    def _read_records(self, name: str) -> list[ReplicaProcess]:
+        file = self.path / name
+        return _RECORDS.validate_json(file.read_bytes()) if file.exists() else []
 
     def _write(self, name: str, data: bytes) -> None:
         """Replaces a file atomically, since another process may be reading it."""

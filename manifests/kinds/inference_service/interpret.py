@@ -62,12 +62,15 @@ from manifests.parse.metadata import (
     ENGINE_ANNOTATION,
     NETWORK_TIER_ANNOTATION,
     NODE_WAIT_ANNOTATION,
+    PREFETCH_ANNOTATION,
     RESERVED_SLOTS_ANNOTATION,
     ROUTING_ANNOTATION,
     validate_names,
 )
 from manifests.parse.schema import Container, Metadata, PodFields
+from manifests.parse.uri import parse_uri
 from manifests.spec import EngineName, ServiceSpec
+from manifests.stores.folders import ClaimUri, FolderUri
 
 # The fields of KServe's that Headrace does not honour, each with the reason that the user is given.
 REFUSED_FIELDS = {
@@ -203,6 +206,10 @@ def parse_inference_service(
         warnings[:0] = _open_service_warnings(inputs, unread_key_source, custom, local)
 
     scaling = read_scaling(metadata, predictor, warnings)
+    prefetch_nodes = int(annotations.get(PREFETCH_ANNOTATION, 0))
+    if prefetch_nodes and not _can_prefetch(layout.uri):
+        warnings.append(f"{PREFETCH_ANNOTATION} is ignored: this model is not downloaded")
+        prefetch_nodes = 0
     canary_percent = predictor.canary_traffic_percent
     return ServiceSpec(
         name=metadata.name,
@@ -223,6 +230,7 @@ def parse_inference_service(
         runtime_version=model.runtime_version or "",
         canary_percent=None if canary_percent == 100 else canary_percent,
         node_wait_s=int(annotations.get(NODE_WAIT_ANNOTATION, ServiceSpec.node_wait_s)),
+        prefetch_nodes=prefetch_nodes,
         **front._asdict(),
         by_prefix=annotations.get(ROUTING_ANNOTATION) != "least-loaded",
         cache_per_key=annotations.get(CACHE_PER_KEY_ANNOTATION) == "true",
@@ -240,6 +248,10 @@ def parse_inference_service(
         claimed_gpus=claimed_gpus,
         warnings=bounded_warnings(warnings),
     )
+
+
+def _can_prefetch(uri: str | None) -> bool:
+    return bool(uri) and not isinstance(parse_uri(uri or ""), FolderUri | ClaimUri)
 
 
 def _check_unsupported_fields(fields: Object, path: FieldPath, warnings: list[str]) -> None:

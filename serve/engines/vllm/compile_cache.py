@@ -66,7 +66,7 @@ def open_cache(
         _remove_least_recently_used(root.parent)
     with suppress(OSError):  # an earlier start has made it
         (root / _MODEL_INFOS).symlink_to(os.path.relpath(model_infos, root))
-    folders |= {"compiled": root, _MODEL_INFOS: model_infos}
+    folders = {"compiled": root, _MODEL_INFOS: model_infos} | folders  # the most useful first
     return CompileCache(key, folders), {ROOT_VARIABLE: str(root)}
 
 

@@ -1,0 +1,109 @@
+"""Renders the pods that put a service's weights on nodes before a replica needs them.
+
+A prefetch pod is the replica's own container without its GPUs, so it has the same image, files and
+rights. It pulls, keeps the weights from eviction, and gives them to its siblings.
+"""
+
+import hashlib
+
+from headrace_core.kube.objects import Object, dig
+from manifests import names
+from manifests.parse.merge import deduplicate, merge
+
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_DISK = "ephemeral-storage"
+# The rest of a replica's pod is about where it runs, and what it runs beside.
+_POD_FIELDS = (
+    "automountServiceAccountToken",
+    "dnsConfig",
+    "enableServiceLinks",
+    "hostAliases",
+    "hostPID",
+    "imagePullSecrets",
+    "securityContext",
+    "serviceAccountName",
+    "shareProcessNamespace",
+    "tolerations",
+)
+_CLAIMED_VOLUMES = ("persistentVolumeClaim", "ephemeral")  # they may attach to one node only
+_REPLICA_LABELS = (names.SERVICE_LABEL, names.REVISION_LABEL, names.KSERVE_SERVICE_LABEL)
+
+
+def prefetch_selector(name: str) -> dict[str, str]:
+    """Returns the labels of a service's prefetch objects. No selector of replicas matches them."""
+    return {names.MANAGED_BY: "headrace", names.PREFETCH_LABEL: names.shorten(name)}
+
+
+def node_suffix(node: str) -> str:
+    return hashlib.sha256(node.encode()).hexdigest()[:8]
+
+
+def with_prefetch_affinity(spec: Object, name: str) -> Object:
+    """Has a replica prefer the nodes of its service's prefetch pods."""
+    term = {
+        "labelSelector": {"matchLabels": prefetch_selector(name)},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    own = dig(spec, "affinity", "podAffinity", _PREFERRED) or []
+    terms = [*(own if isinstance(own, list) else [own]), {"weight": 100, "podAffinityTerm": term}]
+    return merge(spec, {"affinity": {"podAffinity": {_PREFERRED: terms}}})
+
+
+def prefetch_deployment_spec(name: str, replica_template: Object, node: str) -> Object:
+    """Returns the spec of the Deployment that keeps one prefetch pod on a node."""
+    selector = prefetch_selector(name) | {names.PREFETCH_NODE_LABEL: node_suffix(node)}
+    metadata = replica_template["metadata"]
+    labels = {k: v for k, v in metadata["labels"].items() if k not in _REPLICA_LABELS}
+    # It must not keep a node that nothing else needs from being removed.
+    annotations = metadata["annotations"] | {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "true"
+    }
+    for own in (names.CLAIMED_GPUS_ANNOTATION, names.FABRIC_ANNOTATION):
+        annotations.pop(own, None)
+    return {
+        "replicas": 1,
+        "revisionHistoryLimit": 1,
+        "strategy": {"type": "Recreate"},  # two pods would need the disk twice
+        "selector": {"matchLabels": selector},
+        "template": {
+            "metadata": {"labels": labels | selector, "annotations": annotations},
+            "spec": _pod_spec(replica_template["spec"], node),
+        },
+    }
+
+
+def _pod_spec(replica: Object, node: str) -> Object:
+    init_containers = replica.get("initContainers", [])
+    sidecar = next((c for c in init_containers if c["name"] == "headrace"), None)
+    claimed = {v["name"] for v in replica["volumes"] if v.keys() & _CLAIMED_VOLUMES}
+    container = _container(sidecar or replica["containers"][0], replica["containers"][0], claimed)
+    ours = [c for c in init_containers if c["name"].startswith("headrace-")]
+    mounted = {mount["name"] for c in (container, *ours) for mount in c["volumeMounts"]}
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    spec = {field: replica[field] for field in _POD_FIELDS if field in replica} | {
+        "affinity": {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [on_node]}}},
+        "containers": [container],
+        "terminationGracePeriodSeconds": 5,
+        "volumes": [volume for volume in replica["volumes"] if volume["name"] in mounted],
+    }
+    return spec | {"initContainers": ours} if ours else spec
+
+
+def _container(serve: Object, main: Object, claimed_volumes: set[str]) -> Object:
+    resources = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
+    for section, amounts in resources.items():
+        if disk := dig(main, "resources", section, _DISK):
+            amounts[_DISK] = disk
+    # A CUDA image would otherwise be shown every GPU of the node.
+    no_gpus = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+    kept = {
+        k: v for k, v in serve.items() if k not in ("lifecycle", "restartPolicy", "volumeDevices")
+    }
+    return kept | {
+        "name": names.MODEL_CONTAINER,
+        "args": ["serve", "--prefetch", *(arg for arg in serve["args"][1:] if arg != "--gang")],
+        "env": deduplicate([*serve["env"], no_gpus]),
+        "resources": resources,
+        "volumeMounts": [m for m in serve["volumeMounts"] if m["name"] not in claimed_volumes],
+    }
