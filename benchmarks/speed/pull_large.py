@@ -1,4 +1,4 @@
-"""Pulls 20 GiB from MinIO, inside a cgroup that allows 256 MiB of memory."""
+"""Pulls 20 GiB from MinIO over TLS, verified, inside a cgroup that allows 256 MiB of memory."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.speed.pull import SIZE_BYTES
 from benchmarks.speed.row import CannotRun, Figure
-from benchmarks.speed.store import MIB, minio_bucket, put_shards, transfer
+from benchmarks.speed.store import MIB, minio_over_tls, push_shards, transfer
 from tests.testbed.product import HEADRACE
 
 LIMIT_BYTES = 256 * MIB
@@ -15,8 +15,8 @@ LIMIT_BYTES = 256 * MIB
 
 def measure(runs: int, scratch: Path) -> Iterator[Figure]:
     size_bytes, target = 10 * SIZE_BYTES, scratch / "pulled"
-    with _memory_cgroup(LIMIT_BYTES) as procs_file, minio_bucket(scratch) as bucket:
-        uri = put_shards(bucket, scratch, size_bytes)
+    with _memory_cgroup(LIMIT_BYTES) as procs_file, minio_over_tls(scratch):
+        uri = push_shards(scratch, size_bytes)
         join_cgroup = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', procs_file]
         command = [*join_cgroup, *HEADRACE, "pull", uri, target]
         transfers = [transfer(command, target, size_bytes) for _ in range(runs)]
