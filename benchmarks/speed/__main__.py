@@ -21,6 +21,7 @@ from tests.testbed import isolate
 ROWS = [
     "pull",
     "pull_large",
+    "pull_resume",
     "second_replica",
     "siblings",
     "first_token",

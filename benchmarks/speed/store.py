@@ -90,7 +90,7 @@ def push_shards(scratch: Path, size_bytes: int) -> str:
 
 
 def upload_shards(scratch: Path, size_bytes: int) -> str:
-    """Is `push_shards` by a tool that leaves no hash but the ETag, which is the dearest to check."""
+    """Is `push_shards` by a tool that leaves no hash but the ETag, the dearest to check."""
     config = Config(request_checksum_calculation="when_required")
     client = boto3.Session().client("s3", config=config)
     with _shards(scratch, size_bytes) as folder:

@@ -7,6 +7,7 @@ from typer import Exit, Option, Typer
 from headrace.cli import (
     apply,
     autoscaler,
+    cache,
     chat,
     check,
     gateway,
@@ -39,6 +40,7 @@ for module in (
     *(serve, gateway, autoscaler, pre_stop),
 ):
     app.add_typer(module.app)
+app.add_typer(cache.app, name="cache", rich_help_panel="Weights")
 app.add_typer(job.app, name="job", rich_help_panel="Training")
 
 

@@ -39,15 +39,14 @@ def object_checksums(size: int, etag: str, seen: Headers | None, head: Head) -> 
         return checksums
     match = MD5_ETAG.fullmatch(etag)
     parts = int(match["parts"] or 0) if match else 0
+    of_parts = []
     if match and headers and _etag_is_md5(headers):
         md5 = Checksum("md5", match["md5"].lower(), advice=_ETAG_ADVICE)
         if not parts:
             return [md5]
-    else:
-        md5 = None
+        of_parts.append(md5)
     if seen is not None:
         headers = head(None)  # the answer for a range has no checksum
-    of_parts = [md5] if md5 else []
     for algorithm in _NATIVE:
         value, _, count = headers.get(f"x-amz-checksum-{algorithm}", "").partition("-")
         if checksum := Checksum.from_base64(algorithm, value):
@@ -59,11 +58,13 @@ def object_checksums(size: int, etag: str, seen: Headers | None, head: Head) -> 
     return checksums
 
 
+def etags_may_be_md5() -> bool:
+    return os.environ.get(_ETAG_VARIABLE, "").lower() not in ("0", "false")
+
+
 def _etag_is_md5(headers: Headers) -> bool:
     """Returns whether encryption leaves the ETag an MD5, which only AWS's default kind does."""
-    if os.environ.get(_ETAG_VARIABLE, "").lower() in ("0", "false"):
-        return False
-    if headers.get("x-amz-storage-class") == "EXPRESS_ONEZONE":
+    if not etags_may_be_md5() or headers.get("x-amz-storage-class") == "EXPRESS_ONEZONE":
         return False
     encryption = headers.get("x-amz-server-side-encryption")
     return not encryption or (encryption == "AES256" and headers.get("server") == "AmazonS3")

@@ -40,6 +40,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         )  # returns the Throttle, or the like, of a new connection
         self.faults = []  # "stall" or "close", each used on one connection
         self.fault_after_bytes = 100_000
+        self.is_down = False  # drops every connection, as a server that is restarting does
         self.on_fault = lambda: None
         self.closing = threading.Event()
 
@@ -56,7 +57,7 @@ class _Connection(socketserver.BaseRequestHandler):
         sent, pace = 0, proxy.pace()
         while True:
             readable, _, _ = select.select([client, upstream], [], [])
-            if not (data := readable[0].recv(65536)):
+            if proxy.is_down or not (data := readable[0].recv(65536)):
                 return
             if readable[0] is client:
                 proxy.requests.append(data.partition(b"\r\n")[0].decode(errors="replace"))

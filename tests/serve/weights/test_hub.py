@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -11,10 +12,12 @@ from huggingface_hub import constants, hf_hub_url
 
 from headrace_core.errors import BadInput, HeadraceError
 from serve.weights import hub, ranges
-from serve.weights.fetch import open_source
+from serve.weights.fetch import model_weights, open_source
 from serve.weights.source import File, StoreUnreachable
+from serve.weights.verify import BadFile
+from tests.serve.weights.stub_s3 import asked_range, serving
 from tests.serve.weights.test_cache import pull_to_cache
-from tests.serve.weights.test_s3 import contents
+from tests.serve.weights.test_s3 import contents, ignore_progress
 
 pytestmark = pytest.mark.heavy
 URI = "hf://acme/model:refs/pr/1"
@@ -50,7 +53,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif isinstance(fault, bytes):
             self.respond(200, fault)
         elif fault:
-            self.respond(fault, b"{}", {"retry-after": "300"})
+            self.respond(fault, b"{}", {"retry-after": "300", "x-error-message": "Its words."})
         elif url.path == REVISION_PATH:
             self.respond(200, json.dumps({"id": "acme/model", "sha": COMMIT}).encode())
         elif url.path == TREE_PATH and url.query == "cursor=2":
@@ -58,9 +61,10 @@ class HubHandler(BaseHTTPRequestHandler):
         elif url.path == TREE_PATH:
             link = f'<{constants.ENDPOINT}{TREE_PATH}?cursor=2>; rel="next"'
             self.respond(200, json.dumps(FIRST_PAGE).encode(), {"link": link})
+        elif url.path.startswith(FILES_PATH) and self.server.redirect:
+            self.respond(*self.server.redirect(url.path.removeprefix(FILES_PATH)))
         elif url.path.startswith(FILES_PATH):
-            first, last = map(int, self.headers["range"].removeprefix("bytes=").split("-"))
-            self.respond(206, FILES[url.path.removeprefix(FILES_PATH)][first : last + 1])
+            self.respond(206, asked_range(self, FILES[url.path.removeprefix(FILES_PATH)]))
         else:
             self.respond(404, b"{}")
 
@@ -79,6 +83,7 @@ class HubHandler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.faults, server.requests, server.closing = {}, [], threading.Event()
+        server.redirect = None  # turns a file's name into a status, a body and headers
         # The library derives these from its variables once, at import.
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -107,11 +112,60 @@ def test_files_are_read_by_range_from_the_listed_commit_with_the_token(server, m
     assert {token for _, token in server.requests} == {"Bearer secret"}
 
 
+def test_a_file_is_resolved_once_and_again_only_when_its_address_expires(server, monkeypatch):
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 1)
+    resolved, tokens, served, lock = [], [], [], threading.Lock()
+
+    def cdn(request):
+        _, signature, name = request.path.split("/")
+        with lock:
+            tokens.append(request.headers["authorization"])
+            if served.count(request.path) == 4 and signature == "1":
+                return 403, {}, b"expired"
+            served.append(request.path)
+        return 206, {}, asked_range(request, FILES[name])
+
+    def redirect(name):
+        resolved.append(name)
+        return 302, b"", {"location": f"http://{host}/{resolved.count(name)}/{name}"}
+
+    server.redirect = redirect
+    with serving(cdn) as host:
+        assert contents(pull_to_cache(URI).folder) == FILES
+    assert sorted(resolved) == ["config.json", "model.safetensors", "model.safetensors"]
+    assert len(served) == 12 and set(tokens) == {None}
+
+
+def test_the_hub_s_rate_limit_is_waited_out(server):
+    asked_s, waits = [], []
+
+    def limit_once(name):
+        if name == "model.safetensors":
+            asked_s.append(time.monotonic())
+            if len(asked_s) == 1:
+                return 429, b"", {"ratelimit": '"resolvers";r=0;t=1'}
+        return 206, FILES[name]
+
+    server.redirect = limit_once
+    with model_weights(URI, ignore_progress, on_wait=waits.append) as weights:
+        assert contents(weights.folder) == FILES
+    assert len(asked_s) == 2 and asked_s[1] - asked_s[0] >= 1
+    assert "answered 429" in waits[0].cause and waits[-1] is None
+
+
+def test_each_file_is_checked_against_the_hub_s_hash(server):
+    server.faults[f"{FILES_PATH}model.safetensors"] = b"0123456780"
+    with pytest.raises(BadFile, match=rf"model\.safetensors of hf://acme/model .* gives {SHA256}"):
+        pull_to_cache(URI)
+    server.faults.clear()
+    assert pull_to_cache(URI).checks == {"config.json": "git-sha1", "model.safetensors": "sha256"}
+
+
 @pytest.mark.parametrize("path", [REVISION_PATH, TREE_PATH, f"{FILES_PATH}config.json"])
 @pytest.mark.parametrize("status", [401, 403, 404])
 def test_a_missing_private_or_gated_model_is_bad_input(server, path, status):
     server.faults[path] = status
-    with pytest.raises(BadInput, match=rf"{URI} was not found \({status}\)"):
+    with pytest.raises(BadInput, match=rf"{URI} was not found \({status}: Its words\.\)"):
         pull_to_cache(URI)
 
 

@@ -4,9 +4,6 @@ import base64
 import json
 import os
 import ssl
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -18,6 +15,7 @@ from manifests.stores.image import DOCKER_HUB_HOSTS
 from manifests.stores.logins import LOGINS_VARIABLE, find_logins, login_server
 from serve.weights.image.source import ImageSource
 from serve.weights.source import StoreUnreachable
+from tests.serve.weights.stub_s3 import serving
 from tests.serve.weights.test_cache import pull_to_cache
 from tests.serve.weights.test_image import FILES, MODEL
 from tests.serve.weights.test_s3 import contents
@@ -31,36 +29,6 @@ BASIC = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 def config(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     return tmp_path / "config.json"
-
-
-@contextmanager
-def serving(answer):
-    """Runs a server whose `answer` turns a request into a status, headers and a body."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            status, headers, body = answer(self)
-            self.send_response(status)
-            for name, value in (headers | {"content-length": len(body)}).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_POST = do_GET
-
-        def handle(self):
-            if self.request.recv(1, 2) == b"\x16":  # it peeks, and refuses a TLS handshake at once
-                self.request.recv(65536)
-                self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
-            else:
-                super().handle()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(

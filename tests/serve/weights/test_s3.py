@@ -1,18 +1,24 @@
 """Tests pulls from and pushes to a real S3 server."""
 
+import io
+import os
 import random
 import ssl
 import tracemalloc
 
 import pytest
 import trustme
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
 
 from headrace_core.errors import BadInput, HeadraceError
+from manifests.parse.uri import parse_uri
 from serve.weights import disk, download, ranges
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push
-from serve.weights.s3_client import endpoint_url
+from serve.weights.s3_client import S3Bucket, endpoint_url
 from serve.weights.source import SourceChanged, StoreUnreachable
+from tests.serve.weights.stub_s3 import s3_error
 from tests.testbed import s3
 from tests.testbed.proxy import proxy_to
 
@@ -236,6 +242,57 @@ def test_refused_credentials_are_named_but_not_shown(strict_bucket, pulled, monk
     with pytest.raises(HeadraceError, match="refused the credentials") as refusal:
         pulled(strict_bucket.uri("m"))
     assert "not-the-secret" not in str(refusal.value)
+
+
+def test_a_refusal_keeps_the_store_s_reason_and_is_not_tried_again(stub, pulled):
+    reason = "User is not authorized to perform: kms:Decrypt"
+    stub.objects, stub.fault = (
+        {"a": b"a"},
+        lambda name: name and s3_error(403, "AccessDenied", reason),
+    )
+    with pytest.raises(HeadraceError, match=f"AccessDenied in GetObject: {reason}"):
+        pulled(stub.URI)
+    assert stub.reads == ["a"]
+
+
+def test_a_role_that_cannot_be_assumed_is_not_blamed_on_the_bucket(
+    stub, pulled, tmp_path, monkeypatch
+):
+    """The stub is the endpoint of every AWS service, so of STS too."""
+    reason = "Not authorized to perform sts:AssumeRoleWithWebIdentity"
+    body = f"<ErrorResponse><Error><Code>AccessDenied</Code><Message>{reason}</Message></Error>"
+    stub.fault = lambda name: (403, {}, f"{body}</ErrorResponse>".encode())
+    (tmp_path / "token").write_text("a made-up token")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/made-up")
+    with pytest.raises(HeadraceError, match=f"in AssumeRoleWithWebIdentity: {reason}"):
+        pulled(stub.URI)
+
+
+@pytest.mark.parametrize("variable", ["S3_ENDPOINT", "AWS_ENDPOINT_URL"])
+def test_aws_s_own_endpoint_leads_to_a_bucket_in_another_region(stub, monkeypatch, variable):
+    """Every request is answered inside the client, so that none is sent."""
+    for name in ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, "https://s3.amazonaws.com")
+    bucket, hosts = S3Bucket(parse_uri(stub.URI)), []
+
+    def answer(request, **event):
+        hosts.append(request.url.split("/")[2])
+        status, headers, body = 200, {}, b"<ListBucketResult/>"
+        if "eu-west-1" not in hosts[-1]:
+            region = {"x-amz-bucket-region": "eu-west-1"}
+            status, headers, body = s3_error(301, "PermanentRedirect", "", region)
+        raw = HTTPResponse(io.BytesIO(body), preload_content=False)
+        return AWSResponse(request.url, status, headers, raw)
+
+    bucket.client.meta.events.register("before-send", answer)
+    bucket.client.list_objects_v2(Bucket="stub")
+    assert hosts == ["s3.amazonaws.com", "s3.eu-west-1.amazonaws.com"]
+    assert bucket.endpoint == "https://s3.amazonaws.com"  # which names the source in the cache
 
 
 def test_what_is_pushed_comes_back(bucket, pulled, tmp_path):
