@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,13 @@ from serve.weights.cache import WeightCache
 from serve.weights.disk import bytes_on_disk, require_space, translate_disk_errors
 from serve.weights.download import download
 from serve.weights.folder import FolderSource
-from serve.weights.listing import list_or_use_cached, list_source, read_from_folder, read_from_store
+from serve.weights.listing import (
+    UnlistedSource,
+    list_or_use_cached,
+    list_source,
+    read_from_folder,
+    read_from_store,
+)
 from serve.weights.ranges import Journal
 from serve.weights.retry import OnWait, Retries, ignore_wait
 from serve.weights.selection import require_model, select_files
@@ -93,19 +99,20 @@ def model_weights(
                 listing = source.list_files()
                 files = select(listing, source.name, partial(read_from_folder, source.path))
                 check(files, source.name)
-                return _local_weights(source.path, listing, files, lambda file: verify.BY_SIZE)
+                return _local_weights(source.path, listing, files, lambda file: verify.BY_NOTHING)
             cache = WeightCache.from_environment()
-            listing = list_or_use_cached(source, select, cache, retries, allow_stale)
+            listing, is_stale = list_or_use_cached(source, select, cache, retries, allow_stale)
             if isinstance(source, PackedSource):
                 unpacked = cache.pin_unpacked(source, listing, progress, retries)
                 folder, listing = stack.enter_context(unpacked)
                 files = select(listing, source.name, partial(read_from_folder, folder))
                 check(files, source.name)
                 return _local_weights(folder, listing, files, lambda file: verify.BY_LAYER)
-            files = select(listing, source.name, partial(read_from_store, source, retries, cache))
+            store = UnlistedSource(source) if is_stale else source
+            files = select(listing, source.name, partial(read_from_store, store, retries, cache))
             check(files, source.name)
             supplier = supplier_for(digest_of(files), files) if supplier_for else None
-            folder = stack.enter_context(cache.pin(source, files, progress, retries, supplier))
+            folder = stack.enter_context(cache.pin(store, files, progress, retries, supplier))
             cache.record_listing(source, listing, digest_of(files))
             return _local_weights(folder, listing, files, partial(_recorded_check, folder.parent))
 
@@ -116,8 +123,7 @@ def model_weights(
             except SourceChanged:
                 if attempt == _MAX_LISTINGS:
                     raise
-        _refuse_cut_files(weights, source.name)
-        yield weights
+        yield _check_headers(weights, source.name)
 
 
 def _local_weights(
@@ -133,17 +139,21 @@ def _recorded_check(folder: Path, file: File) -> str:
     return check.method if check else verify.BY_SIZE
 
 
-def _refuse_cut_files(weights: LocalWeights, source_name: str) -> None:
+def _check_headers(weights: LocalWeights, source_name: str) -> LocalWeights:
     """Rejects a file that was cut short before it was stored, which its hash cannot show."""
+    checks = dict(weights.checks)
     for file in weights.files:
         try:
-            verify.check_structure(weights.folder / file.path)
+            has_header = verify.check_structure(weights.folder / file.path).method != verify.BY_SIZE
         except verify.CutShort as error:
             raise BadInput(
                 f"{file.path} of {source_name} is cut short: {error}; copy it there again"
             ) from None
         except (verify.BadFile, OSError):
-            pass  # a custom server may have another use for the name
+            continue  # a custom server may have another use for the name
+        if has_header and checks[file.path] in (verify.BY_SIZE, verify.BY_NOTHING):
+            checks[file.path] = verify.BY_HEADER
+    return replace(weights, checks=checks)
 
 
 def link_all(folders: Mapping[Path, Path]) -> None:

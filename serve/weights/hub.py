@@ -74,7 +74,7 @@ class HubSource:
         ]
 
     def _list_tree(self) -> list[RepoFile | RepoFolder]:
-        """Lists the commit's files and folders, or raises `TimeoutError` after the read timeout.
+        """Lists the commit's files and folders, or raises `StoreBusy` after the read timeout.
 
         `list_repo_tree` takes no timeout, and waits out a rate limit for minutes. So it runs on a
         daemon thread, which is abandoned at the deadline.
@@ -84,7 +84,14 @@ class HubSource:
             repository = self._uri.repository
             return list(self._api.list_repo_tree(repository, recursive=True, revision=self._commit))
 
-        return call_with_deadline(list_tree, self._read_timeout_s)
+        try:
+            return call_with_deadline(list_tree, self._read_timeout_s)
+        except TimeoutError:
+            raise StoreBusy(
+                f"cannot list {self.name}: {self._endpoint} did not answer: timed out, "
+                "as it does at its rate limit",
+                {},
+            ) from None
 
     def checksums(self, file: File) -> list[Checksum]:
         """Returns the version, which is the SHA-256 of an LFS file or else Git's id of the blob."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.units import format_bytes
@@ -15,7 +15,7 @@ from serve.weights import verify
 from serve.weights.cache import WeightCache
 from serve.weights.download import MAX_FETCHES
 from serve.weights.retry import Retries
-from serve.weights.source import File, PackedSource, Select, Source, StoreUnreachable
+from serve.weights.source import File, PackedSource, Select, Source, SourceChanged, StoreUnreachable
 
 log = logging.getLogger(__name__)
 CACHED_START_WAIT_S = 4.0  # for a store's listing, when a cached copy could serve instead
@@ -35,20 +35,36 @@ def list_or_use_cached(
     cache: WeightCache,
     retries: Retries,
     allow_stale: bool,
-) -> list[File]:
-    """Lists the source or, if its store is slow to answer, returns a listing that is cached."""
+) -> tuple[list[File], bool]:
+    """Returns a listing, and whether it is the cache's, since the store was slow to answer."""
     cached = _cached_listing(source, select, cache) if allow_stale else []
     if not cached:
         is_new = not cache.has_partial(source)
-        return retries.call(partial(list_source, source), first_contact=is_new)
+        return retries.call(partial(list_source, source), first_contact=is_new), False
     try:
-        return call_with_deadline(partial(list_source, source), CACHED_START_WAIT_S)
+        return call_with_deadline(partial(list_source, source), CACHED_START_WAIT_S), False
     except TimeoutError:
         cause = f"{source.name} was not listed within {CACHED_START_WAIT_S:g} s"
     except StoreUnreachable as error:
         cause = str(error)
     log.warning("%s; using the cached copy", cause)
-    return cached
+    return cached, True
+
+
+class UnlistedSource:
+    """Stands for a source whose listing came from the cache, and so cannot be read by version."""
+
+    def __init__(self, source: Source) -> None:
+        self.name, self.identity = source.name, source.identity
+
+    def list_files(self) -> NoReturn:
+        raise SourceChanged(f"{self.name} does not answer, and its cached copy cannot be used")
+
+    def read(self, file: File, start: int, end: int) -> NoReturn:
+        self.list_files()
+
+    def checksums(self, file: File) -> NoReturn:
+        self.list_files()
 
 
 def call_with_deadline(request: Callable[[], T], timeout_s: float) -> T:

@@ -13,6 +13,7 @@ from typing import Protocol
 from headrace_core.errors import HeadraceError
 from serve.weights.source import CHUNK_BYTES, Algorithm, Checksum
 
+BY_NOTHING = "nothing"  # a folder that is used in place
 BY_SIZE = "size"
 BY_HEADER = "safetensors header"
 BY_LAYER = "layer digest"

@@ -14,11 +14,18 @@ from contextlib import closing, contextmanager, suppress
 import httpx
 
 from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.text import abridge
 from manifests.stores.image import DIGEST_PATTERN, ImageUri
 from manifests.stores.logins import IDENTITY_TOKEN_USER, Login, login_server
 from serve.weights.image.logins import machine_logins
 from serve.weights.retry import Retries
-from serve.weights.source import File, StoreBusy, StoreUnreachable, is_busy_status
+from serve.weights.source import (
+    MAX_REASON_CHARACTERS,
+    File,
+    StoreBusy,
+    StoreUnreachable,
+    is_busy_status,
+)
 
 _TIMEOUT = httpx.Timeout(30, connect=15)
 _MAX_DOCUMENT_BYTES = 4 << 20  # what registries accept of a manifest
@@ -192,16 +199,25 @@ class Registry:
             return BadInput(
                 f"{uri} was refused ({status}); check the name, and for a private image name a "
                 f"Secret in imagePullSecrets or run `docker login {login_server(uri)}`"
+                f"{self._reason(response)}"
             )
         if status == 404 and path.startswith("blobs/"):
             digest = path.removeprefix("blobs/")
             return HeadraceError(f"cannot read {uri}: its layer {digest} is gone; push it again")
         if status == 404:
             return BadInput(f"{uri} was not found; check the repository and the tag")
-        message = f"cannot read {uri}: {uri.registry} answered {status}"
+        message = f"cannot read {uri}: {uri.registry} answered {status}{self._reason(response)}"
         if is_busy_status(status):
             return StoreBusy(message, response.headers)
         return HeadraceError(message)
+
+    def _reason(self, response: httpx.Response) -> str:
+        """Returns the registry's own words from the body of an error, if that is still unread."""
+        try:
+            words = str(json.loads(self._read_document(response))["errors"][0]["message"])
+        except (HeadraceError, httpx.HTTPError, RuntimeError, LookupError, TypeError, ValueError):
+            return ""
+        return f"; it says: {abridge(words, MAX_REASON_CHARACTERS)}"
 
     def _transport_error(self, error: Exception) -> HeadraceError:
         cause = str(error) or "timed out"

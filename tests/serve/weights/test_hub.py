@@ -203,6 +203,7 @@ def test_a_malformed_listing_is_an_outage(server, path, body):
     ("path", "fault"), [(REVISION_PATH, "hang"), (TREE_PATH, "hang"), (TREE_PATH, 429)]
 )
 def test_a_listing_that_hangs_or_is_rate_limited_times_out(server, monkeypatch, path, fault):
+    monkeypatch.setenv("HEADRACE_PULL_PATIENCE", "0")
     monkeypatch.setattr(hub, "_MIN_READ_TIMEOUT_S", 1)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
     server.faults[path] = fault

@@ -135,7 +135,11 @@ def test_a_token_is_renewed_and_does_not_follow_a_redirect(registry, config, ent
 
 @pytest.mark.parametrize(
     ("status", "body", "message"),
-    [(200, b"<html>", "did not answer as a registry does"), (503, b"", "answered 503")],
+    [
+        (200, b"<html>", "did not answer as a registry does"),
+        (503, b"", "answered 503"),
+        (429, b'{"errors": [{"message": "a limit"}]}', "it says: a limit"),
+    ],
 )
 def test_a_server_that_is_no_working_registry_counts_as_an_outage(
     status, body, message, monkeypatch

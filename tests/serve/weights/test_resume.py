@@ -246,6 +246,22 @@ def test_each_choice_of_a_source_s_files_serves_while_it_is_away(stub, monkeypat
         start("c")
 
 
+def test_a_cached_listing_is_never_used_to_read_the_store(stub, monkeypatch):
+    stub.objects = MODEL
+    folder = pull_to_cache(stub.URI).folder
+    monkeypatch.setenv("HEADRACE_PULL_PATIENCE", "0")
+    stub.fault = lambda name: s3_error(500, "InternalError", "")
+
+    def evict(files, source_name):
+        (folder / "config.json").unlink()
+
+    with (
+        pytest.raises(StoreUnreachable, match="InternalError"),
+        model_weights(stub.URI, ignore_progress, evict),
+    ):
+        pass
+
+
 def test_a_part_that_nobody_resumes_is_removed_after_a_day(bucket, tmp_path, cache_home):
     uri, other = put_model(bucket, "m", BIG), put_model(bucket, "other", b"x")
     own_folder = tmp_path / ".headrace-settings"

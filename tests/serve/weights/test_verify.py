@@ -206,7 +206,7 @@ def test_an_entry_of_the_released_version_is_verified_by_its_etags(stub):
     stub.objects = MODEL
     folder = pull_to_cache(stub.URI).folder
     shutil.rmtree(folder.parent / ranges.JOURNAL_FOLDER)
-    assert set(pull_to_cache(stub.URI).checks.values()) == {"size"}
+    assert set(pull_to_cache(stub.URI).checks.values()) == {"size", "safetensors header"}
     (folder / "config.json").write_bytes(b"[]")
     (audit,) = audits()
     assert (audit.verified, list(audit.damaged)) == ({"model.safetensors": "md5"}, ["config.json"])
