@@ -4,12 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from typer import Typer
+from typer import Option, Typer
 
 from headrace.cli.options import Files, Json, examples
 from headrace.cli.terminal import out
+from headrace_core.errors import BadInput
 from headrace_core.text import strip_controls
 
 if TYPE_CHECKING:
@@ -23,9 +24,15 @@ _SECRET_FLAG = re.compile(r"(--[\w-]{0,40}(?:token|password|secret)[= ])(?!--)\S
 
 @app.command(
     rich_help_panel="Services",
-    epilog=examples("headrace check llama.yaml", "headrace check manifests/ --json"),
+    epilog=examples("headrace check llama.yaml", "headrace check manifests/ --weights --json"),
 )
-def check(files: Files, as_json: Json = False) -> None:
+def check(
+    files: Files,
+    as_json: Json = False,
+    weights: Annotated[
+        bool, Option("--weights", help="Also list each model's store, and name its mistakes.")
+    ] = False,
+) -> None:
     """Say what manifests will run, and what in them is ignored or refused."""
     from headrace.training.job import RunTarget
     from headrace.training.read import jobs_in
@@ -42,10 +49,11 @@ def check(files: Files, as_json: Json = False) -> None:
         _print_bases(bases, as_json)
         return
     services = service_specs_in(documents) if jobs else require_service_specs(documents, files)
+    fetches = _check_weights(services, documents) if weights and services else {}
     if as_json:
         # The list never holds both, so that a program finds the same keys in every row.
         if services:
-            rows = [_service_row(service) for service in services]
+            rows = [_service_row(service) | fetches.get(service.key, {}) for service in services]
         else:
             rows = [_job_row(job) for job in jobs]
         print(json.dumps(rows, indent=2))
@@ -53,7 +61,21 @@ def check(files: Files, as_json: Json = False) -> None:
     for job in jobs:
         _print_summary(f"{job.namespace}/{job.name}", _job_summary(job), job.warnings)
     for service in services:
-        _print_summary(service.key, _service_summary(service), service.warnings)
+        summary = _service_summary(service) | fetches.get(service.key, {})
+        _print_summary(service.key, summary, service.warnings)
+
+
+def _check_weights(
+    services: Sequence["ServiceSpec"], documents: Sequence["Document"]
+) -> dict[str, dict[str, str]]:
+    """Returns the line on what each service fetches. Raises `BadInput` with all the mistakes."""
+    from headrace.cli.check_weights import check_weights
+
+    keys = (service.key for service in services)
+    findings = dict(zip(keys, check_weights(services, documents), strict=True))
+    if errors := [f"{key}: {found.text}" for key, found in findings.items() if found.is_error]:
+        raise BadInput("\n".join(errors))
+    return {key: {"fetches": found.text} for key, found in findings.items()}
 
 
 class _Base(NamedTuple):
@@ -94,19 +116,21 @@ def _print_bases(bases: Sequence[_Base], as_json: bool) -> None:
 
 
 def _service_row(service: "ServiceSpec") -> dict[str, object]:
+    from manifests.parse.uri import without_query
+
     return {
         "name": service.name,
         "kind": service.kind,
         "namespace": service.namespace,
         "served_name": service.served_name,
-        "storage_uri": service.storage_uri,
+        "storage_uri": service.storage_uri and without_query(service.storage_uri),
         "min_replicas": service.scaling.min_replicas,
         "max_replicas": service.scaling.max_replicas,
         "scale_metric": service.scaling.metric,
         "scale_target": service.scaling.target,
         "objective": service.scaling.objective and service.scaling.objective.to_json(),
         "adapters": service.adapters,
-        "mounts": dict(service.mounts),
+        "mounts": {path: without_query(uri) for path, uri in service.mounts},
         "canary_percent": service.canary_percent,
         "key_sources": _describe_key_sources(service),
         "warnings": service.warnings,
@@ -151,11 +175,13 @@ def _job_summary(job: "Job") -> dict[str, str]:
 
 
 def _service_summary(service: "ServiceSpec") -> dict[str, str]:
+    from manifests.parse.uri import without_query
+
     summary = {
         "model": ", ".join([service.served_name, *service.aliases]),
         "adapters": ", ".join(service.adapters),
         "weights": _describe_weights(service),
-        "mounts": ", ".join(f"{uri} at {path}" for path, uri in service.mounts),
+        "mounts": ", ".join(f"{without_query(uri)} at {path}" for path, uri in service.mounts),
     }
     if service.custom:
         container = service.container
@@ -185,9 +211,12 @@ def _service_summary(service: "ServiceSpec") -> dict[str, str]:
 
 
 def _describe_weights(service: "ServiceSpec") -> str:
-    text = service.storage_uri or ""
-    if service.subfolder:
-        text += f", its folder {service.subfolder}"
+    from manifests.parse.uri import without_query
+    from manifests.stores.gguf import is_gguf
+
+    text = without_query(service.storage_uri or "")
+    if service.subfolder and not is_gguf(text):
+        text += f", its {'file' if is_gguf(service.subfolder) else 'folder'} {service.subfolder}"
     if text.startswith("s3:///"):
         text += " in the bucket that its storage key names"
     return text

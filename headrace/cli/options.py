@@ -66,7 +66,7 @@ MaxQueue = Annotated[int, Option(min=0, help="How many requests may wait for eac
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
 Timeout = Annotated[float, Option(min=1, help="Seconds to wait.")]
 WeightsUri = Annotated[
-    str, Argument(help="s3://BUCKET/PATH, hf://OWNER/MODEL, oci://IMAGE, file:// or a path.")
+    str, Argument(help="s3://BUCKET/PATH, hf://OWNER/MODEL, gs://, https://, oci:// or a path.")
 ]
 
 

@@ -20,7 +20,9 @@ _SIBLINGS_VARIABLE = "HEADRACE_SIBLINGS"
     epilog=examples("headrace serve s3://models/llama --name llama -- --max-model-len 8192"),
 )
 def serve(
-    uri: Annotated[str, Argument(help="The weights: s3://, hf://, oci://, file:// or a path.")],
+    uri: Annotated[
+        str, Argument(help="The weights: s3://, hf://, gs://, https://, oci:// or a path.")
+    ],
     engine_flags: Annotated[list[str] | None, Argument(metavar="[-- ENGINE FLAGS]")] = None,
     name: Annotated[str, Option(help="The model's name in requests. Default: from URI.")] = "",
     host: Host = "127.0.0.1",
@@ -52,7 +54,7 @@ def serve(
     launched_s = time.monotonic()  # before the imports, which are part of a start
 
     async def main(stop: asyncio.Event) -> None:
-        from manifests.parse.uri import parse_uri
+        from manifests.parse.uri import parse_uri, without_query
         from manifests.render.gang import HOSTS_VARIABLE, RANK_VARIABLE
         from manifests.render.modelcar import IMAGES_VARIABLE
         from manifests.spec import Mount
@@ -71,7 +73,8 @@ def serve(
         if engine != EngineChoice.synthetic and not upstream:
             parse_uri(uri)  # a bad URI fails before anything starts
         listener = listen(host, port)
-        served_name = name or Path(uri).name.partition(":")[0].removesuffix("@sha256") or "model"
+        last_part = Path(without_query(uri)).name.partition(":")[0].removesuffix("@sha256")
+        served_name = name or last_part or "model"
         rank = int(os.environ[RANK_VARIABLE]) if gang else 0
         hosts = tuple(os.environ[HOSTS_VARIABLE].split(",")) if gang else ()
         engine_settings = EngineSettings(

@@ -201,10 +201,10 @@ def _services_with_folders(files: _DocumentsByFile) -> list[tuple[ServiceSpec, P
         Path(document.file).parent for document in documents if is_inference_service(document)
     ]
     pairs = zip(service_specs_in(documents, local=True), folders, strict=True)
-    return [(_resolve_paths(service, folder), folder) for service, folder in pairs]
+    return [(resolve_paths(service, folder), folder) for service, folder in pairs]
 
 
-def _resolve_paths(service: ServiceSpec, folder: Path) -> ServiceSpec:
+def resolve_paths(service: ServiceSpec, folder: Path) -> ServiceSpec:
     """Makes the relative paths of a service's weights absolute, if they exist beside its manifest.
 
     Any other relative path is left to be found from the working directory.

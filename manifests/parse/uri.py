@@ -10,11 +10,10 @@ from manifests.stores.store import StoreUri
 
 # How a user gets the files behind each scheme that KServe reads and Headrace does not.
 _WORKAROUNDS = {
-    "gs": "copy them with `gcloud storage cp -r`",
     "modelscope": "name the same model with hf://, or fetch it with `modelscope download`",
     **dict.fromkeys(("hdfs", "webhdfs"), "copy them with `hdfs dfs -get`"),
-    **dict.fromkeys(("http", "https"), "download and unpack them"),
 }
+_AZURE_SCHEMES = ("abfs", "abfss", "wasb", "wasbs", "az", "azure")
 
 
 def parse_uri(text: str) -> StoreUri:
@@ -26,8 +25,9 @@ def parse_uri(text: str) -> StoreUri:
         raise BadInput(f"{placeholder[0]} was never filled in; put its value here, or use envsubst")
     scheme, separator, location = text.partition("://")
     if not separator:
-        if typo := re.match(r"(s3|hf|oci|oci\+native):/?", text, re.IGNORECASE):
-            raise BadInput(f"{text!r} lacks a slash; write {typo[1]}://{text[typo.end() :]}")
+        if typo := re.match(r"(s3|gs|hf|https?|oci|oci\+native):/?", text, re.IGNORECASE):
+            fixed = without_query(f"{typo[1]}://{text[typo.end() :]}")
+            raise BadInput(f"the address lacks a slash; write {fixed}")
         return FolderUri(text)
     for store in STORES:
         if scheme.lower() in store.schemes and (uri := store.parse(scheme.lower(), location)):
@@ -36,15 +36,22 @@ def parse_uri(text: str) -> StoreUri:
         raise BadInput(
             f"{scheme}:// is not read; write oci://, or oci+native:// for an image volume"
         )
-    if hub_page := re.fullmatch(r"huggingface\.co/([\w.-]+/[\w.-]+?)(\.git|/.*)?", location):
-        raise BadInput(f"weights cannot be read from a web page; write hf://{hub_page[1]}")
+    if scheme.lower() in _AZURE_SCHEMES:
+        raise BadInput(
+            f"{scheme}:// is not read; write https://ACCOUNT.blob.core.windows.net/CONTAINER/PATH"
+        )
     # The message repeats only the scheme, since the rest may hold a password or a signature.
     workaround = _WORKAROUNDS.get(scheme.lower().partition("+")[0], "copy them to a folder")
-    supported = ", ".join(f"{store.schemes[0]}://" for store in STORES)
+    supported = ", ".join(dict.fromkeys(f"{store.schemes[0]}://" for store in STORES))
     raise BadInput(
         f"weights cannot be read from {scheme}://; use {supported} or a path: "
         f"{workaround}, then run `headrace push FOLDER s3://BUCKET/PATH`"
     )
+
+
+def without_query(text: str) -> str:
+    """Returns a URI for a message or a name. A web address loses its query, which may be secret."""
+    return re.split("[?#]", text)[0] if re.match("https?://", text, re.IGNORECASE) else text
 
 
 def validate_uri(text: str, path: FieldPath, bucket_is_optional: bool = False) -> str:

@@ -8,14 +8,14 @@ import json
 from collections.abc import Awaitable, Callable
 
 from headrace_core.errors import HeadraceError
-from headrace_core.kube.objects import Object, decode_secret, dig
+from headrace_core.kube.objects import Object, dig
 from manifests.parse.command_line import escape_variables
 from manifests.parse.uri import parse_uri
 from manifests.render.settings import Settings
 from manifests.spec import ServiceSpec
 from manifests.stores import STORES
 from manifests.stores.store import Credentials as Credentials
-from manifests.stores.store import entry_names, secret_variable
+from manifests.stores.store import decode_entry, entry_names, secret_variable
 
 # Finds a Secret or a ServiceAccount, by kind and name, in the service's own namespace.
 Lookup = Callable[[str, str], Awaitable[Object | None]]
@@ -98,7 +98,7 @@ def _from_storage_config(storage: Object, secret: Object) -> Credentials:
     if key not in entry_names(secret):
         raise MissingSecret(f"the Secret {_STORAGE_CONFIG_SECRET} has no key {key}")
     try:
-        config = json.loads(_decode_entry(secret, key)) | parameters
+        config = json.loads(decode_entry(secret, key)) | parameters
         ca_config_map = str(config.get("cabundle_configmap", ""))
     except (ValueError, TypeError, KeyError):
         problem = f"the key {key} of {_STORAGE_CONFIG_SECRET} is not a JSON object"
@@ -123,9 +123,3 @@ def _from_data_connection(storage: Object, secret: Object) -> Credentials:
         overrides[name] = escape_variables(value)
     env.append({"name": "STORAGE_OVERRIDE_CONFIG", "value": json.dumps(overrides)})
     return Credentials(tuple(env))
-
-
-def _decode_entry(secret: Object, name: str) -> bytes:
-    """Decodes one entry of a Secret, so that another service's wrong entry does no harm."""
-    field = "stringData" if dig(secret, "stringData", name) else "data"
-    return decode_secret({field: {name: secret[field][name]}})[name]

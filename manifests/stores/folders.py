@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from headrace_core.errors import BadInput
-from manifests.stores.store import StoreUri, StoreVolume
+from manifests.stores.gguf import is_gguf
+from manifests.stores.store import StoreUri, StoreVolume, percent_decode
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,13 @@ class ClaimUri(StoreUri):
 
     def volume(self) -> StoreVolume:
         source = {"persistentVolumeClaim": {"claimName": self.claim, "readOnly": True}}
-        return StoreVolume(source, self.path)
+        # A file is reached through its folder: mounted alone, it would lose its name.
+        return StoreVolume(source, self.path.removesuffix(self.gguf_name).rstrip("/"))
+
+    @property
+    def gguf_name(self) -> str:
+        """Returns the name of the GGUF file at the end of the address, or "" for a folder."""
+        return self.path.rpartition("/")[2] if is_gguf(self.path) else ""
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,4 @@ class FolderUri(StoreUri):
     def parse(cls, scheme: str, location: str) -> Self | None:
         if not location:
             return None
-        return cls(re.sub(r"^localhost(?=/)", "", _percent_decode(location)))
-
-
-def _percent_decode(text: str) -> str:
-    """Decodes `%20` and its like. An import contract keeps `urllib` out of this package."""
-    return re.sub(
-        r"(?:%[0-9a-fA-F]{2})+",
-        lambda escapes: bytes.fromhex(escapes[0].replace("%", "")).decode(errors="replace"),
-        text,
-    )
+        return cls(re.sub(r"^localhost(?=/)", "", percent_decode(location)))

@@ -1,10 +1,11 @@
 """Defines what a row of the table of stores knows."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import Object, decode_secret, dig
 
 
 class Credentials(NamedTuple):
@@ -58,3 +59,18 @@ def secret_variable(variable: str, secret: Object, entry: str) -> Object:
     """Returns an item of `env` that takes its value from an entry of a Secret."""
     source = {"secretKeyRef": {"name": secret["metadata"]["name"], "key": entry}}
     return {"name": variable, "valueFrom": source}
+
+
+def decode_entry(secret: Object, name: str) -> bytes:
+    """Decodes one entry of a Secret, so that another service's wrong entry does no harm."""
+    field = "stringData" if dig(secret, "stringData", name) else "data"
+    return decode_secret({field: {name: secret[field][name]}})[name]
+
+
+def percent_decode(text: str) -> str:
+    """Decodes `%20` and its like. An import contract keeps `urllib` out of this package."""
+    return re.sub(
+        r"(?:%[0-9a-fA-F]{2})+",
+        lambda escapes: bytes.fromhex(escapes[0].replace("%", "")).decode(errors="replace"),
+        text,
+    )

@@ -38,13 +38,13 @@ class EngineStats(NamedTuple):
 class Engine(Protocol):
     """Loads a model and answers inference requests.
 
-    A replica calls `prepare` and `require_fit` during the pull, then `load`, and `stop` at its
-    end. Methods raise `HeadraceError` when the engine cannot go on.
+    A replica calls `prepare`, `require_loadable` and `require_fit` during the pull, then `load`,
+    and `stop` at its end. Methods raise `HeadraceError` when the engine cannot go on.
     """
 
     name: str
     needs_weights: bool
-    needs_hf_model: bool  # the weights must be a Hugging Face model
+    needs_hf_model: bool  # the weights must be a Hugging Face model or a GGUF file
     notes: list[str]  # warnings for the user, such as flags that are ignored
     capacity: int  # the most requests at once; final after `load`
     chat: bool  # whether the model has a chat template; final after `load`
@@ -56,11 +56,17 @@ class Engine(Protocol):
     async def prepare(self) -> None:
         """Does the slow work that needs no weights, such as imports."""
 
+    def require_loadable(self, model_path: str, missing_tokenizer: str) -> None:
+        """Raises if the engine cannot load this folder or GGUF file, by what the listing shows.
+
+        `missing_tokenizer` is the message for a model that has no tokenizer, and else is empty.
+        """
+
     def require_fit(self, weight_bytes: int) -> None:
         """Raises if weights of this size cannot fit in memory."""
 
     async def load(self, folder: Path) -> None:
-        """Loads the model, and returns when the engine can take requests."""
+        """Loads the model's folder or GGUF file, and returns when requests can be taken."""
 
     async def respond(self, ctx: RequestContext) -> None:
         """Answers one request. Cancelling the call aborts the generation."""

@@ -52,6 +52,9 @@ class ExternalEngine:
     async def prepare(self) -> None:
         pass
 
+    def require_loadable(self, model_path: str, missing_tokenizer: str) -> None:
+        pass
+
     def require_fit(self, weight_bytes: int) -> None:
         pass
 

@@ -4,6 +4,7 @@ import asyncio
 
 from serve.api.request_context import RequestContext
 from serve.replica.replica import Replica
+from serve.weights.source import File
 
 
 class PrefetchReplica(Replica):
@@ -22,5 +23,5 @@ class PrefetchReplica(Replica):
             self._set_phase("ready", "to give its weights")
         await asyncio.Future()
 
-    def _require_fit(self, weight_bytes: int) -> None:
+    def _check_model_listing(self, files: list[File], source_name: str) -> None:
         """Accepts any size, since the replicas have other limits."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
 from manifests.names import SIBLING_PORT
+from manifests.parse.uri import without_query
 from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
@@ -28,12 +29,12 @@ from serve.protocol import (
 )
 from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
+from serve.replica.model_files import ModelFiles, note_on_left_out
 from serve.replica.siblings.sharing import Sharing
 from serve.replica.start_timer import StartTimer
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
 from serve.weights.retry import Wait
-from serve.weights.selection import files_under, require_model, weight_bytes
-from serve.weights.source import File
+from serve.weights.source import File, Select
 from serve.weights.verify import describe_checks
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class ReplicaSettings:
     link_dir: Path | None = None  # gets symlinks to the weights, for a custom container
     hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
     launched_s: float = field(default_factory=time.monotonic)  # when its start began
-    subfolder: str = ""  # the folder inside the weights that holds the model
+    subfolder: str = ""  # the folder or GGUF file inside the weights that is the model
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
     engine_args: tuple[str, ...] = ()
     images: str = ""  # in a pod, the model images from which its folders are mounted
@@ -105,6 +106,9 @@ class Replica:
         self._phase_start_s = time.monotonic()
         self._timer = StartTimer(settings.launched_s)
         self._start_s: float | None = None
+        self._files = ModelFiles(
+            engine, settings.engine_args, settings.subfolder, settings.link_dir
+        )
         self._pulled_bytes = self._total_bytes = 0
         self._weights_digest = self._model_digest = ""
         self._failure_cause = ""
@@ -268,25 +272,31 @@ class Replica:
         # Mounts come first: they are small, and a wrong address should not wait for the model.
         links = {}
         for path, uri in self.settings.mounts:
-            links[Path(path)] = await self._pull_and_pin(uri, check=lambda files, source: None)
-        weights = await self._pull_and_pin(self.settings.uri, self._check_model_listing)
+            select = self._files.select_for_mount(Path(path))
+            links[Path(path)] = await self._pull_and_pin(uri, select, lambda files, source: None)
+        uri, select = self.settings.uri, self._files.select
+        weights = await self._pull_and_pin(uri, select, self._check_model_listing)
         self._verified = describe_checks(weights.checks)
         log.info("verified %s", self._verified)
         # The mounts count, since a stream may resume only on a replica with the same adapters.
         self._weights_digest = "+".join(part.digest for part in (weights, *links.values()))
+        for note in filter(None, map(note_on_left_out, (weights, *links.values()))):
+            log.info("%s", note)
+            self.engine.notes.append(note)
         if self.settings.link_dir:
             links[self.settings.link_dir] = weights
         link_all({target: part.folder for target, part in links.items()})
         self._timer.begin("load_s")
         self._set_phase("loading", f"into {self.engine.name}")
-        return weights.folder / self.settings.subfolder
+        return weights.folder / self._files.model_path
 
-    async def _pull_and_pin(self, uri: str, check: ListingCheck) -> LocalWeights:
-        log.info("pulling %s", uri)
+    async def _pull_and_pin(self, uri: str, select: Select, check: ListingCheck) -> LocalWeights:
+        log.info("pulling %s", without_query(uri))
         pull = model_weights(
             uri,
             self._on_pull_progress,
             check,
+            select=select,
             on_wait=self._on_pull_wait,
             supplier_for=self.sharing.supplier_for if self.sharing else None,
         )
@@ -314,12 +324,8 @@ class Replica:
             raise HeadraceError("the pull was stopped")
 
     def _check_model_listing(self, files: list[File], source_name: str) -> None:
-        """Rejects, before the download, files that are no model or do not fit in memory."""
-        if subfolder := self.settings.subfolder:
-            files, source_name = files_under(files, subfolder), f"{subfolder}/ of {source_name}"
-        if self.engine.needs_hf_model:
-            require_model(files, source_name)
-        self.engine.require_fit(weight_bytes(files))
+        """Rejects, before the download, a model that the engine cannot load or fit in memory."""
+        self._files.require_servable()
 
     async def _wait_as_spare(self, hold_file: Path) -> None:
         """Imports the store's client, and waits until the autoscaler deletes the hold file."""

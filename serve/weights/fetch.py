@@ -107,7 +107,7 @@ def model_weights(
                 folder, listing = stack.enter_context(unpacked)
                 files = select(listing, source.name, partial(read_from_folder, folder))
                 check(files, source.name)
-                return _local_weights(folder, listing, files, lambda file: verify.BY_LAYER)
+                return _local_weights(folder, listing, files, lambda file: source.check)
             store = UnlistedSource(source) if is_stale else source
             files = select(listing, source.name, partial(read_from_store, store, retries, cache))
             check(files, source.name)
@@ -207,7 +207,7 @@ def pull(
             make_room = partial(require_space, staging.parent)
             listing = source.unpack(files, folder, progress, make_room, retries)
             files = select(listing, source.name, partial(read_from_folder, folder))
-            weights = _local_weights(target, listing, files, lambda file: verify.BY_LAYER)
+            weights = _local_weights(target, listing, files, lambda file: source.check)
         else:
             download(source, files, staging, progress, retries)
             weights = _local_weights(target, listing, files, partial(_recorded_check, staging))

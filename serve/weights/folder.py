@@ -7,6 +7,8 @@ from typing import NoReturn
 
 from headrace_core.errors import BadInput
 from manifests.stores.folders import ClaimUri, FolderUri
+from manifests.stores.gguf import is_gguf, whole_name
+from serve.weights.for_engine.names import is_leftover
 from serve.weights.source import Checksum, File, SourceChanged
 from serve.weights.verify import crc32_of, read_chunks
 
@@ -17,38 +19,55 @@ def refuse_claim(uri: ClaimUri) -> NoReturn:
 
 
 class FolderSource:
-    """Implements `Source` for a folder. A file's version is its modification time."""
+    """Implements `Source` for a folder or a GGUF file. A version is a modification time."""
 
     def __init__(self, uri: FolderUri) -> None:
         # `Path.expanduser` would raise for an unknown user.
         self.path = Path(os.path.expanduser(uri.path)).absolute()  # noqa: PTH111
         self.name = self.identity = str(self.path)
+        self._gguf = self.path.name if is_gguf(self.name) and self.path.is_file() else ""
+        if self._gguf:
+            self.path = self.path.parent
 
     def list_files(self) -> list[File]:
         if not self.path.is_dir():
             problem = "is a file; name its folder" if self.path.exists() else "does not exist"
             raise BadInput(f"{self.path} {problem}")
         try:
-            files = list(self._walk())
+            files = list(self._gguf_parts() if self._gguf else self._walk())
         except OSError as error:
             raise BadInput(f"{error.filename} cannot be read: {error.strerror}") from None
         if not files:
             raise BadInput(f"{self.path} is empty")
         return files
 
+    def _gguf_parts(self) -> Iterator[File]:
+        for path in self.path.glob("*.gguf"):
+            if whole_name(path.name) == whole_name(self._gguf):
+                yield self._file(path)
+
     def _walk(self) -> Iterator[File]:
         """Yields every file, through symlinks, except those in hidden folders."""
 
         def reraise(error: OSError) -> None:
-            raise error
+            # A trainer leaves links to what it has removed, and folders that only it may read.
+            path = Path(error.filename).relative_to(self.path)
+            if not path.parts or not (is_leftover(str(path)) or is_leftover(f"{path}/")):
+                raise error
 
         for folder, subfolders, names in os.walk(self.path, onerror=reraise, followlinks=True):
             subfolders[:] = [
                 name for name in subfolders if not name.startswith(".") and name != "lost+found"
             ]
-            for path in (Path(folder, name) for name in names):
-                stat = path.stat()
-                yield File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))
+            for name in names:
+                try:
+                    yield self._file(Path(folder, name))
+                except OSError as error:
+                    reraise(error)
+
+    def _file(self, path: Path) -> File:
+        stat = path.stat()
+        return File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))
 
     def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
         yield from read_chunks(self.path / file.path, start, end)

@@ -13,6 +13,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.text import abridge
+from manifests.stores.gguf import whole_name
 from manifests.stores.hub import HubUri
 from serve.weights.download import MAX_THREADS
 from serve.weights.listing import call_with_deadline
@@ -66,12 +67,16 @@ class HubSource:
             )
             self._commit = info.sha or self._commit
             tree = self._list_tree()
+        gguf = whole_name(self._uri.gguf_path)
         # The versions enter the cache's digests, which are a stored format.
-        return [
+        files = [
             File(item.path, item.size, item.lfs.sha256 if item.lfs else item.blob_id)
             for item in tree
-            if isinstance(item, RepoFile)
+            if isinstance(item, RepoFile) and (not gguf or whole_name(item.path) == gguf)
         ]
+        if gguf and not files:
+            raise BadInput(f"{self.name} has no file {self._uri.gguf_path}; check its name")
+        return files
 
     def _list_tree(self) -> list[RepoFile | RepoFolder]:
         """Lists the commit's files and folders, or raises `StoreBusy` after the read timeout.

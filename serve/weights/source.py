@@ -129,6 +129,8 @@ class Source(Protocol):
 class PackedSource(Protocol):
     """Unpacks one model from archives, whose files are known only once they have been read."""
 
+    check: str  # how its files are verified, in the words of `verify.describe_checks`
+
     @property
     def name(self) -> str:
         """Returns the name that messages use."""

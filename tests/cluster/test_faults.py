@@ -52,7 +52,7 @@ def test_describe_tells_faults_apart_and_none_holds_up_a_good_service(cluster, n
         "Pod Security refused the pod": synthetic("security", hostNetwork=True),
         "waiting for a node with free GPUs": synthetic("gpus", model=gpus),
         "the cluster refused it": synthetic("invalid", tolerations=[{"key": 1}]),
-        "weights cannot be read from": manifest("scheme", "gs://b/m"),
+        "weights cannot be read from": manifest("scheme", "hdfs://b/m"),
         "belongs to something else": synthetic("taken"),
     }
     lost = {"kind": "ServiceAccount", "metadata": {"name": "lost"}, "secrets": [{"name": "gone"}]}

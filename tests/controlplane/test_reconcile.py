@@ -115,7 +115,7 @@ def test_edits_roll_out_and_a_refused_one_leaves_the_service_running(cluster, na
     cluster.wait_for(namespace, ready=1)
     first = names(cluster.pods(namespace))
     with steady_streams(cluster.openai, 2, f"{namespace}/demo") as streams:
-        cluster.apply(namespace, synthetic(uri="gs://b/m"))
+        cluster.apply(namespace, synthetic(uri="hdfs://b/m"))
         cluster.wait_for_problem(namespace, "use s3://")
         cluster.apply(namespace, synthetic(maxReplicas=3, scaleTarget=9))
         cluster.wait_for(namespace, problem="")
@@ -170,7 +170,7 @@ def test_keys_in_a_secret_rotate_without_a_restart_and_faults_close_the_service(
     wait_until(lambda: missing in cluster.kubectl(*describe).stdout, f"the words {missing!r}")
     apply_keys("sk-hush-1 priority=high\n")
     wait_until_admitted("sk-hush-1", "sk-hush-flag")
-    cluster.apply(namespace, keyed(uri="gs://b/m"))
+    cluster.apply(namespace, keyed(uri="hdfs://b/m"))
     cluster.wait_for_problem(namespace, "use s3://")
     apply_keys("sk-hush-2")
     wait_until_admitted("sk-hush-2", "sk-hush-flag")

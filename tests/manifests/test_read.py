@@ -48,7 +48,7 @@ def test_the_bundled_example_has_no_warnings():
         ("nvidia.com/gpu: 1", "gpu: 1", r":16: .*unknown resource"),
         ("gpu: 1", "gpu: 0.5", r":16: .*whole number of GPUs"),
         ("name: llama", "name: Llama_3.1", r":4: metadata.name: .*try llama-3-1"),
-        ("s3://", "gs://", r":13: .*use s3://"),
+        ("s3://", "hdfs://", r":13: .*use s3://"),
         ("s3://", "s3:/", r":13: .*lacks a slash"),
         ("      storageUri: s3://weights/llama/\n", "", r":10: .*storageUri: is missing"),
         ("kind: InferenceService", "kind: InferenceServices", r":2: kind: must be"),

@@ -10,6 +10,7 @@ PROJECT = Path(__file__).parents[2]
 def isolate():
     """Hides the user's credentials and cluster, and switches off libraries' outside calls."""
     prefixes = ("AWS_", "S3_", "HF_TOKEN", "KSERVE_OCI_", "REGISTRY_")
+    prefixes += ("GOOGLE_", "GCE_", "AZURE_", "AZ_", "HEADRACE_WEIGHTS_")
     for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ.update(
@@ -17,6 +18,10 @@ def isolate():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_ENDPOINT_URL="http://127.0.0.1:1",
+        NO_GCE_CHECK="true",
+        CLOUDSDK_CONFIG=os.devnull,
+        STORAGE_EMULATOR_HOST="http://127.0.0.1:1",  # with it, Google's default chain is not asked
+        AZURE_STORAGE_SERVICE_ENDPOINT="http://127.0.0.1:1",
         DOCKER_CONFIG=os.devnull,
         KUBECONFIG=os.devnull,
         VLLM_HOST_IP="127.0.0.1",

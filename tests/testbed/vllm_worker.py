@@ -37,8 +37,11 @@ class Worker(WorkerBase):
         self.requests, self.adapted = {}, {}
 
     def load_model(self, **_):
-        folder = self.model_config.model
-        self.network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        folder, options = self.model_config.model, {"dtype": torch.float32}
+        if self.load_config.load_format == "gguf":
+            file = Path(self.model_config.model_weights)
+            folder, options["gguf_file"] = file.parent, file.name
+        self.network = AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
     @torch.no_grad()
     def add_lora(self, request):

@@ -10,8 +10,9 @@ from manifests.kinds.inference_service.schema import PREDICTOR_PATH, ModelSpec, 
 from manifests.kinds.inference_service.server_inputs import ServerInputs
 from manifests.names import MODELS_PATH
 from manifests.parse.command_line import flag_value, paths_pattern
-from manifests.parse.uri import parse_uri, validate_uri
+from manifests.parse.uri import parse_uri, validate_uri, without_query
 from manifests.spec import Mount
+from manifests.stores.folders import ClaimUri
 
 _STORAGE_URIS_PATH: FieldPath = (*PREDICTOR_PATH, "storageUris")
 _MAX_STORAGE_URIS = 100
@@ -72,20 +73,21 @@ def read_storage_layout(
         )
     elif mounts:
         model_mount = _likeliest_model(mounts, model)
+        model_name = without_query(model_mount.uri)
         if model_args.model:
-            warnings.append(
-                f"{model_args.model} in args is ignored: the model is {model_mount.uri}"
-            )
+            warnings.append(f"{model_args.model} in args is ignored: the model is {model_name}")
         elif model_mount.path != MODELS_PATH:
             warnings.append(
-                f"the model is taken to be {model_mount.uri}; --model_dir=PATH names another"
+                f"the model is taken to be {model_name}; --model_dir=PATH names another"
             )
     else:
         return StorageLayout()
 
+    if isinstance(claim := parse_uri(model_mount.uri), ClaimUri):
+        subfolder = claim.gguf_name or subfolder
     other_mounts = tuple(mount for mount in mounts if mount is not model_mount)
     warnings += [
-        f"{mount.uri} is mounted, but no flag names {mount.path}; "
+        f"{without_query(mount.uri)} is mounted, but no flag names {mount.path}; "
         f"to serve it as a LoRA adapter, add --lora-modules=NAME={mount.path}"
         for mount in other_mounts
         if not _is_referenced(mount, model) and not model.command

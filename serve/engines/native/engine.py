@@ -85,6 +85,10 @@ class NativeEngine(ABC):
     def build_model(self, folder: Path) -> TextModel:
         """Loads the model. It is called on the thread that later runs the steps."""
 
+    def require_loadable(self, model_path: str, missing_tokenizer: str) -> None:
+        if missing_tokenizer:
+            raise BadInput(missing_tokenizer)
+
     def int_flag(self, name: str) -> int | None:
         """Parses a flag that holds a positive count. Returns None if it is absent or automatic."""
         text = flag_value(self.settings.args, name)

@@ -1,6 +1,10 @@
-"""Loads a folder of weights for embeddings, or for generation with a KV cache sized to memory."""
+"""Loads a model for embeddings, or for generation with a KV cache sized to memory.
+
+The model's `folder` may be a GGUF file, whose weights are dequantized as they are loaded.
+"""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +15,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GgufConfig,
     LlamaConfig,
     LlamaForCausalLM,
 )
@@ -41,6 +46,9 @@ _CPU_PREFILL_BUDGET_TOKENS = 128
 _GPU_PREFILL_BUDGET_TOKENS = 2048
 _EMBEDDING_BUDGET_TOKENS = 2048
 _SUPPORTED_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# What a wrapper of a model puts before its tensors' names, if the wrapper is saved.
+_WRAPPER_PREFIXES = {"_orig_mod": "torch.compile", "module": "DistributedDataParallel"}
+_FLOAT32_BYTES_PER_GGUF_BYTE = 8  # at four bits for each weight
 
 
 @dataclass(frozen=True)
@@ -115,9 +123,7 @@ def load_embedding_model(folder: Path, options: ModelOptions) -> TorchEmbeddingM
 
 
 def _load_tokenizer(folder: Path, options: ModelOptions) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(
-        folder, local_files_only=True, trust_remote_code=options.trust_remote_code
-    )
+    tokenizer = _from_pretrained(AutoTokenizer, folder, options)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise HeadraceError("the model cannot be loaded: it has no tokenizer files")
     if template := options.chat_template:
@@ -128,18 +134,36 @@ def _load_tokenizer(folder: Path, options: ModelOptions) -> Any:
 def _load_network(
     auto_class: Any, folder: Path, options: ModelOptions, device: str, free_bytes: int, **args: Any
 ) -> Any:
-    network, loading_info = auto_class.from_pretrained(
-        folder,
-        dtype=_resolve_dtype(options.dtype, device, folder, free_bytes),
-        output_loading_info=True,
-        local_files_only=True,
-        trust_remote_code=options.trust_remote_code,
-        **args,
+    if folder.is_file():  # transformers would otherwise download kernels for some architectures
+        args["quantization_config"] = GgufConfig(dequantize=True)
+    dtype = _resolve_dtype(options.dtype, device, folder, free_bytes)
+    network, loading_info = _from_pretrained(
+        auto_class, folder, options, dtype=dtype, output_loading_info=True, **args
     )
     # transformers would fill these at random. BERT's pooler is a head, whose output is not used.
     if missing := [key for key in loading_info["missing_keys"] if not key.startswith("pooler.")]:
-        raise HeadraceError(f"the model cannot be loaded: its weights lack {min(missing)}")
+        cause = _describe_missing(missing, loading_info["unexpected_keys"])
+        raise HeadraceError(f"the model cannot be loaded: {cause}")
     return network.to(device).eval()
+
+
+def _from_pretrained(auto_class: Any, folder: Path, options: ModelOptions, **args: Any) -> Any:
+    if folder.is_file():
+        folder, args["gguf_file"] = folder.parent, folder.name
+    return auto_class.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=options.trust_remote_code, **args
+    )
+
+
+def _describe_missing(missing: list[str], unexpected: Collection[str]) -> str:
+    """Says which tensor the weights lack, or that they have it under a wrapper's name."""
+    for prefix, wrapper in _WRAPPER_PREFIXES.items():
+        if any(name.replace(f"{prefix}.", "") in missing for name in unexpected):
+            return (
+                f"its tensors' names have {prefix}. in them, which {wrapper} adds; "
+                f"save model.{prefix} instead"
+            )
+    return f"its weights lack {min(missing)}"
 
 
 def _resolve_device(requested: str) -> str:
@@ -165,6 +189,9 @@ def _resolve_device(requested: str) -> str:
 
 def _resolve_dtype(requested: str, device: str, folder: Path, free_bytes: int) -> str:
     """Turns `auto` into float32 on a CPU if it fits easily, as most CPUs are far faster in it."""
+    if requested == "auto" and folder.is_file():  # `auto` would be float32 whatever its size
+        float32_bytes = _FLOAT32_BYTES_PER_GGUF_BYTE * folder.stat().st_size
+        return "float32" if device == "cpu" and 2 * float32_bytes < free_bytes else "bfloat16"
     if requested != "auto" or device != "cpu":
         return requested
     files = list(folder.glob("*.safetensors")) or list(folder.glob("*.bin"))

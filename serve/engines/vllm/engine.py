@@ -15,6 +15,7 @@ from headrace_core.gpus import visible_gpus
 from manifests.parse.adapters import adapter_paths
 from manifests.parse.command_line import flag_value
 from manifests.parse.kserve_to_vllm import to_vllm_args
+from manifests.stores.gguf import is_gguf
 from serve.api.errors import ApiError
 from serve.api.json_body import JsonBody
 from serve.api.paths import TOKENIZE
@@ -26,13 +27,14 @@ from serve.engines.relay_timer import RelayTimer
 from serve.engines.timings import TimingLog
 from serve.engines.vllm.compile_cache import open_cache
 from serve.engines.vllm.context_length import require_fits_context
+from serve.engines.vllm.gguf import gguf_flags, require_gguf_plugin
 from serve.engines.vllm.metrics import (
     exported_metrics,
     parse_kv_cache_tokens,
     parse_load,
     parse_totals,
 )
-from serve.engines.vllm.process import VllmProcess
+from serve.engines.vllm.process import VllmProcess, interpreter_of
 from serve.engines.vllm.resume import can_resume, resume
 from serve.protocol import REFUSED_HEADER, RESUMABLE_HEADER, resumable_after
 from serve.upstream import UpstreamDisconnected, UpstreamRefused, has_died, relay, upstream_session
@@ -81,6 +83,15 @@ class VllmEngine:
         cache, process.variables = open_cache(process.executable, self._settings, weights)
         return cache
 
+    def require_loadable(self, model_path: str, missing_tokenizer: str) -> None:
+        python = interpreter_of(Path(self._process.executable))
+        if python and is_gguf(model_path):
+            require_gguf_plugin(python)
+        if python and missing_tokenizer:
+            raise BadInput(missing_tokenizer)
+        if missing_tokenizer:  # the command is a wrapper, which may add --tokenizer
+            self.notes.append(missing_tokenizer)
+
     def require_fit(self, weight_bytes: int) -> None:
         if flag_value(self._settings.args, *_MEMORY_SAVING_FLAGS) is not None:
             return
@@ -91,7 +102,7 @@ class VllmEngine:
 
     async def load(self, folder: Path) -> None:
         _require_adapters(self._settings.args)
-        await self._process.serve(serve_arguments(folder, self._socket, self._settings))
+        await self._start_server(folder)
         while not (models := await self._get("/v1/models")):
             await self._process.require_alive()
             await asyncio.sleep(_STARTUP_POLL_S)
@@ -153,6 +164,12 @@ class VllmEngine:
         await self._process.stop()
         self._temp_folder.cleanup()
 
+    async def _start_server(self, model: Path) -> None:
+        args = serve_arguments(model, self._socket, self._settings)
+        if model.is_file() and (python := interpreter_of(Path(self._process.executable))):
+            args += await gguf_flags(python, model, self._settings.args)
+        await self._process.serve(args)
+
     async def _can_chat(self) -> bool:
         """Asks vLLM to render a chat. It has templates of its own for some models."""
         request = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -176,7 +193,7 @@ class VllmFollower(VllmEngine):
 
     async def load(self, folder: Path) -> None:
         """Starts vLLM without waiting for it: the leader is ready only once this one has joined."""
-        await self._process.serve(serve_arguments(folder, self._socket, self._settings))
+        await self._start_server(folder)
 
     async def stats(self) -> EngineStats:
         await self._process.require_alive()

@@ -44,7 +44,7 @@ class VllmProcess:
 
     async def start_launcher(self) -> None:
         """Starts vLLM's imports, unless the `vllm` command is a wrapper of the user's own."""
-        if python := _interpreter_of(Path(self.executable)):
+        if python := interpreter_of(Path(self.executable)):
             # Without -P, the modules beside the launcher would shadow vLLM's own.
             command = [python, "-P", str(_LAUNCHER), str(self._command_file)]
             self._child = await _ChildProcess.start(command, {}, self._on_loaded)
@@ -153,7 +153,7 @@ class _ChildProcess(asyncio.SubprocessProtocol):
             os.killpg(self._transport.get_pid(), signal.SIGKILL)
 
 
-def _interpreter_of(script: Path) -> str | None:
+def interpreter_of(script: Path) -> str | None:
     """Returns the Python of a `vllm` script that an installer wrote, and None for any other."""
     with script.open(errors="replace") as file:
         text = file.read(4096)

@@ -20,12 +20,15 @@ from serve.weights.image.registry import Registry
 from serve.weights.retry import PullStopped, Retries
 from serve.weights.selection import select_files
 from serve.weights.source import CHUNK_BYTES, File, MakeRoom, Progress, total_bytes
+from serve.weights.verify import BY_LAYER
 
 _PARALLEL_LAYERS = 8
 
 
 class ImageSource:
     """Implements `PackedSource` for an image. Its archives are the image's layers."""
+
+    check = BY_LAYER
 
     def __init__(self, uri: ImageUri) -> None:
         uri = uri.completed()

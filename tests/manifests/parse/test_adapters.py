@@ -37,7 +37,7 @@ def test_adapters_from_s3_become_mounts_in_every_form_of_the_flag():
         (["a=/x b=/y"], "one an item"),
         (["a=/x", "a=/y"], "two adapters"),
         (["demo=/x"], "the model's own name"),
-        (["a=gs://b/a"], "use s3://"),
+        (["a=hdfs://b/a"], "use s3://"),
     ],
 )
 def test_wrong_adapters_are_refused(values, message):

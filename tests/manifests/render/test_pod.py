@@ -88,3 +88,10 @@ def test_a_pod_mounts_one_claim_once_and_pulls_the_rest_with_its_credentials():
     assert f"--mount=/mnt/tuned={TUNED}" in container["args"] and "/mnt/tuned" in mounts
     assert container["args"][-2:] == ["--", "/mnt/models"]
     assert "AWS_SECRET_ACCESS_KEY" in env_of(spec)
+
+
+def test_a_gguf_file_in_a_claim_is_reached_through_its_folder():
+    (container,) = pod_of(manifest(uri="pvc://models/qwen/q4.gguf"))["containers"]
+    (mount,) = [each for each in container["volumeMounts"] if each["mountPath"] == "/mnt/models"]
+    assert mount["subPath"] == "qwen"
+    assert container["args"][-3:] == ["--subfolder=q4.gguf", "--", "/mnt/models"]

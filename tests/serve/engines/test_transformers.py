@@ -223,6 +223,15 @@ def test_weights_that_lack_a_tensor_are_refused(tmp_path):
         load_model(tmp_path, OPTIONS)
 
 
+@pytest.mark.parametrize("prefix", ["_orig_mod", "module"])
+def test_weights_that_were_saved_with_their_wrapper_are_refused_with_the_fix(tmp_path, prefix):
+    tensors = load_file(save_tiny(tmp_path) / "model.safetensors")
+    wrapped = {f"{prefix}.{name}": tensor.clone() for name, tensor in tensors.items()}
+    save_file(wrapped, tmp_path / "model.safetensors")
+    with pytest.raises(HeadraceError, match=f"save model.{prefix} instead"):
+        load_model(tmp_path, OPTIONS)
+
+
 def test_an_architecture_that_cannot_be_packed_is_refused_not_garbled(tmp_path):
     with pytest.raises(HeadraceError, match="use the vllm engine"):
         load_model(save_tiny(tmp_path, "bloom"), OPTIONS)

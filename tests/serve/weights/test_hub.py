@@ -224,3 +224,13 @@ def test_offline_mode_uses_only_the_cache(server, monkeypatch):
 def test_a_revision_that_the_real_hub_lacks_is_named():
     with pytest.raises(BadInput, match=r"SmolLM2-135M-Instruct:no-such-branch was not found"):
         pull_to_cache("hf://HuggingFaceTB/SmolLM2-135M-Instruct:no-such-branch")
+
+
+def test_an_address_may_name_one_gguf_model_of_a_repository(server):
+    paths = ["a-Q4.gguf", "Q8/a-00001-of-00002.gguf", "Q8/a-00002-of-00002.gguf", "README.md"]
+    tree = [{"type": "file", "path": path, "size": 2, "oid": BLOB_ID} for path in paths]
+    server.faults[TREE_PATH] = json.dumps(tree).encode()
+    source = open_source(f"hf://acme/model/{paths[1]}:refs/pr/1")
+    assert [file.path for file in source.list_files()] == paths[1:3]
+    with pytest.raises(BadInput, match=r"hf://acme/model has no file a-Q5\.gguf"):
+        open_source("hf://acme/model/a-Q5.gguf:refs/pr/1").list_files()

@@ -44,7 +44,7 @@ def test_a_guessed_model_and_an_unused_entry_get_warnings():
         ([(BASE, "/")], "must be a folder of its own"),
         ([(BASE, "/tmp")], "must be a folder of its own"),
         ([("pvc://c", ""), (TUNED, "/mnt/models/a")], "read-only; mount it beside"),
-        ([(BASE, ""), ("gs://b/a", "/mnt/a")], r"\[1\].uri: .*gcloud storage cp"),
+        ([(BASE, ""), ("hdfs://b/a", "/mnt/a")], r"\[1\].uri: .*hdfs dfs -get"),
     ],
 )
 def test_entries_that_cannot_be_mounted_are_refused(entries, message):

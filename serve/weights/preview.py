@@ -1,0 +1,31 @@
+"""Finds what a replica would fetch from a source, and its mistakes, without a download."""
+
+from functools import partial
+
+from headrace_core.errors import BadInput
+from headrace_core.units import format_bytes
+from serve.weights.fetch import open_source
+from serve.weights.for_engine.select import select_model
+from serve.weights.for_engine.use import EngineUse
+from serve.weights.listing import read_from_store
+from serve.weights.retry import Retries
+from serve.weights.selection import describe_left_out
+from serve.weights.source import PackedSource, total_bytes
+
+
+def describe_fetch(uri: str, use: EngineUse) -> str:
+    """Says what the engine needs of a source. Raises what would stop a replica before its pull."""
+    source, retries = open_source(uri), Retries()
+    if isinstance(source, PackedSource):
+        size = format_bytes(total_bytes(retries.call(source.list_archives, first_contact=True)))
+        return f"{size} of archives, whose files are known only after the download"
+    listing = retries.call(source.list_files, first_contact=True)
+    read = partial(read_from_store, source, retries, None)
+    selection = select_model(listing, source.name, read, use)
+    if selection.missing_tokenizer:
+        raise BadInput(selection.missing_tokenizer)
+    text = f"{len(selection.files)} files, {format_bytes(total_bytes(selection.files))}"
+    text += f", for the {use.engine} engine"
+    if left_out := sorted(set(listing).difference(selection.files)):
+        text += f"; left out {describe_left_out(left_out)}"
+    return text
