@@ -69,7 +69,9 @@ def checkpoint_files(folder: ListedFolder, config: dict[str, Any], use: EngineUs
 def _for_vllm(folder: ListedFolder, load_format: str) -> list[str]:
     for pattern in _VLLM_PATTERNS[load_format]:
         names = [name for name in folder.glob(pattern) if not name.startswith((".", "adapter_"))]
-        if names and (index := _INDEX_BY_PATTERN.get(pattern, "")) in folder.files:
+        # vLLM reads no index of .bin files, so a stale one does no harm.
+        index = "" if "pytorch_model.bin" in names else _INDEX_BY_PATTERN.get(pattern, "")
+        if names and index in folder.files:
             return _indexed(folder, index)
         if names:
             return _without_copies(folder, names)

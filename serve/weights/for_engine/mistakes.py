@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from headrace_core.errors import BadInput
 from serve.weights.for_engine.listed_folder import ListedFolder
-from serve.weights.for_engine.names import VOCABULARY, WEIGHTS
+from serve.weights.for_engine.names import VOCABULARY
 from serve.weights.for_engine.use import EngineUse
 
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
@@ -31,23 +31,28 @@ def require_all_shards(folder: ListedFolder, paths: Iterable[str]) -> None:
 
 
 def require_content(folder: ListedFolder, paths: Iterable[str]) -> None:
-    """Rejects weights and vocabularies that are git-lfs pointers, and weights that are empty."""
+    """Rejects files that are git-lfs pointers or empty. Give it only those that must be loaded."""
     for path in paths:
-        file, name = folder.files[path], path.rpartition("/")[2]
-        if WEIGHTS.fullmatch(name) and not file.size:
+        file = folder.files[path]
+        if not file.size:
             raise BadInput(f"{path} in {folder.name} is empty; copy it again")
-        is_data = WEIGHTS.fullmatch(name) or VOCABULARY.fullmatch(name)
-        if is_data and file.size in _POINTER_BYTES and folder.read(file).startswith(_POINTER_START):
+        if file.size in _POINTER_BYTES and folder.read(file).startswith(_POINTER_START):
             raise BadInput(
-                f"{path} is a git-lfs pointer, and not the file itself, in {folder.name}; "
-                "run `git lfs pull` in the clone, and copy it again if this is a copy"
+                f"{path} is a git-lfs pointer in {folder.name}; run `git lfs pull` in the clone, "
+                "and copy it again if this is a copy"
             )
 
 
-def describe_missing_tokenizer(folder: ListedFolder, use: EngineUse) -> str:
-    """Says that the engine would find no tokenizer, and what to do. Is empty if it would."""
-    needs_none = use.is_vllm and use.has_flag("tokenizer", "skip-tokenizer-init", "tokens-only")
-    if needs_none or not _lacks_tokenizer(folder):
+def check_tokenizer(folder: ListedFolder, use: EngineUse) -> str:
+    """Says that the engine would find no tokenizer, and what to do. Is empty if it would.
+
+    Raises `BadInput` if the tokenizer's file is there without its content.
+    """
+    if use.is_vllm and use.has_flag("tokenizer", "skip-tokenizer-init", "tokens-only"):
+        return ""
+    # Beside tokenizer.json, the older formats are not opened.
+    require_content(folder, folder.glob("tokenizer.json") or folder.glob("*.model"))
+    if not _lacks_tokenizer(folder):
         return ""
     fix = "copy tokenizer.json and tokenizer_config.json from its base model"
     if use.is_vllm:

@@ -45,8 +45,8 @@ def further_parts(folder: ListedFolder, use: EngineUse) -> list[str]:
 
 def all_but_leftovers(folder: ListedFolder) -> list[str]:
     """Returns what may be needed of a folder whose use is not known in detail."""
-    paths = (file.path for file in without_redundant(folder.as_listing()))
-    return [path for path in paths if not is_leftover(path)]
+    files = [file for file in folder.as_listing() if not is_leftover(file.path)]
+    return [file.path for file in without_redundant(files)]
 
 
 def _sentence_stages(folder: ListedFolder) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from manifests.stores.gguf import is_gguf
 from serve.weights.for_engine.checkpoint import checkpoint_files, has_checkpoint, has_own_layout
 from serve.weights.for_engine.gguf import gguf_files, only_gguf
 from serve.weights.for_engine.listed_folder import ListedFolder
-from serve.weights.for_engine.mistakes import describe_missing_tokenizer, require_content
+from serve.weights.for_engine.mistakes import check_tokenizer, require_content
 from serve.weights.for_engine.names import is_leftover
 from serve.weights.for_engine.parts import all_but_leftovers, further_parts, small_files
 from serve.weights.for_engine.use import EngineUse, named_paths
@@ -55,12 +55,12 @@ def select_model(
         folder = source.under(posixpath.dirname(model_path))
         weights = gguf_files(folder, posixpath.basename(model_path), use)
         paths, model_path = [*weights, *small_files(folder)], folder.prefix + weights[0]
+        require_content(folder, weights)
         size = sum(folder.files[path].size for path in weights)
     else:
         folder = source.under(model_path)
         paths, size = _folder_files(folder, use)
-        missing_tokenizer = describe_missing_tokenizer(folder, use)
-    require_content(folder, paths)
+        missing_tokenizer = check_tokenizer(folder, use)
     # What was read is kept too, so that the same choice can be made while the store is away.
     chosen = [*(folder.files[path] for path in paths), *contents]
     files = _with_requested(source, chosen, use, folder.prefix)
@@ -74,8 +74,7 @@ def select_mount(
     source = ListedFolder.of(_without_folder_markers(listing), source_name, read)
     if not {"adapter_config.json", "config.json"}.intersection(source.files):
         return _with_requested(source, without_redundant(list(source.files.values())), use, "")
-    paths = all_but_leftovers(source)
-    require_content(source, paths)
+    paths = _whole_folder(source)
     return _with_requested(source, [source.files[path] for path in paths], use, "")
 
 
@@ -120,10 +119,18 @@ def _folder_files(folder: ListedFolder, use: EngineUse) -> tuple[list[str], int]
     """Returns the files of a model that is a folder, and the size of its checkpoint."""
     config = folder.read_object("config.json")
     if has_own_layout(config, use):
-        return all_but_leftovers(folder), weight_bytes(folder.as_listing())
+        return _whole_folder(folder), weight_bytes(folder.as_listing())
     weights = checkpoint_files(folder, config, use)
+    require_content(folder, weights)
     size = sum(folder.files[path].size for path in weights if not path.endswith(".json"))
     return [*weights, *small_files(folder), *further_parts(folder, use)], size
+
+
+def _whole_folder(folder: ListedFolder) -> list[str]:
+    """Returns all but the leftovers of a folder, of which only the usual weights are checked."""
+    paths = all_but_leftovers(folder)
+    require_content(folder, {"adapter_model.safetensors", "model.safetensors"}.intersection(paths))
+    return paths
 
 
 def _with_requested(
@@ -138,8 +145,7 @@ def _with_requested(
         folder = source.under(path)
         # A folder that holds the model is named for something else, such as its tokenizer.
         holds_model = model_prefix.startswith(folder.prefix)
-        paths = small_files(folder) if holds_model else all_but_leftovers(folder)
-        require_content(folder, paths)
+        paths = small_files(folder) if holds_model else _whole_folder(folder)
         files.update(folder.files[name] for name in paths)
     require_safe_paths({file.path for file in files}, source.name)
     return sorted(files)

@@ -54,7 +54,8 @@ def named_paths(texts: Iterable[str], roots: Sequence[str], paths: Collection[st
 
     The root itself is returned as "".
     """
-    if not roots:
+    texts = [text for text in texts if any(root in text for root in roots)]
+    if not texts:
         return set()
     known = {*paths, *(str(parent) for path in paths for parent in PurePosixPath(path).parents)}
     named = set()

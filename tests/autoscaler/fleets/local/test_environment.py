@@ -131,3 +131,10 @@ def test_an_unusable_pull_secret_is_skipped_with_a_warning(load_service, text, c
     body = manifest(uri="oci://r.example/m:1", imagePullSecrets=[{"name": "pull"}])
     (warning,) = load_service(body, *others).warnings
     assert "the pull secret pull" in warning and cause in warning and "hidden" not in warning
+
+
+def test_an_azure_key_in_a_secret_wins_over_the_shell_s_client(load_service):
+    key = {"AZURE_STORAGE_ACCESS_KEY": "AAAA"}
+    service = manifest(uri="https://a.blob.core.windows.net/c/m")
+    service = load_service(service, account(secrets=["azure"]), data_object("azure", **key))
+    assert replica_environment(service, {"AZURE_CLIENT_ID": "shell"}) == key

@@ -29,6 +29,7 @@ def without(contents, *paths):
         (SINGLE | {"model.safetensors": POINTER}, "^model.safetensors is a git-lfs .*git lfs pull"),
         (SHARDED | {SHARDS[1]: POINTER}, f"^{SHARDS[1]} is a git-lfs pointer"),
         (SINGLE | {"tokenizer.json": POINTER}, "^tokenizer.json is a git-lfs pointer"),
+        (without(SINGLE, "tokenizer.json") | {"tokenizer.model": POINTER}, "^tokenizer.model is a"),
         ({"a.gguf": POINTER}, "^a.gguf is a git-lfs pointer"),
         (SHARDED | {INDEX: POINTER}, "is not JSON with a weight_map; copy it again"),
         (SINGLE | {"model.safetensors": 0}, "is empty; copy it again"),
@@ -101,3 +102,13 @@ def test_a_wrong_path_in_the_model_flag_is_named(path, message):
 def test_a_missing_tokenizer_is_named_unless_none_is_needed(files, use, is_missing):
     message = select(without(SINGLE, "tokenizer.json") | files, *use).missing_tokenizer
     assert ("has no tokenizer files; copy tokenizer.json" in message) == is_missing
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_a_pointer_or_a_stale_index_that_is_never_opened_is_no_mistake(engine):
+    pointers = dict.fromkeys(["tokenizer.model", "pytorch_model.bin", "demo.pt"], POINTER)
+    assert (
+        select(SINGLE | pointers | {"x.py": 9}, engine, "--trust-remote-code").weight_bytes == BIG
+    )
+    stale = {"pytorch_model.bin": BIG, "pytorch_model.bin.index.json": index("gone.bin")}
+    assert select(TEXT | stale, engine).weight_bytes == BIG

@@ -99,6 +99,11 @@ def test_one_copy_is_taken_by_the_engine_and_its_flags(use, weights):
     assert paths >= {"config.json", "params.json", "tekken.json", "tokenizer.json"}
 
 
+def test_gpt_oss_is_fetched_once_and_not_three_times():
+    copies = {"metal/model.bin": 2 * BIG} | under("original", SINGLE | {"dtypes.json": 9})
+    assert selected(SHARDED | copies) == SHARDED.keys()
+
+
 def test_a_loader_whose_rules_are_unknown_gets_all_but_the_leftovers():
     files = TEXT | {"model.tensors": BIG, "ranks/0.data": BIG}
     assert (
