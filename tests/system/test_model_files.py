@@ -31,6 +31,10 @@ TUNED = PLAIN | {
 GGUF_NAME = "tiny-Q8_0.gguf"
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def put(bucket, name, files):
     bucket.put({f"{name}/{path}": content for path, content in files.items()})
     return bucket.uri(name)
@@ -95,7 +99,7 @@ def test_a_replica_leaves_out_checkpoints_until_it_is_asked_for_them(bucket, pro
     assert files_in(served_path(run_vllm(uri, HEADRACE_WEIGHTS_INCLUDE="*"))) == TUNED.keys()
 
 
-@pytest.mark.parametrize("store_is_away", [False, True])
+@pytest.mark.parametrize("store_is_away", [False, slow(True)])
 def test_a_model_that_the_last_release_cached_whole_is_not_fetched_again(
     bucket, proxy, run_vllm, cache_home, store_is_away
 ):
@@ -136,6 +140,7 @@ def test_mistakes_stop_check_and_a_replica_before_any_weights_are_fetched(bucket
     assert proxy.bytes_down < 50_000
 
 
+@pytest.mark.slow
 def test_an_archive_s_only_folder_is_served_and_its_signature_is_not_shown(run_vllm, tmp_path):
     with web_server() as web:
         web.files["/m.tar"] = tar_of({f"llama/{name}": content for name, content in PLAIN.items()})
@@ -147,12 +152,17 @@ def test_an_archive_s_only_folder_is_served_and_its_signature_is_not_shown(run_v
     assert "hidden" not in output
 
 
-def test_vllm_is_given_a_gguf_file_that_is_named_either_way(bucket, proxy, run_vllm, tmp_path):
+@pytest.mark.parametrize("way", ["address", slow("flag"), slow("local path")])
+def test_vllm_is_given_a_gguf_file_however_it_is_named(bucket, proxy, run_vllm, tmp_path, way):
     uri = put(bucket, "gguf", {GGUF_NAME: b"GGUF", "tiny-F16.gguf": MIB})
     (tmp_path / GGUF_NAME).write_text("GGUF")
-    for args in ([f"{uri}/{GGUF_NAME}"], [uri, f"--subfolder={GGUF_NAME}"], [tmp_path / GGUF_NAME]):
-        path = served_path(run_vllm(*args))
-        assert (path.name, path.read_bytes()) == (GGUF_NAME, b"GGUF")
+    args = {
+        "address": [f"{uri}/{GGUF_NAME}"],
+        "flag": [uri, f"--subfolder={GGUF_NAME}"],
+        "local path": [tmp_path / GGUF_NAME],
+    }
+    path = served_path(run_vllm(*args[way]))
+    assert (path.name, path.read_bytes()) == (GGUF_NAME, b"GGUF")
     assert proxy.bytes_down < 50_000
 
 
@@ -192,6 +202,7 @@ def test_a_gguf_file_answers_as_the_model_that_it_was_made_from(
         assert any("left out 1 file, 1.0 MiB: tiny-F16.gguf" in n for n in server.status()["notes"])
 
 
+@pytest.mark.slow
 def test_a_vllm_without_its_gguf_plugin_is_named_before_the_download(bucket, proxy):
     uri = put(bucket, "gguf", {GGUF_NAME: MIB})
     done = headrace("serve", uri, "--port=0", "--engine=vllm", env=vllm.environment())

@@ -270,3 +270,9 @@ def test_any_listing_is_refused_or_chosen_from_so_that_the_choice_can_be_made_ag
 
     assert select_model(listing, name, read_cached, EngineUse(engine)) == selection
     assert select_model(selection.files, name, read_cached, EngineUse(engine)) == selection
+
+
+def test_an_archive_s_only_folder_is_the_model():
+    contents = under("llama", SINGLE) | {"__MACOSX/._llama": 9}
+    selection = select_model(*as_source(contents, "gs://b/m.zip"), EngineUse("vllm"))
+    assert selection.model_path == "llama"
