@@ -20,7 +20,7 @@ class RangeQueue:
         self._changed = threading.Condition()
         self._next_scan_s = 0.0
         self._idle_threads = 0
-        self._is_closed = False
+        self._has_poller = self._is_closed = False
 
     @property
     def needs_threads(self) -> bool:
@@ -34,11 +34,18 @@ class RangeQueue:
                 if may_scan and (taken := self._scan()):
                     self._changed.notify()  # the next range may be ready too
                     return taken
-                self._idle_threads += 1
-                self._changed.wait(_MIN_PAUSE_S if self._parts else None)
-                self._idle_threads -= 1
+                self._wait()
                 may_scan = time.monotonic() >= self._next_scan_s
             return None
+
+    def _wait(self) -> None:
+        """Waits for a change. While ranges are put off, one thread wakes by itself to ask again."""
+        polls = bool(self._parts) and not self._has_poller
+        self._idle_threads += 1
+        self._has_poller |= polls
+        self._changed.wait(_MIN_PAUSE_S if polls else None)
+        self._has_poller &= not polls
+        self._idle_threads -= 1
 
     def _scan(self) -> tuple[Range, Offer | None] | None:
         began_s = time.monotonic()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import boto3
+import botocore.session
 import urllib3
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
@@ -18,6 +19,7 @@ from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.text import abridge
 from manifests.stores.s3 import S3Uri
 from serve.weights.download import MAX_THREADS
+from serve.weights.s3_transport import RangeTransport
 from serve.weights.source import (
     MAX_REASON_CHARACTERS,
     SourceChanged,
@@ -102,6 +104,11 @@ def _addressing_style(
     return "virtual" if virtual else "path"
 
 
+def _ca_bundle(named: str | None, core: botocore.session.Session) -> str | None:
+    """Returns the CAs that boto3 uses in place of its own, which a profile may name too."""
+    return named or core.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+
+
 def _was_cut_off(error: exceptions.SSLError) -> bool:
     """Tells a connection that ended during TLS, as in a restart, from a wrong setting."""
     return "EOF" in str(error.kwargs.get("error"))
@@ -133,7 +140,9 @@ class S3Bucket:
         aws = _AWS_ENDPOINT.fullmatch(endpoint or "")
         region = (aws and aws["region"]) or storage_config.get("region") or env.get("AWS_REGION")
         try:
+            core = botocore.session.get_session()
             session = boto3.Session(
+                botocore_session=core,
                 aws_access_key_id=storage_config.get("access_key_id"),
                 aws_secret_access_key=storage_config.get("secret_access_key"),
                 region_name=region,
@@ -141,10 +150,12 @@ class S3Bucket:
             self._anonymous = (
                 _bool_variable(env, "awsAnonymousCredential") or not session.get_credentials()
             )
+            connect_timeout_s = float(env.get("S3_CONNECT_TIMEOUT", 15))
+            read_timeout_s = float(env.get("S3_READ_TIMEOUT", 30))
             config = Config(  # type: ignore[call-arg]  # the stubs lack a documented option
                 signature_version=UNSIGNED if self._anonymous else None,
-                connect_timeout=float(env.get("S3_CONNECT_TIMEOUT", 15)),
-                read_timeout=float(env.get("S3_READ_TIMEOUT", 30)),
+                connect_timeout=connect_timeout_s,
+                read_timeout=read_timeout_s,
                 retries={"mode": "standard", "total_max_attempts": max_attempts},
                 ignore_configured_endpoint_urls=True if aws else None,
                 max_pool_connections=MAX_THREADS,
@@ -163,7 +174,11 @@ class S3Bucket:
                 verify=(ca_bundle or None) if verify else False,  # None uses boto3's own CAs
                 config=config,
             )
-        except (exceptions.BotoCoreError, ValueError) as error:
+            if self.client.meta.endpoint_url.startswith("https:"):
+                timeout = urllib3.Timeout(connect=connect_timeout_s, read=read_timeout_s)
+                transport = RangeTransport(verify, _ca_bundle(ca_bundle, core), timeout)
+                self.client.meta.events.register("before-send.s3.GetObject", transport.send)
+        except (exceptions.BotoCoreError, ValueError, OSError) as error:
             raise BadInput(f"the S3 settings are wrong: {error}") from None
         self.endpoint = endpoint or self.client.meta.endpoint_url
 
