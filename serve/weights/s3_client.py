@@ -3,11 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import boto3
 import botocore.session
@@ -177,7 +177,8 @@ class S3Bucket:
             if self.client.meta.endpoint_url.startswith("https:"):
                 timeout = urllib3.Timeout(connect=connect_timeout_s, read=read_timeout_s)
                 transport = RangeTransport(verify, _ca_bundle(ca_bundle, core), timeout)
-                self.client.meta.events.register("before-send.s3.GetObject", transport.send)
+                send: Callable[..., Any] = transport.send
+                self.client.meta.events.register("before-send.s3.GetObject", send)
         except (exceptions.BotoCoreError, ValueError, OSError) as error:
             raise BadInput(f"the S3 settings are wrong: {error}") from None
         self.endpoint = endpoint or self.client.meta.endpoint_url

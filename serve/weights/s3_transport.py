@@ -6,6 +6,7 @@ these requests, follows their redirects and parses their errors.
 
 import ssl
 from pathlib import Path
+from typing import Any
 
 import urllib3
 from botocore import exceptions
@@ -51,4 +52,5 @@ class RangeTransport:
             )
         except urllib3.exceptions.SSLError as error:
             raise exceptions.SSLError(endpoint_url=request.url, error=error) from None
-        return AWSResponse(request.url, body.status, body.headers, body)
+        headers: Any = body.headers  # any mapping will do, whatever the stubs say
+        return AWSResponse(request.url, body.status, headers, body)

@@ -33,7 +33,7 @@ class _BatchingSocket(ssl.SSLSocket):
         self.settimeout(0)
         # The usual error is that no more has arrived. After any other, the next read fails too.
         with _turn, suppress(OSError):
-            while size < room and (count := self.read(room - size, view[size:])):
+            while size < room and (count := super().recv_into(view[size:], room - size)):
                 size += count
         self.settimeout(timeout_s)
         return size
