@@ -124,7 +124,9 @@ def test_chat_prints_a_stream_and_says_if_it_did_not_finish(ending, error):
 
 def test_every_command_has_examples_and_they_parse():
     commands = dict(get_command(app).commands)
-    commands |= {f"job {name}": command for name, command in commands["job"].commands.items()}
+    groups = ("job", "cache")
+    for group in groups:
+        commands |= {f"{group} {name}": each for name, each in commands[group].commands.items()}
     for name, command in commands.items():
         if command.hidden:
             continue
@@ -134,8 +136,8 @@ def test_every_command_has_examples_and_they_parse():
         for example in examples:
             assert example.startswith(f"$ headrace {name}")
             _, _, path, *args = shlex.split(example)
-            if path == "job":
-                path = f"job {args.pop(0)}"
+            if path in groups:
+                path = f"{path} {args.pop(0)}"
             commands[path].make_context(path, args)
 
 
