@@ -33,6 +33,8 @@ RESERVED_HEADER = "x-headrace-reserved-slots"
 # Marks a suspect of a crash. For so long, the replica takes no other suspect, from any gateway.
 ISOLATE_HEADER = "x-headrace-isolate-ms"
 ENGINE_HEALTH_PATH = "/engine/health"  # a replica answers 503 there as soon as its engine is dead
+SIBLINGS_PATH = "/siblings"  # the autoscaler puts a replica's `Siblings` there, with its token
+MAX_SIBLINGS = 32
 DAY_S = 86_400  # days are counted in UTC, since 1970
 RATE_WINDOW_S = 60  # of `rpm` and `tpm`
 AGE_STEP_S = 5
@@ -78,6 +80,28 @@ class RequestTiming:
     prefill_after_tokens: Count  # and from then on
 
 
+class StartTimes(ProtocolModel):
+    """How long each part of a replica's start took, or has taken so far."""
+
+    waiting_s: Seconds = 0  # for a node, and for the other ranks of its gang
+    image_s: Seconds = 0  # from its node to its container's start; only the autoscaler knows it
+    pull_s: Seconds = 0
+    load_s: Seconds = 0  # the engine's imports after the pull, and the weights' way into memory
+    warm_up_s: Seconds = 0  # compiling, and capturing graphs
+
+
+class Siblings(ProtocolModel):
+    """The replicas that have the same rights to a model, and the key that they show each other."""
+
+    key: str = Field(min_length=1)
+    urls: tuple[str, ...] = Field((), max_length=MAX_SIBLINGS)
+    is_listed: bool = True  # whether this replica is among the others' `urls`
+
+    @property
+    def version(self) -> str:
+        return token_digest(self.model_dump_json())[:16]
+
+
 class ReplicaStatus(ProtocolModel):
     """What a replica reports about itself when the autoscaler probes it."""
 
@@ -87,6 +111,12 @@ class ReplicaStatus(ProtocolModel):
     adapters: tuple[str, ...] = ()
     pulled_bytes: int = 0
     total_bytes: int = 0
+    sibling_bytes: int = 0  # those of the weights that came from siblings
+    # That of the `Siblings` that it has, or "" before the first. None if it shares with none.
+    siblings_version: str | None = None
+    verified: str = ""  # how its files were checked
+    pull_wait: str = ""  # why the pull waits for its store, while it does
+    pull_wait_s: Seconds = 0
     weights_digest: str = ""
     # Replicas with the same one can resume each other's streams, whatever their revisions.
     model_digest: str = ""
@@ -99,6 +129,7 @@ class ReplicaStatus(ProtocolModel):
     # From its command's start to ready, less any wait as a spare or for the ranks of its gang.
     # None until then, and from a replica of the first release.
     start_s: Seconds | None = None
+    start_times: StartTimes = StartTimes()
     context_tokens: int = Field(0, ge=0, le=MAX_REPORTED)  # max_model_len; 0 where unknown
     kv_cache_tokens: Count = 0  # the size of its KV cache; 0 where that is unknown
     # The requests that ended in the last few seconds, oldest first. Only in `/status?timings=true`.

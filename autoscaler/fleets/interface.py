@@ -13,7 +13,7 @@ from autoscaler.pool.service_grant import ServiceGrant
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
-from serve.protocol import ApiKey
+from serve.protocol import ApiKey, StartTimes
 
 
 class Access(NamedTuple):
@@ -21,6 +21,18 @@ class Access(NamedTuple):
 
     keys: tuple[ApiKey, ...] | None = None  # None lets everyone in, and an empty tuple nobody
     problem: str = ""
+
+
+class Prefetched(NamedTuple):
+    """How many nodes are to have a service's weights, and those that have them."""
+
+    wanted: int
+    nodes: tuple[str, ...]
+    problem: str = ""  # why one does not
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (f"a prefetch is held up: {self.problem}",) if self.problem else ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class ServiceState:
     traffic_split: TrafficSplit = field(default_factory=TrafficSplit)
     access: Access = field(default_factory=Access)
     learnt: Learnt | None = None  # what the fleet has stored for the service's latency objective
+    prefetched: Prefetched | None = None  # None unless the service asks for a prefetch
     # What the fleet has stored of the hand-overs to this service, by revision.
     nominations: Mapping[str, tuple[Nomination, ...]] = field(default_factory=dict)
 
@@ -58,6 +71,18 @@ class ServiceState:
         ):
             return ()
         return (describe_unreachable(learnt.unreachable),)
+
+    @property
+    def pull_wait(self) -> str:
+        """Says why a replica's pull waits for its store, if one does."""
+        return next(filter(None, (replica.status.pull_wait for replica in self.starting)), "")
+
+    @property
+    def last_start(self) -> StartTimes | None:
+        """Returns the parts of the start of the newest ready replica that reports them."""
+        timed = [replica for replica in self.ready if replica.status.start_s is not None]
+        newest = min(timed, key=lambda replica: (replica.placed_for_s, replica.id), default=None)
+        return newest.status.start_times if newest else None
 
     @cached_property
     def ready(self) -> list[ReplicaInfo]:

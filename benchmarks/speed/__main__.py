@@ -21,7 +21,9 @@ from tests.testbed import isolate
 ROWS = [
     "pull",
     "pull_large",
+    "pull_resume",
     "second_replica",
+    "siblings",
     "first_token",
     "vllm_start",
     "tokens",

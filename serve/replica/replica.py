@@ -6,12 +6,17 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
+from manifests.names import SIBLING_PORT
+from manifests.parse.uri import without_query
 from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
+from serve.engines.compile_cache import CompileCache, CompilingEngine
 from serve.engines.engine import Engine, EngineStats
 from serve.protocol import (
     ISOLATE_HEADER,
@@ -24,9 +29,13 @@ from serve.protocol import (
 )
 from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
+from serve.replica.model_files import ModelFiles, note_on_left_out
+from serve.replica.siblings.sharing import Sharing
+from serve.replica.start_timer import StartTimer
 from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
-from serve.weights.selection import files_under, require_model, weight_bytes
-from serve.weights.source import File
+from serve.weights.retry import Wait
+from serve.weights.source import File, Select
+from serve.weights.verify import describe_checks
 
 log = logging.getLogger(__name__)
 # The prefill of a long prompt on a large model shows no progress for tens of seconds.
@@ -34,6 +43,7 @@ _DEFAULT_HANG_TIMEOUT_S = 180.0
 _STATS_INTERVAL_S = 0.5
 _HOLD_FILE_POLL_S = 0.02
 _DRAIN_START_TIMEOUT_S = 10
+_GIVING_CPU_SHARE = 0.04
 
 
 @dataclass(frozen=True)
@@ -49,10 +59,12 @@ class ReplicaSettings:
     link_dir: Path | None = None  # gets symlinks to the weights, for a custom container
     hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
     launched_s: float = field(default_factory=time.monotonic)  # when its start began
-    subfolder: str = ""  # the folder inside the weights that holds the model
+    subfolder: str = ""  # the folder or GGUF file inside the weights that is the model
     mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
     engine_args: tuple[str, ...] = ()
     images: str = ""  # in a pod, the model images from which its folders are mounted
+    sibling_host: str = ""  # the address at which it gives to siblings; empty if it shares nothing
+    model_on_cpu: bool = True  # or else the cores have time to spare while it serves
 
 
 class Watchdog:
@@ -92,8 +104,11 @@ class Replica:
         self.refused = 0
         self._requests: dict[asyncio.Timeout, None] = {}  # expiring one aborts its request
         self._phase_start_s = time.monotonic()
-        self._launched_s = settings.launched_s  # moved on by the waits that are no part of a start
+        self._timer = StartTimer(settings.launched_s)
         self._start_s: float | None = None
+        self._files = ModelFiles(
+            engine, settings.engine_args, settings.subfolder, settings.link_dir
+        )
         self._pulled_bytes = self._total_bytes = 0
         self._weights_digest = self._model_digest = ""
         self._failure_cause = ""
@@ -104,6 +119,14 @@ class Replica:
         self._stopped = asyncio.Event()
         self._watchdog = Watchdog(settings.hang_timeout_s)
         self._pinned_weights = ExitStack()  # keeps the cache from evicting them
+        self._pull_wait: Wait | None = None
+        self._verified = ""
+        self.sharing: Sharing | None = None
+        if settings.sibling_host and engine.needs_weights:
+            # A step on the CPU waits for its slowest thread, so there the share is of one core.
+            cpus = _GIVING_CPU_SHARE * (1 if settings.model_on_cpu else available_cpus())
+            address = settings.sibling_host, SIBLING_PORT
+            self.sharing = Sharing(address, min(1, cpus), lambda: self.running > 0)
 
     @property
     def running(self) -> int:
@@ -114,6 +137,7 @@ class Replica:
         return min(self.settings.max_concurrency or self.engine.capacity, self.engine.capacity)
 
     def status(self) -> ReplicaStatus:
+        wait, sharing = self._pull_wait, self.sharing
         return ReplicaStatus(
             phase=self.phase,
             engine=self.engine.name,
@@ -121,6 +145,11 @@ class Replica:
             adapters=self.engine.adapters,
             pulled_bytes=self._pulled_bytes,
             total_bytes=self._total_bytes,
+            sibling_bytes=sharing.taken_bytes if sharing else 0,
+            siblings_version=sharing.version if sharing else None,
+            verified=self._verified,
+            pull_wait=wait.cause if wait else "",
+            pull_wait_s=round(wait.waited_s) if wait else 0,
             weights_digest=self._weights_digest,
             model_digest=self._model_digest,
             chat=self.engine.chat,
@@ -130,6 +159,7 @@ class Replica:
             cause=self._failure_cause,
             notes=tuple(self.engine.notes),
             start_s=self._start_s,
+            start_times=self._timer.times(),
             context_tokens=int(min(self.engine.context_tokens, MAX_REPORTED)),
             kv_cache_tokens=min(self.engine.kv_cache_tokens, MAX_REPORTED),
         )
@@ -182,6 +212,8 @@ class Replica:
                 abort.reschedule(0)
             self._stopped.set()
             await self.engine.stop()  # only now, since vLLM aborts its streams on SIGTERM
+            if self.sharing:
+                await asyncio.to_thread(self.sharing.close)
             self._pinned_weights.close()
 
     async def wait_until_drained(self) -> None:
@@ -195,12 +227,16 @@ class Replica:
             log.warning("%s", note)
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         refuse_key_in_config(self.settings.engine_args)  # only now: it may be among the weights
-        await self._load(folder)
         settings = self.settings
         weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}{settings.images}"
         self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
+        compile_cache = await self._open_compile_cache(weights)
+        await self._load(folder)
+        if compile_cache and self.sharing:
+            self.sharing.offer_compile_cache(compile_cache)
+        self._timer.begin(None)
         if self.phase == "loading":  # a drain may have begun meanwhile
-            self._start_s = round(time.monotonic() - self._launched_s, 3)
+            self._start_s = self._timer.own_s
             self._set_phase("ready")
         while True:
             stats = await self.engine.stats()
@@ -212,6 +248,16 @@ class Replica:
                 )
             await asyncio.sleep(_STATS_INTERVAL_S)
 
+    async def _open_compile_cache(self, weights: str) -> CompileCache | None:
+        """Has an engine that compiles use the cache for these weights, with a sibling's entries."""
+        if not isinstance(self.engine, CompilingEngine):
+            return None
+        self.engine.on_warm_up = partial(self._timer.begin, "warm_up_s")
+        cache = await asyncio.to_thread(self.engine.use_compile_cache, weights)
+        if self.sharing:
+            await asyncio.to_thread(self.sharing.take_compile_cache, cache)
+        return cache
+
     async def _load(self, folder: Path) -> None:
         """Loads the engine. `GangReplica` overrides this to wait for the other ranks first."""
         await self.engine.load(folder)
@@ -222,43 +268,72 @@ class Replica:
             return Path()
         if self.settings.hold_file:
             await self._wait_as_spare(self.settings.hold_file)
+        self._timer.begin("pull_s")
         # Mounts come first: they are small, and a wrong address should not wait for the model.
         links = {}
         for path, uri in self.settings.mounts:
-            links[Path(path)] = await self._pull_and_pin(uri, check=lambda files, source: None)
-        weights = await self._pull_and_pin(self.settings.uri, self._check_model_listing)
+            select = self._files.select_for_mount(Path(path))
+            links[Path(path)] = await self._pull_and_pin(uri, select, lambda files, source: None)
+        uri, select = self.settings.uri, self._files.select
+        weights = await self._pull_and_pin(uri, select, self._check_model_listing)
+        self._verified = describe_checks(weights.checks)
+        log.info("verified %s", self._verified)
         # The mounts count, since a stream may resume only on a replica with the same adapters.
         self._weights_digest = "+".join(part.digest for part in (weights, *links.values()))
+        for note in filter(None, map(note_on_left_out, (weights, *links.values()))):
+            log.info("%s", note)
+            self.engine.notes.append(note)
         if self.settings.link_dir:
             links[self.settings.link_dir] = weights
         link_all({target: part.folder for target, part in links.items()})
+        self._timer.begin("load_s")
         self._set_phase("loading", f"into {self.engine.name}")
-        return weights.folder / self.settings.subfolder
+        return weights.folder / self._files.model_path
 
-    async def _pull_and_pin(self, uri: str, check: ListingCheck) -> LocalWeights:
-        log.info("pulling %s", uri)
-        pull = model_weights(uri, self._on_pull_progress, check)
-        return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
+    async def _pull_and_pin(self, uri: str, select: Select, check: ListingCheck) -> LocalWeights:
+        log.info("pulling %s", without_query(uri))
+        pull = model_weights(
+            uri,
+            self._on_pull_progress,
+            check,
+            select=select,
+            on_wait=self._on_pull_wait,
+            supplier_for=self.sharing.supplier_for if self.sharing else None,
+        )
+        try:
+            return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
+        finally:
+            self._pull_wait = None
+            if self.sharing:
+                self.sharing.end_pull()
 
     def _on_pull_progress(self, done_bytes: int, total_bytes: int) -> None:
-        if self.phase != "pulling":  # raising here is the only way to stop the download's threads
-            raise HeadraceError("the pull was stopped")
+        self._require_pulling()
+        if self.sharing and done_bytes > self._pulled_bytes:
+            self.sharing.note_progress()
         self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
 
+    def _on_pull_wait(self, wait: Wait | None) -> None:
+        self._require_pulling()
+        if wait and not self._pull_wait:
+            log.warning("%s", wait)
+        self._pull_wait = wait
+
+    def _require_pulling(self) -> None:
+        if self.phase != "pulling":  # raising here is the only way to stop the download's threads
+            raise HeadraceError("the pull was stopped")
+
     def _check_model_listing(self, files: list[File], source_name: str) -> None:
-        """Rejects, before the download, files that are no model or do not fit in memory."""
-        if subfolder := self.settings.subfolder:
-            files, source_name = files_under(files, subfolder), f"{subfolder}/ of {source_name}"
-        if self.engine.needs_hf_model:
-            require_model(files, source_name)
-        self.engine.require_fit(weight_bytes(files))
+        """Rejects, before the download, a model that the engine cannot load or fit in memory."""
+        self._files.require_servable()
 
     async def _wait_as_spare(self, hold_file: Path) -> None:
         """Imports the store's client, and waits until the autoscaler deletes the hold file."""
         await asyncio.to_thread(import_client, self.settings.uri)
         while hold_file.exists():
             await asyncio.sleep(_HOLD_FILE_POLL_S)
-        self._launched_s = self._phase_start_s = time.monotonic()
+        self._phase_start_s = time.monotonic()
+        self._timer = StartTimer(self._phase_start_s)
 
     async def _drain_after(self, stop: asyncio.Event) -> None:
         """Waits for `stop`, and then for the running requests, up to the drain timeout."""

@@ -14,11 +14,19 @@ from contextlib import closing, contextmanager, suppress
 import httpx
 
 from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.text import abridge
 from manifests.stores.image import DIGEST_PATTERN, ImageUri
 from manifests.stores.logins import IDENTITY_TOKEN_USER, Login, login_server
-from serve.weights.download import MAX_ATTEMPTS, RANGE_BYTES, RETRY_BACKOFF
 from serve.weights.image.logins import machine_logins
-from serve.weights.source import File, StoreUnreachable
+from serve.weights.retry import Retries
+from serve.weights.source import (
+    MAX_REASON_CHARACTERS,
+    File,
+    StoreBusy,
+    StoreUnreachable,
+    is_busy_status,
+)
+from serve.weights.tls import with_batched_reads
 
 _TIMEOUT = httpx.Timeout(30, connect=15)
 _MAX_DOCUMENT_BYTES = 4 << 20  # what registries accept of a manifest
@@ -42,7 +50,10 @@ class Registry:
         try:
             # httpx drops the authorization when a blob is redirected to another host.
             self._http = httpx.Client(
-                headers={"accept-encoding": "identity"}, follow_redirects=True, timeout=_TIMEOUT
+                headers={"accept-encoding": "identity"},
+                follow_redirects=True,
+                timeout=_TIMEOUT,
+                verify=with_batched_reads(httpx.create_ssl_context()),
             )
         except OSError as error:
             raise BadInput(f"SSL_CERT_FILE cannot be read: {error.strerror}") from None
@@ -59,25 +70,25 @@ class Registry:
                 raise self._damaged(f"the manifest {digest}")
         return body
 
-    def blob(self, layer: File, stop: threading.Event) -> Generator[bytes, None, None]:
+    def blob(
+        self, layer: File, retries: Retries, stop: threading.Event
+    ) -> Generator[bytes, None, None]:
         """Yields a layer, and raises at its end if it was damaged. A retry resumes it."""
         algorithm, _, expected = layer.version.partition(":")
-        digest, position, failures = hashlib.new(algorithm), 0, 0
-        while position < layer.size:
-            resumed_at = position
-            try:
-                for chunk in self._blob_from(layer, position):
-                    position += len(chunk)
-                    if position > layer.size:
-                        raise self._damaged(f"the layer {layer.version}")
-                    digest.update(chunk)
-                    yield chunk
-                break
-            except StoreUnreachable as error:
-                # A layer may be a whole model, so it gets as many tries as its ranges would.
-                failures = 1 if position - resumed_at >= RANGE_BYTES else failures + 1
-                if failures == MAX_ATTEMPTS or stop.wait(RETRY_BACKOFF.delay_s(failures)):
-                    raise StoreUnreachable(f"{error} (tried {failures} times)") from None
+        digest, position = hashlib.new(algorithm), 0
+        with retries.attempts(stop) as attempts:
+            while position < layer.size:
+                try:
+                    for chunk in self._blob_from(layer, position):
+                        position += len(chunk)
+                        if position > layer.size:
+                            raise self._damaged(f"the layer {layer.version}")
+                        digest.update(chunk)
+                        attempts.note_progress()
+                        yield chunk
+                    break
+                except StoreUnreachable as error:
+                    attempts.wait_after(error)
         if position != layer.size or digest.hexdigest() != expected:
             raise self._damaged(f"the layer {layer.version}")
 
@@ -102,7 +113,7 @@ class Registry:
                     response = self._log_in(response, path, headers)
             with closing(response):
                 if not response.is_success:
-                    raise self._status_error(response.status_code, path)
+                    raise self._status_error(response, path)
                 yield response
         except (httpx.RequestError, httpx.InvalidURL) as error:
             raise self._transport_error(error) from None
@@ -160,8 +171,8 @@ class Registry:
         # A redirect would carry a refresh token, which is in the body, to wherever it leads.
         follow = request.method == "GET"
         with closing(self._http.send(request, stream=True, follow_redirects=follow)) as response:
-            if response.is_server_error or response.status_code == 429:
-                raise self._status_error(response.status_code, "")
+            if is_busy_status(response.status_code):
+                raise self._status_error(response, "")
             if not response.is_success:
                 return ""
             body = self._read_document(response)
@@ -186,22 +197,31 @@ class Registry:
             f"cannot read {self._uri}: {what} does not match its digest; push the image again"
         )
 
-    def _status_error(self, status: int, path: str) -> HeadraceError:
-        uri = self._uri
+    def _status_error(self, response: httpx.Response, path: str) -> HeadraceError:
+        uri, status = self._uri, response.status_code
         if status in _REFUSED:  # many registries do not tell a private image from a missing one
             return BadInput(
                 f"{uri} was refused ({status}); check the name, and for a private image name a "
                 f"Secret in imagePullSecrets or run `docker login {login_server(uri)}`"
+                f"{self._reason(response)}"
             )
         if status == 404 and path.startswith("blobs/"):
             digest = path.removeprefix("blobs/")
             return HeadraceError(f"cannot read {uri}: its layer {digest} is gone; push it again")
         if status == 404:
             return BadInput(f"{uri} was not found; check the repository and the tag")
-        message = f"cannot read {uri}: {uri.registry} answered {status}"
-        return (
-            StoreUnreachable(message) if status >= 500 or status == 429 else HeadraceError(message)
-        )
+        message = f"cannot read {uri}: {uri.registry} answered {status}{self._reason(response)}"
+        if is_busy_status(status):
+            return StoreBusy(message, response.headers)
+        return HeadraceError(message)
+
+    def _reason(self, response: httpx.Response) -> str:
+        """Returns the registry's own words from the body of an error, if that is still unread."""
+        try:
+            words = str(json.loads(self._read_document(response))["errors"][0]["message"])
+        except (HeadraceError, httpx.HTTPError, RuntimeError, LookupError, TypeError, ValueError):
+            return ""
+        return f"; it says: {abridge(words, MAX_REASON_CHARACTERS)}"
 
     def _transport_error(self, error: Exception) -> HeadraceError:
         cause = str(error) or "timed out"

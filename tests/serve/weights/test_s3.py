@@ -1,18 +1,24 @@
 """Tests pulls from and pushes to a real S3 server."""
 
+import io
+import os
 import random
 import ssl
 import tracemalloc
 
 import pytest
 import trustme
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
 
 from headrace_core.errors import BadInput, HeadraceError
-from serve.weights import download
+from manifests.parse.uri import parse_uri
+from serve.weights import disk, download, ranges
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push
-from serve.weights.s3_client import endpoint_url
+from serve.weights.s3_client import S3Bucket, endpoint_url
 from serve.weights.source import SourceChanged, StoreUnreachable
+from tests.serve.weights.stub_s3 import s3_error
 from tests.testbed import s3
 from tests.testbed.proxy import proxy_to
 
@@ -91,8 +97,8 @@ def test_only_redundant_weights_are_skipped(bucket, pulled):
 def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypatch):
     memory_bytes, body = 16 << 20, BIG * 10
     written, synced, dirty_bytes = [0], [0], []
-    monkeypatch.setattr(download, "free_memory_bytes", lambda: memory_bytes)
-    monkeypatch.setattr(download, "sync_to_disk", lambda paths: synced.append(written[-1]))
+    monkeypatch.setattr(disk, "free_memory_bytes", lambda: memory_bytes)
+    monkeypatch.setattr(disk, "sync_to_disk", lambda paths: synced.append(written[-1]))
 
     def progress(done, total):
         written.append(done)
@@ -104,7 +110,7 @@ def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypa
 
 
 def test_ranges_are_assembled_in_constant_memory(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "RANGE_BYTES", 5_000_001)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 5_000_001)
     monkeypatch.setattr(download, "MAX_THREADS", 8)  # memory grows with these, not with the file
     body = BIG * 40
     bucket.put({"m/big": body, "warm/a": b"a"})
@@ -135,7 +141,7 @@ def test_a_connection_is_reused_for_the_next_range(strict_bucket, proxy, pulled,
         return lambda size: None
 
     proxy.pace = count_connection
-    monkeypatch.setattr(download, "RANGE_BYTES", 3_000_001)
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 3_000_001)
     monkeypatch.setattr(download, "MAX_THREADS", 1)
     strict_bucket.put({"m/big": BIG * 3})
     assert pulled(strict_bucket.uri("m")) == {"big": BIG * 3}
@@ -156,12 +162,15 @@ def test_a_body_that_stalls_or_ends_early_is_resumed(
     assert proxy.bytes_down < 1.6 * len(BIG)
 
 
-def test_retries_are_bounded_and_leave_nothing(bucket, proxy, pulled, tmp_path):
-    bucket.put({"m/big": BIG, "m/small": b"x"})
-    proxy.faults = ["close"] * 100
-    with pytest.raises(StoreUnreachable, match="tried 4 times"):
-        pulled(bucket.uri("m"))
-    assert len(proxy.faults) == 96
+def test_retries_are_bounded_and_an_empty_try_leaves_nothing(bucket, proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADRACE_PULL_PATIENCE", "300ms")
+    bucket.put({"m/big": BIG})
+
+    def cut_off(done, total):
+        proxy.faults, proxy.fault_after_bytes = ["close"] * 1000, 0
+
+    with pytest.raises(StoreUnreachable, match=r"gave up after .* HEADRACE_PULL_PATIENCE"):
+        pull(bucket.uri("m"), tmp_path / "out", cut_off)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -233,6 +242,57 @@ def test_refused_credentials_are_named_but_not_shown(strict_bucket, pulled, monk
     with pytest.raises(HeadraceError, match="refused the credentials") as refusal:
         pulled(strict_bucket.uri("m"))
     assert "not-the-secret" not in str(refusal.value)
+
+
+def test_a_refusal_keeps_the_store_s_reason_and_is_not_tried_again(stub, pulled):
+    reason = "User is not authorized to perform: kms:Decrypt"
+    stub.objects, stub.fault = (
+        {"a": b"a"},
+        lambda name: name and s3_error(403, "AccessDenied", reason),
+    )
+    with pytest.raises(HeadraceError, match=f"AccessDenied in GetObject: {reason}"):
+        pulled(stub.URI)
+    assert stub.reads == ["a"]
+
+
+def test_a_role_that_cannot_be_assumed_is_not_blamed_on_the_bucket(
+    stub, pulled, tmp_path, monkeypatch
+):
+    """The stub is the endpoint of every AWS service, so of STS too."""
+    reason = "Not authorized to perform sts:AssumeRoleWithWebIdentity"
+    body = f"<ErrorResponse><Error><Code>AccessDenied</Code><Message>{reason}</Message></Error>"
+    stub.fault = lambda name: (403, {}, f"{body}</ErrorResponse>".encode())
+    (tmp_path / "token").write_text("a made-up token")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/made-up")
+    with pytest.raises(HeadraceError, match=f"in AssumeRoleWithWebIdentity: {reason}"):
+        pulled(stub.URI)
+
+
+@pytest.mark.parametrize("variable", ["S3_ENDPOINT", "AWS_ENDPOINT_URL"])
+def test_aws_s_own_endpoint_leads_to_a_bucket_in_another_region(stub, monkeypatch, variable):
+    """Every request is answered inside the client, so that none is sent."""
+    for name in ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, "https://s3.amazonaws.com")
+    bucket, hosts = S3Bucket(parse_uri(stub.URI)), []
+
+    def answer(request, **event):
+        hosts.append(request.url.split("/")[2])
+        status, headers, body = 200, {}, b"<ListBucketResult/>"
+        if "eu-west-1" not in hosts[-1]:
+            region = {"x-amz-bucket-region": "eu-west-1"}
+            status, headers, body = s3_error(301, "PermanentRedirect", "", region)
+        raw = HTTPResponse(io.BytesIO(body), preload_content=False)
+        return AWSResponse(request.url, status, headers, raw)
+
+    bucket.client.meta.events.register("before-send", answer)
+    bucket.client.list_objects_v2(Bucket="stub")
+    assert hosts == ["s3.amazonaws.com", "s3.eu-west-1.amazonaws.com"]
+    assert bucket.endpoint == "https://s3.amazonaws.com"  # which names the source in the cache
 
 
 def test_what_is_pushed_comes_back(bucket, pulled, tmp_path):
