@@ -45,8 +45,9 @@ USER 2000:0
 # packages come after its own on the path, which lends the transformers engine a CUDA torch.
 FROM ${VLLM_IMAGE} AS vllm
 USER 0
-# vLLM loads GGUF files through this plugin, and transformers with accelerate.
-RUN python3 -m pip install --no-cache-dir --only-binary=:all: 'vllm-gguf-plugin>=0.0.5' accelerate
+# vLLM loads GGUF files through this plugin, and transformers with accelerate. The image has all
+# else that they need, and its versions must stay.
+RUN python3 -m pip install --no-cache-dir --no-deps --only-binary=:all: 'vllm-gguf-plugin>=0.0.5' gguf accelerate
 # Without bytecode, which a pod cannot write, each of vLLM's processes compiles its imports anew.
 RUN python3 -c "import compileall, sys; [compileall.compile_dir(p, quiet=2, workers=0) for p in sys.path if p]"
 COPY --from=requirements /requirements /opt/requirements
