@@ -19,13 +19,14 @@ import httpx
 from benchmarks.speed.row import CannotRun, Figure, interleave
 from benchmarks.speed.store import MIB, SHARDS, minio_bucket
 from manifests.names import SIBLING_PORT
+from serve.protocol import TOKEN_HEADER
 from serve.replica.siblings.claims import Report
 from serve.replica.siblings.client import KEY_HEADER
 from serve.weights.ranges import RANGE_BYTES
 from tests.testbed import TESTBED, models
 from tests.testbed.product import Running, events
 from tests.testbed.proxy import Proxy, Throttle, proxy_to
-from tests.testbed.siblings import PULL_ONLY, pods_in, shard
+from tests.testbed.siblings import PULL_ONLY, TOKEN, pods_in, shard
 from tests.testbed.waiting import wait_until
 
 REPLICAS = 8
@@ -136,7 +137,9 @@ def _time_per_token(uri: str, folder: Path, runs: int) -> Iterator[Figure]:
 def _token_ms(giver: Running, given_sizes: list[int]) -> float:
     """Returns an answer's mean time per token. What was given before its first is not counted."""
     request = {"prompt": "A mill", "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
-    with giver.http.stream("POST", "/v1/completions", json=request) as response:
+    with giver.http.stream(
+        "POST", "/v1/completions", json=request, headers={TOKEN_HEADER: TOKEN}
+    ) as response:
         stream = events(response.raise_for_status())
         next(stream)
         given_sizes.clear()

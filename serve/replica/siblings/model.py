@@ -21,7 +21,8 @@ from serve.weights.source import File
 from serve.weights.supplier import Advice, Offer
 
 log = logging.getLogger(__name__)
-_EXCHANGE_EVERY_S = 0.25  # and at once after a bid
+# Between exchanges, unless there is a bid. With many siblings the rate of questions is the limit.
+_MIN_PAUSE_S, _MAX_QUESTIONS_PER_S = 0.25, 16
 _GATHER_BIDS_S = 0.005
 _HELD_VALID_S = 0.1
 _SILENT_BACKOFF = Backoff(first_s=5, max_s=60)
@@ -115,17 +116,18 @@ class SharedModel:
         try:
             with ThreadPoolExecutor(MAX_SIBLINGS, "exchange") as pool:
                 while self._claims.is_pulling:
-                    self._exchange(pool)
-                    if self._wake.wait(_EXCHANGE_EVERY_S):
+                    siblings = self._siblings()
+                    self._exchange(pool, siblings)
+                    pause_s = len(siblings.urls) / _MAX_QUESTIONS_PER_S if siblings else 0
+                    if self._wake.wait(max(_MIN_PAUSE_S, pause_s)):
                         time.sleep(_GATHER_BIDS_S)
         finally:
             with self._lock:  # after an error here, the pull goes on from the store
                 self._claims.stop_pulling()
                 self._has_exchanged = True
 
-    def _exchange(self, pool: ThreadPoolExecutor) -> None:
+    def _exchange(self, pool: ThreadPoolExecutor, siblings: Siblings | None) -> None:
         """Exchanges reports with every sibling, and then settles the bids that were made before."""
-        siblings = self._siblings()
         with self._lock:
             self._wake.clear()
             self._read_held()
