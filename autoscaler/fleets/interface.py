@@ -15,6 +15,8 @@ from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
 from serve.protocol import ApiKey, StartTimes
 
+_MAX_CAUSE_CHARS = 1000
+
 
 class Access(NamedTuple):
     """The keys that a service accepts, and why it accepts none, or not all that are listed."""
@@ -75,7 +77,8 @@ class ServiceState:
     @property
     def pull_wait(self) -> str:
         """Says why a replica's pull waits for its store, if one does."""
-        return next(filter(None, (replica.status.pull_wait for replica in self.starting)), "")
+        causes = (replica.status.pull_wait[:_MAX_CAUSE_CHARS] for replica in self.starting)
+        return next(filter(None, causes), "")
 
     @property
     def last_start(self) -> StartTimes | None:

@@ -1,5 +1,7 @@
 """Scaling, and the failover of the autoscaler's leader."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from manifests.parse.merge import env_items
@@ -135,6 +137,23 @@ def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
     assert first.failures == more.failures == []
 
 
+@contextmanager
+def roomier_node(cluster):
+    """Adds a node that the scheduler would otherwise choose, for a pod that tolerates it."""
+    node = {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": "roomy", "labels": {"kubernetes.io/hostname": "roomy"}},
+        "spec": {"taints": [{"key": "roomy", "effect": "NoSchedule"}]},
+        "status": {"capacity": {"cpu": "640", "memory": "2560Gi", "pods": "110"}},
+    }
+    cluster.apply("default", node)
+    try:
+        yield
+    finally:
+        cluster.kubectl("delete", "node", "roomy")
+
+
 def test_a_model_at_zero_is_prefetched_and_its_pods_take_from_each_other(
     cluster, namespace, bucket, tmp_path
 ):
@@ -145,10 +164,12 @@ def test_a_model_at_zero_is_prefetched_and_its_pods_take_from_each_other(
         env["AWS_ENDPOINT_URL"] = f"http://{store.address}"
         env["HEADRACE_VLLM"] = f"/proc/self/root{env['HEADRACE_VLLM']}"  # not the pod's own /tmp
         model = {"image": "localhost/headrace:test", "env": env_items(env)}
+        model["resources"] = {"requests": {"cpu": "20"}}
         annotations = {"headrace.dev/engine": "vllm", "headrace.dev/prefetch-nodes": "1"}
 
         def scale_to(replicas):
             metadata, bounds = {"annotations": annotations}, {"minReplicas": replicas}
+            bounds["tolerations"] = [{"key": "roomy", "operator": "Exists"}]
             body = manifest("demo", bucket.uri("m"), model, metadata, maxReplicas=2, **bounds)
             cluster.apply(namespace, body)
             return cluster.wait_for(namespace, ready=replicas, prefetch=prefetched)["replicas"]
@@ -156,7 +177,8 @@ def test_a_model_at_zero_is_prefetched_and_its_pods_take_from_each_other(
         prefetched = {"wanted": 1, "nodes": ["node1"], "problem": ""}
         assert scale_to(0) == []
         store.bytes_down = 0
-        (first,) = scale_to(1)
+        with roomier_node(cluster):  # on which no pod would ever start
+            (first,) = scale_to(1)
         replicas = scale_to(2)
     assert store.bytes_down < 100_000
     assert [r["sibling_bytes"] for r in replicas] == [sum(map(len, files.values()))] * 2

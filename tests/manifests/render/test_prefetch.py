@@ -72,5 +72,17 @@ def test_a_count_that_is_none_is_refused(count):
         render(asking(count))
 
 
+def test_an_llm_inference_service_may_ask_too():
+    body = {
+        "apiVersion": "serving.kserve.io/v1alpha2",
+        "kind": "LLMInferenceService",
+        "metadata": asking()["metadata"],
+        "spec": {"model": {"uri": "hf://owner/model"}},
+    }
+    replica, prefetch = templates(body)
+    assert PREFERRED in replica["spec"]["affinity"]["podAffinity"]
+    assert "hf://owner/model" in prefetch["spec"]["containers"][0]["args"]
+
+
 def test_a_model_on_a_claim_gets_a_warning():
     assert "prefetch-nodes is ignored" in render(asking(uri="pvc://claim/m"))[1][0]

@@ -91,6 +91,14 @@ async def test_a_pod_that_was_evicted_for_disk_shows_in_the_status():
         await scene.until(lambda: "lastFailureInfo" in scene.status("a")["modelStatus"], "a fault")
         assert condition({"status": scene.status("a")}, "Ready")["reason"] == "EvictedForDisk"
         assert "low on resource: ephemeral-storage" in scene.loop.states["n/a"].problem
+
+        # Its successor waits, since the node now has a taint. The eviction still leads.
+        tainted = {"type": "PodScheduled", "status": "False", "message": "untolerated taint"}
+        successor = scene.api.objects[path] | {"status": {"conditions": [tainted]}}
+        scene.api.put(PODS.path("n", "successor"), successor)
+        await scene.until(lambda: "taint" in scene.loop.states["n/a"].problem, "the successor")
+        assert scene.loop.states["n/a"].problem.startswith("the pod a-pod was evicted for disk")
+        await asyncio.sleep(2)
         assert await scene.writes_during(30) == []
 
 

@@ -10,7 +10,8 @@ from manifests.names import SIBLING_PORT
 from serve.protocol import SIBLINGS_PATH
 from serve.replica.siblings.client import KEY_HEADER
 from serve.weights.ranges import RANGE_BYTES
-from tests.testbed import compiling_vllm
+from tests.testbed import compiling_vllm, vllm
+from tests.testbed.jobs import loopback_only
 from tests.testbed.proxy import proxy_to
 from tests.testbed.siblings import PULL_ONLY, pods_in, shard
 
@@ -125,3 +126,18 @@ def test_a_compile_cache_goes_to_a_sibling_with_the_same_flags_alone(pods, store
     assert "compiling graph" in first.output and "compiling graph" in other.output
     graphs = [next(r.home.glob("cache/**/graph/code")).read_text() for r in (first, same, other)]
     assert graphs[0] == graphs[1] != graphs[2]
+
+
+@pytest.mark.slow
+def test_a_real_vllm_loads_the_graphs_that_its_sibling_compiled(tiny_model, tmp_path):
+    env = vllm.cpu_build_environment() | {"XDG_CACHE_HOME": "/proc/self/cwd/cache"}
+    args = str(tiny_model), "--engine=vllm", "--", "--max-model-len=64"
+    with loopback_only(), pods_in(tmp_path) as pods:
+        first = pods.start(*args, env=env)
+        first.wait_until(lambda: "Model loading took" in first.output, "its weights")
+        compiled = pods.wait_for(first).start_times
+        first.wait_until(lambda: "offers" in first.output, "its cache to be offered")
+        second = pods.start(*args, env=env)
+        print(compiled, pods.wait_for(second).start_times)
+        assert compiled.warm_up_s > 0
+        assert "Directly load" in second.output and "Directly load" not in first.output
