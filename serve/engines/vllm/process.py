@@ -30,7 +30,8 @@ _STDOUT = 1
 _OLD_DRIVER = re.compile(
     "driver on your system is too old|driver version is insufficient|Error 80[34]"
 )
-_WEIGHTS_LOADED = "Model loading took"  # vLLM logs this before it compiles anything
+# vLLM logs one of these, on a GPU or on a CPU, before it compiles anything.
+_WEIGHTS_LOADED = re.compile("Model loading took|Warming up model for the compilation")
 
 
 class VllmProcess:
@@ -110,7 +111,7 @@ class _ChildProcess(asyncio.SubprocessProtocol):
         *raw_lines, self._partial_line = buffered.split(b"\n")
         lines = [line.decode(errors="replace").rstrip() for line in raw_lines if line.strip()]
         self.last_lines.extend(lines)
-        if any(_WEIGHTS_LOADED in line for line in lines):
+        if any(map(_WEIGHTS_LOADED.search, lines)):
             self._on_loaded()
         if not wants_json():
             sys.stderr.write(data.decode(errors="replace"))

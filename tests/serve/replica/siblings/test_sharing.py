@@ -130,14 +130,15 @@ def test_a_compile_cache_goes_to_a_sibling_with_the_same_flags_alone(pods, store
 
 @pytest.mark.slow
 def test_a_real_vllm_loads_the_graphs_that_its_sibling_compiled(tiny_model, tmp_path):
-    env = vllm.cpu_build_environment() | {"XDG_CACHE_HOME": "/proc/self/cwd/cache"}
+    (cache := tmp_path / "cache").mkdir()
+    env = vllm.cpu_build_environment() | {"XDG_CACHE_HOME": str(cache)}
+    # As in pods, each has a folder of its own at one path.
+    own_cache = "unshare", "--mount", "sh", "-c", f'mount --bind . {cache} && exec "$@"', "sh"
     args = str(tiny_model), "--engine=vllm", "--", "--max-model-len=64"
     with loopback_only(), pods_in(tmp_path) as pods:
-        first = pods.start(*args, env=env)
-        first.wait_until(lambda: "Model loading took" in first.output, "its weights")
-        compiled = pods.wait_for(first).start_times
+        first = pods.start(*args, env=env, launcher=own_cache)
+        pods.wait_for(first, lambda status: status.start_times.warm_up_s)
         first.wait_until(lambda: "offers" in first.output, "its cache to be offered")
-        second = pods.start(*args, env=env)
-        print(compiled, pods.wait_for(second).start_times)
-        assert compiled.warm_up_s > 0
+        second = pods.start(*args, env=env, launcher=own_cache)
+        print(pods.wait_for(first).start_times, pods.wait_for(second).start_times)
         assert "Directly load" in second.output and "Directly load" not in first.output
