@@ -129,7 +129,7 @@ def test_a_compile_cache_goes_to_a_sibling_with_the_same_flags_alone(pods, store
 
 
 @pytest.mark.slow
-def test_a_real_vllm_loads_the_graphs_that_its_sibling_compiled(tiny_model, tmp_path):
+def test_a_real_vllm_reuses_the_kernels_that_its_sibling_compiled(tiny_model, tmp_path):
     (cache := tmp_path / "cache").mkdir()
     env = vllm.cpu_build_environment() | {"XDG_CACHE_HOME": str(cache)}
     # As in pods, each has a folder of its own at one path.
@@ -140,5 +140,10 @@ def test_a_real_vllm_loads_the_graphs_that_its_sibling_compiled(tiny_model, tmp_
         pods.wait_for(first, lambda status: status.start_times.warm_up_s)
         first.wait_until(lambda: "offers" in first.output, "its cache to be offered")
         second = pods.start(*args, env=env, launcher=own_cache)
-        print(pods.wait_for(first).start_times, pods.wait_for(second).start_times)
-        assert "Directly load" in second.output and "Directly load" not in first.output
+        pods.wait_for(second)
+
+    def kernels(replica):
+        paths = replica.home.glob("headrace/compiled/**/*.so")
+        return {path.relative_to(replica.home): path.stat().st_mtime_ns for path in paths}
+
+    assert kernels(second) == kernels(first) != {}
