@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+import psutil
 
 from benchmarks.speed.row import CannotRun, Figure, interleave
 from benchmarks.speed.store import MIB, SHARDS, minio_bucket
@@ -40,6 +41,11 @@ class Start(NamedTuple):
     seconds: float  # until the last was ready
     store_bytes: int
     killed_bytes: int  # that the killed replica had read from the store
+
+
+class TokenTime(NamedTuple):
+    wall_ms: float
+    cpu_ms: float  # of the whole replica, so its giving counts
 
 
 def measure(runs: int, scratch: Path) -> Iterator[Figure]:
@@ -116,26 +122,29 @@ def _time_per_token(uri: str, folder: Path, runs: int) -> Iterator[Figure]:
         url = f"http://{giver.host}:{SIBLING_PORT}/weights/{status.weights_digest}-{RANGE_BYTES}"
         key, rates = pods.key_of(giver), []
 
-        def while_giving() -> float:
+        def while_giving() -> TokenTime:
             with _reading(url, key) as sizes:
-                began_s, token_ms = time.monotonic(), _token_ms(giver, sizes)
+                began_s, token_time = time.monotonic(), _token_time(giver, sizes)
                 rates.append(sum(sizes) / MIB / (time.monotonic() - began_s))
-            return token_ms
+            return token_time
 
         os.sched_setaffinity(0, other_cores)  # the readers' threads inherit it
         try:
-            _token_ms(giver, [])  # the first request pays for what a server sets up lazily
+            _token_time(giver, [])  # the first request pays for what a server sets up lazily
             samples = interleave(
-                3 * runs, {"alone": lambda: _token_ms(giver, []), "giving": while_giving}
+                3 * runs, {"alone": lambda: _token_time(giver, []), "giving": while_giving}
             )
         finally:
             os.sched_setaffinity(0, cores)
-    yield Figure("time per token while giving", "ms", samples["giving"], "alone", samples["alone"])
+    for name, field in (("time", "wall_ms"), ("CPU time", "cpu_ms")):
+        giving, alone = ([getattr(s, field) for s in samples[k]] for k in ("giving", "alone"))
+        yield Figure(f"{name} per token while giving", "ms", giving, "alone", alone)
     yield Figure("given meanwhile", "MiB/s", rates)
 
 
-def _token_ms(giver: Running, given_sizes: list[int]) -> float:
+def _token_time(giver: Running, given_sizes: list[int]) -> TokenTime:
     """Returns an answer's mean time per token. What was given before its first is not counted."""
+    process = psutil.Process(giver.process.pid)
     request = {"prompt": "A mill", "max_tokens": ANSWER_TOKENS, "ignore_eos": True, "stream": True}
     with giver.http.stream(
         "POST", "/v1/completions", json=request, headers={TOKEN_HEADER: TOKEN}
@@ -143,10 +152,11 @@ def _token_ms(giver: Running, given_sizes: list[int]) -> float:
         stream = events(response.raise_for_status())
         next(stream)
         given_sizes.clear()
-        began_s = time.monotonic()
+        began_s, cpu_before_s = time.monotonic(), sum(process.cpu_times()[:2])
         for _ in stream:
             pass
-    return (time.monotonic() - began_s) / (ANSWER_TOKENS - 1) * 1000
+    seconds = time.monotonic() - began_s, sum(process.cpu_times()[:2]) - cpu_before_s
+    return TokenTime(*(each_s / (ANSWER_TOKENS - 1) * 1000 for each_s in seconds))
 
 
 @contextmanager
