@@ -17,10 +17,13 @@ _DISK = "ephemeral-storage"
 _POD_FIELDS = (
     "automountServiceAccountToken",
     "dnsConfig",
+    "dnsPolicy",
     "enableServiceLinks",
     "hostAliases",
     "hostPID",
+    "hostUsers",
     "imagePullSecrets",
+    "runtimeClassName",
     "securityContext",
     "serviceAccountName",
     "shareProcessNamespace",
@@ -28,6 +31,7 @@ _POD_FIELDS = (
 )
 _CLAIMED_VOLUMES = ("persistentVolumeClaim", "ephemeral")  # they may attach to one node only
 _REPLICA_LABELS = (names.SERVICE_LABEL, names.REVISION_LABEL, names.KSERVE_SERVICE_LABEL)
+_GPU_ANNOTATIONS = (names.CLAIMED_GPUS_ANNOTATION, names.FABRIC_ANNOTATION)
 
 
 def prefetch_selector(name: str) -> dict[str, str]:
@@ -54,13 +58,9 @@ def prefetch_deployment_spec(name: str, replica_template: Object, node: str) -> 
     """Returns the spec of the Deployment that keeps one prefetch pod on a node."""
     selector = prefetch_selector(name) | {names.PREFETCH_NODE_LABEL: node_suffix(node)}
     metadata = replica_template["metadata"]
-    labels = {k: v for k, v in metadata["labels"].items() if k not in _REPLICA_LABELS}
-    # It must not keep a node that nothing else needs from being removed.
-    annotations = metadata["annotations"] | {
-        "cluster-autoscaler.kubernetes.io/safe-to-evict": "true"
-    }
-    for own in (names.CLAIMED_GPUS_ANNOTATION, names.FABRIC_ANNOTATION):
-        annotations.pop(own, None)
+    dropped = {*_REPLICA_LABELS, *_scheduling_labels(replica_template["spec"])}
+    labels = {k: v for k, v in metadata["labels"].items() if k not in dropped}
+    annotations = {k: v for k, v in metadata["annotations"].items() if k not in _GPU_ANNOTATIONS}
     return {
         "replicas": 1,
         "revisionHistoryLimit": 1,
@@ -73,24 +73,47 @@ def prefetch_deployment_spec(name: str, replica_template: Object, node: str) -> 
     }
 
 
+def _scheduling_labels(replica: Object) -> set[str]:
+    """Returns the labels by which a replica is placed beside other pods, or apart from them.
+
+    A prefetch pod that had them could keep the replicas off the very nodes that have the weights.
+    """
+    terms = list(replica.get("topologySpreadConstraints") or [])
+    for kind in ("podAffinity", "podAntiAffinity"):
+        terms += dig(replica, "affinity", kind, _REQUIRED) or []
+        preferred = dig(replica, "affinity", kind, _PREFERRED) or []
+        terms += [dig(item, "podAffinityTerm") for item in preferred]
+    labels: set[str] = set()
+    for term in terms:
+        labels.update(dig(term, "labelSelector", "matchLabels") or {})
+        labels.update(item["key"] for item in dig(term, "labelSelector", "matchExpressions") or [])
+    return labels
+
+
 def _pod_spec(replica: Object, node: str) -> Object:
     init_containers = replica.get("initContainers", [])
     sidecar = next((c for c in init_containers if c["name"] == "headrace"), None)
-    claimed = {v["name"] for v in replica["volumes"] if v.keys() & _CLAIMED_VOLUMES}
-    container = _container(sidecar or replica["containers"][0], replica["containers"][0], claimed)
+    container = _container(sidecar or replica["containers"][0], replica["containers"][0])
     ours = [c for c in init_containers if c["name"].startswith("headrace-")]
-    mounted = {mount["name"] for c in (container, *ours) for mount in c["volumeMounts"]}
+    mounted = {mount["name"] for c in (container, *ours) for mount in c.get("volumeMounts", [])}
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     spec = {field: replica[field] for field in _POD_FIELDS if field in replica} | {
         "affinity": {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": [on_node]}}},
         "containers": [container],
         "terminationGracePeriodSeconds": 5,
-        "volumes": [volume for volume in replica["volumes"] if volume["name"] in mounted],
+        "volumes": [
+            _unclaimed(volume) for volume in replica["volumes"] if volume["name"] in mounted
+        ],
     }
     return spec | {"initContainers": ours} if ours else spec
 
 
-def _container(serve: Object, main: Object, claimed_volumes: set[str]) -> Object:
+def _unclaimed(volume: Object) -> Object:
+    """Replaces a claim by an empty folder, since the cache may be on it and must be writable."""
+    return {"name": volume["name"], "emptyDir": {}} if volume.keys() & _CLAIMED_VOLUMES else volume
+
+
+def _container(serve: Object, main: Object) -> Object:
     resources = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
     for section, amounts in resources.items():
         if disk := dig(main, "resources", section, _DISK):
@@ -105,5 +128,4 @@ def _container(serve: Object, main: Object, claimed_volumes: set[str]) -> Object
         "args": ["serve", "--prefetch", *(arg for arg in serve["args"][1:] if arg != "--gang")],
         "env": deduplicate([*serve["env"], no_gpus]),
         "resources": resources,
-        "volumeMounts": [m for m in serve["volumeMounts"] if m["name"] not in claimed_volumes],
     }

@@ -46,11 +46,37 @@ def test_a_prefetch_pod_has_the_image_and_the_cache_and_neither_gpus_nor_claims(
     assert container["image"] == replica["containers"][0]["image"]
     assert container["args"] == ["serve", "--prefetch", *replica["containers"][0]["args"][1:]]
     assert "gpu" not in str(container["resources"]) and "priorityClassName" not in prefetch
-    assert prefetch["volumes"] == [v for v in replica["volumes"] if v["name"] != "data"]
+    assert prefetch["volumes"] == [{"name": "data", "emptyDir": {}}, *replica["volumes"][1:]]
+    assert container["volumeMounts"] == replica["containers"][0]["volumeMounts"]
     assert prefetch["initContainers"] == replica["initContainers"]
     taints = {"taints": [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]}
     allowed = [node_allows(prefetch, {"metadata": {"name": n}, "spec": taints}) for n in "nm"]
     assert allowed == [True, False]
+
+
+def test_a_prefetch_pod_repels_no_replica_and_keeps_its_other_labels_and_its_sandbox():
+    def term(**selector):
+        return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+
+    apart = {
+        "requiredDuringSchedulingIgnoredDuringExecution": [term(matchLabels={"app": "a"})],
+        PREFERRED: [
+            {
+                "weight": 1,
+                "podAffinityTerm": term(matchExpressions=[{"key": "tier", "operator": "Exists"}]),
+            }
+        ],
+    }
+    kept = {"runtimeClassName": "gvisor", "hostUsers": False, "dnsPolicy": "Default"}
+    body = asking(
+        labels={"app": "a", "tier": "b", "team": "c", "egress": "store"},
+        affinity={"podAntiAffinity": apart},
+        topologySpreadConstraints=[term(matchLabels={"team": "c"}) | {"maxSkew": 1}],
+        **kept,
+    )
+    prefetch = templates(body)[1]
+    assert [name for name in prefetch["metadata"]["labels"] if "/" not in name] == ["egress"]
+    assert kept.items() <= prefetch["spec"].items()
 
 
 def test_a_custom_server_is_left_out_and_a_model_image_is_kept():
