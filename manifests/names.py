@@ -52,6 +52,7 @@ CLAIMED_GPUS_ANNOTATION = "headrace.dev/claimed-gpus"
 MODEL_CONTAINER = "kserve-container"
 REPLICA_PORT_NAME = "replica"
 SIBLING_PORT = 9479  # on which replicas give each other weights and compile caches
+SIBLINGS_VARIABLE = "HEADRACE_SIBLINGS"
 MODELS_PATH = "/mnt/models"
 
 

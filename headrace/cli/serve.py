@@ -12,7 +12,6 @@ from headrace.cli.daemon import run_until_stopped
 from headrace.cli.options import EngineChoice, EngineOption, Host, Port, examples
 
 app = Typer()
-_SIBLINGS_VARIABLE = "HEADRACE_SIBLINGS"
 
 
 @app.command(
@@ -129,10 +128,11 @@ def _shares_with_siblings() -> bool:
     The replicas of `up`, which hands them their sockets, share one cache instead.
     """
     from headrace_core.errors import BadInput
+    from manifests.names import SIBLINGS_VARIABLE
     from serve.protocol import DIGEST_VARIABLE, SOCKETS_VARIABLE
 
-    choice = os.environ.get(_SIBLINGS_VARIABLE) or "true"
+    choice = os.environ.get(SIBLINGS_VARIABLE) or "true"
     if choice not in ("true", "false"):
-        raise BadInput(f"{_SIBLINGS_VARIABLE} must be true or false, not {choice!r}")
+        raise BadInput(f"{SIBLINGS_VARIABLE} must be true or false, not {choice!r}")
     is_pod = all(map(os.environ.get, ("KUBERNETES_SERVICE_HOST", DIGEST_VARIABLE)))
     return choice == "true" and is_pod and SOCKETS_VARIABLE not in os.environ

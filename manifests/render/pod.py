@@ -8,9 +8,16 @@ weights and proxies requests to it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import Object, dig
 from manifests.accelerators import NVIDIA_GPU, TPU, requested_accelerators
-from manifests.names import MODEL_CONTAINER, MODELS_PATH, REPLICA_PORT_NAME, selector
+from manifests.names import (
+    MODEL_CONTAINER,
+    MODELS_PATH,
+    REPLICA_PORT_NAME,
+    SIBLING_PORT,
+    SIBLINGS_VARIABLE,
+    selector,
+)
 from manifests.parse.command_line import API_KEY_VARIABLE, escape_variables
 from manifests.parse.merge import deduplicate, env_items, with_default_env
 from manifests.render.credentials import Credentials, service_account
@@ -29,6 +36,8 @@ from manifests.render.volumes import (
     weight_volumes,
 )
 from manifests.spec import EngineName, ServiceSpec
+from manifests.stores.gcs import KEY_VARIABLE as GOOGLE_KEY_VARIABLE
+from manifests.stores.web import HEADERS_SUFFIX
 
 _GRACE_PAST_TIMEOUT_S = 30
 _DEFAULT_PORT = 8080
@@ -36,7 +45,7 @@ _GPU_TOLERATION = {"key": NVIDIA_GPU, "operator": "Exists", "effect": "NoSchedul
 _SIDECAR_PORT = 9080
 _SIDECAR_RESOURCES = {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"memory": "1Gi"}}
 # The sidecar pulls the weights, so it gets those of the custom container's variables.
-_STORAGE_VARIABLE_PREFIXES = ("AWS_", "aws", "S3_", "HF_")
+_PULL_PREFIXES = ("AWS_", "aws", "S3_", "HF_", "AZURE_", "AZ_", GOOGLE_KEY_VARIABLE, "HEADRACE_")
 # In a manifest these describe KServe's server. `headrace serve` has its own.
 _REPLACED_FIELDS = (
     "ports",
@@ -174,7 +183,8 @@ def _sidecar_container(
         "env": [
             variable
             for variable in service.container.get("env", [])
-            if variable["name"].startswith(_STORAGE_VARIABLE_PREFIXES)
+            if variable["name"].startswith(_PULL_PREFIXES)
+            or variable["name"].endswith(HEADERS_SUFFIX)
         ],
         "envFrom": service.container.get("envFrom", []),
     }
@@ -230,6 +240,14 @@ def _server_port(service: ServiceSpec) -> int:
     return int(ports[0]["containerPort"]) if ports else _DEFAULT_PORT
 
 
+def _users_ports(service: ServiceSpec) -> list[object]:
+    """Returns the ports that the manifest's own containers declare."""
+    containers = [*service.pod.get("containers", []), *service.pod.get("initContainers", [])]
+    if service.custom:
+        containers.append(service.container)
+    return [dig(port, "containerPort") for each in containers for port in each.get("ports") or []]
+
+
 def _sidecar_port(service: ServiceSpec) -> int:
     if _server_port(service) == _SIDECAR_PORT:
         return _SIDECAR_PORT + 1
@@ -259,6 +277,8 @@ def _serve_container(
         values["AWS_CA_BUNDLE"] = f"{CA_PATH}/cabundle.crt"
     if context.token_digest:
         values["HEADRACE_TOKEN_DIGEST"] = context.token_digest
+    if SIBLING_PORT in _users_ports(service):
+        values[SIBLINGS_VARIABLE] = "false"
     env = [*env_items(context.settings.env), *context.credentials.env, *env_items(values)]
 
     # A frozen replica would not drain, so it is not given the pod's own grace period.

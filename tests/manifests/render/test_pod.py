@@ -1,5 +1,6 @@
 """Tests the pod of a service."""
 
+from manifests.names import SIBLING_PORT
 from manifests.render.settings import Settings
 from tests.manifests.builders import (
     TUNED,
@@ -95,3 +96,29 @@ def test_a_gguf_file_in_a_claim_is_reached_through_its_folder():
     (mount,) = [each for each in container["volumeMounts"] if each["mountPath"] == "/mnt/models"]
     assert mount["subPath"] == "qwen"
     assert container["args"][-3:] == ["--subfolder=q4.gguf", "--", "/mnt/models"]
+
+
+def sidecar_env(**server):
+    body, env = manifest(), [{"name": "STORAGE_URI", "value": "s3://b/m"}, *server.pop("env", [])]
+    body["spec"]["predictor"] = {"containers": [{"name": "c", "image": "i", "env": env, **server}]}
+    return env_of({"containers": pod_of(body)["initContainers"]})
+
+
+def test_the_sidecar_gets_the_variables_of_your_own_server_that_decide_the_pull():
+    for_the_pull = {
+        *("HEADRACE_SIBLINGS", "HEADRACE_WEIGHTS_INCLUDE", "HEADRACE_PULL_PATIENCE", "HF_TOKEN"),
+        *("AZURE_STORAGE_ACCESS_KEY", "AZ_CLIENT_ID", "GOOGLE_APPLICATION_CREDENTIALS_JSON"),
+        "models.example.com-headers",
+    }
+    # The second names a file that only the server has mounted.
+    given = {*for_the_pull, "PYTHONPATH", "GOOGLE_APPLICATION_CREDENTIALS"}
+    env = sidecar_env(env=[{"name": name, "value": "x"} for name in given])
+    assert env.keys() & given == for_the_pull
+
+
+def test_a_replica_leaves_the_siblings_port_to_a_container_that_declares_it():
+    ports = [{"containerPort": SIBLING_PORT}]
+    assert sidecar_env(ports=ports)["HEADRACE_SIBLINGS"] == "false"
+    beside = manifest(containers=[{"name": "exporter", "image": "i", "ports": ports}])
+    assert env_of(pod_of(beside))["HEADRACE_SIBLINGS"] == "false"
+    assert "HEADRACE_SIBLINGS" not in sidecar_env(ports=[{"containerPort": 8000}])
