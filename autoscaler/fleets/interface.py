@@ -15,7 +15,7 @@ from autoscaler.revisions import ServiceDecision, TrafficSplit
 from manifests.spec import ServiceSpec
 from serve.protocol import ApiKey, StartTimes
 
-_MAX_CAUSE_CHARS = 1000
+MAX_CAUSE_CHARS = 1000
 
 
 class Access(NamedTuple):
@@ -77,7 +77,7 @@ class ServiceState:
     @property
     def pull_wait(self) -> str:
         """Says why a replica's pull waits for its store, if one does."""
-        causes = (replica.status.pull_wait[:_MAX_CAUSE_CHARS] for replica in self.starting)
+        causes = (replica.status.pull_wait[:MAX_CAUSE_CHARS] for replica in self.starting)
         return next(filter(None, causes), "")
 
     @property

@@ -1,8 +1,8 @@
 """Keeps a service's prefetch pods on as many of its nodes as it asks for, and reports on them."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
-from autoscaler.fleets.interface import Prefetched
+from autoscaler.fleets.interface import MAX_CAUSE_CHARS, Prefetched
 from autoscaler.fleets.kubernetes.cache import ServiceSnapshot
 from autoscaler.fleets.kubernetes.evictions import eviction_problem
 from autoscaler.fleets.kubernetes.gpus.claims import requests_with_claims
@@ -15,24 +15,29 @@ from manifests.accelerators import is_accelerator
 from manifests.names import PREFETCH_NODE_LABEL
 from manifests.render.children import prefetch_children
 from manifests.render.prefetch import node_suffix
+from serve.protocol import ReplicaStatus
 
 _CORDON_TAINT = "node.kubernetes.io/unschedulable"
 
 
 async def ensure_prefetch(
     writer: Writer, inventory: ClusterInventory, snapshot: ServiceSnapshot, template: Object | None
-) -> None:
-    """Applies the prefetch objects for a replica's template, and deletes all others."""
+) -> tuple[str, ...]:
+    """Applies the prefetch objects for a replica's template, deletes others, returns warnings."""
     children: list[Object] = []
+    warnings: tuple[str, ...] = ()
     if template and snapshot.service:
+        taken = {_suffix_of(deployment) for deployment in snapshot.prefetch.deployments}
         nodes = choose_nodes(
-            _nodes_for(template, inventory),
+            _nodes_for(template, inventory, taken),
             snapshot.service.prefetch_nodes,
-            {_suffix_of(deployment) for deployment in snapshot.prefetch.deployments},
+            taken,
             {pod["spec"].get("nodeName") for pod in snapshot.pods},
             snapshot.key,
         )
         children = prefetch_children(snapshot.manifest, template, nodes)
+        if len(nodes) < snapshot.service.prefetch_nodes:
+            warnings = (f"a prefetch is held up: only {len(nodes)} node(s) could run a replica",)
     for child in children:
         await writer.ensure(child, snapshot.manifest)
     wanted = {child["metadata"]["name"] for child in children}
@@ -44,6 +49,7 @@ async def ensure_prefetch(
         for item in items:
             if item["metadata"]["name"] not in wanted:
                 await writer.delete(kind, item)
+    return warnings
 
 
 def choose_nodes(
@@ -65,7 +71,9 @@ def choose_nodes(
     return [name for *_, name in sorted(ranked)[:count]]
 
 
-def read_prefetched(snapshot: ServiceSnapshot, now_s: float) -> Prefetched | None:
+def read_prefetched(
+    snapshot: ServiceSnapshot, reported: Mapping[str, ReplicaStatus], now_s: float
+) -> Prefetched | None:
     """Returns the nodes that have a service's weights, and why another does not."""
     if not snapshot.service or not snapshot.service.prefetch_nodes:
         return None
@@ -81,19 +89,28 @@ def read_prefetched(snapshot: ServiceSnapshot, now_s: float) -> Prefetched | Non
         }
         if problem := eviction_problem(own, pods, 1, now_s) or diagnose(deployment, pods):
             problems.append(problem.message)
+        for pod in pods:
+            if (status := reported.get(pod["metadata"]["uid"])) and status.pull_wait:
+                problems.append(f"the pull waits: {status.pull_wait[:MAX_CAUSE_CHARS]}")
     return Prefetched(
         snapshot.service.prefetch_nodes, tuple(sorted(ready)), min(problems, default="")
     )
 
 
-def _nodes_for(template: Object, inventory: ClusterInventory) -> Sequence[Object]:
+def _nodes_for(template: Object, inventory: ClusterInventory, taken: Set[str]) -> Sequence[Object]:
     """Returns the nodes on which a replica could run, if they were empty and healthy."""
     gpus = {name: n for name, n in requests_with_claims(template).items() if is_accelerator(name)}
+
+    def has_gpus(node: Object, resource: str) -> bool:
+        count = node["allocatable"].get(resource)
+        if count == 0:  # as while its device plugin or its kubelet restarts
+            return node_suffix(node["metadata"]["name"]) in taken
+        return bool(count and count >= gpus[resource])
+
     return [
         node
         for node in (inventory.nodes.values() if gpus else inventory.all_nodes)
-        if node_allows(template["spec"], node)
-        and all(node["allocatable"].get(name, 0) >= count for name, count in gpus.items())
+        if node_allows(template["spec"], node) and all(has_gpus(node, name) for name in gpus)
     ]
 
 

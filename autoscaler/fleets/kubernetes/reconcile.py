@@ -208,10 +208,9 @@ class Reconciler:
             if service.prefetch_nodes and not service.stopped:
                 context = await self._pod_context(snapshot, service)
                 template = children.pod_template(snapshot.manifest, service, context)
-            await ensure_prefetch(self._writer, self._cache.inventory, snapshot, template)
+            return await ensure_prefetch(self._writer, self._cache.inventory, snapshot, template)
         except (KubeError, MissingSecret, NameTaken) as error:
             return (f"the prefetch pods cannot be made: {error}",)
-        return ()
 
     async def _pod_context(self, snapshot: ServiceSnapshot, service: ServiceSpec) -> PodContext:
         digest = token_digest(replica_token(self._token, service.key))

@@ -59,7 +59,7 @@ def read_state(
         traffic_split=split,
         access=access,
         learnt=read_learnt(snapshot.manifest) if service.scaling.objective else None,
-        prefetched=read_prefetched(snapshot, now_s),
+        prefetched=read_prefetched(snapshot, reported, now_s),
         nominations=read_nominations(snapshot.manifest),
     )
 

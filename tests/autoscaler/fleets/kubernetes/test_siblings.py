@@ -8,9 +8,9 @@ from autoscaler.fleets.kubernetes.prefetch import choose_nodes
 from autoscaler.fleets.kubernetes.resources import CHILD_KINDS
 from autoscaler.fleets.kubernetes.siblings import SiblingDirectory, sibling_group
 from autoscaler.probe import Probe
-from headrace_core.kube.client import NODES, KubeError
+from headrace_core.kube.client import NODES, PODS, KubeError
 from manifests.kinds.table import INFERENCE_SERVICE
-from manifests.names import PREFETCH_LABEL
+from manifests.names import PREFETCH_LABEL, REPLICA_PORT_NAME
 from manifests.render.children import pod_template, prefetch_children
 from manifests.render.credentials import Credentials
 from manifests.render.pod import PodContext
@@ -120,11 +120,15 @@ async def test_a_prefetch_follows_the_nodes_and_the_manifest_and_then_writes_not
             put_node(scene, name, gpus)
         scene.put_service("c", model=GPU, metadata=PREFETCH, minReplicas=0)
         await scene.until(lambda: prefetch_nodes(scene) == {"one"}, "a prefetch pod")
+        await scene.until(lambda: "warnings" in scene.status("c"), "a warning")
+        assert "only 1 node(s) could run a replica" in scene.status("c")["warnings"][0]
         put_node(scene, "two", 2)
         await scene.until(lambda: prefetch_nodes(scene) == {"one", "two"}, "a second")
         put_node(scene, "three", 8)
+        put_node(scene, "one", 0)  # its device plugin restarts
         await asyncio.sleep(3)
         assert await scene.writes_during(130) == []
+        assert "warnings" not in scene.status("c")
         assert (prefetch_nodes(scene), scene.count("c")) == ({"one", "two"}, 0)
         assert not scene.loop.states["n/c"].replicas
 
@@ -144,3 +148,17 @@ async def test_a_prefetch_that_is_refused_holds_up_no_replica():
         scene.put_service("c", metadata=PREFETCH)
         await scene.until(lambda: scene.count("c") and scene.status("c"), "a replica")
         assert "a policy forbids it" in scene.status("c")["warnings"][0]
+
+
+@pytest.mark.looptime
+async def test_a_prefetch_that_waits_for_its_store_says_why():
+    async with running_scene() as scene:
+        put_node(scene, "one", 0)
+        scene.put_service("c", metadata=PREFETCH, minReplicas=0)
+        await scene.until(lambda: prefetch_nodes(scene), "a prefetch pod")
+        path = CHILD_KINDS["Deployment"].path("n", f"c-prefetch-{node_suffix('one')}")
+        labels = scene.api.objects[path]["metadata"]["labels"]
+        scene.replica_status = ReplicaStatus(phase="pulling", pull_wait="SlowDown")
+        scene.put_pod(PODS.path("n", "c-pod"), labels, REPLICA_PORT_NAME, ready="False")
+        await scene.until(lambda: "SlowDown" in str(scene.status("c")), "the cause", within_s=70)
+        assert not scene.loop.states["n/c"].replicas
