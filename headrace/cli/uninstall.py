@@ -93,11 +93,10 @@ async def _delete_installation(
     # Services go before their CRD: without it, the garbage collector may never take their children.
     # They are listed again, since one may have been created while the user was being asked.
     if services := await list_services(api, installed):
-        await delete(
-            [await object_path(api, service) for service in services],
-            child_lists=[kind.path() for kind in CHILD_KINDS.values()],
-            selector=names.SERVICE_LABEL,
-        )
+        child_lists = [kind.path() for kind in CHILD_KINDS.values()]
+        paths = [await object_path(api, service) for service in services]
+        await delete(paths, child_lists, selector=names.SERVICE_LABEL)
+        await delete([], child_lists, selector=names.PREFETCH_LABEL)
     # Pods go before their namespace, whose deletion would otherwise wait half their grace period.
     deployments = (names.GATEWAY, names.AUTOSCALER, names.JOB_CONTROLLER)
     await delete(
