@@ -1,7 +1,7 @@
 """Reads weights from Azure Blob Storage through its REST API."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -72,7 +72,7 @@ class AzureSource:
         md5 = Checksum.from_base64("md5", self._blobs[file.path].md5)
         return [md5] if md5 else []
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         blob = self._blobs[file.path]
         name = f"https://{self._uri.host}/{self._uri.container}/{blob.name}"
         headers = {"if-match": f'"{blob.etag}"'}

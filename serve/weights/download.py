@@ -4,7 +4,7 @@ import logging
 import resource
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -173,8 +173,7 @@ class _Downloader:
             while arrived[part].size < part.size:
                 try:
                     chunks = self._source.read(part.file, part.start + arrived[part].size, part.end)
-                    for _ in self._write(part, chunks, supplied=False):
-                        attempts.note_progress()
+                    self._write(part, chunks, attempts.note_progress, supplied=False)
                 except StoreUnreachable as error:
                     attempts.wait_after(error)
 
@@ -182,9 +181,7 @@ class _Downloader:
         """Writes a supplier's bytes. Returns whether they all came, and had the CRC it gave."""
         target = self._targets[part.file]
         try:
-            with closing(offer.chunks):
-                for _ in self._write(part, offer.chunks, supplied=True):
-                    pass
+            self._write(part, offer.chunks, lambda: None, supplied=True)
             if offer.crc32 not in (None, target.arrived[part].crc32):
                 raise BadFile("its bytes do not match their CRC-32")
         except (HeadraceError, OSError) as error:  # an error of this disk returns with the store's
@@ -196,19 +193,27 @@ class _Downloader:
         target.record(part, target.arrived[part])
         return True
 
-    def _write(self, part: Range, chunks: Iterator[bytes], *, supplied: bool) -> Iterator[None]:
-        """Adds chunks to a range until it is whole, and yields after each."""
+    def _write(
+        self,
+        part: Range,
+        chunks: Generator[bytes, None, None],
+        on_chunk: Callable[[], None],
+        *,
+        supplied: bool,
+    ) -> None:
+        """Adds chunks to a range until it is whole. It closes them, as other readers may wait."""
         target = self._targets[part.file]
-        with target.appending(part, supplied=supplied) as append:
-            for chunk in filter(None, chunks):
+        with closing(chunks), target.appending(part, supplied=supplied) as append:
+            for chunk in chunks:
                 if target.arrived[part].size + len(chunk) > part.size:
                     raise HeadraceError(f"{part.file.path} is longer than it was listed")
                 append(chunk)
                 if self._stop.is_set():
                     raise PullStopped
-                self._count(len(chunk))
-                self._dirty_pages.add(target.path, len(chunk))
-                yield
+                if chunk:
+                    self._count(len(chunk))
+                    self._dirty_pages.add(target.path, len(chunk))
+                    on_chunk()
         if missing_bytes := part.size - target.arrived[part].size:
             raise StoreUnreachable(f"{part.file.path} ended {missing_bytes} bytes early")
 

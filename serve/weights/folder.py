@@ -1,7 +1,7 @@
 """Reads weights from a folder on this machine."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -69,7 +69,7 @@ class FolderSource:
         stat = path.stat()
         return File(str(path.relative_to(self.path)), stat.st_size, str(stat.st_mtime_ns))
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         yield from read_chunks(self.path / file.path, start, end)
         # A shorter file would otherwise be taken for a broken connection, and waited for.
         if (self.path / file.path).stat().st_size != file.size:

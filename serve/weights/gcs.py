@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -76,7 +76,7 @@ class GcsSource:
         md5 = Checksum.from_base64("md5", item.get("md5Hash"))
         return list(filter(None, [md5, Checksum.from_base64("crc32c", item.get("crc32c"))]))
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         item = self._objects[file.path]
         name, generation = f"gs://{self._uri.bucket}/{item['name']}", str(item["generation"])
         if item.get("contentEncoding") == "gzip":  # its size and hashes are not those of the file

@@ -1,7 +1,7 @@
 """Lists weights on the Hugging Face Hub with its own library, and reads them by byte ranges."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 
 from huggingface_hub import HfApi, constants, get_token, hf_hub_url
@@ -103,7 +103,7 @@ class HubSource:
         candidates = (Checksum.from_hex(name, file.version) for name in ("sha256", "git-sha1"))
         return [checksum for checksum in candidates if checksum]
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         headers = {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
         with self._translate_errors(), closing(self._get(file, headers)) as response:
             if response.is_error:

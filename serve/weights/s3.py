@@ -1,6 +1,6 @@
 """Reads weights from S3. It needs only the rights to list the prefix and to get its objects."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -69,7 +69,7 @@ class S3Source:
         # Some servers' ETags are no content hash, so they identify content only at this source.
         return f"{self.identity} {etag} {item['LastModified'].isoformat()}"
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         item = self._objects[file.path]
         object_uri = f"s3://{self._uri.bucket}/{item['Key']}"
         with self._bucket.translate_errors(f"read {object_uri}"):

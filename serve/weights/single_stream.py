@@ -1,7 +1,7 @@
 """Serves the ranges of a file from one stream, for a server that can only send the whole."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
 
@@ -17,9 +17,10 @@ class SingleStream:
         self._is_busy = False
         self._turn = threading.Condition()
 
-    def read(self, start: int, end: int) -> Iterator[bytes]:
+    def read(self, start: int, end: int) -> Generator[bytes, None, None]:
         """Yields the bytes from `start` up to `end`, or fewer if the stream ends."""
         with self._take_turn(start):
+            yield b""  # the download may have ended during the wait
             if self._chunks is None or self._position > start:
                 self._chunks, self._pending, self._position = self._open_stream(), b"", 0
             # A stream that fails or ends here is not put back, so the next reader opens another.
@@ -33,8 +34,7 @@ class SingleStream:
                 self._position += len(data)
                 if self._position == end:
                     self._chunks = chunks
-                if is_wanted:
-                    yield data
+                yield data if is_wanted else b""
 
     @contextmanager
     def _take_turn(self, start: int) -> Iterator[None]:

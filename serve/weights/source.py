@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -118,8 +118,11 @@ class Source(Protocol):
 
     def list_files(self) -> list[File]: ...
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
-        """Yields the bytes from `start` up to `end`, of exactly the version that was listed."""
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
+        """Yields the bytes from `start` up to `end`, of exactly the version that was listed.
+
+        An empty chunk gives the caller a chance to stop. A caller that does so must close this.
+        """
 
     def checksums(self, file: File) -> list[Checksum]:
         """Returns every hash that the store has of the version that was listed."""

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import httpx
 
@@ -67,7 +67,7 @@ class WebSource:
         checksum = Checksum.from_base64("sha256", digest[1] if digest else None)
         return [checksum] if checksum else []
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         if self._stream:
             yield from self._stream.read(start, end)
             return

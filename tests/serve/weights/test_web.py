@@ -14,7 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace_core.errors import BadInput, HeadraceError
+from serve.weights import ranges
 from serve.weights.fetch import model_weights, open_source, pull
+from serve.weights.listing import call_with_deadline
 from serve.weights.ranges import RANGE_BYTES
 from serve.weights.single_stream import SingleStream
 from serve.weights.source import SourceChanged
@@ -66,13 +68,39 @@ def test_a_server_without_ranges_sends_the_file_whole(web, pulled):
     assert pulled(f"{web.url}/a.gguf") == {"a.gguf": BIG}
 
 
+def test_a_pull_from_a_server_without_ranges_can_be_stopped(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranges, "RANGE_BYTES", 1 << 20)
+    web.files["/a.gguf"], web.serves_ranges = BIG, False
+
+    def stop(done, total):
+        if done:
+            raise HeadraceError("stopped")
+
+    def stopped_pull():
+        pull(f"{web.url}/a.gguf", tmp_path / "out", stop)
+
+    with pytest.raises(HeadraceError, match="stopped"):
+        call_with_deadline(stopped_pull, 120)
+
+
+def test_a_reader_can_stop_before_the_stream_is_opened_and_while_it_skips():
+    unread = [b"c", b"b", b"a"]
+    reader = SingleStream(lambda: iter(unread.pop, None)).read(2, 3)
+    assert [(next(reader), len(unread)) for _ in range(4)] == [
+        (b"", 3),
+        (b"", 2),
+        (b"", 1),
+        (b"c", 0),
+    ]
+
+
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 20)), max_size=6), st.integers(1, 9))
-def test_one_stream_gives_each_reader_its_own_bytes(ranges, chunk_bytes):
+def test_one_stream_gives_each_reader_its_own_bytes(asked, chunk_bytes):
     content = bytes(range(50))
     stream = SingleStream(lambda: (content[i : i + chunk_bytes] for i in range(0, 50, chunk_bytes)))
     with ThreadPoolExecutor(3) as pool:
-        parts = pool.map(lambda part: b"".join(stream.read(part[0], sum(part))), ranges)
-        assert list(parts) == [content[start : start + size] for start, size in ranges]
+        parts = pool.map(lambda part: b"".join(stream.read(part[0], sum(part))), asked)
+        assert list(parts) == [content[start : start + size] for start, size in asked]
 
 
 def test_ranges_in_order_take_one_stream():
