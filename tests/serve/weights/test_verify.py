@@ -212,6 +212,18 @@ def test_an_entry_of_the_released_version_is_verified_by_its_etags(stub):
     assert (audit.verified, list(audit.damaged)) == ({"model.safetensors": "md5"}, ["config.json"])
 
 
+@pytest.mark.parametrize("is_of_the_release", [False, True])
+def test_sound_files_whose_etags_are_no_md5s_stay_in_the_cache(stub, is_of_the_release):
+    stub.objects = MODEL | {"__init__.py": b""}
+    stub.etags = dict.fromkeys(stub.objects, "1" * 32)
+    stub.headers = {"x-amz-server-side-encryption": "aws:kms"}
+    folder = pull_to_cache(stub.URI).folder
+    if is_of_the_release:
+        shutil.rmtree(folder.parent / ranges.JOURNAL_FOLDER)
+    (audit,) = audits()
+    assert not audit.damaged and contents(folder) == stub.objects
+
+
 def test_crc32c_has_its_standard_check_value():
     hasher = verify.Hasher(Checksum("crc32c", "e3069283"), 9)
     for piece in (b"1234", b"56789"):
