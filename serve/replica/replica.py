@@ -298,6 +298,7 @@ class Replica:
             check,
             select=select,
             on_wait=self._on_pull_wait,
+            opens_all=self.engine.needs_hf_model,
             supplier_for=self.sharing.supplier_for if self.sharing else None,
         )
         try:

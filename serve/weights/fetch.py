@@ -14,6 +14,7 @@ from serve.weights.cache import WeightCache
 from serve.weights.disk import bytes_on_disk, require_space, translate_disk_errors
 from serve.weights.download import download
 from serve.weights.folder import FolderSource
+from serve.weights.for_engine.names import is_leftover
 from serve.weights.listing import (
     UnlistedSource,
     list_or_use_cached,
@@ -85,11 +86,13 @@ def model_weights(
     on_wait: OnWait = ignore_wait,
     supplier_for: SupplierFor | None = None,
     allow_stale: bool = True,
+    opens_all: bool = False,
 ) -> Iterator[LocalWeights]:
     """Yields a verified local copy of the weights, which the cache does not evict meanwhile.
 
     A local folder is used in place. A source that changes during the download is listed again.
     With `allow_stale`, the copy last used serves while the store is unreachable.
+    Without `opens_all`, the files may include a trainer's leftovers, which need not be whole.
     """
     source, retries = open_source(uri), Retries(on_wait)
     with ExitStack() as stack:
@@ -123,7 +126,7 @@ def model_weights(
             except SourceChanged:
                 if attempt == _MAX_LISTINGS:
                     raise
-        yield _check_headers(weights, source.name)
+        yield _check_headers(weights, source.name, opens_all)
 
 
 def _local_weights(
@@ -139,13 +142,15 @@ def _recorded_check(folder: Path, file: File) -> str:
     return check.method if check else verify.BY_SIZE
 
 
-def _check_headers(weights: LocalWeights, source_name: str) -> LocalWeights:
+def _check_headers(weights: LocalWeights, source_name: str, opens_all: bool) -> LocalWeights:
     """Rejects a file that was cut short before it was stored, which its hash cannot show."""
     checks = dict(weights.checks)
     for file in weights.files:
         try:
             has_header = verify.check_structure(weights.folder / file.path).method != verify.BY_SIZE
         except verify.CutShort as error:
+            if is_leftover(file.path) and not opens_all:
+                continue
             raise BadInput(
                 f"{file.path} of {source_name} is cut short: {error}; copy it there again"
             ) from None

@@ -127,6 +127,16 @@ def test_another_tool_s_multipart_upload_is_checked(strict_bucket, tmp_path, alg
     assert pull(strict_bucket.uri("m"), tmp_path / "out", ignore_progress).checks == {"a": method}
 
 
+def test_an_unfinished_checkpoint_beside_a_model_stops_only_who_opens_it(stub):
+    stub.objects = MODEL | {"checkpoint-5/model.safetensors": WEIGHTS[:-1]}
+    assert contents(pull_to_cache(stub.URI).folder) == stub.objects
+    with (
+        pytest.raises(BadInput, match=r"checkpoint-5/model\.safetensors of .* is cut short"),
+        model_weights(stub.URI, ignore_progress, opens_all=True),
+    ):
+        pass
+
+
 def test_parts_of_unequal_sizes_give_no_hash_rather_than_a_wrong_one():
     def checksums(*sizes):
         def head(number):
