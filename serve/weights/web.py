@@ -14,7 +14,7 @@ from manifests.stores.web import HEADERS_SUFFIX, WebUri
 from serve.weights.archive import unpacked_if_archive
 from serve.weights.http_store import HttpStore, changed, chunks_of, parsing
 from serve.weights.single_stream import SingleStream
-from serve.weights.source import Checksum, File, PackedSource, Source
+from serve.weights.source import Checksum, File, PackedSource, Source, StoreBusy, StoreUnreachable
 
 _VALIDATORS = ("etag", "last-modified")
 
@@ -37,6 +37,7 @@ class WebSource:
         hint = f"it takes a valid signature in the address, or headers in the variable {variable}"
         self._store = HttpStore(self._authorize, hint)
         self._listed = httpx.Headers()
+        self._location = self._url  # where its redirects last led
         self._stream: SingleStream | None = None
         self.name = str(uri)
         # The query may choose the file, and may hold a signature, which must not be stored.
@@ -46,6 +47,7 @@ class WebSource:
         # It asks for one byte, since a signed address is valid for GET and not for HEAD.
         with self._store.open(f"read {self.name}", self._url, {"range": "bytes=0-0"}) as response:
             headers = self._listed = response.headers
+            self._location = response.url
         if headers.get("content-type", "").startswith("text/html"):
             raise BadInput(f"{self.name} is a web page; give the address of the file itself")
         if response.status_code == 206:
@@ -71,8 +73,24 @@ class WebSource:
         if self._stream:
             yield from self._stream.read(start, end)
             return
-        with self._store.open_range(self.name, self._url, start, end) as response:
+        # Some servers, such as the Hub, count each redirect towards a rate limit.
+        location = self._location
+        try:
+            yield from self._read_range(location, start, end)
+        except StoreBusy:
+            raise
+        except StoreUnreachable:
+            self._location = self._url  # the next try may be sent to another mirror
+            raise
+        except HeadraceError:  # which comes before any byte, as when a signature has expired
+            if location == self._url:
+                raise
+            yield from self._read_range(self._url, start, end)
+
+    def _read_range(self, url: httpx.URL, start: int, end: int) -> Iterator[bytes]:
+        with self._store.open_range(self.name, url, start, end) as response:
             self._require_unchanged(response)
+            self._location = response.url
             yield from chunks_of(response)
 
     def _read_whole(self) -> Iterator[bytes]:

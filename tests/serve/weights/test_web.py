@@ -113,6 +113,22 @@ def test_ranges_in_order_take_one_stream():
     ]
 
 
+def test_a_redirect_is_followed_once_and_again_when_its_signature_expires(web):
+    signature = "?sig=1"
+    web.intercept = lambda request: None if request.path.endswith(signature) else (403, {}, b"")
+    with web_server() as front:
+        front.intercept = lambda request: (302, {"location": f"{web.url}/a.gguf{signature}"}, b"")
+        source = open_source(f"{front.url}/a.gguf")
+        (file,) = source.list_files()
+
+        def read_in_two_ranges():
+            return b"".join([*source.read(file, 0, 3), *source.read(file, 3, 7)])
+
+        assert (read_in_two_ranges(), len(front.requests)) == (b"weights", 1)
+        signature = "?sig=2"
+        assert (read_in_two_ranges(), len(front.requests)) == (b"weights", 2)
+
+
 def test_headers_go_to_their_own_host_only(web, monkeypatch, pulled):
     monkeypatch.setenv("127.0.0.1-headers", json.dumps({"X-Key": "hidden"}))
     with web_server() as front:
