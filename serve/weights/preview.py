@@ -16,6 +16,7 @@ from serve.weights.source import PackedSource, total_bytes
 def describe_fetch(uri: str, use: EngineUse) -> str:
     """Says what the engine needs of a source. Raises what would stop a replica before its pull."""
     source, retries = open_source(uri), Retries()
+    retries.patience_s = retries.first_contact_patience_s  # somebody is waiting for the answer
     if isinstance(source, PackedSource):
         size = format_bytes(total_bytes(retries.call(source.list_archives, first_contact=True)))
         return f"{size} of archives, whose files are known only after the download"

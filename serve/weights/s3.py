@@ -55,6 +55,8 @@ class S3Source:
         key = self._uri.prefix
         try:
             first = next(self._list(key), None)  # a key sorts before all that it is a prefix of
+        except StoreUnreachable:
+            raise
         except HeadraceError:  # a policy may allow the folder's prefix alone
             return {}
         if first is None or first["Key"] != key:

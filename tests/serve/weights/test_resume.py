@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from benchmarks.speed.pull_resume import interrupted_pull
 from headrace_core.errors import BadInput, HeadraceError
 from serve.weights import listing, ranges, retry
-from serve.weights.fetch import model_weights, pull
+from serve.weights.fetch import model_weights, open_source, pull
+from serve.weights.for_engine.use import EngineUse
+from serve.weights.preview import describe_fetch
 from serve.weights.retry import retry_delay_s
 from serve.weights.source import StoreUnreachable, parse_retry_after_s
 from serve.weights.staging import ABANDONED_AFTER_S
@@ -177,6 +179,20 @@ def test_slow_down_is_outlasted(stub, fetch, slowed, monkeypatch):
     refusals = [s3_error(503, "SlowDown", "Reduce your request rate.")] * 20
     stub.objects, stub.fault = MODEL, lambda name: name == slowed and refusals and refusals.pop()
     assert contents(fetch(stub.URI).folder) == MODEL and not refusals
+
+
+def test_an_outage_while_a_single_object_is_listed_is_no_wrong_address(stub):
+    answers = [s3_error(503, "SlowDown", ""), None]  # the folder of that name is listed first
+    stub.fault = lambda name: answers.pop()
+    with pytest.raises(StoreUnreachable, match="SlowDown"):
+        open_source(f"{stub.URI}/a.gguf").list_files()
+
+
+def test_a_preview_does_not_wait_minutes_for_a_busy_store(stub):
+    refusals = [s3_error(503, "SlowDown", "")]
+    stub.objects, stub.fault = MODEL, lambda name: refusals and refusals.pop()
+    with pytest.raises(StoreUnreachable, match=r"SlowDown.*gave up"):
+        describe_fetch(stub.URI, EngineUse("vllm"))
 
 
 def test_retry_after_holds_back_the_other_requests_too():
