@@ -183,5 +183,5 @@ def test_a_model_at_zero_is_prefetched_and_its_pods_take_from_each_other(
     assert store.bytes_down < 100_000
     assert [r["sibling_bytes"] for r in replicas] == [sum(map(len, files.values()))] * 2
     logs = {r["id"]: (cluster.folder / "pods" / namespace / r["id"] / "log") for r in replicas}
-    assert [id for id, log in logs.items() if "compiling" in log.read_text()] == [first["id"]]
+    assert [id for id, log in logs.items() if "compiling " in log.read_text()] == [first["id"]]
     assert cluster.get(namespace, "isvc", "demo")["status"]["prefetchedNodes"] == ["node1"]

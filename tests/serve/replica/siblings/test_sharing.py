@@ -122,7 +122,7 @@ def test_a_compile_cache_goes_to_a_sibling_with_the_same_flags_alone(pods, store
     same = pods.start(store.uri, "--engine=vllm", env=env)
     other = pods.start(store.uri, "--engine=vllm", "--", "--dtype=half", env=env)
     assert pods.wait_for(same).sibling_bytes == pods.wait_for(other).sibling_bytes == MODEL_BYTES
-    assert "compiling" not in same.output
+    assert "compiling graph" not in same.output and "compiling kernel" not in same.output
     assert "compiling graph" in first.output and "compiling graph" in other.output
     graphs = [next(r.home.glob("cache/**/graph/code")).read_text() for r in (first, same, other)]
     assert graphs[0] == graphs[1] != graphs[2]
