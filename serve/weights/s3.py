@@ -1,6 +1,6 @@
 """Reads weights from S3. It needs only the rights to list the prefix and to get its objects."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING
 
@@ -55,6 +55,8 @@ class S3Source:
         key = self._uri.prefix
         try:
             first = next(self._list(key), None)  # a key sorts before all that it is a prefix of
+        except StoreUnreachable:
+            raise
         except HeadraceError:  # a policy may allow the folder's prefix alone
             return {}
         if first is None or first["Key"] != key:
@@ -69,7 +71,7 @@ class S3Source:
         # Some servers' ETags are no content hash, so they identify content only at this source.
         return f"{self.identity} {etag} {item['LastModified'].isoformat()}"
 
-    def read(self, file: File, start: int, end: int) -> Iterator[bytes]:
+    def read(self, file: File, start: int, end: int) -> Generator[bytes, None, None]:
         item = self._objects[file.path]
         object_uri = f"s3://{self._uri.bucket}/{item['Key']}"
         with self._bucket.translate_errors(f"read {object_uri}"):

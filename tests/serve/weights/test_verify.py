@@ -127,6 +127,16 @@ def test_another_tool_s_multipart_upload_is_checked(strict_bucket, tmp_path, alg
     assert pull(strict_bucket.uri("m"), tmp_path / "out", ignore_progress).checks == {"a": method}
 
 
+def test_an_unfinished_checkpoint_beside_a_model_stops_only_who_opens_it(stub):
+    stub.objects = MODEL | {"checkpoint-5/model.safetensors": WEIGHTS[:-1]}
+    assert contents(pull_to_cache(stub.URI).folder) == stub.objects
+    with (
+        pytest.raises(BadInput, match=r"checkpoint-5/model\.safetensors of .* is cut short"),
+        model_weights(stub.URI, ignore_progress, opens_all=True),
+    ):
+        pass
+
+
 def test_parts_of_unequal_sizes_give_no_hash_rather_than_a_wrong_one():
     def checksums(*sizes):
         def head(number):
@@ -210,6 +220,18 @@ def test_an_entry_of_the_released_version_is_verified_by_its_etags(stub):
     (folder / "config.json").write_bytes(b"[]")
     (audit,) = audits()
     assert (audit.verified, list(audit.damaged)) == ({"model.safetensors": "md5"}, ["config.json"])
+
+
+@pytest.mark.parametrize("is_of_the_release", [False, True])
+def test_sound_files_whose_etags_are_no_md5s_stay_in_the_cache(stub, is_of_the_release):
+    stub.objects = MODEL | {"__init__.py": b""}
+    stub.etags = dict.fromkeys(stub.objects, "1" * 32)
+    stub.headers = {"x-amz-server-side-encryption": "aws:kms"}
+    folder = pull_to_cache(stub.URI).folder
+    if is_of_the_release:
+        shutil.rmtree(folder.parent / ranges.JOURNAL_FOLDER)
+    (audit,) = audits()
+    assert not audit.damaged and contents(folder) == stub.objects
 
 
 def test_crc32c_has_its_standard_check_value():

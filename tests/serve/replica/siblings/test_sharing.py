@@ -10,7 +10,8 @@ from manifests.names import SIBLING_PORT
 from serve.protocol import SIBLINGS_PATH
 from serve.replica.siblings.client import KEY_HEADER
 from serve.weights.ranges import RANGE_BYTES
-from tests.testbed import compiling_vllm
+from tests.testbed import compiling_vllm, vllm
+from tests.testbed.jobs import loopback_only
 from tests.testbed.proxy import proxy_to
 from tests.testbed.siblings import PULL_ONLY, pods_in, shard
 
@@ -121,7 +122,28 @@ def test_a_compile_cache_goes_to_a_sibling_with_the_same_flags_alone(pods, store
     same = pods.start(store.uri, "--engine=vllm", env=env)
     other = pods.start(store.uri, "--engine=vllm", "--", "--dtype=half", env=env)
     assert pods.wait_for(same).sibling_bytes == pods.wait_for(other).sibling_bytes == MODEL_BYTES
-    assert "compiling" not in same.output
+    assert "compiling graph" not in same.output and "compiling kernel" not in same.output
     assert "compiling graph" in first.output and "compiling graph" in other.output
     graphs = [next(r.home.glob("cache/**/graph/code")).read_text() for r in (first, same, other)]
     assert graphs[0] == graphs[1] != graphs[2]
+
+
+@pytest.mark.slow
+def test_a_real_vllm_reuses_the_kernels_that_its_sibling_compiled(tiny_model, tmp_path):
+    (cache := tmp_path / "cache").mkdir()
+    env = vllm.cpu_build_environment() | {"XDG_CACHE_HOME": str(cache)}
+    # As in pods, each has a folder of its own at one path.
+    own_cache = "unshare", "--mount", "sh", "-c", f'mount --bind . {cache} && exec "$@"', "sh"
+    args = str(tiny_model), "--engine=vllm", "--", "--max-model-len=64"
+    with loopback_only(), pods_in(tmp_path) as pods:
+        first = pods.start(*args, env=env, launcher=own_cache)
+        pods.wait_for(first, lambda status: status.start_times.warm_up_s)
+        first.wait_until(lambda: "offers" in first.output, "its cache to be offered")
+        second = pods.start(*args, env=env, launcher=own_cache)
+        pods.wait_for(second)
+
+    def kernels(replica):
+        paths = replica.home.glob("headrace/compiled/**/*.so")
+        return {path.relative_to(replica.home): path.stat().st_mtime_ns for path in paths}
+
+    assert kernels(second) == kernels(first) != {}
