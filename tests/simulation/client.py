@@ -11,6 +11,7 @@ from serve.gateway.memory_budget import REQUEST_BYTES, RESERVATION, Account, Res
 from tests.simulation.process import word
 
 _MAX_STALE_S = 60  # for how long a gateway's routes may lag
+_TOGETHER_S = 0.1
 
 
 class Client:
@@ -78,6 +79,11 @@ class Client:
         deaths = sum(process.died_s <= world.now_s() for process, _ in ran_on)
         if "kills_after_s" in fields and code in ("poison_request", "replica_failed"):
             return f"poison, killed {world.kills[fields['prompt']]}"
+        # A killed replica accepts for a moment, so a request need not have run there. Replicas
+        # that die together are one fault, which must cost no request.
+        exits_s = world.sudden_exits.get(fields["prompt"], [0])
+        if code == "poison_request" and max(exits_s) - min(exits_s) > _TOGETHER_S:
+            return "taken for poison"
         if code == "poison_request" and deaths >= 2:
             process, arrived_s = ran_on[-1]
             assert arrived_s <= process.died_s, "it was blamed for a crash that came before it"

@@ -38,6 +38,7 @@ class Connection:
         self.server, self.content = server, self
         self.status, self.headers, self.raw_headers = 0, {}, []
         self.content_type, self.content_length = "", None
+        self.sent, self.sent_s = body, asyncio.get_running_loop().time()
         self._request_body = body
         self._parts, self._error, self._ended = deque(), None, False
         self._changed, self._closed = asyncio.Event(), asyncio.Event()

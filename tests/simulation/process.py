@@ -15,6 +15,7 @@ from serve.protocol import DELIVERED_FIELD, ENGINE_HEALTH_PATH, resumable_after
 from serve.replica.replica import Replica, ReplicaSettings
 
 CAPACITY = 16
+_SUDDEN_EXIT_S = 0.25  # as docs/reliability.md has it
 _FAILED_LINGER_S = 1.5
 
 
@@ -172,6 +173,9 @@ class Process:
         self.has_exited = True
         self.world.network.servers.pop(self.id, None)
         for connection, task in list(self.connections.items()):
+            if asyncio.get_running_loop().time() - connection.sent_s <= _SUDDEN_EXIT_S:
+                question = orjson.loads(connection.sent)["prompt"]
+                self.world.sudden_exits.setdefault(question, []).append(self.died_s)
             connection.lose(self.world.rng)
             task.cancel()
         self._task.cancel()

@@ -75,6 +75,7 @@ class World:
         self.now_s = asyncio.get_running_loop().time
         self.faults, self.network = self.report.faults, Network()
         self.ran_on, self.kills = {}, Counter()  # by question: where it ran, and how many it killed
+        self.sudden_exits = {}  # by question: when replicas died that had only just been sent it
         self._tasks, self._clients, self._asked = {}, {}, 0
         self._weights = {name: {"w0": math.inf} for name in _MIN_REPLICAS}  # and until when
         services = [
@@ -153,6 +154,7 @@ class World:
         finally:
             del self._clients[client]
             self.ran_on.pop(question, None)
+            self.sudden_exits.pop(question, None)
         report.outcomes[outcome] += 1
         report.checksum = zlib.crc32(f"{question}{outcome}{self.now_s()}".encode(), report.checksum)
 
