@@ -32,7 +32,7 @@ def pod(started_s=None, ready=False, since_s=0, rank=0):
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": stamp(since_s)}
         status = {
             "conditions": [condition],
-            "containerStatuses": [{"restartCount": 0, "ready": ready, "state": state}],
+            "containerStatuses": [{"name": "c", "restartCount": 0, "ready": ready, "state": state}],
         }
     return {"metadata": metadata, "spec": {"containers": []}, "status": status}
 
