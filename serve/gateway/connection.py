@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from serve.gateway.half_close import HalfClosed
 from serve.gateway.memory_budget import (
+    KEYED_CONNECTIONS,
     REQUEST_BYTES,
     RESERVATION,
     Account,
@@ -57,7 +58,7 @@ class ClientConnection(HttpToolsProtocol):
     _reader_timer: asyncio.TimerHandle | None = None
     _charged_headers = 0
     _new_upload: Account | None = None  # whom to charge the request that has just begun
-    _is_slow_reader = _is_refused = False
+    _is_slow_reader = _is_refused = _had_key = False
 
     def __init__(self, router: Router, **options: Any) -> None:
         super().__init__(**options)
@@ -208,6 +209,7 @@ class ClientConnection(HttpToolsProtocol):
         )
         self._charged_headers = len(self.headers)
         if account:
+            self._had_key = bool(account.key)
             self._reservation.on_evict = self._evict
             more_bytes += REQUEST_BYTES
         if not self._reservation.grow(more_bytes, account):
@@ -216,7 +218,9 @@ class ClientConnection(HttpToolsProtocol):
     def _charge_as_idle(self) -> None:
         self._reservation.reset()
         self._is_slow_reader = False
-        if not self._reservation.grow(CONNECTION_BYTES):
+        if not self._reservation.grow(
+            CONNECTION_BYTES, KEYED_CONNECTIONS if self._had_key else None
+        ):
             self.transport.abort()
 
     def _evict(self) -> None:

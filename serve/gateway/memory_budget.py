@@ -27,9 +27,12 @@ class Account(NamedTuple):
 
     key: str | None  # an API key's digest; empty without a valid one, and None without a request
     service: str = ""  # empty until the request has been read
+    had_key: bool = False  # of a connection without a request: its last had a valid key
 
 
 CONNECTIONS = Account(None)
+# They share the limit of the others, but a flood without a key cannot close them.
+KEYED_CONNECTIONS = Account(None, had_key=True)
 
 
 class Reservation:
@@ -154,7 +157,8 @@ class MemoryBudget:
     def _accounts_over_limit(self, account: Account) -> list[Account] | None:
         """Returns the accounts that share a limit which this one is over, or None if it is not."""
         if account.key is None:
-            return [CONNECTIONS] if self.connection_bytes > self.max_connection_bytes else None
+            is_over = self.connection_bytes > self.max_connection_bytes
+            return [CONNECTIONS, KEYED_CONNECTIONS] if is_over else None
         if self._caller_bytes[account] > self.max_request_bytes * _CALLER_SHARE:
             return [account]
         max_keyless_bytes = self.max_request_bytes * _KEYLESS_SHARE

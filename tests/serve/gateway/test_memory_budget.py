@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
@@ -17,7 +18,7 @@ from serve.gateway.memory_budget import (
 )
 from serve.protocol import LoadReport
 from tests.serve.gateway.test_admission import KEYS, bearer
-from tests.serve.gateway.test_connection import head, read_status
+from tests.serve.gateway.test_connection import BODY, head, read_status
 from tests.testbed.clock import deadline
 from tests.testbed.rig import MEMORY_LIMIT_BYTES, echo
 
@@ -172,3 +173,26 @@ async def test_an_answer_that_is_larger_than_the_budget_is_relayed_whole(rig):
     await rig.route_to(large)
     assert len((await rig.ask()).content) == size_bytes
     assert "headrace_gateway_memory_evictions_total 1.0" in (await rig.admin_get("/metrics")).text
+
+
+async def test_a_flood_without_a_key_does_not_close_a_keyed_caller_s_idle_connection(rig):
+    async def ask_with_key():
+        start = head(len(BODY)).replace(b"host:", b"authorization: Bearer plain\r\nhost:")
+        keyed_writer.write(start + BODY)
+        async with deadline("the keyed caller's answer"):
+            answer = await keyed_reader.readuntil(b"\r\n\r\n")
+            await keyed_reader.readexactly(int(re.search(rb"content-length: (\d+)", answer)[1]))
+        assert answer.startswith(b"HTTP/1.1 200")
+
+    await rig.publish(await rig.route(echo, keys=KEYS))
+    keyed_reader, keyed_writer = await rig.connect()
+    await ask_with_key()
+    header_bytes, readers = 60_000, []
+    for _ in range(MemoryBudget(MEMORY_LIMIT_BYTES).max_connection_bytes // header_bytes):
+        reader, writer = await rig.connect()
+        writer.write(b"POST / HTTP/1.1\r\nx: " + b"x" * header_bytes)
+        readers.append(reader)
+    async with deadline("the flood's oldest connection to be closed"):
+        with suppress(ConnectionResetError):
+            await readers[0].read()
+    await ask_with_key()
