@@ -47,7 +47,8 @@ FROM ${VLLM_IMAGE} AS vllm
 USER 0
 # vLLM loads GGUF files through this plugin, and transformers with accelerate. The image has all
 # else that they need, and its versions must stay.
-RUN python3 -m pip install --no-cache-dir --no-deps --only-binary=:all: 'vllm-gguf-plugin>=0.0.5' gguf accelerate
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-deps --only-binary=:all: \
+    'vllm-gguf-plugin>=0.0.5' gguf accelerate
 # Without bytecode, which a pod cannot write, each of vLLM's processes compiles its imports anew.
 RUN python3 -c "import compileall, sys; [compileall.compile_dir(p, quiet=2, workers=0) for p in sys.path if p]"
 COPY --from=requirements /requirements /opt/requirements
