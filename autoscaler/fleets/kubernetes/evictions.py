@@ -20,18 +20,30 @@ def eviction_problem(
 ) -> Problem | None:
     """Names a revision's last eviction, until it has its replicas or a later pod is ready."""
     ready = [pod for pod in pods if condition(pod, "Ready").get("status") == "True"]
-    evicted = [pod for pod in ended if dig(pod, "status", "reason") == "Evicted"]
+    evicted = [pod for pod in ended if _cause(pod)]
     last = max(evicted, key=lambda pod: (_evicted_at_s(pod), pod["metadata"]["name"]), default=None)
     if not last or len(ready) >= wanted or now_s - _evicted_at_s(last) > _RELEVANT_FOR_S:
         return None
     if any(_created_at_s(pod) >= _evicted_at_s(last) for pod in ready):
         return None
-    cause = str(dig(last, "status", "message") or "").strip(". ")[:_MAX_CAUSE_CHARS]
+    cause = _cause(last).strip(". ")[:_MAX_CAUSE_CHARS]
     name = last["metadata"]["name"]
     if _ABOUT_DISK.search(cause):
         message = f"the pod {name} was evicted for disk space: {cause}; {_DISK_CURE}"
         return Problem("EvictedForDisk", message, transient=True)
     return Problem("Evicted", f"the pod {name} was evicted: {cause}", transient=True)
+
+
+def _cause(pod: Object) -> str:
+    """Returns why the kubelet evicted a pod that has ended, or nothing if it did not."""
+    if dig(pod, "status", "reason") == "Evicted":
+        return str(dig(pod, "status", "message") or "the kubelet gave no reason")
+    if dig(pod, "status", "phase") != "Succeeded" or "deletionTimestamp" in pod["metadata"]:
+        return ""
+    # A replica that drains exits with 0, and its pod then loses the reason and the message. Only
+    # the kubelet ends a pod that always restarts, and it adds this condition except for a limit.
+    disruption = condition(pod, "DisruptionTarget")
+    return str(disruption.get("message") or "it passed a limit on its ephemeral storage")
 
 
 def _created_at_s(pod: Object) -> float:

@@ -73,6 +73,17 @@ def test_an_eviction_is_named_with_the_kubelet_s_words(message, reason):
     assert message.strip(". ") in problem.message
 
 
+def test_an_eviction_is_named_though_the_replica_drained_and_exited_with_zero():
+    drained = pod(placed_s=50)
+    drained["status"]["phase"] = "Succeeded"
+    assert eviction_problem([drained], [pod(60)], 1, now_s=70).reason == "EvictedForDisk"
+    disruption = {"type": "DisruptionTarget", "message": "The node was low on resource: memory."}
+    drained["status"]["conditions"].append(disruption)
+    assert "evicted: The node was low" in eviction_problem([drained], [], 1, now_s=70).message
+    drained["metadata"]["deletionTimestamp"] = drained["metadata"]["creationTimestamp"]
+    assert not eviction_problem([drained], [pod(60)], 1, now_s=70)
+
+
 def test_an_eviction_is_forgotten_once_it_is_made_good_or_old():
     gone = [evicted(LOW_ON_DISK, 50)]
     older, later = (pod(created_s, placed_s=created_s, ready=True) for created_s in (1, 60))
