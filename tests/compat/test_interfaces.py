@@ -9,6 +9,8 @@ from tests.compat import probes, server_probes
 from tests.compat.checkout import TODAY
 from tests.compat.compare import assert_compatible, recorded
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def commands():
@@ -61,17 +63,14 @@ def test_alerts_keep_their_names():
     assert_compatible(recorded("alerts"), probes.alerts(TODAY))
 
 
-@pytest.mark.heavy
 def test_gateway_and_replica_keep_their_routes_metrics_and_log_fields():
     old = {name: recorded(name) for name in ("gateway", "replica")}
     assert_compatible(old, server_probes.replica_and_gateway(TODAY))
 
 
-@pytest.mark.heavy
 def test_a_gangs_rank_tells_its_peers_the_same():
     assert_compatible(recorded("gang-rank"), server_probes.gang_rank(TODAY))
 
 
-@pytest.mark.heavy
 def test_the_admin_port_status_and_load_keep_their_keys(tmp_path):
     assert_compatible(recorded("up"), server_probes.up(TODAY, tmp_path))

@@ -6,6 +6,8 @@ from tests.compat import probes, stubs
 from tests.compat.checkout import TODAY
 from tests.compat.compare import FIXTURES, assert_compatible, recorded
 
+pytestmark = pytest.mark.heavy
+
 
 def assert_same_objects(old, new):
     """Objects may gain fields, but pod templates and selectors may not differ at all."""
@@ -60,7 +62,6 @@ def assert_serves(replica, folder, digest):
     assert linked == probes.WEIGHTS
 
 
-@pytest.mark.heavy
 def test_the_weight_cache_serves_without_reading_an_object_again(cached_digest, tmp_path):
     bucket = probes.bucket()
     with stubs.serving(bucket) as url, probes.sidecar(TODAY, tmp_path, url) as replica:
@@ -68,7 +69,6 @@ def test_the_weight_cache_serves_without_reading_an_object_again(cached_digest, 
     assert (bucket.listed, bucket.reads) == (True, [])
 
 
-@pytest.mark.heavy
 def test_the_weight_cache_serves_while_the_store_is_away(cached_digest, tmp_path):
     with probes.sidecar(TODAY, tmp_path) as replica:
         assert_serves(replica, tmp_path, cached_digest)

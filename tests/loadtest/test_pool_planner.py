@@ -8,6 +8,8 @@ from loadtest.results import Objective
 from loadtest.workload import ScheduledRequest, Workload
 from tests.loadtest.fleets import gpu_setup, steps_for
 
+pytestmark = pytest.mark.heavy
+
 IN_TURN = steps_for(a="20s@1", b="100s@0,20s@1", c="200s@0,20s@1", idle="1s@0")
 
 

@@ -16,6 +16,8 @@ from tests.loadtest.test_simulator import setup
 from tests.loadtest.test_traces import open_text
 from tests.testbed.product import headrace, manifest, write
 
+pytestmark = pytest.mark.heavy
+
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 TIMES_S = [n * 1.75 for n in range(120)]
 
@@ -258,7 +260,6 @@ def test_small_blocks_fill_the_cache_and_are_routed_by_their_tokens():
     assert prefix_hashes_of(prompt) != prefix_hashes_of(request([*range(40), *range(200, 280)]))
 
 
-@pytest.mark.heavy
 def test_commands_warn_of_a_doubtful_unit_and_take_a_stated_one(tmp_path):
     trace = tmp_path / "t.csv"
     trace.write_text(csv(range(0, 600, 60)))

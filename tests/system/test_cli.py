@@ -18,6 +18,8 @@ from tests.testbed.jobs import replicated_job, training_runtime
 from tests.testbed.llm_services import llm_config
 from tests.testbed.product import HEADRACE, headrace, manifest, write
 
+pytestmark = pytest.mark.heavy
+
 BASH_COMPLETION = {
     "_HEADRACE_COMPLETE": "complete_bash",
     "COMP_WORDS": "headrace lo",

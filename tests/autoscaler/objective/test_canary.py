@@ -15,6 +15,8 @@ from loadtest.workload import Lengths, from_steps, parse_steps
 from manifests.spec import LatencyObjective, Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 
+pytestmark = pytest.mark.heavy
+
 SERVICE = ServiceSpec(
     "demo", "default", "demo", "", Scaling(1, 40, objective=LatencyObjective(2, 0.03))
 )

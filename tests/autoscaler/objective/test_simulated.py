@@ -12,6 +12,8 @@ from manifests.spec import LatencyObjective, Scaling, ServiceSpec
 from serve.engines.profile import LatencyProfile
 from tests.testbed.product import headrace, manifest, write
 
+pytestmark = pytest.mark.heavy
+
 OBJECTIVE = LatencyObjective(2, 0.04)
 CHAT = Lengths(500, 300, 0.3)
 
@@ -197,7 +199,6 @@ def test_an_objective_comes_within_reach_again_when_prompts_shorten():
     assert not any(simulation.learnt_target.learner.unreachable)
 
 
-@pytest.mark.heavy
 def test_simulate_judges_by_the_manifests_objective_unless_options_say_otherwise(tmp_path):
     metadata = {"annotations": {"headrace.dev/slo-tpot": "10ms"}}
     file = write(tmp_path / "m.yaml", manifest(metadata=metadata, maxReplicas=9))

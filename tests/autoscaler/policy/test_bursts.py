@@ -8,6 +8,8 @@ from autoscaler.policy.config import PolicyConfig
 from autoscaler.policy.forecast import forecast_gap
 from tests.autoscaler.policy.scenario import Scenario
 
+pytestmark = pytest.mark.heavy
+
 
 def bursty(**settings):
     """Returns a service whose replicas have no room over the target, so a burst needs them all."""

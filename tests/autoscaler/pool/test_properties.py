@@ -9,6 +9,8 @@ from autoscaler.pool import config
 from autoscaler.pool.model import Cause
 from tests.autoscaler.pool.world import DRAIN_S, START_S, World, random_world, shift_demand
 
+pytestmark = pytest.mark.heavy
+
 # CI takes a few seeds, and the slow suite many.
 SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] if seed >= 8 else []) for seed in range(200)]
 TURN_S = config.TURN_STARTS * START_S

@@ -22,6 +22,8 @@ from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream
 from tests.testbed.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("gpus", "flags", "expected_size"),
@@ -216,7 +218,6 @@ def installed_vllm(folder, imports):
     return {"HEADRACE_VLLM": str(command), "PYTHONPATH": f"{folder}:{PROJECT}"}
 
 
-@pytest.mark.heavy
 def test_vllm_is_imported_once_and_during_the_pull(bucket, tmp_path, cache_home):
     bucket.put({"m/config.json": b"{}", "m/model.safetensors": bytes(200_000)})
     env = installed_vllm(tmp_path, "print('imported', flush=True)")
@@ -235,7 +236,6 @@ def test_vllm_is_imported_once_and_during_the_pull(bucket, tmp_path, cache_home)
             assert server.output.endswith(f"exited with 3. Its last lines:\nimported\n{ran}\n")
 
 
-@pytest.mark.heavy
 def test_a_launcher_that_crashes_falls_back_to_plain_vllm(any_model, tmp_path):
     env = installed_vllm(tmp_path, "if sys.argv[0].endswith('.py'): os.kill(os.getpid(), 9)")
     output = headrace("serve", any_model, "--port=0", "--engine=vllm", env=env).stderr
@@ -248,7 +248,6 @@ def real_vllm(model, *flags, wait=True):
     return replica(model, *args, env=vllm.environment(), wait=wait)
 
 
-@pytest.mark.heavy
 def test_vllm_is_signalled_only_after_the_drain(tiny_model):
     with real_vllm(tiny_model) as server:
         assert metric(server.url, "vllm:num_requests_running") == 0

@@ -9,6 +9,8 @@ from tests.serve.gateway.replicas import resumable_replica
 from tests.testbed.clock import wait_until_true
 from tests.testbed.rig import die, echo
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def requests_in_memory():

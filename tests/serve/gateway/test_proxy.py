@@ -57,6 +57,7 @@ async def test_a_model_that_fails_to_load_fails_the_waiting_requests_with_its_ca
     await rig.until(failures=1)
 
 
+@pytest.mark.heavy
 async def test_a_request_that_fails_on_every_replica_is_one_failure(rig):
     await rig.route_to(die, die)
     with rig.clock.ticking():

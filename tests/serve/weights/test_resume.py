@@ -27,6 +27,8 @@ from tests.testbed.product import HEADRACE
 from tests.testbed.proxy import Throttle
 from tests.testbed.waiting import wait_until
 
+pytestmark = pytest.mark.heavy
+
 MODEL = {"config.json": b"{}", "model.safetensors": BIG}
 
 
@@ -113,7 +115,6 @@ def test_a_range_that_did_not_reach_the_disk_is_fetched_again(
     assert contents(fetch(stub.URI).folder) == stub.objects
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("kill", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_command_is_resumed_and_leaves_nothing(bucket, proxy, tmp_path, kill):
     uri = put_model(bucket, "m", BIG)

@@ -12,6 +12,8 @@ from serve.weights.fetch import model_weights
 from serve.weights.supplier import Advice, Offer
 from tests.serve.weights.test_s3 import contents, ignore_progress
 
+pytestmark = pytest.mark.heavy
+
 DATA = bytes(range(40))
 
 

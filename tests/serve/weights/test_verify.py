@@ -25,6 +25,8 @@ from tests.serve.weights.test_cache import pull_to_cache
 from tests.serve.weights.test_s3 import BIG, contents, ignore_progress
 from tests.testbed.product import headrace
 
+pytestmark = pytest.mark.heavy
+
 PART_BYTES = 5 << 20  # the least that S3 allows
 
 
@@ -185,7 +187,6 @@ def test_push_sends_the_md5_that_object_lock_requires(strict_bucket, tmp_path, m
     assert len(uploads) == 3 and all("Content-MD5" in request.headers for request in uploads)
 
 
-@pytest.mark.heavy
 def test_the_command_removes_a_damaged_file_and_only_that_is_fetched_again(stub):
     stub.objects = MODEL
     weights = pull_to_cache(stub.URI)

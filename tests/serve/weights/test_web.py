@@ -22,6 +22,8 @@ from serve.weights.single_stream import SingleStream
 from serve.weights.source import SourceChanged
 from tests.testbed.stores import Certificates, web_server
 
+pytestmark = pytest.mark.heavy
+
 BIG = random.Random(0).randbytes(RANGE_BYTES + 1000)
 MODEL = {"config.json": b"{}", "pytorch_model.bin": b"weights"}
 

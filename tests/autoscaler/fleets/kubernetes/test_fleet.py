@@ -21,7 +21,7 @@ from tests.autoscaler.fleets.kubernetes.fake_api import FakeApi
 from tests.autoscaler.objective.timings import timing
 from tests.testbed.product import manifest
 
-pytestmark = pytest.mark.looptime
+pytestmark = [pytest.mark.looptime, pytest.mark.heavy]
 SERVICES = inference_services(names.KSERVE_GROUP)
 LEASE = Resource("coordination.k8s.io/v1", "leases").path(names.SYSTEM_NAMESPACE, names.AUTOSCALER)
 KEYED = {"annotations": {API_KEYS_SECRET_ANNOTATION: "keys"}}

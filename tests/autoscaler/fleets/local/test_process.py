@@ -2,11 +2,15 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from autoscaler.fleets.local.machine import Machine
 from autoscaler.fleets.local.process import Launcher, is_alive
 from autoscaler.fleets.local.run_dir import RunDir
 from headrace_core.parent_death import tie_to_parent
 from tests.testbed.waiting import wait_until
+
+pytestmark = pytest.mark.heavy
 
 # Starts one replica and exits, as an autoscaler does that crashes.
 AUTOSCALER = """
