@@ -65,18 +65,8 @@ def _llm_crd(kind: str) -> Object:
             {"name": name, "type": column_type, "jsonPath": path}
             for name, (column_type, path) in _LLM_PRINTER_COLUMNS.items()
         ]
-    plural = f"{kind.lower()}s"
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{KSERVE_GROUP}", "labels": {PART_OF: "headrace"}},
-        "spec": {
-            "group": KSERVE_GROUP,
-            "scope": "Namespaced",
-            "names": {"kind": kind, "plural": plural, "shortNames": [_LLM_SHORT_NAMES[kind]]},
-            "versions": [{"name": v, "storage": v == VERSIONS[0], **version} for v in VERSIONS],
-        },
-    }
+    names = {"kind": kind, "plural": f"{kind.lower()}s", "shortNames": [_LLM_SHORT_NAMES[kind]]}
+    return _crd(names, [{"name": v, "storage": v == VERSIONS[0], **version} for v in VERSIONS])
 
 
 def crd() -> Object:
@@ -105,17 +95,7 @@ def crd() -> Object:
         "schema": {"openAPIV3Schema": schema},
     }
     names = {"kind": "InferenceService", "plural": "inferenceservices", "shortNames": ["isvc"]}
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"inferenceservices.{KSERVE_GROUP}", "labels": {PART_OF: "headrace"}},
-        "spec": {
-            "group": KSERVE_GROUP,
-            "scope": "Namespaced",
-            "names": names,
-            "versions": [version],
-        },
-    }
+    return _crd(names, [version])
 
 
 def _spec_schema() -> Object:
@@ -150,3 +130,19 @@ def _to_structural(schema: dict[str, Any], definitions: dict[str, Any]) -> Objec
             name: _to_structural(field, definitions) for name, field in fields.items()
         }
     return structural
+
+
+def _crd(names: Object, versions: list[Object]) -> Object:
+    """Returns the definition of a namespaced kind in KServe's group."""
+    name = f"{names['plural']}.{KSERVE_GROUP}"
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": name, "labels": {PART_OF: "headrace"}},
+        "spec": {
+            "group": KSERVE_GROUP,
+            "scope": "Namespaced",
+            "names": names,
+            "versions": versions,
+        },
+    }
