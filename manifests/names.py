@@ -42,7 +42,10 @@ SERVICE_LABEL = "headrace.dev/service"
 REVISION_LABEL = "headrace.dev/revision"
 GANG_LABEL = "headrace.dev/gang"
 PREFETCH_LABEL = "headrace.dev/prefetch"  # names the service, in the place of `SERVICE_LABEL`
+LISTING_CHECK_LABEL = "headrace.dev/listing-check"  # likewise
 PREFETCH_NODE_LABEL = "headrace.dev/prefetch-node"
+# Each child and pod of a service has one of these, which says whose it is and what it is for.
+OWNER_LABELS = (SERVICE_LABEL, PREFETCH_LABEL, LISTING_CHECK_LABEL)
 RECORD_ANNOTATION = "headrace.dev/record"
 DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 FABRIC_ANNOTATION = "headrace.dev/fabric"
@@ -53,6 +56,7 @@ MODEL_CONTAINER = "kserve-container"
 REPLICA_PORT_NAME = "replica"
 SIBLING_PORT = 9479  # on which replicas give each other weights and compile caches
 SIBLINGS_VARIABLE = "HEADRACE_SIBLINGS"
+LISTING_CHECK_VARIABLE = "HEADRACE_LISTING_CHECK"
 MODELS_PATH = "/mnt/models"
 
 

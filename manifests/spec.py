@@ -223,6 +223,18 @@ class ServiceSpec:
         return count_accelerators(self.container) or self.claimed_gpus
 
     @property
+    def loads_weights(self) -> bool:
+        """Returns whether one of Headrace's engines loads `storage_uri`."""
+        return bool(self.storage_uri) and not self.custom and self.engine != "synthetic"
+
+    @property
+    def likely_engine(self) -> EngineName:
+        """Returns the engine, with `auto` replaced by what Headrace's own images would choose."""
+        if self.engine != "auto":
+            return self.engine
+        return "vllm" if self.gpus or self.parallelism else "transformers"
+
+    @property
     def pods(self) -> int:
         """Returns the number of pods of each replica. A replica with several is a gang."""
         return self.parallelism.pods if self.parallelism else 1

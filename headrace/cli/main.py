@@ -10,6 +10,7 @@ from headrace.cli import (
     cache,
     chat,
     check,
+    check_listing,
     doctor,
     gateway,
     init,
@@ -40,7 +41,7 @@ for module in (
     *(install, uninstall, apply, render),
     *(load, simulate, plan, report),
     *(pull, push),
-    *(serve, gateway, autoscaler, pre_stop, pre_delete),
+    *(serve, gateway, autoscaler, check_listing, pre_stop, pre_delete),
 ):
     app.add_typer(module.app)
 app.add_typer(cache.app, name="cache", rich_help_panel="Weights")

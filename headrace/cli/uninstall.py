@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from itertools import product
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, Typer, confirm
@@ -121,11 +122,13 @@ async def _delete_installation(
     from manifests.render.installation import installation_objects, is_part_of_headrace
     from manifests.render.settings import Settings
 
-    async def delete(paths: list[str], child_lists: Sequence[str] = (), selector: str = "") -> None:
-        """Deletes objects, and waits until they and the children that match `selector` are gone."""
+    async def delete(
+        paths: list[str], child_lists: Sequence[str] = (), selectors: Sequence[str] = ()
+    ) -> None:
+        """Deletes objects, and waits until they and the children that match a selector are gone."""
 
         async def all_gone() -> bool:
-            for path in child_lists:
+            for path, selector in product(child_lists, selectors):
                 if (await api.list_all(path, labelSelector=selector)).items:
                     return False
             return not any([await api.get(path) for path in paths])
@@ -140,14 +143,13 @@ async def _delete_installation(
     if not keeps_services and (services := await list_services(api, installed)):
         child_lists = [kind.path() for kind in CHILD_KINDS.values()]
         paths = [await object_path(api, service) for service in services]
-        await delete(paths, child_lists, selector=names.SERVICE_LABEL)
-        await delete([], child_lists, selector=names.PREFETCH_LABEL)
+        await delete(paths, child_lists, names.OWNER_LABELS)
     # Pods go before their namespace, whose deletion would otherwise wait half their grace period.
     deployments = (names.GATEWAY, names.AUTOSCALER, names.JOB_CONTROLLER)
     await delete(
         [DEPLOYMENTS.path(names.SYSTEM_NAMESPACE, name) for name in deployments],
         child_lists=[PODS.path(names.SYSTEM_NAMESPACE)],
-        selector=f"{names.PART_OF}=headrace",
+        selectors=[f"{names.PART_OF}=headrace"],
     )
     group = installed.group or names.KSERVE_GROUP
     llm_crds = group not in installed.foreign_llm_groups

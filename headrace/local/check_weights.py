@@ -17,9 +17,9 @@ from manifests.parse.uri import parse_uri
 from manifests.read import service_documents
 from manifests.spec import ServiceSpec
 from manifests.stores.folders import ClaimUri
+from serve.weights.fetch import open_source
 from serve.weights.for_engine.use import EngineUse
 from serve.weights.preview import describe_fetch
-from serve.weights.selection import include_patterns
 from serve.weights.source import StoreUnreachable
 
 
@@ -62,26 +62,18 @@ def _wait_for(result: "AsyncResult[Finding]", deadline_s: float, timeout_s: floa
 def _check_service(service: ServiceSpec) -> Finding:
     """Lists one service's weights. It replaces this process's environment with the service's."""
     uri = service.storage_uri
-    if not uri or service.custom or service.engine == "synthetic":
+    if not uri or not service.loads_weights:
         return Finding("not listed, since no engine of Headrace's loads them")
     if isinstance(parse_uri(uri), ClaimUri):
         return Finding("not listed, since a claim exists only in a cluster")
     environment = replica_environment(service, os.environ)
     os.environ.clear()
     os.environ.update(environment)
-    engine: str = service.engine
-    if engine == "auto":
-        engine = "vllm" if service.gpus or service.parallelism else "transformers"
-    use = EngineUse(
-        engine,
-        service.engine_args,
-        service.subfolder,
-        roots=(service.weights_path,),
-        variables=tuple(environment.values()),
-        include=include_patterns(),
+    use = EngineUse.in_environment(
+        service.likely_engine, service.engine_args, service.subfolder, service.weights_path
     )
     try:
-        text, size_bytes = describe_fetch(uri, use)
+        text, size_bytes = describe_fetch(open_source(uri), use)
     except HeadraceError as error:
         return Finding(str(error), True, is_unreachable=isinstance(error, StoreUnreachable))
     return Finding(text, size_bytes=size_bytes)

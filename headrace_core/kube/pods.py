@@ -116,7 +116,7 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
         if "secret" in detail.lower():
             return Problem("MissingSecret", f"a Secret that the pod needs is missing: {detail}")
         return Problem("ContainerNotCreated", f"the container cannot be created: {detail}")
-    terminated = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
+    terminated = last_termination(container)
     if not terminated or not terminated["exitCode"] or container["ready"]:
         return None
     # The first restart is immediate. Only from the second on does the kubelet back off.
@@ -148,6 +148,11 @@ def _memory_limit_hint(pod: Object, name: str) -> str:
 def container_statuses(pod: Object) -> Iterator[Object]:
     for field in ("initContainerStatuses", "containerStatuses"):
         yield from dig(pod, "status", field) or []
+
+
+def last_termination(container: Object) -> Object:
+    """Returns how a container last ended, or an empty dictionary if it never has."""
+    return dig(container, "state", "terminated") or dig(container, "lastState", "terminated") or {}
 
 
 def parse_timestamp_s(timestamp: str) -> float:

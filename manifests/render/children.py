@@ -20,6 +20,7 @@ from manifests.names import selector, service_name, shorten
 from manifests.render.gang import GangNetwork, gang_pod_template, headless_service
 from manifests.render.hardware import NO_FABRIC_WARNING, find_fabric, with_fabric
 from manifests.render.http_route import GATEWAY_API, http_route_spec
+from manifests.render.listing_check import listing_check_deployment_spec, wants_listing_check
 from manifests.render.pod import PodContext, pod_spec
 from manifests.render.prefetch import (
     node_suffix,
@@ -282,6 +283,18 @@ def prefetch_children(owner: Object, template: Object, nodes: Sequence[str]) -> 
     for child in children:
         child["metadata"]["labels"] = child["spec"].get("selector", pods)["matchLabels"]
     return children
+
+
+def listing_check(owner: Object, service: ServiceSpec, context: PodContext) -> Object | None:
+    """Returns the Deployment that checks a new revision's model, if it needs one."""
+    revision, template = revision_of(service, context), pod_template(owner, service, context)
+    if not wants_listing_check(service, template):
+        return None
+    spec = listing_check_deployment_spec(service, revision, template, context.settings)
+    name = shorten(service.name, f"-check-{revision}")
+    child = _child(owner, "apps/v1", "Deployment", spec, name)
+    child["metadata"]["labels"] = spec["selector"]["matchLabels"]
+    return child
 
 
 def http_route(owner: Object, service: ServiceSpec) -> Object | None:

@@ -15,7 +15,6 @@ from serve.weights.for_engine.use import EngineUse
 from serve.weights.selection import (
     INCLUDE_VARIABLE,
     describe_left_out,
-    include_patterns,
     select_files,
 )
 from serve.weights.source import File, ReadFile, Select
@@ -29,10 +28,7 @@ class ModelFiles:
     ) -> None:
         self._engine = engine
         self._link_dir = link_dir
-        variables = tuple(os.environ.values())
-        self._use = EngineUse(
-            engine.name, tuple(args), subfolder, (), variables, include_patterns()
-        )
+        self._use = EngineUse.in_environment(engine.name, args, subfolder)
         self._selection: Selection | None = None
 
     @property

@@ -4,21 +4,20 @@ from functools import partial
 
 from headrace_core.errors import BadInput
 from headrace_core.units import format_bytes
-from serve.weights.fetch import open_source
 from serve.weights.for_engine.select import select_model
 from serve.weights.for_engine.use import EngineUse
 from serve.weights.listing import read_from_store
 from serve.weights.retry import Retries
 from serve.weights.selection import describe_left_out
-from serve.weights.source import PackedSource, total_bytes
+from serve.weights.source import PackedSource, Source, total_bytes
 
 
-def describe_fetch(uri: str, use: EngineUse) -> tuple[str, int]:
+def describe_fetch(source: Source | PackedSource, use: EngineUse) -> tuple[str, int]:
     """Says what the engine needs of a source, in words and in bytes.
 
     Raises what would stop a replica before its pull.
     """
-    source, retries = open_source(uri), Retries()
+    retries = Retries()
     retries.patience_s = retries.first_contact_patience_s  # somebody is waiting for the answer
     if isinstance(source, PackedSource):
         size_bytes = total_bytes(retries.call(source.list_archives, first_contact=True))

@@ -1,10 +1,11 @@
-"""Siblings and a prefetch, between real pods with caches of their own."""
+"""Siblings, a prefetch and a listing check, in real pods with caches of their own."""
 
 import pytest
 
 from manifests.names import PREFETCH_LABEL
 from tests.cluster.conftest import s3_account
 from tests.testbed.cluster_client import INSTALL
+from tests.testbed.listing_check import a_mistake_is_named_before_a_gpu_is_held
 from tests.testbed.product import manifest
 from tests.testbed.waiting import wait_until
 
@@ -65,3 +66,7 @@ def test_a_pod_whose_weights_pass_its_disk_limit_is_named(cluster, namespace, st
     body = manifest(uri=uri, model=small_disk, serviceAccountName="s3")
     cluster.apply(namespace, *s3_account(store), body)
     cluster.wait_for_problem(namespace, "evicted for disk space")
+
+
+def test_a_mistake_in_the_listing_is_named_before_a_gpu_is_held(cluster, namespace, store):
+    a_mistake_is_named_before_a_gpu_is_held(cluster, namespace, store)

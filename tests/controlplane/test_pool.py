@@ -6,6 +6,7 @@ import pytest
 
 from tests.testbed import pool as scenarios
 from tests.testbed.cluster_client import SYSTEM
+from tests.testbed.listing_check import a_mistake_is_named_before_a_gpu_is_held
 from tests.testbed.pool import Pool, model
 from tests.testbed.services import names
 from tests.testbed.streams import assert_finished, open_stream
@@ -103,3 +104,7 @@ def test_without_the_right_to_read_nodes_it_says_so_and_scales_each_alone(pool):
         assert len(names(pool.pods("idle"))) == 1
         cluster.install()
         assert answer.result().status_code == 200
+
+
+def test_a_mistake_in_the_listing_is_named_before_a_gpu_is_held(cluster, namespace, bucket):
+    a_mistake_is_named_before_a_gpu_is_held(cluster, namespace, bucket)

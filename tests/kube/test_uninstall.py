@@ -6,7 +6,7 @@ from headrace.cli.cluster import InstalledState
 from headrace.cli.uninstall import _delete_installation
 from headrace_core.errors import HeadraceError
 from headrace_core.kube.client import DEPLOYMENTS
-from manifests.names import KSERVE_GROUP, PREFETCH_LABEL, SERVICE_LABEL
+from manifests.names import KSERVE_GROUP, OWNER_LABELS
 from tests.autoscaler.fleets.kubernetes.fake_api import FakeApi
 from tests.autoscaler.fleets.kubernetes.test_fleet import SERVICES
 from tests.testbed.product import manifest
@@ -28,7 +28,7 @@ class SelectingApi(FakeApi):
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize("label", [SERVICE_LABEL, PREFETCH_LABEL])
+@pytest.mark.parametrize("label", OWNER_LABELS)
 async def test_the_crd_stays_while_a_service_has_a_child(label):
     api = SelectingApi()
     api.put(SERVICES.path("n", "a"), manifest("a"))

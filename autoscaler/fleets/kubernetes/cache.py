@@ -14,9 +14,9 @@ from autoscaler.fleets.kubernetes.resources import (
 )
 from autoscaler.fleets.kubernetes.snapshot import (
     ObjectName,
-    PrefetchObjects,
     Reading,
     ServiceSnapshot,
+    SupportObjects,
     is_child,
 )
 from headrace_core.errors import BadInput
@@ -164,11 +164,18 @@ class ClusterCache:
             return None
         manifest, *namesakes = live
 
-        def children(kind: str, *, prefetch: bool = False) -> list[Object]:
+        def children(kind: str, label: str = names.SERVICE_LABEL) -> list[Object]:
             items = self.children[kind].of(key)
-            return [o for o in items if is_child(o, manifest) and _is_prefetch(o) == prefetch]
+            return [o for o in items if is_child(o, manifest) and _owner_label(o) == label]
 
-        pods = [pod for pod in self.pods.of(key) if not _is_prefetch(pod)]
+        def pods_with(label: str) -> list[Object]:
+            return [pod for pod in self.pods.of(key) if _owner_label(pod) == label]
+
+        def support(label: str) -> SupportObjects:
+            deployments, policies = children("Deployment", label), children("NetworkPolicy", label)
+            return SupportObjects(deployments, policies, pods_with(label))
+
+        pods = pods_with(names.SERVICE_LABEL)
         terminating = [pod for pod in pods if "deletionTimestamp" in pod["metadata"]]
         lost = tuple(filter(self.inventory.is_on_lost_node, terminating))
         on_closed_nodes = filter(self.inventory.is_on_closed_node, terminating)
@@ -195,11 +202,8 @@ class ClusterCache:
             lost_pods=lost,
             closed_nodes=frozenset(pod["spec"]["nodeName"] for pod in on_closed_nodes),
             ended_pods=tuple(filter(has_ended, pods)),
-            prefetch=PrefetchObjects(
-                children("Deployment", prefetch=True),
-                children("NetworkPolicy", prefetch=True),
-                list(filter(_is_prefetch, self.pods.of(key))),
-            ),
+            prefetch=support(names.PREFETCH_LABEL),
+            listing_checks=support(names.LISTING_CHECK_LABEL),
         )
 
     def _manifests(self, key: str) -> list[Object]:
@@ -225,7 +229,8 @@ class ClusterCache:
     def _is_replica(self, pod: Object) -> bool:
         """Returns whether a pod belongs to a service that exists."""
         is_managed = pod["metadata"]["labels"].get(names.MANAGED_BY) == "headrace"
-        return is_managed and not _is_prefetch(pod) and bool(self._manifests(_child_key(pod)))
+        serves = _owner_label(pod) == names.SERVICE_LABEL
+        return is_managed and serves and bool(self._manifests(_child_key(pod)))
 
     def _find_base(self, place: BaseName) -> Object | None:
         key = f"{place.namespace or ''}/{place.name}"
@@ -244,11 +249,11 @@ def _manifest_key(manifest: Object) -> str:
     return owner_key(manifest["metadata"]["namespace"], manifest["metadata"]["name"])
 
 
-def _is_prefetch(item: Object) -> bool:
-    return names.SERVICE_LABEL not in item["metadata"].get("labels", {})
+def _owner_label(item: Object) -> str:
+    labels = item["metadata"].get("labels", {})
+    return next((label for label in names.OWNER_LABELS if label in labels), "")
 
 
 def _child_key(item: Object) -> str:
-    labels = item["metadata"].get("labels", {})
-    name = labels.get(names.SERVICE_LABEL) or labels.get(names.PREFETCH_LABEL, "")
+    name = item["metadata"].get("labels", {}).get(_owner_label(item), "")
     return f"{item['metadata']['namespace']}/{name}"

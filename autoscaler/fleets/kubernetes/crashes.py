@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from autoscaler.fleets.interface import MAX_CAUSE_CHARS, Crash
 from autoscaler.fleets.kubernetes.replicas import replica_id, revision_label
-from headrace_core.kube.objects import Object, dig
-from headrace_core.kube.pods import container_statuses, parse_timestamp_s
+from headrace_core.kube.objects import Object
+from headrace_core.kube.pods import container_statuses, last_termination, parse_timestamp_s
 
 
 def read_crashes(pods: Sequence[Object]) -> tuple[Crash, ...]:
@@ -15,13 +15,9 @@ def read_crashes(pods: Sequence[Object]) -> tuple[Crash, ...]:
         for pod in pods
         if "deletionTimestamp" not in pod["metadata"]
         for container in container_statuses(pod)
-        if (end := _last_end(container)).get("exitCode") and end.get("finishedAt")
+        if (end := last_termination(container)).get("exitCode") and end.get("finishedAt")
     ]
     return tuple(sorted(crashes))
-
-
-def _last_end(container: Object) -> Object:
-    return dig(container, "state", "terminated") or dig(container, "lastState", "terminated") or {}
 
 
 def _why(end: Object) -> str:

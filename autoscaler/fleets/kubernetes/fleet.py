@@ -81,6 +81,8 @@ class _TrackedService:
         """Whether all its replicas are ready and nothing is wrong."""
         if not self.state or self.state.problem or self.grant.waiting:
             return False
+        if self.snapshot.listing_checks.deployments:
+            return False
         return all(replica.ready and not replica.draining for replica in self.state.replicas)
 
 

@@ -10,6 +10,7 @@ from autoscaler.canary.progress import Progress
 from autoscaler.fleets.interface import Access, ServiceState
 from autoscaler.fleets.kubernetes.cache import ClusterCache, owner_key
 from autoscaler.fleets.kubernetes.gpus.shapes import ClusterGpus
+from autoscaler.fleets.kubernetes.listing_check import HeldBack, ListingCheck
 from autoscaler.fleets.kubernetes.old_images import old_image_warnings
 from autoscaler.fleets.kubernetes.prefetch import ensure_prefetch
 from autoscaler.fleets.kubernetes.replicas import revision_label
@@ -82,6 +83,7 @@ class Reconciler:
         self._cached_credentials: _CachedCredentials | None = None
         self._blocked: _BlockedEdit | None = None
         self._gpus, self._resizer = gpus, Resizer(api, gpus, writer)
+        self._listing_check = ListingCheck(writer)
 
     async def reconcile(
         self,
@@ -95,7 +97,8 @@ class Reconciler:
 
         `state` is None if no manifest of the service has ever been accepted.
         """
-        latest, blocker = await self._ensure_children(snapshot, decision.total.replicas)
+        latest, obstacle = await self._ensure_children(snapshot, decision.total.replicas)
+        blocker = None if obstacle and obstacle.transient else obstacle
         # While an edit is blocked, the revision before it goes on serving and scaling.
         latest = latest or snapshot.latest
         service, replicas = snapshot.service, state.replicas if state else ()
@@ -134,6 +137,7 @@ class Reconciler:
             pull_wait=state.pull_wait if state else "",
             prefetched=state.prefetched if state else None,
             last_start=state.last_start if state else None,
+            pending_edit=None if blocker else obstacle,
         )
         # The status comes first: it holds the rollout's history, which must survive a crash below.
         await self._write_status(snapshot.manifest, service, inputs)
@@ -157,6 +161,8 @@ class Reconciler:
                 await self._writer.ensure(child, manifest)
             await self._ensure_http_route(manifest, service)
             return await self._ensure_revision(snapshot, service, wanted), None
+        except HeldBack as held:
+            return None, held.problem
         except MissingSecret as error:
             problem = Problem("MissingSecret", str(error))
         except NameTaken as error:
@@ -188,6 +194,8 @@ class Reconciler:
         context = await self._pod_context(snapshot, service)
         revision = children.revision_of(service, context)
         live = snapshot.revision_object(revision)
+        check = None if live else children.listing_check(manifest, service, context)
+        await self._listing_check.require_passed(snapshot, check)
         # A revision keeps the template that it was made with for as long as a pod runs on it.
         in_use = any(map(has_running_container, snapshot.pods_of(live)))
         stored = RevisionRecord.from_object(live) if live and in_use else None

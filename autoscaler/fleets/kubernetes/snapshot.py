@@ -24,15 +24,15 @@ class ObjectName(NamedTuple):
 Reading = Object | str | None
 
 
-class PrefetchObjects(NamedTuple):
-    """The children of a service that keep its weights on nodes. They are no replicas."""
+class SupportObjects(NamedTuple):
+    """Those children of a service that prefetch its weights, or check them. None is a replica."""
 
     deployments: Sequence[Object] = ()
     policies: Sequence[Object] = ()
     pods: Sequence[Object] = ()  # those that have ended included
 
 
-_NO_PREFETCH = PrefetchObjects()
+_NO_OBJECTS = SupportObjects()
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class ServiceSnapshot:
     references: frozenset[ObjectName] = frozenset()  # what the parse of its manifest asked for
     namesakes: tuple[Object, ...] = ()  # manifests of another kind, which wait for its name
     ended_pods: tuple[Object, ...] = ()
-    prefetch: PrefetchObjects = _NO_PREFETCH
+    prefetch: SupportObjects = _NO_OBJECTS
+    listing_checks: SupportObjects = _NO_OBJECTS
     # Deleted pods on a lost node, which stay until it returns or is removed. They are no replicas.
     lost_pods: tuple[Object, ...] = ()
     closed_nodes: frozenset[str] = frozenset()  # of terminating pods; they would take no successor

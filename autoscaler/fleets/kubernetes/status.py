@@ -62,6 +62,7 @@ class StatusInputs(NamedTuple):
     pull_wait: str = ""  # why a replica's pull waits for its store
     last_start: StartTimes | None = None
     prefetched: Prefetched | None = None
+    pending_edit: Problem | None = None  # why the latest manifest is not a revision just yet
 
 
 def render_status(
@@ -103,13 +104,13 @@ def _common_status(manifest: Object, inputs: StatusInputs, settings: Settings, n
     url = settings.external_url or address["url"]
 
     standby = _is_standby(manifest, inputs)
-    starting = _STARTING
+    starting = inputs.pending_edit or _STARTING
     if inputs.pull_wait:
         starting = Problem("WaitingForStore", f"the pull waits: {inputs.pull_wait}", transient=True)
     unready = None if inputs.ready or standby else inputs.problem or starting
     latest_unready = inputs.problem or (None if inputs.ready_latest or standby else starting)
     rollback = _rollback(inputs.split)
-    latest_unready = inputs.problem or rollback or latest_unready
+    latest_unready = inputs.problem or inputs.pending_edit or rollback or latest_unready
     if inputs.stopped:
         unready = latest_unready = _STOPPED
     no_keys = Problem("NoUsableKeys", inputs.key_problem) if inputs.key_problem else None
@@ -213,7 +214,7 @@ def _is_standby(manifest: Object, inputs: StatusInputs) -> bool:
 
     It accepts requests all the while, and so stays Ready.
     """
-    if inputs.problem:
+    if inputs.problem or (inputs.pending_edit and not inputs.split.latest):
         return False
     was_ready = condition(manifest, "PredictorReady").get("status") == "True"
     was_standby = dig(manifest, "status", "modelStatus", "states", "activeModelState") == "Standby"

@@ -1,5 +1,6 @@
 """Describes how an engine will use a source: its flags, and the paths that they name."""
 
+import os
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Self
 
 from manifests.parse.command_line import flag_value, paths_pattern, split_flags
 from manifests.parse.vllm_config import config_flags
+from serve.weights.selection import include_patterns
 
 _MAX_PATH_CHARACTERS = 1024
 # What may follow a path in a flag, such as the quote in `--speculative-config={"model": "PATH"}`.
@@ -25,6 +27,12 @@ class EngineUse:
     roots: tuple[str, ...] = ()  # the paths by which flags and variables name the source's folder
     variables: tuple[str, ...] = ()  # the values of the engine's environment
     include: tuple[str, ...] = ()  # patterns of files to fetch in any case
+
+    @classmethod
+    def in_environment(cls, engine: str, args: Sequence[str], model_path: str, *roots: str) -> Self:
+        """Returns the use by an engine that has this process's variables."""
+        variables = tuple(os.environ.values())
+        return cls(engine, tuple(args), model_path, roots, variables, include_patterns())
 
     @property
     def is_vllm(self) -> bool:

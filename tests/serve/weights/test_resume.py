@@ -193,7 +193,7 @@ def test_a_preview_does_not_wait_minutes_for_a_busy_store(stub):
     refusals = [s3_error(503, "SlowDown", "")]
     stub.objects, stub.fault = MODEL, lambda name: refusals and refusals.pop()
     with pytest.raises(StoreUnreachable, match=r"SlowDown.*gave up"):
-        describe_fetch(stub.URI, EngineUse("vllm"))
+        describe_fetch(open_source(stub.URI), EngineUse("vllm"))
 
 
 def test_retry_after_holds_back_the_other_requests_too():

@@ -14,6 +14,7 @@ from tests.testbed.jobs import gpus
 
 pytestmark = pytest.mark.looptime
 GPU = "nvidia.com/gpu"
+SYNTHETIC = {"annotations": {"headrace.dev/engine": "synthetic"}}  # so no listing is waited for
 NO_GPUS = {"type": "PodScheduled", "status": "False", "message": f"1 Insufficient {GPU}."}
 
 
@@ -40,7 +41,7 @@ def put_pod(scene, name, count, on=None, labels=None, cpu="1", **spec):
 async def shape_of(scene, count=2, cpu="1", **predictor):
     """Creates the service `g`, and returns its shape when it lacks a replica."""
     resources = {"limits": gpus(count)["limits"] | {"cpu": cpu}}
-    scene.put_service("g", model={"resources": resources}, **predictor)
+    scene.put_service("g", model={"resources": resources}, metadata=SYNTHETIC, **predictor)
     await scene.until(lambda: "n/g" in scene.loop.pool.grants, "a grant")
     await asyncio.sleep(2)
     return current_shape(scene)

@@ -21,7 +21,8 @@ from tests.autoscaler.fleets.kubernetes.test_fleet import running_scene
 from tests.testbed.product import manifest
 
 PULLING = ReplicaStatus(phase="pulling", siblings_version="")
-GPU = {"resources": {"limits": {"nvidia.com/gpu": 2}}}
+UNCHECKED = [{"name": "HEADRACE_LISTING_CHECK", "value": "false"}]  # no pod runs here
+GPU = {"resources": {"limits": {"nvidia.com/gpu": 2}}, "env": UNCHECKED}
 PREFETCH = {"annotations": {"headrace.dev/prefetch-nodes": "2"}}
 HF_TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
 

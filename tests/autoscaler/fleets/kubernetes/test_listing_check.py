@@ -1,0 +1,119 @@
+"""Tests that a revision with GPUs waits for its listing check, and only as long as that helps."""
+
+import asyncio
+import os
+
+import pytest
+
+from autoscaler.fleets.kubernetes.listing_check import PATIENCE_S
+from headrace_core.kube.client import PODS, KubeError
+from headrace_core.kube.pods import condition
+from manifests.names import LISTING_CHECK_LABEL, MODEL_CONTAINER
+from tests.autoscaler.fleets.kubernetes.test_fleet import KEYED, running_scene
+from tests.manifests.builders import TWO_GPUS
+
+pytestmark = [pytest.mark.looptime, pytest.mark.heavy]
+POINTER = "model.safetensors is a git-lfs pointer"
+UNSCHEDULABLE = {"conditions": [{"type": "PodScheduled", "status": "False"}]}
+
+
+def checks(scene):
+    deployments = (o for o in scene.api.objects.values() if o.get("kind") == "Deployment")
+    return [o for o in deployments if LISTING_CHECK_LABEL in o["metadata"]["labels"]]
+
+
+def exited(code, message=""):
+    end = {"terminated": {"exitCode": code, "message": message}}
+    container = {"name": MODEL_CONTAINER, "ready": False, "restartCount": 1, "lastState": end}
+    return {"containerStatuses": [container]}
+
+
+async def put_pod(scene, status):
+    await scene.until(lambda: checks(scene), "a check")
+    (check,) = checks(scene)
+    pod = {"metadata": {"labels": check["metadata"]["labels"]}, "status": status}
+    scene.api.put(PODS.path("n", "check"), pod | {"spec": check["spec"]["template"]["spec"]})
+
+
+def reason(scene, name, kind):
+    return condition({"status": scene.status(name)}, kind).get("reason")
+
+
+async def test_a_mistake_holds_the_revision_back_across_leaders_until_the_store_is_mended():
+    async with running_scene() as scene:
+        scene.put_service("c", model=TWO_GPUS)
+        await scene.until(lambda: reason(scene, "c", "Ready") == "ListingModel", "the status")
+        await asyncio.sleep(2)
+        assert not scene.routes[-1].failure  # so requests wait
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER))
+        await scene.until(lambda: POINTER in scene.routes[-1].failure, "callers to be told")
+        assert reason(scene, "c", "Ready") == "InvalidModel"
+        assert POINTER in scene.loop.states["n/c"].refused_edit.cause
+        assert await scene.writes_during(3 * PATIENCE_S) == []
+
+        scene.give_lease_to("another")
+        await scene.until(lambda: not scene.loop.states["n/c"].is_leader, "a standby", 20)
+        scene.give_lease_to("")
+        await asyncio.sleep(3 * PATIENCE_S)
+        assert scene.loop.states["n/c"].is_leader
+        assert not scene.deployment("c")
+
+        await put_pod(scene, exited(0))
+        await scene.until(lambda: scene.deployment("c") and not checks(scene), "the revision")
+
+
+async def test_the_revision_before_a_mistaken_edit_serves_on_and_the_next_edit_has_its_own_check():
+    async with running_scene() as scene:
+        before = scene.status("a")["components"]
+        scene.put_service("a", model=TWO_GPUS, metadata=KEYED)
+        await scene.until(lambda: reason(scene, "a", "LatestDeploymentReady"), "the status")
+        assert scene.status("a")["modelStatus"] == {
+            "transitionStatus": "InProgress",
+            "states": {"activeModelState": "Loaded"},
+        }
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER))
+        await scene.until(lambda: POINTER in str(scene.status("a")), "the mistake")
+        assert (reason(scene, "a", "Ready"), scene.status("a")["components"]) == (None, before)
+        assert len(scene.routes[0].endpoints) == 1
+
+        mistaken = checks(scene)
+        scene.put_service("a", uri="s3://models/other", model=TWO_GPUS, metadata=KEYED)
+        await scene.until(lambda: POINTER not in str(scene.status("a")), "the next check")
+        assert len(checks(scene)) == 1
+        assert checks(scene) != mistaken
+        scene.put_service("a", metadata=KEYED)
+        await scene.until(lambda: not checks(scene), "the check to go with its edit")
+
+
+@pytest.mark.parametrize("status", [exited(1, "access denied"), exited(2), UNSCHEDULABLE])
+async def test_a_check_that_cannot_tell_holds_nothing_back(status):
+    async with running_scene() as scene:
+        scene.put_service("c", model=TWO_GPUS)
+        await put_pod(scene, status)
+        await scene.until(lambda: scene.deployment("c") and not checks(scene), "the revision")
+
+
+async def test_a_check_without_a_result_is_given_up():
+    async with running_scene() as scene:
+        scene.put_service("c", model=TWO_GPUS, minReplicas=0)
+        await asyncio.sleep(PATIENCE_S - 5)
+        assert (scene.deployment("c"), reason(scene, "c", "Ready")) == (None, "ListingModel")
+        await scene.until(lambda: scene.deployment("c") and not checks(scene), "its end", 10)
+
+
+@pytest.mark.parametrize("refused", ["-check-", "c-predictor-"])
+async def test_a_refusal_by_the_cluster_does_not_start_check_after_check(refused):
+    async def refuse(method, path):
+        if refused in path and method != "GET":
+            raise KubeError(403, "a policy forbids it")
+
+    async with running_scene() as scene:
+        scene.api.before_request = refuse
+        scene.put_service("c", model=TWO_GPUS)
+        if refused == "-check-":
+            await scene.until(lambda: scene.deployment("c"), "the revision")
+        else:
+            await put_pod(scene, exited(0))
+            await scene.until(lambda: "forbids" in str(scene.status("c")), "the refusal")
+        await asyncio.sleep(3)
+        assert not [path for path in await scene.writes_during(30) if "-check-" in path]
