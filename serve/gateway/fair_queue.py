@@ -45,9 +45,9 @@ class QueuedRequest:
     streams: bool = False
     resume_on: ModelId | None = None  # set when a replica fails in the middle of its stream
     only_on: str = ""  # the id of the replica that stores a response which it refers to
-    pinned: bool = False  # its caller chose the revision, and so has set `canary`
+    chose_revision: bool = False  # its caller did, and so has set `canary`
     isolation_s: float = 0.0  # set while it is suspected of a crash; see poison.py
-    canary: bool = False  # the queue sets it, unless the request is pinned
+    canary: bool = False  # the queue sets it, unless its caller has
 
     # The queue sets the rest.
     number: int = 0  # in the order of arrival

@@ -157,7 +157,7 @@ def _pin_revision(ctx: RequestContext, admitted: Admitted, service: Service) -> 
     route = service.queue.route
     if asked == "canary" and not route.canary_revision:
         raise ApiError(404, f"{route.served_name} has no canary.", code="no_canary")
-    admitted.request.pinned, admitted.request.canary = True, asked == "canary"
+    admitted.request.chose_revision, admitted.request.canary = True, asked == "canary"
 
 
 def _record_end(

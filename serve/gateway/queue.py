@@ -5,82 +5,21 @@ shares the backlog. The queue is given the time and does no I/O, so the simulato
 """
 
 import itertools
-from dataclasses import dataclass, field
 from operator import add
-from typing import NamedTuple
 
 from serve.gateway.balancer import WARM_UP_S, Backend, pick_backend
-from serve.gateway.fair_queue import PRIORITY_ORDER, FairQueue, ModelId, QueuedRequest
+from serve.gateway.fair_queue import PRIORITY_ORDER, FairQueue, QueuedRequest
+from serve.gateway.retry_need import RetryNeed
+from serve.gateway.traffic_share import CanaryTurns, TrafficShare
 from serve.protocol import Endpoint, LoadCounters, Route
 
 DEFAULT_MAX_WAITING = 1000
 _HIGH_PRIORITY = PRIORITY_ORDER["high"]
 _OTHER_ISOLATION_RETRY_S = 0.25
-_CANARY_DUE_STRIDE = 61  # near 100 over the golden ratio, and coprime to 100
 
 
 class QueueFull(Exception):
     """The request did not fit in the queue, or was evicted from it."""
-
-
-class _RetryNeed(NamedTuple):
-    """What a request needs of a replica, beyond a free slot. Most often it is a retry."""
-
-    resume_on: ModelId | None
-    isolated: bool
-    canary: bool
-    pinned: bool
-    only_on: str
-
-    @classmethod
-    def of(cls, request: QueuedRequest) -> "_RetryNeed | None":
-        if not request.resume_on and not request.isolation_s and not request.only_on:
-            return None
-        isolated = bool(request.isolation_s)
-        return cls(request.resume_on, isolated, request.canary, request.pinned, request.only_on)
-
-
-@dataclass(slots=True)
-class _TrafficShare:
-    """The stable revision's or the canary's share of a service: its queue and its load counters."""
-
-    updated_s: float
-    queue: FairQueue = field(default_factory=FairQueue)
-    arrivals: int = 0
-    refusals: int = 0
-    failures: int = 0
-    completions: int = 0
-    service_seconds: float = 0.0
-    running_seconds: float = 0.0
-    waiting_seconds: float = 0.0
-    running: int = 0
-    waiting: int = 0
-
-    def count(self, now_s: float, *, running: int = 0, waiting: int = 0) -> None:
-        """Adds the request-seconds since the last call, then changes the gauges by these amounts.
-
-        The autoscaler thus sees even a request that came and went between two of its readings.
-        """
-        elapsed_s = now_s - self.updated_s
-        self.updated_s = now_s
-        self.running_seconds += self.running * elapsed_s
-        self.waiting_seconds += self.waiting * elapsed_s
-        self.running += running
-        self.waiting += waiting
-
-    def load(self, now_s: float) -> LoadCounters:
-        self.count(now_s)
-        return LoadCounters(
-            arrivals=self.arrivals,
-            refusals=self.refusals,
-            failures=self.failures,
-            completions=self.completions,
-            service_seconds=self.service_seconds,
-            running_seconds=self.running_seconds,
-            waiting_seconds=self.waiting_seconds,
-            running=self.running,
-            waiting=self.waiting,
-        )
 
 
 class ServiceQueue:
@@ -95,12 +34,11 @@ class ServiceQueue:
         self.waiting = 0
         self.running = 0
         self._max_waiting = max_waiting
-        self._stable = _TrafficShare(now_s)
-        self._canary = _TrafficShare(now_s)
-        self._canary_credit = 0  # in percent of a request
-        self._canary_due = 100  # the credit at which the canary gets its next request
+        self._stable = TrafficShare(now_s)
+        self._canary = TrafficShare(now_s)
+        self._canary_turns = CanaryTurns()
         # Retries that not every replica can take wait apart, so that they hold up no others.
-        self._retry_queues: dict[_RetryNeed, FairQueue] = {}
+        self._retry_queues: dict[RetryNeed, FairQueue] = {}
         self._sequence = itertools.count(1)
         self._backends = {
             endpoint.id: Backend.at_full_limit(endpoint, route) for endpoint in route.endpoints
@@ -130,15 +68,18 @@ class ServiceQueue:
         self._ramping = [*self._backends.values(), *self._draining.values()]
         self._assign_backends()
         if not route.canary_percent:  # requests that waited for a canary move to the stable queue
-            for request in [request for request in self._canary.queue if not request.pinned]:
+            for request in [
+                request for request in self._canary.queue if not request.chose_revision
+            ]:
                 self._stop_waiting(request, now_s)
                 self._start_waiting(request, now_s)
         self.dispatch(now_s)
 
     def choose_share(self, request: QueuedRequest) -> None:
         """Decides whether a request is for the canary, unless that has been decided."""
-        if self.route.canary_percent and not request.pinned and not request.has_share:
-            request.canary, request.has_share = self._is_canarys_turn(), True
+        if self.route.canary_percent and not request.chose_revision and not request.has_share:
+            request.canary = self._canary_turns.is_next(self.route.canary_percent)
+            request.has_share = True
 
     def enqueue(self, request: QueuedRequest, now_s: float) -> None:
         """Binds a new request to a replica, or has it wait.
@@ -264,29 +205,16 @@ class ServiceQueue:
             self.route.canary_revision if request.canary else next(iter(self.route.revisions), "")
         )
 
-    def _is_canarys_turn(self) -> bool:
-        """Gives the canary one request for every 100 of credit, at a point that moves each time.
-
-        At a fixed point, a client that sends two kinds of request in turn could have all of one
-        kind go to the canary, and the revisions could not be compared.
-        """
-        self._canary_credit += self.route.canary_percent
-        if self._canary_credit < self._canary_due:
-            return False
-        self._canary_credit -= 100
-        self._canary_due = (self._canary_due + _CANARY_DUE_STRIDE - 1) % 100 + 1
-        return True
-
-    def _share_of(self, request: QueuedRequest) -> _TrafficShare:
+    def _share_of(self, request: QueuedRequest) -> TrafficShare:
         return self._canary if request.canary else self._stable
 
     def _start_waiting(self, request: QueuedRequest, now_s: float) -> FairQueue:
         """Adds a request to the queue in which it belongs now, and returns that queue."""
-        if need := _RetryNeed.of(request):
+        if need := RetryNeed.of(request):
             queue = self._retry_queues.setdefault(need, FairQueue())
             self._assign_retry_backends(queue, need)
         else:
-            if not self.route.canary_percent and not request.pinned:
+            if not self.route.canary_percent and not request.chose_revision:
                 request.canary = False
             queue = self._share_of(request).queue
         queue.add(request)
@@ -296,7 +224,7 @@ class ServiceQueue:
         return queue
 
     def _stop_waiting(self, request: QueuedRequest, now_s: float, *, served: bool = False) -> None:
-        share, need = self._share_of(request), _RetryNeed.of(request)
+        share, need = self._share_of(request), RetryNeed.of(request)
         queue = self._retry_queues[need] if need else share.queue
         queue.remove(request, served=served)
         if need and not queue.length:
@@ -352,30 +280,11 @@ class ServiceQueue:
         for need, queue in self._retry_queues.items():
             self._assign_retry_backends(queue, need)
 
-    def _assign_retry_backends(self, queue: FairQueue, need: _RetryNeed) -> None:
-        """Tells a queue of retries which replicas may serve it, or why none ever will."""
-        if need.only_on:
-            backend = self._backends.get(need.only_on)
-            queue.backends = [backend] if backend else []
-            queue.unavailable_reason = "" if backend else "its replica has gone"
-            return
-        model = need.resume_on
-        if not model:
-            is_for_canary = need.canary and (need.pinned or self.route.canary_percent)
-            share = self._canary if is_for_canary else self._stable
-            queue.backends = share.queue.backends
-            queue.unavailable_reason = share.queue.unavailable_reason
-            return
-        queue.backends = [b for b in self._backends.values() if model.can_resume_on(b.endpoint)]
-        queue.draining = [b for b in self._draining.values() if model.can_resume_on(b.endpoint)]
-        if queue.backends or queue.draining:
-            queue.unavailable_reason = ""
-        elif _may_yet_resume(model, self.route):
-            queue.unavailable_reason = self.route.failure
-        else:
-            queue.unavailable_reason = (
-                "no other replica has the weights, tokenizer and template that began this answer"
-            )
+    def _assign_retry_backends(self, queue: FairQueue, need: RetryNeed) -> None:
+        share = self._canary if need.is_for_canary(self.route) else self._stable
+        queue.backends, queue.draining, queue.unavailable_reason = need.candidates(
+            self.route, self._backends, self._draining, share.queue
+        )
 
     def _start_ramping(self, backend: Backend, now_s: float) -> None:
         """Lets a replica's limit, which is about to be lowered, rise again from now on."""
@@ -402,14 +311,3 @@ def _pick_among(backends: list[Backend], request: QueuedRequest, now_s: float) -
         request.size_bytes,
         high_priority=request.priority == _HIGH_PRIORITY,
     )
-
-
-def _may_yet_resume(model: ModelId, route: Route) -> bool:
-    """Returns whether a replica that can resume a stream may come, though none is there now.
-
-    What a revision loads is known only once one of its replicas is ready.
-    """
-    unknown = set(route.revisions) - {endpoint.revision for endpoint in route.endpoints}
-    if model.revision in unknown:
-        return True
-    return bool(unknown and model.model_digest and (route.starting or not route.endpoints))

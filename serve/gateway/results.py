@@ -54,7 +54,7 @@ class RequestResult:
     def record_attempt(self, backend: Backend, now_s: float, *, is_split: bool) -> None:
         request, revision = self._request, backend.endpoint.revision
         if not self._has_been_sent:
-            is_trial = is_split and not request.pinned and not request.only_on
+            is_trial = is_split and not request.chose_revision and not request.only_on
             if is_trial:
                 self._results.of(revision, now_s).trials += 1
         else:  # a replica refused it, or failed on it
