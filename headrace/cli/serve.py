@@ -66,7 +66,8 @@ def serve(
         from serve.replica.gang import GangReplica
         from serve.replica.key_guard import refuse_api_key
         from serve.replica.prefetch import PrefetchReplica
-        from serve.replica.replica import Replica, ReplicaSettings
+        from serve.replica.replica import Replica
+        from serve.replica.settings import ReplicaSettings
         from serve.server import listen
 
         refuse_api_key(os.environ, engine_flags or ())

@@ -19,7 +19,8 @@ from pydantic import ValidationError
 from headrace_core.errors import HeadraceError
 from serve.engines.engine import Engine
 from serve.protocol import Phase, ProtocolModel, ReplicaStatus
-from serve.replica.replica import Replica, ReplicaSettings
+from serve.replica.replica import Replica
+from serve.replica.settings import ReplicaSettings
 
 log = logging.getLogger(__name__)
 _LEADER = 0
@@ -110,7 +111,7 @@ class GangReplica(Replica):
         The leader chooses the members, so that no rank joins a process that is about to exit.
         """
         for peer, state in self._peer_states.items():
-            if state.weights_digest not in ("", self._weights_digest) and not state.members:
+            if state.weights_digest not in ("", self._weights.digest) and not state.members:
                 raise HeadraceError(
                     f"rank {peer} has other weights than rank {self._rank}: "
                     "they changed during the pull; upload each version to a path of its own"

@@ -4,11 +4,12 @@ import asyncio
 
 from serve.api.request_context import RequestContext
 from serve.replica.replica import Replica
-from serve.weights.source import File
 
 
 class PrefetchReplica(Replica):
     """Is ready once it has the files that its engine would load. It never starts that engine."""
+
+    loads_model = False  # so it takes a model of any size; the replicas have other limits
 
     async def handle(self, ctx: RequestContext) -> None:
         raise self._refuse(503, "prefetching")
@@ -22,6 +23,3 @@ class PrefetchReplica(Replica):
         if self.phase == "loading":  # a drain may have begun meanwhile
             self._set_phase("ready", "to give its weights")
         await asyncio.Future()
-
-    def _check_model_listing(self, files: list[File], source_name: str) -> None:
-        """Accepts any size, since the replicas have other limits."""

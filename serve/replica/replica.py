@@ -4,20 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
 from manifests.names import SIBLING_PORT
-from manifests.parse.uri import without_query
-from manifests.spec import Mount
 from serve.api.errors import ApiError
 from serve.api.request_context import RequestContext
 from serve.engines.compile_cache import CompileCache, CompilingEngine
-from serve.engines.engine import Engine, EngineStats
+from serve.engines.engine import Engine
 from serve.protocol import (
     ISOLATE_HEADER,
     MAX_REPORTED,
@@ -29,72 +26,25 @@ from serve.protocol import (
 )
 from serve.replica.key_guard import refuse_key_in_config
 from serve.replica.model_digest import model_digest
-from serve.replica.model_files import ModelFiles, note_on_left_out
+from serve.replica.settings import ReplicaSettings
 from serve.replica.siblings.sharing import Sharing
 from serve.replica.start_timer import StartTimer
 from serve.replica.stop_order import StopOrder
-from serve.weights.fetch import ListingCheck, LocalWeights, import_client, link_all, model_weights
-from serve.weights.retry import Wait
-from serve.weights.source import File, Select
-from serve.weights.verify import describe_checks
+from serve.replica.watchdog import Watchdog
+from serve.replica.weights import ReplicaWeights
+from serve.weights.fetch import import_client
 
 log = logging.getLogger(__name__)
-# The prefill of a long prompt on a large model shows no progress for tens of seconds.
-_DEFAULT_HANG_TIMEOUT_S = 180.0
 _STATS_INTERVAL_S = 0.5
 _HOLD_FILE_POLL_S = 0.02
 _DRAIN_START_TIMEOUT_S = 10
 _GIVING_CPU_SHARE = 0.04
 
 
-@dataclass(frozen=True)
-class ReplicaSettings:
-    """The options of `headrace serve` that do not depend on the engine."""
-
-    uri: str
-    served_name: str
-    max_concurrency: int | None = None
-    drain_timeout_s: float = 300
-    hang_timeout_s: float = _DEFAULT_HANG_TIMEOUT_S
-    token_digest: str = ""  # of the token that the gateway must send; empty admits anyone
-    link_dir: Path | None = None  # gets symlinks to the weights, for a custom container
-    hold_file: Path | None = None  # while it exists this is a spare, which only does its imports
-    launched_s: float = field(default_factory=time.monotonic)  # when its start began
-    subfolder: str = ""  # the folder or GGUF file inside the weights that is the model
-    mounts: tuple[Mount, ...] = ()  # more to pull, such as adapters, each linked at its path
-    engine_args: tuple[str, ...] = ()
-    images: str = ""  # in a pod, the model images from which its folders are mounted
-    sibling_host: str = ""  # the address at which it gives to siblings; empty if it shares nothing
-    model_on_cpu: bool = True  # or else the cores have time to spare while it serves
-
-
-class Watchdog:
-    """Detects an engine that has work but makes no progress. An idle or slow one is healthy."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self.timeout_s = timeout_s
-        self._progress: float | None = None
-        self._last_progress_s = 0.0
-        self._stalled_for_s = 0.0
-
-    def observe(self, stats: EngineStats, now_s: float) -> None:
-        if not stats.busy or stats.progress != self._progress:
-            self._progress, self._last_progress_s = stats.progress, now_s
-        self._stalled_for_s = now_s - self._last_progress_s
-
-    @property
-    def stalled(self) -> bool:
-        """Returns whether the replica should get no new requests, though it may yet recover."""
-        return self._stalled_for_s >= self.timeout_s / 6
-
-    @property
-    def hung(self) -> bool:
-        """Returns whether the replica should fail, and so be restarted."""
-        return self._stalled_for_s >= self.timeout_s
-
-
 class Replica:
     """Pulls the weights, loads and monitors the engine, admits requests, and drains them."""
+
+    loads_model = True
 
     def __init__(self, engine: Engine, settings: ReplicaSettings) -> None:
         self.engine = engine
@@ -107,12 +57,7 @@ class Replica:
         self._phase_start_s = time.monotonic()
         self._timer = StartTimer(settings.launched_s)
         self._start_s: float | None = None
-        self._files = ModelFiles(
-            engine, settings.engine_args, settings.subfolder, settings.link_dir
-        )
-        self._pulled_bytes = self._total_bytes = 0
-        self._weights_digest = self._model_digest = ""
-        self._failure_cause = ""
+        self._model_digest = self._failure_cause = ""
         self._saturated = False
         self._isolating_until_s = 0.0
         self._idle = asyncio.Event()
@@ -120,15 +65,15 @@ class Replica:
         self._stopped = asyncio.Event()
         self.stop_order = StopOrder()
         self._watchdog = Watchdog(settings.hang_timeout_s)
-        self._pinned_weights = ExitStack()  # keeps the cache from evicting them
-        self._pull_wait: Wait | None = None
-        self._verified = ""
         self.sharing: Sharing | None = None
         if settings.sibling_host and engine.needs_weights:
             # A step on the CPU waits for its slowest thread, so there the share is of one core.
             cpus = _GIVING_CPU_SHARE * (1 if settings.model_on_cpu else available_cpus())
             address = settings.sibling_host, SIBLING_PORT
             self.sharing = Sharing(address, min(1, cpus), lambda: self.running > 0)
+        self._weights = ReplicaWeights(
+            engine, settings, self.sharing, lambda: self.phase == "pulling", self.loads_model
+        )
 
     @property
     def running(self) -> int:
@@ -139,20 +84,20 @@ class Replica:
         return min(self.settings.max_concurrency or self.engine.capacity, self.engine.capacity)
 
     def status(self) -> ReplicaStatus:
-        wait, sharing = self._pull_wait, self.sharing
+        weights, wait, sharing = self._weights, self._weights.wait, self.sharing
         return ReplicaStatus(
             phase=self.phase,
             engine=self.engine.name,
             served_name=self.settings.served_name,
             adapters=self.engine.adapters,
-            pulled_bytes=self._pulled_bytes,
-            total_bytes=self._total_bytes,
+            pulled_bytes=weights.pulled_bytes,
+            total_bytes=weights.total_bytes,
             sibling_bytes=sharing.taken_bytes if sharing else 0,
             siblings_version=sharing.version if sharing else None,
-            verified=self._verified,
+            verified=weights.verified,
             pull_wait=wait.cause if wait else "",
             pull_wait_s=round(wait.waited_s) if wait else 0,
-            weights_digest=self._weights_digest,
+            weights_digest=weights.digest,
             model_digest=self._model_digest,
             chat=self.engine.chat,
             capacity=self.capacity,
@@ -216,7 +161,7 @@ class Replica:
             await self.engine.stop()  # only now, since vLLM aborts its streams on SIGTERM
             if self.sharing:
                 await asyncio.to_thread(self.sharing.close)
-            self._pinned_weights.close()
+            self._weights.unpin()
 
     async def wait_until_drained(self) -> None:
         """Waits for the drain to end. Gives up if none begins, as when one container restarts."""
@@ -230,7 +175,7 @@ class Replica:
         folder, _ = await asyncio.gather(self._pull(), self.engine.prepare())
         refuse_key_in_config(self.settings.engine_args)  # only now: it may be among the weights
         settings = self.settings
-        weights = f"{self._weights_digest or settings.uri}/{settings.subfolder}{settings.images}"
+        weights = f"{self._weights.digest or settings.uri}/{settings.subfolder}{settings.images}"
         self._model_digest = model_digest(self.engine.name, weights, settings.engine_args)
         compile_cache = await self._open_compile_cache(weights)
         await self._load(folder)
@@ -271,64 +216,10 @@ class Replica:
         if self.settings.hold_file:
             await self._wait_as_spare(self.settings.hold_file)
         self._timer.begin("pull_s")
-        # Mounts come first: they are small, and a wrong address should not wait for the model.
-        links = {}
-        for path, uri in self.settings.mounts:
-            select = self._files.select_for_mount(Path(path))
-            links[Path(path)] = await self._pull_and_pin(uri, select, lambda files, source: None)
-        uri, select = self.settings.uri, self._files.select
-        weights = await self._pull_and_pin(uri, select, self._check_model_listing)
-        self._verified = describe_checks(weights.checks)
-        log.info("verified %s", self._verified)
-        # The mounts count, since a stream may resume only on a replica with the same adapters.
-        self._weights_digest = "+".join(part.digest for part in (weights, *links.values()))
-        for note in filter(None, map(note_on_left_out, (weights, *links.values()))):
-            log.info("%s", note)
-            self.engine.notes.append(note)
-        if self.settings.link_dir:
-            links[self.settings.link_dir] = weights
-        link_all({target: part.folder for target, part in links.items()})
+        folder = await self._weights.pull()
         self._timer.begin("load_s")
         self._set_phase("loading", f"into {self.engine.name}")
-        return weights.folder / self._files.model_path
-
-    async def _pull_and_pin(self, uri: str, select: Select, check: ListingCheck) -> LocalWeights:
-        log.info("pulling %s", without_query(uri))
-        pull = model_weights(
-            uri,
-            self._on_pull_progress,
-            check,
-            select=select,
-            on_wait=self._on_pull_wait,
-            opens_all=self.engine.needs_hf_model,
-            supplier_for=self.sharing.supplier_for if self.sharing else None,
-        )
-        try:
-            return await asyncio.to_thread(self._pinned_weights.enter_context, pull)
-        finally:
-            self._pull_wait = None
-            if self.sharing:
-                self.sharing.end_pull()
-
-    def _on_pull_progress(self, done_bytes: int, total_bytes: int) -> None:
-        self._require_pulling()
-        if self.sharing and done_bytes > self._pulled_bytes:
-            self.sharing.note_progress()
-        self._pulled_bytes, self._total_bytes = done_bytes, total_bytes
-
-    def _on_pull_wait(self, wait: Wait | None) -> None:
-        self._require_pulling()
-        if wait and not self._pull_wait:
-            log.warning("%s", wait)
-        self._pull_wait = wait
-
-    def _require_pulling(self) -> None:
-        if self.phase != "pulling":  # raising here is the only way to stop the download's threads
-            raise HeadraceError("the pull was stopped")
-
-    def _check_model_listing(self, files: list[File], source_name: str) -> None:
-        """Rejects, before the download, a model that the engine cannot load or fit in memory."""
-        self._files.require_servable()
+        return folder
 
     async def _wait_as_spare(self, hold_file: Path) -> None:
         """Imports the store's client, and waits until the autoscaler deletes the hold file."""

@@ -12,7 +12,8 @@ from serve.api.request_context import EVENT_STREAM
 from serve.api.sse import DONE, encode_event
 from serve.engines.engine import EngineStats
 from serve.protocol import DELIVERED_FIELD, ENGINE_HEALTH_PATH, resumable_after
-from serve.replica.replica import Replica, ReplicaSettings
+from serve.replica.replica import Replica
+from serve.replica.settings import ReplicaSettings
 
 CAPACITY = 16
 _SUDDEN_EXIT_S = 0.25  # as docs/reliability.md has it

@@ -12,7 +12,7 @@ from serve.protocol import (
     TOKEN_HEADER,
     token_digest,
 )
-from serve.replica.replica import Watchdog
+from serve.replica.watchdog import Watchdog
 from tests.testbed.product import QUICK, events, metric, replica
 from tests.testbed.proxy import proxy_to
 from tests.testbed.streams import assert_finished, open_stream

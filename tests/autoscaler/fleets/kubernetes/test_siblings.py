@@ -21,8 +21,8 @@ from tests.autoscaler.fleets.kubernetes.test_fleet import running_scene
 from tests.testbed.product import manifest
 
 PULLING = ReplicaStatus(phase="pulling", siblings_version="")
-UNCHECKED = [{"name": "HEADRACE_LISTING_CHECK", "value": "false"}]  # no pod runs here
-GPU = {"resources": {"limits": {"nvidia.com/gpu": 2}}, "env": UNCHECKED}
+GPU = {"resources": {"limits": {"nvidia.com/gpu": 2}}}
+UNCHECKED = GPU | {"env": [{"name": "HEADRACE_LISTING_CHECK", "value": "false"}]}
 PREFETCH = {"annotations": {"headrace.dev/prefetch-nodes": "2"}}
 HF_TOKEN = {"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
 
@@ -119,7 +119,7 @@ async def test_a_prefetch_follows_the_nodes_and_the_manifest_and_then_writes_not
     async with running_scene() as scene:
         for name, gpus in (("cpu", 0), ("small", 1), ("one", 8)):
             put_node(scene, name, gpus)
-        scene.put_service("c", model=GPU, metadata=PREFETCH, minReplicas=0)
+        scene.put_service("c", model=UNCHECKED, metadata=PREFETCH, minReplicas=0)
         await scene.until(lambda: prefetch_nodes(scene) == {"one"}, "a prefetch pod")
         await scene.until(lambda: "warnings" in scene.status("c"), "a warning")
         assert "only 1 node(s) could run a replica" in scene.status("c")["warnings"][0]
@@ -133,7 +133,7 @@ async def test_a_prefetch_follows_the_nodes_and_the_manifest_and_then_writes_not
         assert (prefetch_nodes(scene), scene.count("c")) == ({"one", "two"}, 0)
         assert not scene.loop.states["n/c"].replicas
 
-        scene.put_service("c", model=GPU, minReplicas=0)
+        scene.put_service("c", model=UNCHECKED, minReplicas=0)
         await scene.until(lambda: not prefetch_nodes(scene), "the prefetch pods to go")
         assert CHILD_KINDS["NetworkPolicy"].path("n", "c-prefetch") not in scene.api.objects
 
