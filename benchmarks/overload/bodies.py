@@ -30,7 +30,7 @@ def _bodies() -> Iterator[tuple[str, str, bytes]]:
     """Yields a name, a path and a body just under the size limit, for each costly kind of body."""
 
     def repeated(start: bytes, item: bytes, end: bytes, model: bytes = b"open") -> bytes:
-        items = item * ((MAX_BODY_BYTES - 200) // len(item))
+        items = item * ((MAX_BODY_BYTES - len(end) - 200) // len(item))
         return b'{"model": "%b", "max_tokens": 1, %b%b%b}' % (model, start, items, end)
 
     path = "/v1/completions"

@@ -20,6 +20,7 @@ from tests.testbed.waiting import free_port
 
 SERVICES = 1000
 RUN_S = 20
+WARM_UP_S = 60  # a new autoscaler uses more CPU, which would count against the first measure
 USAGE_RUN_S = 60  # the usage page fetches its sums once in that time
 # Each view's address, and what it shows when it can be used.
 _VIEWS = {
@@ -59,6 +60,7 @@ def measure(runs: int, scratch: Path) -> Iterator[Figure]:
                 assert not page.text_content("#lost"), "the page has lost contact"
             return usable_s, percent
 
+        time.sleep(WARM_UP_S)
         visits = {name: partial(visit, *view) for name, view in _VIEWS.items()}
         samples = interleave(runs, {"no page": lambda: (0, cpu_percent(RUN_S)), **visits})
     idle = [percent for _, percent in samples.pop("no page")]
