@@ -89,6 +89,11 @@ def _load(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
         )
     if count > max(1, replicas(demand.high)):
         return f"some of the load cannot be read, and it last needed {count}"
+    if not demand.low and count < replicas(demand.high):
+        return (
+            f"up to {demand.high:.1f} {unit} could need {replicas(demand.high)} at {each}, "
+            f"of which the requests so far confirm {count}"
+        )
     if not demand.low:
         return f"up to {demand.high:.1f} {unit} may need {count} at {each}"
     return f"between {demand.low:.1f} and {demand.high:.1f} {unit} may need {count} at {each}"

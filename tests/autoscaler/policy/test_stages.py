@@ -151,3 +151,13 @@ def test_every_reason_accounts_for_its_count(limit):
         assert math.ceil((load - 0.11) / 5) <= count <= math.ceil((load + 0.06) / 5)
     assert any(re.match(r"keeping \d+ for \d+ s more", reason) for reason in reasons)
     assert any("a burst that is due" in reason for reason in reasons)
+
+
+def test_the_reason_after_a_first_request_does_not_pass_a_bound_off_as_the_need():
+    scenario = Scenario(min_replicas=0, start_s=30)
+    scenario.play(5, 0, 0)
+    scenario.play(1, 0.3, 0)
+    assert scenario._scaler.decision.reason == (
+        "up to 13.1 requests at once could need 3 at a target of 5, "
+        "of which the requests so far confirm 1"
+    )
