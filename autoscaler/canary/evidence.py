@@ -9,7 +9,7 @@ of prompts that touches both revisions is no evidence.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from serve.protocol import Histogram, Results
@@ -90,6 +90,19 @@ def add_block(
     )
 
 
+def count_compared(canary: Results, stable: Results, *, is_share_even: bool) -> int:
+    """Returns how many of a block's canary requests `add_block` judges the latency of."""
+    if is_share_even:
+        return min(canary.timed_trials, stable.timed_trials)
+    return max(
+        sum(pairs for pairs, _, _ in _pairs_at_like_load(ours, theirs))
+        for ours, theirs in (
+            (canary.trial_first_token, stable.trial_first_token),
+            (canary.trial_per_token, stable.trial_per_token),
+        )
+    )
+
+
 def at_any_load(by_load: Mapping[int, Histogram]) -> Histogram:
     return sum(map(Counter, by_load.values()), Counter[int]())
 
@@ -107,22 +120,29 @@ def _log_e_value_of_errors(canary: Results, stable: Results, ratio: float) -> fl
 def _log_e_value_at_like_load(
     canary: Mapping[int, Histogram], stable: Mapping[int, Histogram]
 ) -> float:
-    """Compares the latencies of replicas that were about as busy.
+    """Compares the latencies of replicas that were about as busy."""
+    return sum(
+        pairs * _log_e_value_of_pair(ours, theirs, _SLOWER_BY_BUCKETS)
+        for pairs, ours, theirs in _pairs_at_like_load(canary, stable)
+    )
+
+
+def _pairs_at_like_load(
+    canary: Mapping[int, Histogram], stable: Mapping[int, Histogram]
+) -> Iterator[tuple[int, Histogram, Histogram]]:
+    """Yields a number of pairs of requests, with the canary's latencies and the stable ones.
 
     A step takes longer in a larger batch, and a canary's replicas are often the busier ones, as
     when its share has just grown. So each of its requests is paired with one of a stable replica
     that was at least as busy, and one that finds no such partner is left out.
     """
     unpaired = {level: sum(histogram.values()) for level, histogram in sorted(stable.items())}
-    log_e_value = 0.0
     for level, ours in sorted(canary.items(), reverse=True):
         wanted = sum(ours.values())
         for stable_level, available in unpaired.items():
             if stable_level >= level and (pairs := min(wanted, available)):
-                theirs = stable[stable_level]
-                log_e_value += pairs * _log_e_value_of_pair(ours, theirs, _SLOWER_BY_BUCKETS)
+                yield pairs, ours, stable[stable_level]
                 unpaired[stable_level], wanted = available - pairs, wanted - pairs
-    return log_e_value
 
 
 def _log_e_value_at_any_load(

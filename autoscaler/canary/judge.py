@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from autoscaler.canary.evidence import STOP_AT, add_block, at_any_load
+from autoscaler.canary.evidence import STOP_AT, add_block, at_any_load, count_compared
 from autoscaler.canary.progress import ROLLED_BACK_REASON, CanaryEvent, Phase, Progress, Trials
 from autoscaler.replica_plan import ReplicaInfo
 from autoscaler.revisions import TrafficSplit
@@ -47,10 +47,13 @@ def judge(progress: Progress, block: Block | None, served_s: float, unix_s: floa
     if progress.requests < needed or progress.served_s < plan.step_s:
         return progress
     passed = f"it was no worse in {progress.requests} requests at {progress.percent}%"
+    if progress.compared < MIN_CANARY_REQUESTS:
+        passed += ", by errors alone: no stable replica was as busy, to compare its latency with"
     if progress.step == len(plan.steps):
         message = f"the canary {progress.revision} was promoted: {passed}"
         return _with_event(progress, "promoted", "CanaryPromoted", message, unix_s)
-    progress = progress.model_copy(update={"step": progress.step + 1, "requests": 0, "served_s": 0})
+    next_step = {"step": progress.step + 1, "requests": 0, "compared": 0, "served_s": 0}
+    progress = progress.model_copy(update=next_step)
     message = f"the canary {progress.revision} gets {progress.percent}% of the requests: {passed}"
     return _with_event(progress, "progressing", "CanaryAdvanced", message, unix_s)
 
@@ -124,6 +127,7 @@ def _with_block(progress: Progress, block: Block) -> Progress:
     canary, stable, is_share_even = block
     changes = {
         "requests": progress.requests + canary.timed_trials,
+        "compared": progress.compared + count_compared(canary, stable, is_share_even=is_share_even),
         "evidence": add_block(progress.evidence, canary, stable, is_share_even=is_share_even),
         "canary_trials": added(progress.canary_trials, canary),
         "stable_trials": added(progress.stable_trials, stable),

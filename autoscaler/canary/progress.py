@@ -48,6 +48,7 @@ class Progress(_Stored):
     phase: Phase = "progressing"
     step: Annotated[int, Field(ge=1)] = 1
     requests: int = 0  # of this step, that it answered and was judged by
+    compared: int = 0  # those of them whose latency had a stable request's to be compared with
     served_s: float = 0  # how long it has had this step's share, up to the step's time
     evidence: Evidence = Evidence()
     canary_trials: Trials = Trials()

@@ -116,6 +116,20 @@ def test_a_canary_with_too_few_replicas_may_be_slow_until_its_backlog_has_gone()
     assert judged.run(5, busy) == ("rolled back", 50)
 
 
+@pytest.mark.parametrize(
+    ("revisions", "stable_level", "is_compared"),
+    [("aaaab", 0, False), ("aaaab", 4, True), ("ab", 0, True)],
+)
+def test_a_promotion_says_if_the_latency_could_not_be_compared(
+    revisions, stable_level, is_compared
+):
+    judged = Judged()
+    judged.progress = Progress(revision="b", plan=CanaryPlan((50,), step_s=30))
+    judged.revisions = revisions
+    assert judged.run(40, trials(10, level=4), trials(10, level=stable_level)) == ("promoted", 50)
+    assert ("by errors alone" not in judged.progress.message) == is_compared
+
+
 def test_neither_an_outage_of_both_nor_one_lost_replica_condemns_a_canary():
     judged = Judged()
     judged.run(2, trials(10))
