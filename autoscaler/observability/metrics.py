@@ -93,7 +93,7 @@ class AutoscalerMetrics(Collector):
         yield from (leader, *gauges.values(), replicas, replica_seconds, gpu_seconds, preemptions)
         yield from (health, conditions)
         if is_leader:
-            yield from _fleet_metrics(self._loop)
+            yield from _fleet_metrics(self._loop, self._recorder)
         gateways = self._loop.fleet.gateways
         if is_leader and gateways and gateways.status:
             yield from _gateway_metrics(gateways.status)
@@ -129,11 +129,13 @@ def _by_label(name: str, help_text: str, label: str, values: dict[str, float]) -
     return family
 
 
-def _fleet_metrics(loop: ControlLoop) -> Iterator[Metric]:
+def _fleet_metrics(loop: ControlLoop, recorder: HistoryRecorder) -> Iterator[Metric]:
     if loop.fleet.gpus:  # or else the free ones are not known, and the pool would look full
         yield _by_label("pool_gpus", "The GPUs of the pool.", "use", describe_pool(loop)["by_use"])
     refused = len(loop.fleet.refused_manifests)
     yield GaugeMetricFamily(_PREFIX + "refused_manifests", "Those of no running service.", refused)
+    is_silent = recorder.gateways_are_silent
+    yield GaugeMetricFamily(_PREFIX + "gateways_silent", "1 while none answers.", is_silent)
 
 
 def _gateway_metrics(status: GatewayStatus) -> Iterator[Metric]:

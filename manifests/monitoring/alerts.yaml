@@ -91,6 +91,13 @@ spec:
           annotations:
             summary: "The keys named {{ $labels.key }} in {{ $labels.namespace }} keep passing their {{ $labels.limit }} limit"
             description: "`headrace usage` shows what they have used."
+        - alert: HeadraceGatewaysSilent
+          expr: max(headrace_autoscaler_gateways_silent) > 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: No gateway answers the autoscaler
+            description: Either no request is served, or services are not scaled by their load.
         - alert: HeadraceNoLeader
           expr: absent(headrace_autoscaler_leader == 1)
           for: 2m

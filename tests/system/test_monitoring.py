@@ -121,10 +121,11 @@ def test_every_panel_has_data_and_the_alerts_fire_for_the_right_services(system,
                     assert "demo" not in firing_for(alert)
         # These have the same query as the first five, but for the kind of condition.
         quiet = {"ReplicaStalled", "ReplicasCrashing", "ReplicaStuckStarting", "CanaryRolledBack"}
-        quiet = {f"Headrace{name}" for name in (*quiet, "NoLeader")}
+        quiet = {f"Headrace{name}" for name in (*quiet, "GatewaysSilent", "NoLeader")}
         assert {*expected_services, *quiet} == set(ALERTS)
         assert not any("demo" in firing_for(alert) for alert in quiet)
         assert not firing_for("HeadraceNoLeader")
+        assert not firing_for("HeadraceGatewaysSilent")
         (autoscaler,) = system.processes("headrace autoscaler")
         autoscaler.suspend()
         prometheus.wait_until(
