@@ -29,11 +29,14 @@ def check_listing(
     from serve.weights.fetch import open_source
     from serve.weights.for_engine.use import EngineUse
     from serve.weights.preview import describe_fetch
+    from serve.weights.source import BadCredentials
 
     source = open_source(uri)
     use = EngineUse.in_environment(engine.value, engine_flags or (), subfolder, link_dir)
     try:
         print(describe_fetch(source, use)[0])
+    except BadCredentials:
+        raise
     except BadInput as mistake:
         cause_file.write_text(str(mistake))
         print_error(str(mistake))

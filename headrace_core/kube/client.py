@@ -36,6 +36,12 @@ class KubeError(HeadraceError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the same object would be refused again."""
+        # A field of the wrong type makes server-side apply answer 500.
+        return self.status in (400, 403, 422) or "typed patch" in str(self)
+
 
 @contextmanager
 def ignore_status(status: int) -> Iterator[None]:

@@ -34,8 +34,10 @@ def listing_check_deployment_spec(
 ) -> Object:
     """Returns the spec of the Deployment whose pod checks the model of a revision."""
     pod = pod_without_gpus(replica_template["spec"])
-    for field in ("initContainers", "runtimeClassName"):
-        pod.pop(field, None)
+    pod.pop("initContainers", None)
+    # Only nodes with GPUs have that runtime. Any other may be a sandbox, which must stay.
+    if pod.get("runtimeClassName", "").startswith("nvidia"):
+        del pod["runtimeClassName"]
     pod["volumes"] = [
         volume if volume.keys() & _CREDENTIAL_VOLUMES else {"name": volume["name"], "emptyDir": {}}
         for volume in pod["volumes"]

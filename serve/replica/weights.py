@@ -12,7 +12,7 @@ from serve.engines.engine import Engine
 from serve.replica.model_files import ModelFiles, note_on_left_out
 from serve.replica.settings import ReplicaSettings
 from serve.replica.siblings.sharing import Sharing
-from serve.weights.fetch import ListingCheck, LocalWeights, link_all, model_weights
+from serve.weights.fetch import CheckFiles, LocalWeights, link_all, model_weights
 from serve.weights.retry import Wait
 from serve.weights.source import File, Select
 from serve.weights.verify import describe_checks
@@ -65,7 +65,7 @@ class ReplicaWeights:
     def unpin(self) -> None:
         self._pins.close()
 
-    async def _pull_and_pin(self, uri: str, select: Select, check: ListingCheck) -> LocalWeights:
+    async def _pull_and_pin(self, uri: str, select: Select, check: CheckFiles) -> LocalWeights:
         log.info("pulling %s", without_query(uri))
         pull = model_weights(
             uri,

@@ -18,9 +18,9 @@ from azure.identity import (
     WorkloadIdentityCredential,
 )
 
-from headrace_core.errors import BadInput, HeadraceError
+from headrace_core.errors import HeadraceError
 from manifests.stores.azure import KEY_VARIABLE, PRINCIPAL_VARIABLES
-from serve.weights.source import StoreUnreachable
+from serve.weights.source import BadCredentials, StoreUnreachable
 
 _SCOPE = "https://storage.azure.com/.default"
 _RENEW_BEFORE_S = 120
@@ -42,7 +42,7 @@ class AzureLogin:
             self._client = _client_credential()
             self._key = base64.b64decode(os.environ.get(KEY_VARIABLE, "").strip(), validate=True)
         except ValueError as error:
-            raise BadInput(f"the Azure credentials are malformed: {error}") from None
+            raise BadCredentials(f"the Azure credentials are malformed: {error}") from None
 
     def authorize(self, request: httpx.Request) -> None:
         request.headers["x-ms-date"] = formatdate(usegmt=True)

@@ -43,7 +43,7 @@ _MAX_LISTINGS = 3  # a source that keeps changing under a download is being writ
 
 # Is called with a source's files and its name, and raises to reject them. That is before the
 # download, unless the files are in archives.
-ListingCheck = Callable[[list[File], str], None]
+CheckFiles = Callable[[list[File], str], None]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def open_source(uri: str) -> Source | PackedSource:
 def model_weights(
     uri: str,
     progress: Progress,
-    check: ListingCheck = require_model,
+    check: CheckFiles = require_model,
     *,
     select: Select = _select_for_any_engine,
     on_wait: OnWait = ignore_wait,

@@ -20,7 +20,14 @@ from headrace_core.errors import BadInput, HeadraceError
 from manifests.stores.gcs import KEY_VARIABLE, GcsUri
 from serve.weights.archive import unpacked_if_archive
 from serve.weights.http_store import AccessDenied, HttpStore, NotFound, changed, chunks_of, parsing
-from serve.weights.source import Checksum, File, PackedSource, Source, StoreUnreachable
+from serve.weights.source import (
+    BadCredentials,
+    Checksum,
+    File,
+    PackedSource,
+    Source,
+    StoreUnreachable,
+)
 
 _ENDPOINT = "https://storage.googleapis.com"
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
@@ -141,7 +148,7 @@ class GcsSource:
             if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):  # the chain then goes no further
                 return google.auth.default(_SCOPES)[0]
         except (exceptions.DefaultCredentialsError, ValueError, TypeError) as error:
-            raise BadInput(f"Google's key cannot be used: {error.args[0]}") from None
+            raise BadCredentials(f"Google's key cannot be used: {error.args[0]}") from None
         if not self._emulator:  # an emulator is never sent the machine's own credentials
             with suppress(exceptions.DefaultCredentialsError):
                 return google.auth.default(_SCOPES)[0]

@@ -20,6 +20,7 @@ from serve.weights.listing import call_with_deadline
 from serve.weights.source import (
     CHUNK_BYTES,
     MAX_REASON_CHARACTERS,
+    BadCredentials,
     Checksum,
     File,
     StoreBusy,
@@ -163,7 +164,7 @@ class HubSource:
         reason = abridge(response.headers.get("x-error-message", ""), MAX_REASON_CHARACTERS)
         answer = f"{status}: {reason}" if reason else str(status)
         if status in (401, 403, 404):  # the Hub does not tell a private model from a missing one
-            return BadInput(
+            return (BadInput if status == 404 else BadCredentials)(
                 f"{self._uri} was not found ({answer}); check the name and revision, "
                 "and for a private or gated model set HF_TOKEN"
             )

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
-from headrace_core.errors import HeadraceError
+from headrace_core.errors import BadInput, HeadraceError
 
 if TYPE_CHECKING:
     from serve.weights.retry import Retries
@@ -57,6 +57,10 @@ def parse_retry_after_s(headers: Mapping[str, str], now_s: float) -> float:
         with suppress(ValueError, OverflowError):
             waits_s.append(parsedate_to_datetime(text).timestamp() - now_s)
     return max(waits_s)
+
+
+class BadCredentials(BadInput):
+    """This process has no credentials that would let it see the model."""
 
 
 class SourceChanged(HeadraceError):

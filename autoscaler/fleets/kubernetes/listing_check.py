@@ -7,6 +7,7 @@ the revision is created all the same: a replica may have a node's rights or a ca
 import asyncio
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from autoscaler.fleets.interface import MAX_CAUSE_CHARS
 from autoscaler.fleets.kubernetes.replicas import revision_label
@@ -14,7 +15,13 @@ from autoscaler.fleets.kubernetes.snapshot import ServiceSnapshot
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer
 from headrace_core.kube.client import KubeError
 from headrace_core.kube.objects import Object
-from headrace_core.kube.pods import Problem, container_statuses, diagnose, last_termination
+from headrace_core.kube.pods import (
+    Problem,
+    container_statuses,
+    diagnose,
+    has_ended,
+    last_termination,
+)
 from manifests.names import LISTING_CHECK_VARIABLE, MODEL_CONTAINER
 
 PATIENCE_S = 60
@@ -28,58 +35,80 @@ class HeldBack(Exception):
         self.problem = problem
 
 
+@dataclass
+class _Run:
+    """The check of one revision."""
+
+    revision: str
+    deadline_s: float
+    # Once it is None it stays so, or a revision that the cluster refuses would be checked anew.
+    problem: Problem | None = _LISTING
+
+
 class ListingCheck:
     """Runs the check of one service's next revision, and deletes it once it has served."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._revision = ""  # the last whose check was begun
-        self._deadline_s = 0.0  # for its result
-        self._passed = ""  # a revision that the cluster then refuses is not checked again and again
+        self._run: _Run | None = None
 
     async def require_passed(self, snapshot: ServiceSnapshot, deployment: Object | None) -> None:
         """Raises `HeldBack` until the check with this Deployment, if there is one, has passed."""
-        problem = await self._run(snapshot, deployment) if deployment else None
-        if not deployment:
-            self._revision = self._passed = ""
+        running = ""  # the revision whose check goes on
+        if deployment and not (snapshot.service and snapshot.service.stopped):
+            problem = await self._follow(snapshot, deployment)
+            running = revision_label(deployment) if problem else ""
+        else:
+            self._run, problem = None, _LISTING if deployment else None
         for live in snapshot.listing_checks.deployments:
-            if not problem or revision_label(live) != self._revision:
+            if revision_label(live) != running:
                 await self._writer.delete("Deployment", live)
         if problem:
             raise HeldBack(problem)
 
-    async def _run(self, snapshot: ServiceSnapshot, deployment: Object) -> Problem | None:
+    async def _follow(self, snapshot: ServiceSnapshot, deployment: Object) -> Problem | None:
         revision, now_s = revision_label(deployment), asyncio.get_running_loop().time()
-        if revision != self._revision:
-            self._revision, self._deadline_s = revision, now_s + PATIENCE_S
-        if revision == self._passed:
+        if not self._run or self._run.revision != revision:
+            self._run = _Run(revision, now_s + PATIENCE_S)
+        run = self._run
+        if not run.problem:
             return None
+        live = await self._apply(deployment, snapshot.manifest)
+        pods = [
+            pod
+            for pod in snapshot.listing_checks.pods
+            if revision_label(pod) == revision
+            and not has_ended(pod)
+            and "deletionTimestamp" not in pod["metadata"]
+        ]
+        is_hopeless = not live or now_s >= run.deadline_s or bool(diagnose(live, pods))
+        run.problem = _next_problem(run.problem, pods, is_hopeless)
+        return run.problem
+
+    async def _apply(self, deployment: Object, owner: Object) -> Object | None:
+        """Returns the live Deployment, or None if the cluster does not take it."""
         try:
-            live = await self._writer.ensure(deployment, snapshot.manifest)
-        except (KubeError, NameTaken):
+            return await self._writer.ensure(deployment, owner)
+        except NameTaken:
             return None
-        pods = [pod for pod in snapshot.listing_checks.pods if revision_label(pod) == revision]
-        problem = read_result(live, pods)
-        if problem and not problem.transient:
-            self._deadline_s = now_s + PATIENCE_S  # for a pod that takes this one's place
-        if problem and now_s < self._deadline_s:
-            return problem
-        self._passed = revision
-        return None
+        except KubeError as error:
+            if error.is_refusal:
+                return None
+            raise
 
 
-def read_result(deployment: Object, pods: Sequence[Object]) -> Problem | None:
-    """Returns the mistake that a check has found, or that it still runs, or else None."""
-    ends = [
-        end
+def _next_problem(problem: Problem, pods: Sequence[Object], is_hopeless: bool) -> Problem | None:
+    """Returns what holds a revision back now. Only a check that passes undoes a known mistake."""
+    ends = {
+        end["exitCode"]: end
         for pod in pods
-        if "deletionTimestamp" not in pod["metadata"]
         for container in container_statuses(pod)
         if container["name"] == MODEL_CONTAINER and (end := last_termination(container))
-    ]
-    for end in ends:
-        if end["exitCode"] == os.EX_DATAERR:
-            mistake = end.get("message", "").strip()[:MAX_CAUSE_CHARS]
-            hint = f"no replica is started for it, unless {LISTING_CHECK_VARIABLE} is false"
-            return Problem("InvalidModel", f"{mistake} ({hint})")
-    return None if ends or diagnose(deployment, pods) else _LISTING
+    }
+    if failed := ends.get(os.EX_DATAERR):
+        mistake = failed.get("message", "").strip()[:MAX_CAUSE_CHARS]
+        hint = f"no replica is started for it, unless {LISTING_CHECK_VARIABLE} is false"
+        return Problem("InvalidModel", f"{mistake} ({hint})")
+    if os.EX_OK in ends or (problem.transient and (ends or is_hopeless)):
+        return None
+    return problem

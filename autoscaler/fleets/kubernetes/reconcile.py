@@ -110,7 +110,7 @@ class Reconciler:
             warnings += old_image_warnings(service, snapshot.pods, self._cache.settings)
         if service and service.http_route and not self._cache.http_routes.is_served:
             warnings += ("router.route makes no HTTPRoute: this cluster has no Gateway API",)
-        if service and not blocker:
+        if service and (service.stopped or not obstacle):
             warnings += await self._ensure_prefetch(snapshot, service)
         if state and state.prefetched:
             warnings += state.prefetched.warnings
@@ -168,8 +168,7 @@ class Reconciler:
         except NameTaken as error:
             problem = Problem("NameTaken", str(error))
         except KubeError as error:
-            # A field of the wrong type makes server-side apply answer 500.
-            if error.status not in (400, 403, 422) and "typed patch" not in str(error):
+            if not error.is_refusal:
                 raise
             problem = Problem("InvalidPredictorSpec", f"the cluster refused it: {error}")
         self._blocked = _BlockedEdit(service, self._clock.time() + _RECHECK_PROBLEM_S, problem)

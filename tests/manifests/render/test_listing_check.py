@@ -43,6 +43,11 @@ def test_the_installation_may_switch_it_off_and_a_manifest_on_again():
     assert check_of(manifest(model=TWO_GPUS | on), env=OFF)
 
 
+def test_its_pod_stays_in_a_sandbox():
+    check = check_of(manifest(model=TWO_GPUS, runtimeClassName="gvisor"))
+    assert check["spec"]["template"]["spec"]["runtimeClassName"] == "gvisor"
+
+
 def test_its_pod_has_the_credentials_and_the_flags_and_needs_nothing_of_a_gpu_node():
     volumes = [
         {"name": "key", "secret": {"secretName": "google"}},

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +19,7 @@ from serve.weights.verify import BadFile
 from tests.serve.weights.stub_s3 import asked_range, serving
 from tests.serve.weights.test_cache import pull_to_cache
 from tests.serve.weights.test_s3 import contents, ignore_progress
+from tests.testbed.product import headrace
 
 pytestmark = pytest.mark.heavy
 URI = "hf://acme/model:refs/pr/1"
@@ -167,6 +169,15 @@ def test_a_missing_private_or_gated_model_is_bad_input(server, path, status):
     server.faults[path] = status
     with pytest.raises(BadInput, match=rf"{URI} was not found \({status}: Its words\.\)"):
         pull_to_cache(URI)
+
+
+@pytest.mark.parametrize(("status", "is_mistake"), [(401, False), (403, False), (404, True)])
+def test_a_listing_check_takes_no_refusal_for_a_mistake(server, tmp_path, status, is_mistake):
+    server.faults[REVISION_PATH] = status
+    options = "--for=vllm", "--link-dir=/mnt/models", f"--cause-file={tmp_path / 'cause'}"
+    done = headrace("check-listing", *options, URI, env={"HF_ENDPOINT": constants.ENDPOINT})
+    assert f"was not found ({status}" in done.stderr
+    assert (done.returncode == os.EX_DATAERR) == (tmp_path / "cause").exists() == is_mistake
 
 
 def test_a_name_that_the_hub_cannot_have_is_bad_input(server):

@@ -10,6 +10,7 @@ from headrace_core.kube.client import PODS, KubeError
 from headrace_core.kube.pods import condition
 from manifests.names import LISTING_CHECK_LABEL, MODEL_CONTAINER
 from tests.autoscaler.fleets.kubernetes.test_fleet import KEYED, running_scene
+from tests.autoscaler.fleets.kubernetes.test_siblings import PREFETCH, prefetch_nodes, put_node
 from tests.manifests.builders import TWO_GPUS
 
 pytestmark = [pytest.mark.looptime, pytest.mark.heavy]
@@ -28,11 +29,11 @@ def exited(code, message=""):
     return {"containerStatuses": [container]}
 
 
-async def put_pod(scene, status):
+async def put_pod(scene, status, name="check"):
     await scene.until(lambda: checks(scene), "a check")
     (check,) = checks(scene)
     pod = {"metadata": {"labels": check["metadata"]["labels"]}, "status": status}
-    scene.api.put(PODS.path("n", "check"), pod | {"spec": check["spec"]["template"]["spec"]})
+    scene.api.put(PODS.path("n", name), pod | {"spec": check["spec"]["template"]["spec"]})
 
 
 def reason(scene, name, kind):
@@ -83,6 +84,55 @@ async def test_the_revision_before_a_mistaken_edit_serves_on_and_the_next_edit_h
         assert checks(scene) != mistaken
         scene.put_service("a", metadata=KEYED)
         await scene.until(lambda: not checks(scene), "the check to go with its edit")
+
+
+async def test_only_a_check_that_passes_undoes_a_mistake_and_an_evicted_pod_has_no_say():
+    async with running_scene() as scene:
+        scene.put_service("c", model=TWO_GPUS)
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER))
+        await scene.until(lambda: POINTER in str(scene.status("c")), "the mistake")
+        for status in (exited(1, "the store is away"), exited(137) | {"phase": "Failed"}):
+            await put_pod(scene, status)
+            await asyncio.sleep(2 * PATIENCE_S)
+            assert (scene.deployment("c"), reason(scene, "c", "Ready")) == (None, "InvalidModel")
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER) | {"phase": "Failed"})
+        await put_pod(scene, exited(0), "successor")
+        await scene.until(lambda: scene.deployment("c"), "the revision")
+
+
+async def test_a_held_edit_leaves_the_prefetch_alone_and_a_stop_removes_both():
+    async with running_scene() as scene:
+        put_node(scene, "one", 8)
+        scene.put_service("c", model=TWO_GPUS, metadata=PREFETCH, minReplicas=0)
+        await put_pod(scene, exited(0))
+        await scene.until(lambda: prefetch_nodes(scene) and not checks(scene), "a prefetch")
+        edit = {"uri": "s3://models/typo", "model": TWO_GPUS, "minReplicas": 0}
+        scene.put_service("c", metadata=PREFETCH, **edit)
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER))
+        await scene.until(lambda: POINTER in str(scene.status("c")), "the mistake")
+
+        def with_typo():
+            deployments = (o for o in scene.api.objects.values() if o.get("kind") == "Deployment")
+            return [o for o in deployments if "typo" in str(o)]
+
+        assert with_typo() == checks(scene)
+        stop = {"annotations": PREFETCH["annotations"] | {"serving.kserve.io/stop": "true"}}
+        scene.put_service("c", metadata=stop, **edit)
+        await scene.until(lambda: not prefetch_nodes(scene) and not with_typo(), "both to go")
+
+
+async def test_a_hiccup_of_the_api_server_does_not_skip_the_check():
+    failures = [KubeError(503, "etcd has no leader")]
+
+    async def fail_once(method, path):
+        if "-check-" in path and failures:
+            raise failures.pop()
+
+    async with running_scene() as scene:
+        scene.api.before_request = fail_once
+        scene.put_service("c", model=TWO_GPUS)
+        await scene.until(lambda: checks(scene), "the check")
+        assert (failures, scene.deployment("c")) == ([], None)
 
 
 @pytest.mark.parametrize("status", [exited(1, "access denied"), exited(2), UNSCHEDULABLE])
