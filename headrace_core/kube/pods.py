@@ -120,7 +120,9 @@ def _container_problem(pod: Object, container: Object) -> Problem | None:
     if not terminated or not terminated["exitCode"] or container["ready"]:
         return None
     # The first restart is immediate. Only from the second on does the kubelet back off.
-    failed_again = container["restartCount"] > 0 and _run_time_s(terminated) < _CRASH_LOOP_RUN_S
+    # A container that is created and not yet started counts as a restart, and has not failed.
+    restarts_before = container["restartCount"] - (not dig(container, "state", "terminated"))
+    failed_again = restarts_before > 0 and _run_time_s(terminated) < _CRASH_LOOP_RUN_S
     crash_looping = reason == "CrashLoopBackOff" or failed_again
     transient = bool(dig(container, "state", "running")) or not crash_looping
     if terminated.get("reason") == "OOMKilled":

@@ -39,7 +39,7 @@ def no_answer_lost(cluster, namespace):
     with steady_streams(cluster.openai, 4, f"{namespace}/demo") as streams:
         wait_until(lambda: streams.answers or streams.failures, "a first, undisturbed answer")
         yield
-    assert streams.failures == []
+    assert streams.failures == [], streams.failures
     assert len(set(streams.answers)) == 1
 
 

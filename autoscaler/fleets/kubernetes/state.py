@@ -52,6 +52,7 @@ def read_state(
     split = read_split(snapshot, snapshot.latest, replicas, now_s)
     refusal = snapshot.rejection or read_blocking_problem(snapshot.manifest)
     problem = refusal or rollout_problem(snapshot, split, now_s)
+    is_lasting = problem is not None and not problem.transient
     starting = any(replica.starting for replica in replicas)
     counts = [_wanted_count(snapshot, item, replicas) for item in snapshot.revision_objects]
     namespaces = settings.bare_name_namespaces
@@ -60,7 +61,7 @@ def read_state(
         replicas=tuple(sorted(replicas, key=lambda replica: replica.id)),
         size=sum(counts) if split.canary else max(counts, default=0),
         problem=problem.message if problem else "",
-        unavailable=bool(problem) and not starting and not _can_recover(snapshot, split, reported),
+        unavailable=is_lasting and not starting and not _can_recover(snapshot, split, reported),
         bare_name_allowed=not namespaces or service.namespace in namespaces,
         is_leader=False,
         notes=service_warnings(service, snapshot.latest)

@@ -1,4 +1,4 @@
-"""How a gang is read from the informers when one of its two nodes is drained or lost."""
+"""How a gang is read from the informers when a node is drained or lost, or a rank dies."""
 
 import itertools
 
@@ -39,9 +39,9 @@ class Cluster:
     def put_gang(self, name):
         self._put(self.cache.children["StatefulSet"], self._gang, name=name)
 
-    def put_rank(self, rank, deleted_for=None):
+    def put_rank(self, rank, deleted_for=None, container=None):
         labels = {names.GANG_LABEL: "old", ORDINAL_LABEL: str(rank)}
-        conditions = [{"type": "Ready", "status": "True"}]
+        conditions = [{"type": "Ready", "status": str(not container)}]
         if deleted_for:
             conditions.append({"type": "DisruptionTarget", "reason": deleted_for})
         pod = {
@@ -50,16 +50,19 @@ class Cluster:
                 "labels": self._gang["metadata"]["labels"] | labels,
             },
             "spec": self._gang["spec"]["template"]["spec"] | {"nodeName": f"node{rank}"},
-            "status": {"conditions": conditions},
+            "status": {
+                "conditions": conditions,
+                "containerStatuses": [container] if container else [],
+            },
         }
         self._put(self.cache.pods, pod, **(DELETED if deleted_for else {}))
 
     def snapshot(self):
         return self.cache.snapshot(self.key, lambda name: None)
 
-    def state(self, now_s=1):
-        snapshot, ready = self.snapshot(), Probe("", ReplicaStatus(phase="ready"))
-        probes = {pod["metadata"]["uid"]: ready for pod in snapshot.pods}
+    def state(self, now_s=1, phases=("ready", "ready")):
+        snapshot = self.snapshot()
+        probes = {f"old-{n}": Probe("", ReplicaStatus(phase=p)) for n, p in enumerate(phases)}
         return read_state(snapshot, snapshot.service, probes, Access(), self.cache.settings, now_s)
 
     def _put(self, informer, item, **fields):
@@ -96,3 +99,29 @@ def test_a_lost_node_s_pod_holds_gpus_until_it_is_deleted_and_again_once_the_nod
     cluster.put_node("node1")
     assert gpus_and_lost_pods() == (4, 0)
     assert not cluster.state().ready  # it drains, and does not stand in
+
+
+def exited(restarts, state=None):
+    """Makes the status of a container that has failed after 10 s, and is in `state` since."""
+    times = {"startedAt": "1970-01-01T00:00:00Z", "finishedAt": "1970-01-01T00:00:10Z"}
+    end = {"terminated": {"exitCode": 1, **times}}
+    container = {"name": "c", "ready": False, "restartCount": restarts}
+    return container | ({"state": state, "lastState": end} if state else {"state": end})
+
+
+def test_requests_wait_through_a_gang_s_first_restart_in_whatever_order_it_is_reported():
+    running = {"running": {"startedAt": "1970-01-01T00:00:11Z"}}
+    by_kubelet = [None, exited(0), exited(1, {"waiting": {}}), exited(1, running)]
+    cluster = Cluster()
+    for containers in itertools.product(by_kubelet, repeat=2):
+        for rank, container in enumerate(containers):
+            cluster.put_rank(rank, container=container)
+        for phases in itertools.product(("ready", "failed", "loading"), repeat=2):
+            assert not cluster.state(12, phases).unavailable, (containers, phases)
+
+
+def test_requests_are_failed_once_a_restarted_rank_has_failed_too():
+    cluster = Cluster()
+    for container in (exited(1), exited(1, {"waiting": {"reason": "CrashLoopBackOff"}})):
+        cluster.put_rank(0, container=container)
+        assert cluster.state(12, ("loading", "loading")).unavailable
