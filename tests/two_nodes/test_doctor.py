@@ -106,8 +106,13 @@ def test_a_firewall_between_the_nodes_is_found(cluster, namespace):
     doctor(*args, env=cluster.env).says("path", "ok", "2 gateway(s) reach 1 replica(s)")
 
     (pod,) = cluster.pods(namespace)
-    with firewall(cluster, "node2", pod["status"]["podIP"]):
+
+    def failed_findings():
         findings = doctor(*args, env=cluster.env)
+        return any(row["status"] == "failed" for row in findings.of("path")) and findings
+
+    with firewall(cluster, "node2", pod["status"]["podIP"]):
+        findings = wait_until(failed_findings, "the gateways' last probes to expire")
     findings.says("path", "failed", f"cannot reach {pod['metadata']['name']}", "firewall")
 
 

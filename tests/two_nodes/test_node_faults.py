@@ -36,11 +36,17 @@ def pool(cluster, namespace):
                 cluster.kubectl("delete", "pod", "-n", SYSTEM, pods[0]["metadata"]["name"])
     cluster.kubectl("rollout", "status", "-n", SYSTEM, "deployment")
     pool = Pool(cluster, namespace)
-    if nodes_of([leader := wait_until(pool.leader, "a leader")]) == ["node1"]:
+
+    def leads_on_node2():
+        """Deletes a leader on node1. Its successor there may win the Lease again."""
+        if nodes_of([leader := wait_until(pool.leader, "a leader")]) == ["node2"]:
+            return True
         with cordoned(cluster, "node2"):
             cluster.kubectl("delete", "pod", "-n", SYSTEM, leader["metadata"]["name"])
         cluster.kubectl("rollout", "status", "-n", SYSTEM, "deployment")
-    assert nodes_of([wait_until(pool.leader, "a leader")]) == ["node2"]
+        return False
+
+    wait_until(leads_on_node2, "the leader to be on node2")
     yield pool
     cluster.kubectl("uncordon", "node2")
 
