@@ -1,4 +1,4 @@
-"""Sends boto3's requests for ranges over connections that are cheap to open and to read.
+"""Sends boto3's requests for ranges over connections that are cheap to open.
 
 boto3 takes no TLS context, and loads the CAs again for each of its connections. It still signs
 these requests, follows their redirects and parses their errors.
@@ -15,7 +15,6 @@ from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
 from serve.weights.download import MAX_THREADS
-from serve.weights.tls import with_batched_reads
 
 
 class RangeTransport:
@@ -33,7 +32,7 @@ class RangeTransport:
             maxsize=MAX_THREADS,
             timeout=timeout,
             retries=False,
-            ssl_context=with_batched_reads(context),
+            ssl_context=context,
             cert_reqs=context.verify_mode,
         )
 

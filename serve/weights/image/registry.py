@@ -26,7 +26,6 @@ from serve.weights.source import (
     StoreUnreachable,
     is_busy_status,
 )
-from serve.weights.tls import with_batched_reads
 
 _TIMEOUT = httpx.Timeout(30, connect=15)
 _MAX_DOCUMENT_BYTES = 4 << 20  # what registries accept of a manifest
@@ -53,7 +52,7 @@ class Registry:
                 headers={"accept-encoding": "identity"},
                 follow_redirects=True,
                 timeout=_TIMEOUT,
-                verify=with_batched_reads(httpx.create_ssl_context()),
+                verify=httpx.create_ssl_context(),
             )
         except OSError as error:
             raise BadInput(f"SSL_CERT_FILE cannot be read: {error.strerror}") from None
