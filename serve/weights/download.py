@@ -3,6 +3,7 @@
 import logging
 import resource
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import psutil
 
-from headrace_core.cpus import available_cpus
 from headrace_core.errors import HeadraceError
 from serve.weights.disk import DirtyPageLimiter
 from serve.weights.partial_file import PartialFile
@@ -26,10 +26,12 @@ from serve.weights.verify import BadFile
 log = logging.getLogger(__name__)
 
 # S3 limits the speed of each connection, so the threads are doubled while the CPU has time to
-# spare. Once it has none, more threads only slow each other down.
-_INITIAL_THREADS = 8
+# spare. They share the GIL, so once they fill a core, more only slow each other down.
+_INITIAL_THREADS = 2
 MAX_THREADS = 128
-_MAX_CPU_PERCENT = 75
+_MAX_OWN_CPUS = 0.8
+# On a busy machine this process uses little CPU, and many threads would get no more.
+_BUSY_MACHINE_PERCENT, _THREADS_ON_BUSY_MACHINE = 90, 8
 _GROWTH_INTERVAL_S = 0.1
 _DESCRIPTORS_PER_THREAD = 4  # a socket, the file, its journal, and one for the rest of the process
 MAX_FETCHES = 3  # of a file that does not match its hash
@@ -53,15 +55,16 @@ def download(
 
 
 class _CpuMeter:
-    """Measures how busy the CPUs are that this process may use."""
+    """Measures this process's CPU since it was made, so that one pause of the disk says little."""
 
     def __init__(self) -> None:
-        self._process, self._cpus = psutil.Process(), available_cpus()
-        self.busy_percent()
+        self._began_s, self._began_cpu_s = time.monotonic(), time.process_time()
+        psutil.cpu_percent()
 
-    def busy_percent(self) -> float:
-        """Returns the use since the last call. A container can be at its limit on an idle host."""
-        return max(psutil.cpu_percent(), self._process.cpu_percent() / self._cpus)
+    def has_room_for_more(self, threads: int) -> bool:
+        own_cpus = (time.process_time() - self._began_cpu_s) / (time.monotonic() - self._began_s)
+        is_busy = psutil.cpu_percent() >= _BUSY_MACHINE_PERCENT
+        return own_cpus < _MAX_OWN_CPUS and (not is_busy or threads < _THREADS_ON_BUSY_MACHINE)
 
 
 def _max_threads() -> int:
@@ -117,8 +120,8 @@ class _Downloader:
                     if self._stop.wait(_GROWTH_INTERVAL_S):
                         return
                     self._count(0)  # lets the caller stop a download in which nothing arrives
-                    if cpu.busy_percent() < _MAX_CPU_PERCENT and self._queue.needs_threads:
-                        wanted = min(2 * threads, max_threads)
+                    if cpu.has_room_for_more(threads) and self._queue.needs_threads:
+                        wanted, cpu = min(2 * threads, max_threads), _CpuMeter()
             finally:
                 self._end()
 
