@@ -91,7 +91,7 @@ def add_block(
 
 
 def count_compared(canary: Results, stable: Results, *, is_share_even: bool) -> int:
-    """Returns how many of a block's canary requests `add_block` judges the latency of."""
+    """Counts the canary's requests in a block whose latency is compared with a stable one's."""
     if is_share_even:
         return min(canary.timed_trials, stable.timed_trials)
     return max(

@@ -68,9 +68,8 @@ class ServiceQueue:
         self._ramping = [*self._backends.values(), *self._draining.values()]
         self._assign_backends()
         if not route.canary_percent:  # requests that waited for a canary move to the stable queue
-            for request in [
-                request for request in self._canary.queue if not request.chose_revision
-            ]:
+            movable = [request for request in self._canary.queue if not request.chose_revision]
+            for request in movable:
                 self._stop_waiting(request, now_s)
                 self._start_waiting(request, now_s)
         self.dispatch(now_s)
