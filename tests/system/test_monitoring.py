@@ -43,6 +43,7 @@ def system(tmp_path_factory):
     with up(folder, "--gpus=2", "--spares=0", env={"HEADRACE_LOG_FORMAT": "json"}) as running:
         running.replica = running.wait_for("demo", ready=1)["replicas"][0]
         assert complete(running, model="kept").is_success
+        running.wait_for("kept", ready=1, needed=0)
         write(folder / "late.yaml", synthetic_service("late", one_gpu, minReplicas=2))
         write(folder / "refused.yaml", synthetic_service("refused", minReplicas=-1))
         running.wait_for("late", gpus=1, waiting_for_gpus=1)
