@@ -25,6 +25,7 @@ class LevelDetector:
 
     def __init__(self, config: PolicyConfig, arrivals: Series) -> None:
         self.ready_for_s = 0.0  # how long the number of ready replicas has not changed
+        self.remaining_clients = 0.0  # of the last level, those that have not been seen to leave
         self._config, self._arrivals = config, arrivals
         self._completions = Series(config.max_level_s)
         self._concurrency = Extremes(config.max_level_s)
@@ -38,6 +39,8 @@ class LevelDetector:
         traffic = observation.traffic
         self._completions.add(traffic.completions_per_s, now_s)
         self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
+        _, recent = self._concurrency.within(self._config.level_s)
+        self.remaining_clients = min(self.remaining_clients, recent)
         is_regular = elapsed_s <= self._config.max_reading_gap_s
         self._regular_for_s = self._regular_for_s + elapsed_s if is_regular else 0
         self.ready_for_s += elapsed_s
@@ -56,7 +59,11 @@ class LevelDetector:
         if level:
             self._last_high, self._last_s = level.high, now_s
             is_paced = abs(level.high - self._paced_high) <= self._tolerance(level.high)
-            return None if is_paced and now_s < self._paced_until_s else level
+            if is_paced and now_s < self._paced_until_s:
+                self.remaining_clients = 0
+                return None
+            self.remaining_clients = level.low if level.has_completions else 0
+            return level
         just_shrank = self._ready_fell and self.ready_for_s < longest_s
         if just_shrank and now_s - self._last_s < longest_s:
             _, present = self._concurrency.within(1)

@@ -87,6 +87,8 @@ class DemandEstimator:
             return Demand("concurrency", target, fewest, fewest, most, blind_ceiling)
         # Few arrivals, as of very long requests, bound the load less than the concurrency does.
         high = max(low, min(high, self._level.busiest() * service_s / service_time.at_s(1)))
+        # A closed loop's readings waver on a busy machine, and its arrivals understate its clients.
+        high = max(high, self._level.remaining_clients)
 
         ceiling = traffic.running + traffic.waiting + traffic.refusals_per_s * service_s
         rate = min(load, ceiling) / service_s

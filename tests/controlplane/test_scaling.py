@@ -1,6 +1,5 @@
 """Scaling, and the failover of the autoscaler's leader."""
 
-import re
 from contextlib import contextmanager
 
 import pytest
@@ -135,9 +134,7 @@ def test_it_survives_its_leader_and_the_api_server(cluster, namespace):
             wait_until(lambda: lease() != renewed, "a renewal of the Lease")
         with users(cluster, namespace, 5) as more:
             cluster.wait_for(namespace, ready=4)
-        # Just after a step up, the count may dip back to 3. It must never go below.
-        steps = re.findall(r"(\d+) -> (\d+)", "\n".join(scaling_events(cluster, namespace)))
-        assert {new for old, new in steps if int(old) >= 3} in ({"4"}, {"3", "4"})
+        assert "ScaledDown" not in cluster.kubectl("get", "-n", namespace, "events").stdout
     cluster.wait_for(namespace, ready=1)
     assert first.failures == more.failures == []
 

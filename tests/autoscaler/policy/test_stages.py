@@ -62,6 +62,27 @@ def test_one_late_reading_is_no_closed_loop():
         assert estimator.estimate(SEEN._replace(traffic=traffic), now_s).source == "offered load"
 
 
+def clients_traffic(clients):
+    """Returns the traffic of a closed loop on a busy machine, which ends 4 requests a second."""
+    return Traffic(
+        arrivals_per_s=4,
+        completions_per_s=4,
+        service_s_per_s=13,
+        mean_running=clients,
+        running=clients,
+    )
+
+
+@pytest.mark.parametrize("readings", [[18, 17, 17.5], [18, 18, 18, 9], [20, 16]])
+def test_a_closed_loop_that_is_no_longer_level_keeps_its_replicas_until_clients_leave(readings):
+    policy, size, sizes = Policy(), 3, []
+    for now_s, clients in enumerate([13] * 200 + [18] * 10 + readings * 12 + [12, 13] * 10):
+        seen = SEEN._replace(traffic=clients_traffic(clients), size=size, ready=size)
+        sizes.append(size := policy(seen, now_s).replicas)
+    assert sizes[199] == sizes[-1] == 3
+    assert set(sizes[209:-20]) == {4}
+
+
 def test_an_edit_of_the_metric_does_not_mix_units():
     estimator, traffic = DemandEstimator(CONFIG), full(waiting=0, arrivals_per_s=10)
     for now_s in range(100):
