@@ -82,18 +82,14 @@ def _load(terms: Terms, observation: Observation, config: PolicyConfig) -> str:
         load += f" ({demand.load / demand.service_s:.3g}/s of {demand.service_s:.3g} s each)"
     if count == replicas(demand.load):
         return f"{load} need {count} at {each}"
+    confirmed = f"of which the requests so far confirm {count}"
     if count < replicas(demand.low):
-        return (
-            f"{load} would need {replicas(demand.load)} at {each}, "
-            f"of which the requests so far confirm {count}"
-        )
+        return f"{load} would need {replicas(demand.load)} at {each}, {confirmed}"
     if count > max(1, replicas(demand.high)):
         return f"some of the load cannot be read, and it last needed {count}"
-    if not demand.low and count < replicas(demand.high):
-        return (
-            f"up to {demand.high:.1f} {unit} could need {replicas(demand.high)} at {each}, "
-            f"of which the requests so far confirm {count}"
-        )
-    if not demand.low:
-        return f"up to {demand.high:.1f} {unit} may need {count} at {each}"
-    return f"between {demand.low:.1f} and {demand.high:.1f} {unit} may need {count} at {each}"
+    most = f"{demand.high:.1f} {unit}"
+    if demand.low:
+        return f"between {demand.low:.1f} and {most} may need {count} at {each}"
+    if count < replicas(demand.high):
+        return f"up to {most} could need {replicas(demand.high)} at {each}, {confirmed}"
+    return f"up to {most} may need {count} at {each}"
