@@ -25,7 +25,7 @@ def main(out: Path) -> None:
         subprocess.run([*HEADRACE, "push", f"hf://{REAL}", uri], check=True)
         file = write(out / "demo.yaml", manifest("smollm2", uri, maxReplicas=3, scaleTarget=2))
         print("Starting the service; then a little over two minutes of load.")
-        with up(file) as system:
+        with up(file, env={"XDG_CACHE_HOME": f"{scratch}/cache"}) as system:
             system.wait_for(ready=1)
             target = [system.url, "--model=smollm2", f"--admin-url={system.admin_url}"]
             outputs = [f"--report={out}/report.html", f"--records={out}/records.jsonl"]

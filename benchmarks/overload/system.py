@@ -20,9 +20,8 @@ def running_system(folder: Path) -> Iterator[Up]:
     services = [_service("keyed", 1, {"headrace.dev/api-keys-file": "keys"}), _service("open", 1)]
     services += [_service(f"cold-{number}", 0) for number in range(COLD_SERVICES)]
     file = write(folder / "services.yaml", *services)
-    with up(
-        file, "--engine=synthetic", "--gpus=2", f"--gateway-memory={MEMORY_LIMIT_MIB}Mi"
-    ) as system:
+    options = ["--engine=synthetic", "--gpus=2", f"--gateway-memory={MEMORY_LIMIT_MIB}Mi"]
+    with up(file, *options, env={"XDG_CACHE_HOME": str(folder / "cache")}) as system:
         for name in ("keyed", "open"):
             system.wait_for(name, ready=1)
         yield system

@@ -9,6 +9,7 @@ import json
 import re
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import aiohttp
@@ -77,7 +78,10 @@ def main(out: Path) -> None:
         name: from_steps(parse_steps(steps), Lengths(100, 100), seed)
         for seed, (name, steps) in enumerate(_STEPS.items())
     }
-    with up(_MANIFESTS, _GPUS) as system:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        up(_MANIFESTS, _GPUS, env={"XDG_CACHE_HOME": cache}) as system,
+    ):
         system.wait_for("classify", desired=0)
         runs = asyncio.run(send_load(system, workloads))
         gpu_seconds = metric(system.admin_url, "headrace_autoscaler_gpu_seconds_total")
