@@ -31,6 +31,10 @@ app = Typer()
 _Status = dict[str, Any]
 _SortKey = Literal["namespace", "name", "health", "ready", "desired", "running", "queued", "gpus"]
 _COUNTS = ("ready", "starting", "draining", "desired", "running", "queued")
+_GATEWAYS_SILENT = (
+    "No gateway answers the autoscaler: no load and no errors are known, "
+    "so services may be worse than they look"
+)
 _HEALTH_STYLES = {  # the worst first
     "failing": "bold red",
     "degraded": "yellow",
@@ -67,11 +71,12 @@ def status(
     selection, words = Selection.parse(service, namespace, all_namespaces), words or []
     try:
         with server_url(url, context, AUTOSCALER, ADMIN_PORT) as url, http_client(url) as http:
-            services, refused = read_statuses(http), _read_refused(http)
+            services, overview = read_statuses(http), _read_overview(http)
     except NoPortForward:
         from headrace.cli.namespace_status import read_namespace_statuses
 
-        services, refused = asyncio.run(read_namespace_statuses(context, selection.namespace)), []
+        services, overview = asyncio.run(read_namespace_statuses(context, selection.namespace)), {}
+    refused = overview.get("refused", [])
     known = [*map(key_of, services), *filter(None, (edit["service"] for edit in refused))]
     chosen = set(selection.choose(known))
     services = [s for s in services if key_of(s) in chosen and _matches(s, words)]
@@ -83,16 +88,18 @@ def status(
     ]
     if sort or not as_json:  # the JSON has always had the oldest first
         services.sort(key=lambda each: (_rank(each, sort), split_key(key_of(each))))
+    fleet_problems = [_GATEWAYS_SILENT] if overview.get("gateways_are_silent") else []
+    fleet_problems += map(_describe_refused, refused)
     if as_json:
         print(json.dumps(services, indent=2))
-        for edit in refused:
-            print_warning(_describe_refused(edit))
+        for problem in fleet_problems:
+            print_warning(problem)
         return
     if services:
         _print_services(services)
     elif not refused:
         print_warning(describe_none("service", selection.namespace, words))
-    _print_problems(services, refused)
+    _print_problems(services, fleet_problems)
 
 
 def read_statuses(http: "httpx.Client") -> list[_Status]:
@@ -110,11 +117,11 @@ def key_of(service: _Status) -> str:
     return f"{service['namespace']}/{service['name']}"
 
 
-def _read_refused(http: "httpx.Client") -> list[dict[str, Any]]:
-    """Returns the refused edits that belong to no running service."""
-    response = http.get("/refused")
+def _read_overview(http: "httpx.Client") -> dict[str, Any]:
+    """Returns the dashboard's overview, which has the problems that are no running service's."""
+    response = http.get("/overview")
     # An older autoscaler has no such route.
-    return [] if response.status_code == 404 else list(response.raise_for_status().json())
+    return {} if response.status_code == 404 else dict(response.raise_for_status().json())
 
 
 def _health_of(service: _Status) -> dict[str, Any]:
@@ -155,14 +162,14 @@ def _print_services(services: Sequence[_Status]) -> None:
             out.print(strip_controls(f"{key_of(service)}: {line}"))
 
 
-def _print_problems(services: Sequence[_Status], refused: Sequence[dict[str, Any]]) -> None:
+def _print_problems(services: Sequence[_Status], fleet_problems: Sequence[str]) -> None:
     """Prints what is wrong, the worst first. It comes last, so that it does not scroll away."""
     lines = [
         (f"{key_of(service)}: {each['title']}: {each['message']}", each["severity"] == "critical")
         for service in sorted(services, key=lambda service: _rank(service, "health"))
         for each in _health_of(service)["conditions"]
     ]
-    lines += [(_describe_refused(edit), False) for edit in refused]
+    lines += [(problem, problem == _GATEWAYS_SILENT) for problem in fleet_problems]
     if lines:
         out.print("\nNeeds attention:" if services else "Needs attention:", style="bold")
     for line, is_critical in lines:

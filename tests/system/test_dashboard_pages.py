@@ -256,10 +256,6 @@ def test_the_page_follows_a_changing_fleet_and_recovers_from_lost_contact(page, 
         expect(page.locator("h1")).to_have_text("All 21 services are well")
         fleet.gateway_answers = False
         expect(page.locator("h1")).to_have_text("No gateway answers")
-        assert (
-            "headrace_autoscaler_gateways_silent 1.0"
-            in page.request.get(f"{fleet.url}/metrics").text()
-        )
         fleet.gateway_answers = True
         expect(page.locator("h1")).to_have_text("All 21 services are well")
         names(page).last.focus()

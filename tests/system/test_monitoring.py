@@ -3,7 +3,7 @@
 import json
 import re
 import subprocess
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import get_args
 
 import httpx
@@ -14,6 +14,7 @@ from autoscaler.observability.health import Kind
 from tests.system.synthetic import complete, synthetic_service
 from tests.testbed import PROJECT, TESTBED
 from tests.testbed.jobs import gpus
+from tests.testbed.pretend_fleet import PretendFleet
 from tests.testbed.product import Running, headrace, up, write
 from tests.testbed.streams import steady_streams
 from tests.testbed.waiting import free_port
@@ -25,6 +26,9 @@ RETENTION = "autoscaling.knative.dev/scale-to-zero-pod-retention-period"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]
 ALERTS = {rule["alert"]: rule["expr"] for rule in RULES["groups"][0]["rules"]}
 PANELS = json.loads((MONITORING / "grafana.json").read_text())["panels"]
+needs_prometheus = pytest.mark.skipif(
+    not PROMETHEUS_BIN.exists(), reason="needs Prometheus: tests/testbed/install.sh prometheus"
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,41 +57,47 @@ def system(tmp_path_factory):
 @pytest.fixture(scope="module")
 def targets(system):
     """Gives the metrics addresses of the gateway, the autoscaler and a replica."""
-    if not PROMETHEUS_BIN.exists():
-        pytest.skip("needs Prometheus: tests/testbed/install.sh prometheus")
     (gateway,) = system.processes("headrace gateway")
     gateway_admin_port = re.search(r"--admin-port=(\d+)", " ".join(gateway.cmdline()))[1]
     urls = [f"http://127.0.0.1:{gateway_admin_port}", system.admin_url, system.replica["url"]]
     return [url.removeprefix("http://") for url in urls]
 
 
-def test_every_panel_has_data_and_the_alerts_fire_for_the_right_services(system, targets, tmp_path):
-    # The labels that the PodMonitor gives a replica.
-    replica = {"targets": targets[2:], "labels": {"namespace": "default", "service": "demo"}}
-    job = {"job_name": "headrace", "static_configs": [{"targets": targets[:2]}, replica]}
-    write(tmp_path / "rules.yaml", RULES)
+@contextmanager
+def running_prometheus(folder, *static_configs):
+    """Yields a Prometheus that has our rules, and scrapes the targets every second."""
+    write(folder / "rules.yaml", RULES)
     settings = {
         "global": {"scrape_interval": "1s"},
-        "scrape_configs": [job],
+        "scrape_configs": [{"job_name": "headrace", "static_configs": list(static_configs)}],
         "rule_files": ["rules.yaml"],
     }
     port = free_port()
     command = [
         PROMETHEUS_BIN / "prometheus",
-        f"--config.file={write(tmp_path / 'settings.yaml', settings)}",
+        f"--config.file={write(folder / 'settings.yaml', settings)}",
     ]
-    command += [f"--storage.tsdb.path={tmp_path}/data", f"--web.listen-address=127.0.0.1:{port}"]
+    command += [f"--storage.tsdb.path={folder}/data", f"--web.listen-address=127.0.0.1:{port}"]
     with closing(Running(command, port, {})) as prometheus:
+        yield prometheus
 
-        def service_specs_in(query):
-            """Returns the `service` label of each series for which the query has a value."""
-            answer = prometheus.http.get("/api/v1/query", params={"query": query})
-            assert answer.status_code != 400, answer.text
-            series = answer.raise_for_status().json()["data"]["result"]
-            return {s["metric"].get("service") for s in series if s["value"][1] != "NaN"}
+
+def services_in(prometheus, query):
+    """Returns the `service` label of each series for which the query has a value."""
+    answer = prometheus.http.get("/api/v1/query", params={"query": query})
+    assert answer.status_code != 400, answer.text
+    series = answer.raise_for_status().json()["data"]["result"]
+    return {s["metric"].get("service") for s in series if s["value"][1] != "NaN"}
+
+
+@needs_prometheus
+def test_every_panel_has_data_and_the_alerts_fire_for_the_right_services(system, targets, tmp_path):
+    # The labels that the PodMonitor gives a replica.
+    replica = {"targets": targets[2:], "labels": {"namespace": "default", "service": "demo"}}
+    with running_prometheus(tmp_path, {"targets": targets[:2]}, replica) as prometheus:
 
         def firing_for(alert):
-            return service_specs_in(ALERTS[alert])
+            return services_in(prometheus, ALERTS[alert])
 
         def after_failures(query):
             """Keeps errors and refusals recent, and returns the query's services."""
@@ -95,7 +105,7 @@ def test_every_panel_has_data_and_the_alerts_fire_for_the_right_services(system,
                 body = {"model": "broken", "prompt": "a"}
                 headers = {"authorization": f"Bearer {key}"}
                 system.http.post("/v1/completions", json=body, headers=headers)
-            return service_specs_in(query)
+            return services_in(prometheus, query)
 
         with steady_streams(system.openai, 4, "demo"):
             for target in (target for panel in PANELS for target in panel["targets"]):
@@ -125,14 +135,28 @@ def test_every_panel_has_data_and_the_alerts_fire_for_the_right_services(system,
         quiet = {f"Headrace{name}" for name in (*quiet, "GatewaysSilent", "NoLeader")}
         assert {*expected_services, *quiet} == set(ALERTS)
         assert not any("demo" in firing_for(alert) for alert in quiet)
-        assert not firing_for("HeadraceNoLeader")
-        assert not firing_for("HeadraceGatewaysSilent")
-        (autoscaler,) = system.processes("headrace autoscaler")
-        autoscaler.suspend()
-        prometheus.wait_until(
-            lambda: service_specs_in(ALERTS["HeadraceNoLeader"]), "HeadraceNoLeader to fire"
-        )
-        autoscaler.resume()
+
+
+@needs_prometheus
+def test_the_alerts_and_status_say_when_the_gateways_or_the_leader_are_gone(tmp_path):
+    fleet = PretendFleet(tmp_path)
+    fleet.put("n/a")
+    with running_prometheus(tmp_path, {"targets": [fleet.url.removeprefix("http://")]}) as server:
+
+        def wait_for_only(*alerts):
+            def firing():
+                names = ("HeadraceGatewaysSilent", "HeadraceNoLeader")
+                return tuple(name for name in names if services_in(server, ALERTS[name]))
+
+            server.wait_until(lambda: firing() == alerts, f"only {alerts} to fire")
+
+        with fleet.serving():
+            wait_for_only()
+            fleet.gateway_answers = False
+            wait_for_only("HeadraceGatewaysSilent")
+            assert "No gateway answers" in headrace("status", "--url", fleet.url).stdout
+            assert "No gateway answers" in headrace("status", "--url", fleet.url, "--json").stderr
+        wait_for_only("HeadraceNoLeader")
 
 
 def test_every_kind_of_condition_has_one_alert():
@@ -154,6 +178,7 @@ def test_a_hand_over_is_on_the_timelines_of_both_services(system):
         assert event["text"] == text and "it was only kept" in event["detail"]
 
 
+@needs_prometheus
 def test_metrics_follow_prometheus_conventions(system, targets):
     system.http.post("/v1/completions", json={"model": "demo", "prompt": "a", "stream": True})
     for target in targets:
