@@ -1,9 +1,7 @@
 """Downloads files as parallel byte ranges, written straight into place, in constant memory."""
 
 import logging
-import resource
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +9,13 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-import psutil
-
 from headrace_core.errors import HeadraceError
+from serve.weights.connections import (
+    INITIAL_CONNECTIONS,
+    CpuMeter,
+    has_room_for_more,
+    max_connections,
+)
 from serve.weights.disk import DirtyPageLimiter
 from serve.weights.partial_file import PartialFile
 from serve.weights.range_queue import RangeQueue
@@ -25,15 +27,7 @@ from serve.weights.verify import BadFile
 
 log = logging.getLogger(__name__)
 
-# S3 limits the speed of each connection, so the threads are doubled while the CPU has time to
-# spare. They share the GIL, so once they fill a core, more only slow each other down.
-_INITIAL_THREADS = 2
-MAX_THREADS = 128
-_MAX_OWN_CPUS = 0.8
-# On a busy machine this process uses little CPU, and many threads would get no more.
-_BUSY_MACHINE_PERCENT, _THREADS_ON_BUSY_MACHINE = 90, 8
 _GROWTH_INTERVAL_S = 0.1
-_DESCRIPTORS_PER_THREAD = 4  # a socket, the file, its journal, and one for the rest of the process
 MAX_FETCHES = 3  # of a file that does not match its hash
 _MAX_FAILED_OFFERS = 3  # of one range
 
@@ -52,26 +46,6 @@ def download(
     """
     (folder / JOURNAL_FOLDER).mkdir(parents=True, exist_ok=True)
     _Downloader(source, files, folder, progress, retries, supplier).run()
-
-
-class _CpuMeter:
-    """Measures this process's CPU since it was made, so that one pause of the disk says little."""
-
-    def __init__(self) -> None:
-        self._began_s, self._began_cpu_s = time.monotonic(), time.process_time()
-        psutil.cpu_percent()
-
-    def has_room_for_more(self, threads: int) -> bool:
-        own_cpus = (time.process_time() - self._began_cpu_s) / (time.monotonic() - self._began_s)
-        is_busy = psutil.cpu_percent() >= _BUSY_MACHINE_PERCENT
-        return own_cpus < _MAX_OWN_CPUS and (not is_busy or threads < _THREADS_ON_BUSY_MACHINE)
-
-
-def _max_threads() -> int:
-    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if descriptors == resource.RLIM_INFINITY:
-        return MAX_THREADS
-    return min(MAX_THREADS, descriptors // _DESCRIPTORS_PER_THREAD)
 
 
 class _Downloader:
@@ -99,7 +73,7 @@ class _Downloader:
         self._bad_fetches: Counter[File] = Counter()
         self._store_only: set[File] = set()
         self._errors: list[BaseException] = []
-        self._dirty_pages = DirtyPageLimiter()
+        self._dirty_pages, self._cpu = DirtyPageLimiter(), CpuMeter()
 
     def run(self) -> None:
         self._count(0)
@@ -109,10 +83,10 @@ class _Downloader:
             raise self._errors[0]
 
     def _run_threads(self) -> None:
-        max_threads, threads, cpu = _max_threads(), 0, _CpuMeter()
+        max_threads, threads = max_connections(), 0
         with ThreadPoolExecutor(max_threads, "download") as pool:
             try:
-                wanted = _INITIAL_THREADS
+                wanted = INITIAL_CONNECTIONS
                 while True:
                     for _ in range(threads, wanted):
                         pool.submit(self._work)
@@ -120,8 +94,9 @@ class _Downloader:
                     if self._stop.wait(_GROWTH_INTERVAL_S):
                         return
                     self._count(0)  # lets the caller stop a download in which nothing arrives
-                    if cpu.has_room_for_more(threads) and self._queue.needs_threads:
-                        wanted, cpu = min(2 * threads, max_threads), _CpuMeter()
+                    if has_room_for_more(threads, *self._cpu.read()) and self._queue.needs_threads:
+                        wanted = min(2 * threads, max_threads)
+                        self._cpu.restart()
             finally:
                 self._end()
 
@@ -216,6 +191,7 @@ class _Downloader:
                 if chunk:
                     self._count(len(chunk))
                     self._dirty_pages.add(target.path, len(chunk))
+                    self._cpu.count_this_thread()
                     on_chunk()
         if missing_bytes := part.size - target.arrived[part].size:
             raise StoreUnreachable(f"{part.file.path} ended {missing_bytes} bytes early")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import httpx
 
 from headrace_core.errors import BadInput, HeadraceError
-from serve.weights.download import MAX_THREADS
+from serve.weights.connections import MAX_CONNECTIONS
 from serve.weights.source import (
     CHUNK_BYTES,
     MAX_REASON_CHARACTERS,
@@ -43,7 +43,9 @@ class HttpStore:
                 headers={"accept-encoding": "identity"},
                 event_hooks={"request": [authorize]},
                 follow_redirects=True,
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=MAX_THREADS),
+                limits=httpx.Limits(
+                    max_connections=None, max_keepalive_connections=MAX_CONNECTIONS
+                ),
                 timeout=_TIMEOUT,
             )
         except OSError as error:

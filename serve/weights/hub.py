@@ -15,7 +15,7 @@ from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.text import abridge
 from manifests.stores.gguf import whole_name
 from manifests.stores.hub import HubUri
-from serve.weights.download import MAX_THREADS
+from serve.weights.connections import MAX_CONNECTIONS
 from serve.weights.listing import call_with_deadline
 from serve.weights.source import (
     CHUNK_BYTES,
@@ -51,7 +51,7 @@ class HubSource:
         self._resolve_locks: dict[File, threading.Lock] = {}
         self._http = httpx.Client(
             follow_redirects=True,  # which drops the token on the way to another host
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=MAX_THREADS),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=MAX_CONNECTIONS),
             timeout=httpx.Timeout(self._read_timeout_s, connect=_CONNECT_TIMEOUT_S),
         )
 

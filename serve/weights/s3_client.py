@@ -18,7 +18,7 @@ from botocore.config import Config
 from headrace_core.errors import BadInput, HeadraceError
 from headrace_core.text import abridge
 from manifests.stores.s3 import S3Uri
-from serve.weights.download import MAX_THREADS
+from serve.weights.connections import MAX_CONNECTIONS
 from serve.weights.s3_transport import RangeTransport
 from serve.weights.source import (
     MAX_REASON_CHARACTERS,
@@ -158,7 +158,7 @@ class S3Bucket:
                 read_timeout=read_timeout_s,
                 retries={"mode": "standard", "total_max_attempts": max_attempts},
                 ignore_configured_endpoint_urls=True if aws else None,
-                max_pool_connections=MAX_THREADS,
+                max_pool_connections=MAX_CONNECTIONS,
                 # Many S3-compatible servers refuse the checksums that boto3 adds by default.
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",

@@ -14,7 +14,7 @@ from botocore.awsrequest import AWSPreparedRequest, AWSResponse
 from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
-from serve.weights.download import MAX_THREADS
+from serve.weights.connections import MAX_CONNECTIONS
 
 
 class RangeTransport:
@@ -29,7 +29,7 @@ class RangeTransport:
         else:
             context.load_verify_locations(authorities)
         self._pools = urllib3.PoolManager(
-            maxsize=MAX_THREADS,
+            maxsize=MAX_CONNECTIONS,
             timeout=timeout,
             retries=False,
             ssl_context=context,

@@ -15,7 +15,7 @@ from serve.replica.siblings.claims import Claims, Holder, Report
 from serve.replica.siblings.client import SiblingClient, SiblingFailed, SiblingSilent
 from serve.replica.siblings.server import FilePart
 from serve.weights.cache import WeightCache
-from serve.weights.download import MAX_THREADS
+from serve.weights.connections import MAX_CONNECTIONS
 from serve.weights.ranges import RANGE_BYTES, Range, split_into_ranges
 from serve.weights.source import File
 from serve.weights.supplier import Advice, Offer
@@ -46,7 +46,7 @@ class SharedModel:
         self._ranges = split_into_ranges(files)
         self._numbers = {part: number for number, part in enumerate(self._ranges)}
         self._client, self._siblings, self._is_serving = client, siblings, is_serving
-        self._claims, self._lock = Claims(boot_id, MAX_THREADS), threading.Lock()
+        self._claims, self._lock = Claims(boot_id, MAX_CONNECTIONS), threading.Lock()
         self._held_valid_until_s = -math.inf
         self._has_begun = self._has_exchanged = False
         self._wake = threading.Event()

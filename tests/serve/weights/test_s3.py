@@ -13,7 +13,7 @@ from urllib3 import HTTPResponse
 
 from headrace_core.errors import BadInput, HeadraceError
 from manifests.parse.uri import parse_uri
-from serve.weights import disk, download, ranges
+from serve.weights import disk, ranges
 from serve.weights.fetch import model_weights, pull
 from serve.weights.push import push
 from serve.weights.s3_client import S3Bucket, endpoint_url
@@ -111,7 +111,8 @@ def test_dirty_pages_stay_within_a_small_memory_limit(bucket, tmp_path, monkeypa
 
 def test_ranges_are_assembled_in_constant_memory(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(ranges, "RANGE_BYTES", 5_000_001)
-    monkeypatch.setattr(download, "MAX_THREADS", 8)  # memory grows with these, not with the file
+    # Memory grows with these, not with the file.
+    monkeypatch.setattr("serve.weights.connections.MAX_CONNECTIONS", 8)
     body = BIG * 40
     bucket.put({"m/big": body, "warm/a": b"a"})
     pull(bucket.uri("warm"), tmp_path / "warm", ignore_progress)
@@ -142,7 +143,7 @@ def test_a_connection_is_reused_for_the_next_range(strict_bucket, proxy, pulled,
 
     proxy.pace = count_connection
     monkeypatch.setattr(ranges, "RANGE_BYTES", 3_000_001)
-    monkeypatch.setattr(download, "MAX_THREADS", 1)
+    monkeypatch.setattr("serve.weights.connections.MAX_CONNECTIONS", 1)
     strict_bucket.put({"m/big": BIG * 3})
     assert pulled(strict_bucket.uri("m")) == {"big": BIG * 3}
     assert len(connections) == 1
