@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from autoscaler.fleets.interface import MAX_CAUSE_CHARS
 from autoscaler.fleets.kubernetes.replicas import revision_label
 from autoscaler.fleets.kubernetes.snapshot import ServiceSnapshot
+from autoscaler.fleets.kubernetes.status import read_blocking_problem
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer
 from headrace_core.kube.client import KubeError
 from headrace_core.kube.objects import Object
@@ -25,6 +26,7 @@ from headrace_core.kube.pods import (
 from manifests.names import LISTING_CHECK_VARIABLE, MODEL_CONTAINER
 
 PATIENCE_S = 60
+_INVALID_MODEL = "InvalidModel"
 _LISTING = Problem("ListingModel", "a pod without GPUs lists the model's files", transient=True)
 
 
@@ -42,7 +44,7 @@ class _Run:
     revision: str
     deadline_s: float
     # Once it is None it stays so, or a revision that the cluster refuses would be checked anew.
-    problem: Problem | None = _LISTING
+    problem: Problem | None
 
 
 class ListingCheck:
@@ -69,7 +71,7 @@ class ListingCheck:
     async def _follow(self, snapshot: ServiceSnapshot, deployment: Object) -> Problem | None:
         revision, now_s = revision_label(deployment), asyncio.get_running_loop().time()
         if not self._run or self._run.revision != revision:
-            self._run = _Run(revision, now_s + PATIENCE_S)
+            self._run = _Run(revision, now_s + PATIENCE_S, _known_problem(snapshot, revision))
         run = self._run
         if not run.problem:
             return None
@@ -97,6 +99,13 @@ class ListingCheck:
             raise
 
 
+def _known_problem(snapshot: ServiceSnapshot, revision: str) -> Problem:
+    """Returns the mistake that an earlier leader's check of this revision found, or `_LISTING`."""
+    stored = read_blocking_problem(snapshot.manifest)
+    was_checked = revision in map(revision_label, snapshot.listing_checks.deployments)
+    return stored if was_checked and stored and stored.reason == _INVALID_MODEL else _LISTING
+
+
 def _next_problem(problem: Problem, pods: Sequence[Object], is_hopeless: bool) -> Problem | None:
     """Returns what holds a revision back now. Only a check that passes undoes a known mistake."""
     ends = {
@@ -108,7 +117,7 @@ def _next_problem(problem: Problem, pods: Sequence[Object], is_hopeless: bool) -
     if failed := ends.get(os.EX_DATAERR):
         mistake = failed.get("message", "").strip()[:MAX_CAUSE_CHARS]
         hint = f"no replica is started for it, unless {LISTING_CHECK_VARIABLE} is false"
-        return Problem("InvalidModel", f"{mistake} ({hint})")
+        return Problem(_INVALID_MODEL, f"{mistake} ({hint})")
     if os.EX_OK in ends or (problem.transient and (ends or is_hopeless)):
         return None
     return problem

@@ -52,12 +52,14 @@ async def test_a_mistake_holds_the_revision_back_across_leaders_until_the_store_
         assert POINTER in scene.loop.states["n/c"].refused_edit.cause
         assert await scene.writes_during(3 * PATIENCE_S) == []
 
+        await put_pod(scene, exited(1, "the store is away"))  # so only the status has the mistake
         scene.give_lease_to("another")
         await scene.until(lambda: not scene.loop.states["n/c"].is_leader, "a standby", 20)
         scene.give_lease_to("")
         await asyncio.sleep(3 * PATIENCE_S)
         assert scene.loop.states["n/c"].is_leader
         assert not scene.deployment("c")
+        assert POINTER in scene.routes[-1].failure
 
         await put_pod(scene, exited(0))
         await scene.until(lambda: scene.deployment("c") and not checks(scene), "the revision")
