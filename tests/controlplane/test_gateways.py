@@ -28,7 +28,9 @@ pytestmark = pytest.mark.heavy
 
 def leader_metric(cluster, name, **labels):
     urls = [f"http://{pod['status']['podIP']}:8081" for pod in cluster.pods(SYSTEM, AUTOSCALERS)]
-    (leader,) = (url for url in urls if metric(url, "headrace_autoscaler_leader"))
+    leader, *_ = wait_until(
+        lambda: [url for url in urls if metric(url, "headrace_autoscaler_leader")], "a leader"
+    )
     return metric(leader, f"headrace_autoscaler_{name}", **labels)
 
 

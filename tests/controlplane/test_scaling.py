@@ -1,12 +1,13 @@
 """Scaling, and the failover of the autoscaler's leader."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
 from manifests.parse.merge import env_items
 from tests.testbed import compiling_vllm
-from tests.testbed.cluster_client import AUTOSCALERS, SYSTEM
+from tests.testbed.cluster_client import AUTOSCALERS, SYSTEM, pod_url
 from tests.testbed.product import manifest, metric
 from tests.testbed.proxy import proxy_to
 from tests.testbed.services import SLOW_TOKENS, names, no_pod_restarted, synthetic, users
@@ -52,12 +53,15 @@ def test_replicas_follow_steady_streams_and_another_service_sleeps_and_wakes(clu
 
 
 def test_the_busy_pod_stays_and_any_pod_drains_safely(cluster, namespace):
+    def busy_replicas(autoscaler):
+        answer = cluster.http.get(f"{pod_url(autoscaler, 8081)}/status/{namespace}/demo")
+        return [r["id"] for r in answer.raise_for_status().json()["replicas"] if r["running"]]
+
     cluster.apply(namespace, synthetic(minReplicas=3))
     cluster.wait_for(namespace, ready=3)
     with open_stream(cluster.http, f"{namespace}/demo", max_tokens=1200) as rest:
-        for _ in range(100):  # two seconds of it, by which time both autoscalers have seen it
-            next(rest)
-        (busy,) = (r["id"] for r in cluster.status(namespace)["replicas"] if r["running"])
+        for pod in cluster.pods(SYSTEM, AUTOSCALERS):
+            (busy,) = wait_until(partial(busy_replicas, pod), "an autoscaler to see the stream")
         cluster.apply(namespace, synthetic(minReplicas=1))
         wait_until(lambda: len(cluster.pods(namespace)) == 1, "one pod to be left")
         assert names(cluster.pods(namespace)) == {busy}

@@ -57,7 +57,7 @@ def api(request, real_model, tmp_path_factory):
             complete=server.openai.completions.create,
             metric=lambda name, **labels: metric(replica_url, f"headrace_replica_{name}", **labels),
             engine=engine,
-            status=lambda: httpx.get(f"{replica_url}/status").json(),
+            status=lambda: httpx.get(f"{replica_url}/status", timeout=60).json(),
         )
 
 

@@ -57,9 +57,9 @@ def test_the_dashboard_shows_pulls_failures_crashes_and_edits_as_they_come(page,
                 expect(page.locator(".figures")).to_contain_text("% less than")
                 first_token_chart = page.locator("[data-chart='Time to first token'] canvas")
                 system.wait_until(lambda: has_line(first_token_chart, BLUE), "the first-token line")
-            replica = system.status("demo")["replicas"][0]
-            system.replica_process(replica).kill()
-            expect(timeline).to_contain_text(f"{replica['id']} crashedit was killed")
+                replica = system.status("demo")["replicas"][0]
+                system.replica_process(replica).kill()
+                expect(timeline).to_contain_text(f"{replica['id']} crashedit was killed")
             write(file, synthetic_service(minReplicas=3, maxReplicas=2))
             refusal = re.compile(r"An edit is not applied.*all\.yaml:\d+: .*3 is above maxReplicas")
             expect(page.locator("#conditions")).to_contain_text(refusal)

@@ -29,7 +29,7 @@ class Gateway(Running):
         )
 
     def workers(self):
-        paths = httpx.get(f"{self.admin_url}/load").json()
+        paths = httpx.get(f"{self.admin_url}/load", timeout=60).json()
         return [psutil.Process(int(path.rpartition("/")[2])) for path in paths]
 
     def have_all_started(self):
@@ -83,6 +83,7 @@ def test_workers_serve_are_counted_are_replaced_and_drain(tmp_path):
                 system.wait_for(running=2)
 
             first.kill()
+            gateway.wait_until(lambda: not first.is_running(), "the worker to be reaped")
             gateway.wait_until(lambda: set(gateway.workers()) - {first, second}, "a successor")
             gateway.wait_until(gateway.have_all_started)
             (successor,) = set(gateway.workers()) - {second}

@@ -182,7 +182,7 @@ def test_a_hand_over_is_on_the_timelines_of_both_services(system):
 def test_metrics_follow_prometheus_conventions(system, targets):
     system.http.post("/v1/completions", json={"model": "demo", "prompt": "a", "stream": True})
     for target in targets:
-        text = httpx.get(f"http://{target}/metrics").text
+        text = httpx.get(f"http://{target}/metrics", timeout=60).text
         lint = subprocess.run(
             [PROMETHEUS_BIN / "promtool", "check", "metrics"],
             input=text,

@@ -58,8 +58,11 @@ def test_a_busy_victim_drains_and_a_caller_without_gpus_is_told_so(tmp_path):
             ]
             assert_finished(rest)
             system.wait_for("urgent", ready=1, gpus=1)
-            error = complete(system, model="hasty").json()["error"]
-        assert (error["code"], urgent.failures) == ("no_free_gpus", [])
+            # Its first request may time out before the gateway has heard what it waits for.
+            system.wait_until(
+                lambda: complete(system, model="hasty").json()["error"]["code"] == "no_free_gpus"
+            )
+        assert urgent.failures == []
 
 
 def test_pretend_gpus_are_refused_for_a_real_engine(tmp_path):

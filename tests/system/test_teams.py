@@ -40,9 +40,10 @@ def test_three_teams_get_a_right_bill_across_restarts(tmp_path):
         assert system.process.wait(120) == 0
     with up(file, "--gpus=1") as system:
         teams.url = system.url
+        teams.lab()
+        system.wait_until(lambda: bill_in(json.loads(usage(system, "--json"))) == teams.bill)
         with pytest.raises(openai.RateLimitError, match="200 tokens a day"):
             teams.support()
-        teams.lab()
         assert bill_in(json.loads(usage(system, "--json"))) == teams.bill
         rows = list(csv.DictReader(usage(system, "--csv", "--by-day", "--since=7d").splitlines()))
         assert {row["key"] for row in rows} == {"'=SUM(A1)", "lab", "search"}

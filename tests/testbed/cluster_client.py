@@ -106,7 +106,10 @@ class ClusterClient:
         wait_until(lambda: self.http.get("/ready").is_success, "the gateway")
 
     def status(self, namespace, name="demo"):
-        services = self.http.get(f"{self.admin_url}/status", timeout=5).raise_for_status().json()
+        def answer():  # a connection to a pod that has just gone may hang, so it is tried anew
+            return self.http.get(f"{self.admin_url}/status", timeout=5).raise_for_status()
+
+        services = wait_until(answer, "an autoscaler's status").json()
         return next((s for s in services if (s["namespace"], s["name"]) == (namespace, name)), {})
 
     def wait_for(self, namespace, name="demo", **expected):

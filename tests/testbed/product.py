@@ -61,7 +61,7 @@ def events(response):
 
 def metric(url, name, **labels):
     """Sums the samples of a Prometheus metric that have these labels."""
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", timeout=60).text)
     samples = [s for family in families for s in family.samples if s.name == name]
     assert samples, f"{name} is missing"
     return sum(s.value for s in samples if labels.items() <= s.labels.items())

@@ -98,7 +98,7 @@ def bill_outlives_gateways_and_leader(cluster, namespace):
         wait_until(lambda: has_its_routes(teams.url), "a gateway's routes")
         asks()
         teams.lab()
-    assert bills() == [teams.bill] * 2
+    wait_until(lambda: bills() == [teams.bill] * 2, "both autoscalers to have the bill")
     restart("headrace-gateway")
     restart("headrace-autoscaler")
     wait_until(lambda: len(cluster.pods(SYSTEM, AUTOSCALERS)) == 2, "the old autoscalers to go")
@@ -107,4 +107,4 @@ def bill_outlives_gateways_and_leader(cluster, namespace):
         with pytest.raises(openai.RateLimitError, match="200 tokens a day"):
             teams.support()
         teams.lab()
-    assert bills() == [teams.bill] * 2
+    wait_until(lambda: bills() == [teams.bill] * 2, "both autoscalers to have the bill")
