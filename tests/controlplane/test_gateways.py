@@ -23,7 +23,7 @@ from tests.testbed.services import SLOW_TOKENS, names, synthetic
 from tests.testbed.streams import steady_streams
 from tests.testbed.waiting import wait_until
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 
 def leader_metric(cluster, name, **labels):
@@ -76,7 +76,6 @@ def test_the_count_follows_the_load_and_the_least_busy_gateway_drains(cluster, n
     cluster.wait_until_gone(SYSTEM, names([oldest]))
 
 
-@pytest.mark.slow
 def test_memory_adds_a_gateway_and_one_leaves_without_cutting_a_stream(cluster, namespace):
     # These pods are plain processes, with no cgroup to read a limit from.
     path = "/spec/template/spec/containers/0/args/-"
@@ -101,7 +100,6 @@ def test_equal_bounds_fix_the_count_and_applying_again_leaves_it(cluster):
     assert count(cluster) == 1
 
 
-@pytest.mark.slow
 def test_an_upgrade_keeps_the_count_that_the_release_applied_or_the_user_chose(tmp_path):
     # No pod runs on this image, so no autoscaler could put a wrong count right.
     options = [*INSTALL, "--image=localhost/absent:1", "--no-wait"]

@@ -100,7 +100,6 @@ def test_an_upgrade_restarts_no_model_pod_and_fails_no_request(cluster):
     assert "ADDED" in str(pod["spec"])
 
 
-@pytest.mark.slow
 def test_an_uninstall_names_services_and_jobs_and_keeps_or_stops_them(cluster):
     def uninstall(*options, code=0):
         done = cluster.headrace("uninstall", *options, input="")

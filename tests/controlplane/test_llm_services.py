@@ -95,6 +95,7 @@ def test_a_service_follows_its_config_at_each_address(cluster, namespace, tmp_pa
     assert all("902" in text for text in refusals(cluster, namespace))
 
 
+@pytest.mark.slow
 def test_a_rollout_without_surge_replaces_one_replica_at_a_time(cluster, namespace):
     def revision(length):
         template, strategy = pod(f"--max-model-len {length}"), {"maxSurge": 0, "maxUnavailable": 1}
@@ -118,6 +119,7 @@ def test_a_rollout_without_surge_replaces_one_replica_at_a_time(cluster, namespa
     assert (1, 1) in seen and (2, 2) not in seen
 
 
+@pytest.mark.slow
 def test_of_two_kinds_with_one_name_the_first_keeps_it(cluster, namespace, tmp_path):
     old = synthetic() | {"apiVersion": "serving.kubeflow.org/v1beta1"}
     old["metadata"]["namespace"] = namespace

@@ -29,11 +29,11 @@ def test_a_wait_is_told_and_neither_billed_nor_taken_for_a_start(pool):
     scenarios.a_wait_is_told_and_neither_billed_nor_taken_for_a_start(pool)
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_holds_nothing_and_says_so(pool, tmp_path):
     scenarios.what_cannot_fit_holds_nothing_and_says_so(pool, tmp_path)
 
 
-@pytest.mark.slow
 def test_a_new_leader_finishes_a_hand_over_and_the_victim_drains(pool):
     cluster, namespace = pool.cluster, pool.namespace
 

@@ -28,6 +28,7 @@ def wait_for_split(cluster, namespace, *percents):
     wait_until(lambda: shares() == percents, f"a split of {percents}")
 
 
+@pytest.mark.slow
 def test_an_evicted_lone_replica_serves_until_its_successor_is_ready(cluster, namespace):
     cluster.apply(namespace, revision(901))
     cluster.wait_for(namespace, ready=1)
@@ -67,7 +68,6 @@ def test_a_rollout_and_any_loss_of_a_pod_change_no_answer(cluster, namespace):
         cluster.wait_for(namespace, ready=2)
 
 
-@pytest.mark.slow
 def test_a_canary_outlives_the_autoscalers_and_is_rolled_back_or_promoted(cluster, namespace):
     def answering():
         return answering_revisions(cluster, namespace)

@@ -15,10 +15,9 @@ from tests.testbed.services import synthetic
 from tests.testbed.teams import bill_outlives_gateways_and_leader
 from tests.testbed.waiting import wait_until
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
 def test_three_teams_get_a_right_bill_across_new_gateways_and_a_new_leader(cluster, namespace):
     bill_outlives_gateways_and_leader(cluster, namespace)
 

@@ -178,13 +178,9 @@ def test_no_prompt_reaches_the_log(engine):
     assert "swordfish" not in engine.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "victim"),
-    [
-        ("transformers", "replica"),
-        pytest.param("vllm", "replica", marks=pytest.mark.slow),
-        pytest.param("vllm", "engine", marks=pytest.mark.slow),
-    ],
+    ("name", "victim"), [("transformers", "replica"), ("vllm", "replica"), ("vllm", "engine")]
 )
 def test_the_real_model_killed_in_mid_answer_gives_the_same_text(
     real_model, tmp_path, name, victim

@@ -248,6 +248,7 @@ def real_vllm(model, *flags, wait=True):
     return replica(model, *args, env=vllm.environment(), wait=wait)
 
 
+@pytest.mark.slow
 def test_vllm_is_signalled_only_after_the_drain(tiny_model):
     with real_vllm(tiny_model) as server:
         assert metric(server.url, "vllm:num_requests_running") == 0
