@@ -39,8 +39,9 @@ class LevelDetector:
         traffic = observation.traffic
         self._completions.add(traffic.completions_per_s, now_s)
         self._concurrency.add(traffic.mean_running + traffic.mean_waiting, now_s)
-        _, recent = self._concurrency.within(self._config.level_s)
-        self.remaining_clients = min(self.remaining_clients, recent)
+        _, highest = self._concurrency.within(self._config.level_s)
+        is_recent = now_s - self._last_s <= self._config.max_wavering_s
+        self.remaining_clients = min(self.remaining_clients, highest) if is_recent else 0
         is_regular = elapsed_s <= self._config.max_reading_gap_s
         self._regular_for_s = self._regular_for_s + elapsed_s if is_regular else 0
         self.ready_for_s += elapsed_s

@@ -64,6 +64,9 @@ class PolicyConfig:
     level_share_of_noise: float = 0.1
     # A full queue is level too, but has more arrivals than this many for each completion.
     max_arrivals_per_completion: float = 1.2
+    # A busy machine's readings can waver for half a minute. For this long after a level was last
+    # seen, its clients are taken to be there until the concurrency has been lower for `level_s`.
+    max_wavering_s: float = 60
     # Evenly paced arrivals are level too, but their concurrency rises when a replica goes. For this
     # long after that, the same level is not taken for a closed loop.
     paced_memory_s: float = 3600

@@ -223,6 +223,15 @@ def test_a_lone_replica_that_stalls_is_replaced():
     assert scenario.latest.queued == 0
 
 
+def test_batches_that_follow_a_closed_loop_do_not_keep_its_replicas():
+    scenario = Scenario(service_s=2, start_s=30, spread=0.1)
+    assert scenario.play(200, clients=40)[-1] == 8
+    for _ in range(40):
+        scenario.submit(40)
+        sizes = scenario.play(8)
+    assert max(sizes) <= 4
+
+
 def test_a_closed_loop_of_very_long_requests_scales_down():
     scenario = Scenario(target=1, container_concurrency=1, service_s=700)
     assert scenario.play(2000, clients=10)[-1] == 10
