@@ -15,7 +15,7 @@ from autoscaler.fleets.kubernetes.snapshot import ServiceSnapshot
 from autoscaler.fleets.kubernetes.status import read_blocking_problem
 from autoscaler.fleets.kubernetes.writer import NameTaken, Writer
 from headrace_core.kube.client import KubeError
-from headrace_core.kube.objects import Object
+from headrace_core.kube.objects import Object, dig
 from headrace_core.kube.pods import (
     Problem,
     container_statuses,
@@ -101,7 +101,10 @@ class ListingCheck:
 
 def _known_problem(snapshot: ServiceSnapshot, revision: str) -> Problem:
     """Returns the mistake that an earlier leader's check of this revision found, or `_LISTING`."""
-    stored = read_blocking_problem(snapshot.manifest)
+    manifest = snapshot.manifest
+    if dig(manifest, "status", "observedGeneration") != dig(manifest, "metadata", "generation"):
+        return _LISTING  # the status is of the manifest before an edit
+    stored = read_blocking_problem(manifest)
     was_checked = revision in map(revision_label, snapshot.listing_checks.deployments)
     return stored if was_checked and stored and stored.reason == _INVALID_MODEL else _LISTING
 

@@ -38,6 +38,8 @@ class FakeApi(KubeClient):
         previous = self.objects.get(path, {})
         generated = {"uid": version, "generation": 1, "creationTimestamp": "2025-01-01T00:00:00Z"}
         generated |= {key: previous["metadata"][key] for key in generated if previous}
+        if previous and previous.get("spec") != item.get("spec"):
+            generated["generation"] += 1
         identity = {"name": name, "namespace": namespace, "resourceVersion": version}
         item["metadata"] = item.get("metadata", {}) | generated | identity
         if "stringData" in item:

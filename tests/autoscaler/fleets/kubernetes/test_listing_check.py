@@ -65,6 +65,27 @@ async def test_a_mistake_holds_the_revision_back_across_leaders_until_the_store_
         await scene.until(lambda: scene.deployment("c") and not checks(scene), "the revision")
 
 
+async def test_a_new_leader_does_not_hold_an_edit_back_for_the_mistake_before_it():
+    async def refuse_the_status(method, path):
+        if path.partition("?")[0].endswith("/c/status"):
+            raise KubeError(503, "etcd has no leader")
+
+    async with running_scene() as scene:
+        scene.put_service("c", model=TWO_GPUS)
+        await put_pod(scene, exited(os.EX_DATAERR, POINTER))
+        await scene.until(lambda: POINTER in str(scene.status("c")), "the mistake")
+        mistaken, before = checks(scene), scene.api.before_request
+        scene.api.before_request = refuse_the_status
+        scene.put_service("c", uri="s3://models/other", model=TWO_GPUS)
+        await scene.until(lambda: checks(scene) not in ([], mistaken), "the edit's check")
+        scene.give_lease_to("another")
+        await scene.until(lambda: not scene.loop.states["n/c"].is_leader, "a standby", 20)
+        assert POINTER in str(scene.status("c"))
+        scene.api.before_request = before
+        scene.give_lease_to("")
+        await scene.until(lambda: scene.deployment("c"), "the revision", 3 * PATIENCE_S)
+
+
 async def test_the_revision_before_a_mistaken_edit_serves_on_and_the_next_edit_has_its_own_check():
     async with running_scene() as scene:
         before = scene.status("a")["components"]
