@@ -71,12 +71,13 @@ def status(
     selection, words = Selection.parse(service, namespace, all_namespaces), words or []
     try:
         with server_url(url, context, AUTOSCALER, ADMIN_PORT) as url, http_client(url) as http:
-            services, overview = read_statuses(http), _read_overview(http)
+            services, refused = read_statuses(http), _read_if_served(http, "/refused") or []
+            overview = _read_if_served(http, "/overview") or {}
     except NoPortForward:
         from headrace.cli.namespace_status import read_namespace_statuses
 
-        services, overview = asyncio.run(read_namespace_statuses(context, selection.namespace)), {}
-    refused = overview.get("refused", [])
+        services = asyncio.run(read_namespace_statuses(context, selection.namespace))
+        refused, overview = [], {}
     known = [*map(key_of, services), *filter(None, (edit["service"] for edit in refused))]
     chosen = set(selection.choose(known))
     services = [s for s in services if key_of(s) in chosen and _matches(s, words)]
@@ -117,11 +118,10 @@ def key_of(service: _Status) -> str:
     return f"{service['namespace']}/{service['name']}"
 
 
-def _read_overview(http: "httpx.Client") -> dict[str, Any]:
-    """Returns the dashboard's overview, which has the problems that are no running service's."""
-    response = http.get("/overview")
-    # An older autoscaler has no such route.
-    return {} if response.status_code == 404 else dict(response.raise_for_status().json())
+def _read_if_served(http: "httpx.Client", path: str) -> Any:
+    """Returns the JSON of a route, or None from an older autoscaler that lacks it."""
+    response = http.get(path)
+    return None if response.status_code == 404 else response.raise_for_status().json()
 
 
 def _health_of(service: _Status) -> dict[str, Any]:
