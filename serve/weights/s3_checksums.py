@@ -12,7 +12,7 @@ from serve.weights.verify import new_hash, read_chunks
 
 # A CRC-32 costs a pull nothing, and only a SHA-256 can vouch for another replica's bytes.
 _PUSHED: tuple[Algorithm, ...] = ("crc32", "sha256")
-_NATIVE: tuple[Algorithm, ...] = ("crc32", "crc32c", "sha1", "sha256")
+_NATIVE: tuple[Algorithm, ...] = ("crc32", "crc32c", "crc64nvme", "md5", "sha1", "sha256", "sha512")
 # An MD5, with the number of parts after a multipart upload.
 MD5_ETAG = re.compile(r'"?(?!0{32})(?P<md5>[0-9a-fA-F]{32})(-(?P<parts>\d{1,5}))?"?')
 _ETAG_VARIABLE = "HEADRACE_S3_ETAG_IS_MD5"
@@ -50,8 +50,9 @@ def object_checksums(size: int, etag: str, seen: Headers | None, head: Head) -> 
     for algorithm in _NATIVE:
         value, _, count = headers.get(f"x-amz-checksum-{algorithm}", "").partition("-")
         if checksum := Checksum.from_base64(algorithm, value):
-            kind = headers.get("x-amz-checksum-type")
-            is_whole = not count and (kind == "FULL_OBJECT" or (not kind and not parts))
+            # S3 has no CRC-64 of parts.
+            usual_type = "COMPOSITE" if parts and algorithm != "crc64nvme" else "FULL_OBJECT"
+            is_whole = not count and headers.get("x-amz-checksum-type", usual_type) == "FULL_OBJECT"
             (checksums if is_whole else of_parts).append(checksum)
     if of_parts and (part_bytes := _part_bytes(size, parts, head)):
         checksums += [replace(checksum, part_bytes=part_bytes) for checksum in of_parts]

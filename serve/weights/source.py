@@ -79,8 +79,17 @@ class File:
 ReadFile = Callable[[File], bytes]  # returns the whole of a small file
 # Is called with a source's listing and its name, and returns the files to fetch.
 Select = Callable[[list[File], str, ReadFile], list[File]]
-Algorithm = Literal["crc32", "crc32c", "md5", "sha1", "sha256", "git-sha1"]
-_DIGEST_BYTES = {"crc32": 4, "crc32c": 4, "md5": 16, "sha1": 20, "sha256": 32, "git-sha1": 20}
+Algorithm = Literal["crc32", "crc32c", "crc64nvme", "md5", "sha1", "sha256", "sha512", "git-sha1"]
+DIGEST_BYTES = {
+    "crc32": 4,
+    "crc32c": 4,
+    "crc64nvme": 8,
+    "md5": 16,
+    "sha1": 20,
+    "sha256": 32,
+    "sha512": 64,
+    "git-sha1": 20,
+}
 
 
 @dataclass(frozen=True)
@@ -99,12 +108,12 @@ class Checksum:
             digest = base64.b64decode(text or "", validate=True)
         except ValueError:
             return None
-        return cls(algorithm, digest.hex()) if len(digest) == _DIGEST_BYTES[algorithm] else None
+        return cls(algorithm, digest.hex()) if len(digest) == DIGEST_BYTES[algorithm] else None
 
     @classmethod
     def from_hex(cls, algorithm: Algorithm, text: str | None) -> "Checksum | None":
         """Is `from_base64` for hexadecimal digits."""
-        if text and re.fullmatch(f"[0-9a-fA-F]{{{2 * _DIGEST_BYTES[algorithm]}}}", text):
+        if text and re.fullmatch(f"[0-9a-fA-F]{{{2 * DIGEST_BYTES[algorithm]}}}", text):
             return cls(algorithm, text.lower())
         return None
 

@@ -3,22 +3,28 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import anycrc
 from zlib_ng import zlib_ng  # its CRC-32 takes a tenth of the time of most systems' zlib
 
 from headrace_core.errors import HeadraceError
-from serve.weights.source import CHUNK_BYTES, Algorithm, Checksum
+from serve.weights.source import CHUNK_BYTES, DIGEST_BYTES, Algorithm, Checksum
 
 BY_NOTHING = "nothing"  # a folder that is used in place
 BY_SIZE = "size"
 BY_HEADER = "safetensors header"
 BY_LAYER = "layer digest"
-_CHEAPEST_FIRST = ("crc32", "crc32c", "sha256", "sha1", "git-sha1", "md5")
-_STRONGEST_FIRST = ("sha256", "sha1", "git-sha1", "md5", "crc32c", "crc32")
+_CHEAPEST_FIRST = ("crc32", "crc32c", "crc64nvme", "sha256", "sha1", "git-sha1", "sha512", "md5")
+_STRONGEST_FIRST = ("sha512", "sha256", "sha1", "git-sha1", "md5", "crc64nvme", "crc32c", "crc32")
+_CRC_FUNCTIONS = {
+    "crc32": zlib_ng.crc32,
+    "crc32c": anycrc.Model("CRC32-ISCSI").calc,
+    "crc64nvme": anycrc.Model("CRC64-NVME").calc,
+}
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
 
@@ -63,23 +69,19 @@ class _Hash(Protocol):
 class _Crc:
     """Gives a CRC function the interface of `hashlib`."""
 
-    def __init__(self, extend: Callable[[bytes, int], int]) -> None:
-        self._extend, self._value = extend, 0
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm, self._value = algorithm, 0
 
     def update(self, data: bytes, /) -> None:
-        self._value = self._extend(data, self._value)
+        self._value = _CRC_FUNCTIONS[self._algorithm](data, self._value)
 
     def digest(self) -> bytes:
-        return self._value.to_bytes(4, "big")
+        return self._value.to_bytes(DIGEST_BYTES[self._algorithm], "big")
 
 
 def new_hash(algorithm: Algorithm, file_bytes: int) -> _Hash:
-    if algorithm == "crc32":
-        return _Crc(zlib_ng.crc32)
-    if algorithm == "crc32c":
-        import google_crc32c  # only one store needs it
-
-        return _Crc(lambda data, value: google_crc32c.extend(value, data))
+    if algorithm in _CRC_FUNCTIONS:
+        return _Crc(algorithm)
     if algorithm == "git-sha1":
         return hashlib.sha1(b"blob %d\0" % file_bytes, usedforsecurity=False)
     return hashlib.new(algorithm, usedforsecurity=False)

@@ -1,5 +1,6 @@
 """Tests that files are checked against their hashes, on their way in and in the cache."""
 
+import base64
 import hashlib
 import io
 import json
@@ -129,6 +130,48 @@ def test_another_tool_s_multipart_upload_is_checked(strict_bucket, tmp_path, alg
     assert pull(strict_bucket.uri("m"), tmp_path / "out", ignore_progress).checks == {"a": method}
 
 
+def checksum_header(algorithm, data):
+    running = verify.new_hash(algorithm, len(data))
+    running.update(data)
+    return base64.b64encode(running.digest()).decode()
+
+
+def test_a_crc64_checks_an_upload_whatever_its_parts(strict_bucket, tmp_path):
+    """MinIO refuses a part whose CRC is wrong, and computes the whole object's by itself."""
+    client, where = strict_bucket.server.client, {"Bucket": strict_bucket.name, "Key": "m/a"}
+    upload = client.create_multipart_upload(**where, ChecksumAlgorithm="CRC64NVME")
+    where["UploadId"], parts = upload["UploadId"], []
+    for number, size in enumerate((PART_BYTES, PART_BYTES + 1, 7), 1):
+        body = (BIG * 2)[:size]
+        part = {"PartNumber": number, "ChecksumCRC64NVME": checksum_header("crc64nvme", body)}
+        parts.append(part | {"ETag": client.upload_part(**where, **part, Body=body)["ETag"]})
+    client.complete_multipart_upload(**where, MultipartUpload={"Parts": parts})
+    pulled = pull(strict_bucket.uri("m"), tmp_path / "out", ignore_progress)
+    assert pulled.checks == {"a": "crc64nvme"}
+
+
+@pytest.mark.parametrize("algorithm", ["crc32c", "crc64nvme", "md5", "sha512"])
+def test_under_sse_kms_s3_s_own_checksum_finds_damage(stub, algorithm):
+    stub.objects = dict.fromkeys(MODEL, WEIGHTS)  # the stub gives every object the same headers
+    stub.etags = dict.fromkeys(MODEL, "1" * 32)
+    stub.headers = {
+        "x-amz-server-side-encryption": "aws:kms",
+        f"x-amz-checksum-{algorithm}": checksum_header(algorithm, WEIGHTS),
+    }
+    answers = [(206, stub.headers, flipped(WEIGHTS))]
+    stub.fault = lambda name: name == "model.safetensors" and answers and answers.pop()
+    weights = pull_to_cache(stub.URI)
+    assert contents(weights.folder) == stub.objects and not answers
+    assert weights.checks == dict.fromkeys(MODEL, algorithm)
+    assert [audit.verified for audit in audits()] == [weights.checks]
+
+
+def test_a_crc64_is_of_the_whole_object_though_the_server_does_not_say_so():
+    headers = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAE="}
+    (checksum,) = object_checksums(23, f'"{"a" * 32}-3"', None, lambda _: headers)
+    assert checksum == Checksum("crc64nvme", "0000000000000001")
+
+
 def test_an_unfinished_checkpoint_beside_a_model_stops_only_who_opens_it(stub):
     stub.objects = MODEL | {"checkpoint-5/model.safetensors": WEIGHTS[:-1]}
     assert contents(pull_to_cache(stub.URI).folder) == stub.objects
@@ -235,11 +278,15 @@ def test_sound_files_whose_etags_are_no_md5s_stay_in_the_cache(stub, is_of_the_r
     assert not audit.damaged and contents(folder) == stub.objects
 
 
-def test_crc32c_has_its_standard_check_value():
-    hasher = verify.Hasher(Checksum("crc32c", "e3069283"), 9)
-    for piece in (b"1234", b"56789"):
+@pytest.mark.parametrize(
+    ("algorithm", "check_value"),
+    [("crc32", "cbf43926"), ("crc32c", "e3069283"), ("crc64nvme", "ae8b14860a799888")],
+)
+def test_a_crc_has_its_standard_check_value(algorithm, check_value):
+    hasher = verify.Hasher(Checksum(algorithm, check_value), 9)
+    for piece in (b"", b"1234", b"56789"):
         hasher.update(piece)
-    assert hasher.finish().method == "crc32c"
+    assert hasher.finish().method == algorithm
 
 
 @given(st.lists(st.binary(max_size=300), max_size=5))
