@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,8 @@ _NATIVE: tuple[Algorithm, ...] = ("crc32", "crc32c", "crc64nvme", "md5", "sha1",
 MD5_ETAG = re.compile(r'"?(?!0{32})(?P<md5>[0-9a-fA-F]{32})(-(?P<parts>\d{1,5}))?"?')
 _ETAG_VARIABLE = "HEADRACE_S3_ETAG_IS_MD5"
 _ETAG_ADVICE = f"if this server's ETags only look like MD5s, set {_ETAG_VARIABLE}=0"
+_NATIVE_VARIABLE = "HEADRACE_S3_CHECKSUMS"
+_NATIVE_ADVICE = f"if this server computes its checksums wrongly, set {_NATIVE_VARIABLE}=0"
 
 Headers = Mapping[str, str]
 Head = Callable[[int | None], Headers]  # requests the headers of a part, or of the whole object
@@ -45,22 +47,33 @@ def object_checksums(size: int, etag: str, seen: Headers | None, head: Head) -> 
         if not parts:
             return [md5]
         of_parts.append(md5)
-    if seen is not None:
-        headers = head(None)  # the answer for a range has no checksum
-    for algorithm in _NATIVE:
-        value, _, count = headers.get(f"x-amz-checksum-{algorithm}", "").partition("-")
-        if checksum := Checksum.from_base64(algorithm, value):
-            # S3 has no CRC-64 of parts.
-            usual_type = "COMPOSITE" if parts and algorithm != "crc64nvme" else "FULL_OBJECT"
-            is_whole = not count and headers.get("x-amz-checksum-type", usual_type) == "FULL_OBJECT"
+    if _is_on(_NATIVE_VARIABLE):
+        if seen is not None:
+            headers = head(None)  # the answer for a range has no checksum
+        for checksum, is_whole in _native_checksums(headers, parts):
             (checksums if is_whole else of_parts).append(checksum)
     if of_parts and (part_bytes := _part_bytes(size, parts, head)):
         checksums += [replace(checksum, part_bytes=part_bytes) for checksum in of_parts]
     return checksums
 
 
+def _native_checksums(headers: Headers, parts: int) -> Iterator[tuple[Checksum, bool]]:
+    """Yields each of S3's own checksums, and whether it is of the whole object or of its parts."""
+    for algorithm in _NATIVE:
+        value, _, count = headers.get(f"x-amz-checksum-{algorithm}", "").partition("-")
+        if checksum := Checksum.from_base64(algorithm, value):
+            # S3 has no CRC-64 of parts.
+            usual_type = "COMPOSITE" if parts and algorithm != "crc64nvme" else "FULL_OBJECT"
+            is_whole = not count and headers.get("x-amz-checksum-type", usual_type) == "FULL_OBJECT"
+            yield replace(checksum, advice=_NATIVE_ADVICE), is_whole
+
+
 def etags_may_be_md5() -> bool:
-    return os.environ.get(_ETAG_VARIABLE, "").lower() not in ("0", "false")
+    return _is_on(_ETAG_VARIABLE)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("0", "false")
 
 
 def _etag_is_md5(headers: Headers) -> bool:

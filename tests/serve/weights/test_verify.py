@@ -169,7 +169,20 @@ def test_under_sse_kms_s3_s_own_checksum_finds_damage(stub, algorithm):
 def test_a_crc64_is_of_the_whole_object_though_the_server_does_not_say_so():
     headers = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAE="}
     (checksum,) = object_checksums(23, f'"{"a" * 32}-3"', None, lambda _: headers)
-    assert checksum == Checksum("crc64nvme", "0000000000000001")
+    assert (checksum.algorithm, checksum.part_bytes) == ("crc64nvme", 0)
+
+
+def test_a_server_s_wrong_checksums_can_be_set_aside_for_its_etags(stub, monkeypatch):
+    stub.objects = MODEL
+    stub.etags = {
+        name: hashlib.md5(hashlib.md5(body).digest()).hexdigest() + "-1"
+        for name, body in MODEL.items()
+    }
+    stub.headers = {"x-amz-checksum-crc64nvme": "AAAAAAAAAAE="}
+    with pytest.raises(BadFile, match=r"its crc64nvme is .*HEADRACE_S3_CHECKSUMS=0"):
+        pull_to_cache(stub.URI)
+    monkeypatch.setenv("HEADRACE_S3_CHECKSUMS", "0")
+    assert set(pull_to_cache(stub.URI).checks.values()) == {"md5 of parts"}
 
 
 def test_an_unfinished_checkpoint_beside_a_model_stops_only_who_opens_it(stub):
